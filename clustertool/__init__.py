@@ -1,0 +1,24 @@
+"""A parallel SSH cluster manager for ML researchers. See docs/library.md."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from clustertool.errors import ClusterToolError, InputError
+
+if TYPE_CHECKING:
+    from clustertool.cluster import Cluster
+    from clustertool.sweep.model import TrialState
+    from clustertool.sweeps import Sweep
+
+__all__ = ["Cluster", "ClusterToolError", "InputError", "Sweep", "TrialState"]
+
+# Imported on first use, so that `fab --list` and `--help` stay as quick as Fabric itself.
+_HOMES = {"Cluster": "cluster", "Sweep": "sweeps", "TrialState": "sweep.model"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'clustertool' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"clustertool.{_HOMES[name]}"), name)

@@ -1,0 +1,250 @@
+"""The library's front door. It does all that the commands do, and prints nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from clustertool import launching, submitting, teardown
+from clustertool.config.cluster_file import ClusterConfig, find_cluster
+from clustertool.config.command import read_node_command
+from clustertool.config.sweep_file import SweepSource
+from clustertool.control import Control
+from clustertool.errors import ClusterToolError, InputError, NodeError, suggest
+from clustertool.launching import LaunchPlan
+from clustertool.nodes.fleet import CommandResult, NodeResult, OnOutput, StoppedProcess
+from clustertool.nodes.hostfiles import host_files
+from clustertool.nodes.node import Inspection, Node, NodeStatus
+from clustertool.nodes.provision import Provisioner, Shipped
+from clustertool.nodes.selection import Hosts
+from clustertool.nodes.workdir import list_workdir
+from clustertool.ssh import transfer
+from clustertool.ssh.forward import forward
+from clustertool.ssh.logins import Ask, Keyring
+from clustertool.state import RESULTS_FOLDER
+from clustertool.submitting import PlannedTrial
+from clustertool.supervisor import requests as r
+from clustertool.sweeps import Sweep
+from clustertool.teardown import ShutdownReport
+
+PathLike = str | os.PathLike[str]
+
+
+class Cluster:
+    def __init__(self, config: ClusterConfig, ask: Ask | None = None) -> None:
+        self.name = config.name
+        self.provider = config.provider
+        self._control = Control(config, Keyring(ask))
+
+    @classmethod
+    def load(cls, file: PathLike | None = None, *, ask: Ask | None = None) -> Cluster:
+        """`ask`, such as `getpass.getpass`, is called for passphrases and passwords."""
+        return cls(find_cluster(file), ask)
+
+    def __repr__(self) -> str:
+        return f"<Cluster {self.name} on {self.provider}>"
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close this process's connections. The cluster and its sweeps go on."""
+        self._control.pool.close()
+
+    @property
+    def is_launched(self) -> bool:
+        return self._control.is_launched
+
+    def plan_launch(self, workers: int | None = None) -> LaunchPlan:
+        return launching.plan_launch(self._control, workers)
+
+    def launch(
+        self, workers: int | None = None, *, on_change: launching.OnReadiness | None = None
+    ) -> list[r.Readiness]:
+        """Make the cluster match its file. A node that fails is reported, and the rest work."""
+        return launching.launch(self._control, workers, on_change or (lambda _: None))
+
+    def shutdown(
+        self, *, delete_storage: bool = False, output: PathLike = RESULTS_FOLDER
+    ) -> ShutdownReport:
+        control, known = self._control, self._control.state.read()
+        if known and known.config.provider != self.provider:
+            control = Control(known.config, control.pool.keyring)
+        return teardown.shut_down(control, delete_storage, Path(output))
+
+    def nodes(self, hosts: Hosts = "all") -> list[NodeStatus]:
+        """Each node as idle, busy or unreachable, from a look at its processes."""
+        control = self._control
+        return control.statuses(control.nodes() if hosts == "all" else control.select(hosts))
+
+    def node_names(self, hosts: Hosts = "all") -> list[str]:
+        return [node.name for node in self._control.select(hosts)]
+
+    def run(
+        self,
+        command: str,
+        hosts: Hosts = "all",
+        *,
+        timeout_s: float | None = None,
+        on_output: OnOutput | None = None,
+        on_result: Callable[[CommandResult], None] | None = None,
+    ) -> list[CommandResult]:
+        """Run it in bash, in each node's home folder."""
+        control, parsed = self._control, read_node_command(command)
+        nodes = control.select(hosts)
+        environment = self._provisioner().environment
+        return control.fleet().run(nodes, parsed, environment, timeout_s, on_output, on_result)
+
+    def kill_python(
+        self, hosts: Hosts, *, trials_only: bool = False, dry_run: bool = False, grace_s: float = 10
+    ) -> list[NodeResult[list[StoppedProcess]]]:
+        """Stop the login user's Python, and our trials, on these nodes and no others."""
+        control = self._control
+        nodes = control.select(hosts)
+        names = [node.name for node in nodes]
+        holding = not dry_run and control.is_launched and bool(self.unfinished())
+        if holding:  # first, or each freed slot would start the next trial
+            control.supervisor.tell(r.Kill(names, signalled=False))
+        try:
+            results = control.fleet().kill_python(nodes, trials_only, dry_run, grace_s)
+        finally:
+            if holding:
+                control.supervisor.tell(r.Kill(names, signalled=True))
+        if holding:
+            reached = {result.node for result in results if not result.error}
+            control.wait_until_stopped(lambda attempt: attempt.node in reached)
+        return results
+
+    def sync(self, hosts: Hosts = "all") -> list[NodeResult[Shipped]]:
+        """Bring each node's copy of the workdir up to date. Sweeps keep their snapshots."""
+        control = self._control
+        files, nodes = list_workdir(control.config), control.select(hosts)
+        with control.state.locked():
+            code = control.snapshots.take(control.config, files, None)
+            stored = control.state.read_or_create(control.config)
+            control.state.write(msgspec.structs.replace(stored, code=code))
+        fleet, provisioner = control.fleet(), self._provisioner()
+        return fleet.each(nodes, lambda node: provisioner.ship_code(fleet.agent(node), code))
+
+    def put(
+        self, local: PathLike, remote: str = "~/", hosts: Hosts = "all"
+    ) -> list[NodeResult[str]]:
+        source = Path(os.path.abspath(os.path.expanduser(local)))
+        if not local or not source.exists():
+            raise InputError(f"`{local}` does not exist on this machine.")
+        nodes, fleet = self._control.select(hosts), self._control.fleet()
+        return fleet.each(nodes, lambda node: transfer.put(fleet.link(node), source, remote))
+
+    def get(
+        self, remote: str, local: PathLike = RESULTS_FOLDER, hosts: Hosts = "all"
+    ) -> list[NodeResult[list[Path]]]:
+        """Copy a file or a folder from each node into `local/NODE/`."""
+        nodes, fleet = self._control.select(hosts), self._control.fleet()
+        folder = Path(local).expanduser()
+        return fleet.each(nodes, lambda n: transfer.get(fleet.link(n), remote, folder / n.name))
+
+    def forward(
+        self,
+        port: int,
+        host: str = "master",
+        *,
+        local_port: int = 0,
+        on_error: Callable[[NodeError], None] | None = None,
+    ) -> contextlib.AbstractContextManager[int]:
+        """While open, the yielded port on 127.0.0.1 leads to `port` on the node."""
+        node, fleet = self._one(host), self._control.fleet()
+        try:
+            fleet.link(node)
+        except NodeError as error:
+            raise ClusterToolError(f"{node.name}: {error}") from None
+        report = on_error or (lambda _: None)
+        return forward(lambda: fleet.link(node).tunnel("localhost", port), local_port, report)
+
+    def ssh_command(self, host: str = "master") -> list[str]:
+        """The arguments that make the system's `ssh` log in to the node."""
+        target = self._one(host).target
+        return ["ssh", *target.arguments(), "--", target.host]
+
+    def write_host_files(
+        self, output: PathLike = RESULTS_FOLDER
+    ) -> tuple[list[Path], dict[str, str]]:
+        """Returns the files, and why each node that is not in them is not."""
+        nodes = self._control.select("all")
+        seen = self._control.fleet().inspect(nodes, addresses=True)
+        files = host_files([(node, look) for node, look in seen if isinstance(look, Inspection)])
+        folder = Path(output).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (folder / name).write_text(text)
+        missing = {node.name: str(look) for node, look in seen if isinstance(look, Exception)}
+        return [folder / name for name in files], missing
+
+    def preview(
+        self,
+        sweep: SweepSource,
+        *,
+        overrides: str = "",
+        name: str | None = None,
+        hosts: Hosts | None = None,
+        best_of: str | None = None,
+        per: str | None = None,
+    ) -> list[PlannedTrial]:
+        """The trials that `submit` would queue. No node is contacted."""
+        search = None if best_of is None else self.sweep(best_of)
+        config = submitting.load(sweep, overrides, name, search, per)
+        return submitting.preview(self._control, config, hosts)
+
+    def submit(
+        self,
+        sweep: SweepSource,
+        *,
+        overrides: str = "",
+        name: str | None = None,
+        hosts: Hosts | None = None,
+        best_of: str | None = None,
+        per: str | None = None,
+        replace: bool = False,
+    ) -> Sweep:
+        """Queue a sweep file, or a dict with the same keys. Submitting it again reattaches."""
+        search = None if best_of is None else self.sweep(best_of)
+        config = submitting.load(sweep, overrides, name, search, per)
+        return submitting.submit(self._control, config, sweep, hosts, replace)
+
+    def sweeps(self) -> list[Sweep]:
+        """The latest last."""
+        with self._control.store() as store:
+            return [Sweep(self._control, record.name) for record in store.sweeps()]
+
+    def sweep(self, name: str | None = None) -> Sweep:
+        """By default, the latest."""
+        sweeps = {sweep.name: sweep for sweep in self.sweeps()}
+        if not sweeps:
+            raise InputError(f"`{self.name}` has no sweep yet. Start one: fab run-grid-search")
+        if name is not None and name not in sweeps:
+            raise InputError(f"`{self.name}` has no sweep `{name}`. {suggest(name, sweeps)}")
+        return sweeps[name or list(sweeps)[-1]]
+
+    def unfinished(self) -> dict[str, int]:
+        """How many trials are queued or running, for each sweep that has any."""
+        with self._control.store() as store:
+            return store.unfinished()
+
+    def _provisioner(self) -> Provisioner:
+        control = self._control
+        deployment = msgspec.structs.replace(control.deployment(), nodes=control.nodes())
+        return Provisioner(deployment, control.snapshots, os.environ)
+
+    def _one(self, host: str) -> Node:
+        nodes = self._control.select(host)
+        if len(nodes) > 1:
+            raise InputError(
+                f"--hosts {host} is {len(nodes)} nodes. Name one, as in {nodes[0].name}."
+            )
+        return nodes[0]

@@ -1,0 +1,1 @@
+"""Files to frozen, typed values, and every message about a bad file."""

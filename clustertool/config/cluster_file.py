@@ -1,0 +1,244 @@
+"""The cluster file."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import posixpath
+import re
+from pathlib import Path
+
+from msgspec import Struct
+
+from clustertool.config.command import NODE_BUILT_INS, Command, read_command
+from clustertool.config.document import read_yaml
+from clustertool.config.hosts import MAX_SLOTS, Host, read_hosts, read_hosts_file
+from clustertool.config.item import Item
+from clustertool.errors import InputError
+
+MAX_LOCAL_WORKERS = 256
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+
+_KEYS = (
+    *("name", "provider", "master", "workers", "hosts", "hosts_file", "ssh", "slots", "shared"),
+    *("workdir", "max_workdir_mb", "data", "activate", "setup", "env", "secrets", "python"),
+    *("idle", "timeouts"),
+)
+
+
+class Role(Struct, frozen=True):
+    slots: int | None = None
+    setup: tuple[Command, ...] = ()
+
+
+class SshOptions(Struct, frozen=True):
+    config: str | None = None
+    user: str | None = None
+    key: str | None = None
+    parallel: int = 256
+
+
+class DataFolder(Struct, frozen=True):
+    path: str  # where a trial sees it, from its working directory
+    source: str
+    on_node: bool
+    where: str = ""  # its line in the cluster file
+
+
+class IdleRules(Struct, frozen=True):
+    ignore: tuple[str, ...] = ()
+    busy: tuple[str, ...] = ()
+    cpu_percent: int = 50
+
+
+class Timeouts(Struct, frozen=True):
+    connect_s: float = 10
+    silence_s: float = 30
+    node_lost_s: float = 120
+    launch_s: float = 900
+
+
+class ClusterConfig(Struct, frozen=True):
+    name: str
+    provider: str
+    workdir: str
+    file: str | None = None
+    hosts: tuple[Host, ...] = ()
+    worker_count: int = 2
+    master: Role = Role()
+    workers: Role = Role()
+    slots: int | None = None
+    ssh: SshOptions = SshOptions()
+    shared: str | None = None
+    max_workdir_mb: int = 500
+    data: tuple[DataFolder, ...] = ()
+    activate: str = ""
+    setup: tuple[Command, ...] = ()
+    env: dict[str, str] = {}
+    secrets: tuple[str, ...] = ()
+    python: str | None = None
+    idle: IdleRules = IdleRules()
+    timeouts: Timeouts = Timeouts()
+
+    def slots_for(self, rank: int) -> int | None:
+        own = (self.workers if rank else self.master).slots
+        return self.slots if own is None else own
+
+
+def find_cluster(file: str | os.PathLike[str] | None) -> ClusterConfig:
+    """The named file, else $CLUSTERTOOL_CLUSTER, else ./cluster.yaml, else the built-in one."""
+    if file == "":
+        raise InputError("--cluster is empty. Name a cluster file, or leave the flag out.")
+    named = file or os.environ.get("CLUSTERTOOL_CLUSTER")
+    if named or os.path.lexists("cluster.yaml"):
+        return read_cluster(Path(named or "cluster.yaml").expanduser().absolute())
+    if os.path.exists("cluster.yml"):
+        raise InputError("cluster.yml is not read by default. Rename it to cluster.yaml.")
+    return built_in_cluster("local", Path.cwd())
+
+
+def built_in_cluster(prefix: str, folder: Path) -> ClusterConfig:
+    digest = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:8]
+    return ClusterConfig(name=f"{prefix}-{digest}", provider="local", workdir=str(folder))
+
+
+def read_cluster(path: Path) -> ClusterConfig:
+    root, folder = read_yaml(path), path.parent
+    if root.get("provider").text().lower() in ("aws", "slurm"):
+        raise root.get("provider").wrong("`local` or `ssh`: this version has no other provider")
+    root.with_keys(*_KEYS)
+    name = read_name(root.require("name", "lab"))
+    provider = root.require("provider", "local").choice(("local", "ssh"), "")
+    workers = root.get("workers").with_keys("count", "slots", "setup")
+    for foreign in [workers.get("count")] if provider == "ssh" else _ssh_only(root):
+        if foreign:
+            raise foreign.error(f"`{foreign.key}` has no meaning on `{provider}`. Remove it.")
+    workdir = _local_path(root.get("workdir"), folder) if root.get("workdir") else folder
+    if not workdir.is_dir():
+        raise root.get("workdir").wrong("a folder")
+    return ClusterConfig(
+        name=name,
+        provider=provider,
+        workdir=str(workdir),
+        file=str(path),
+        hosts=_hosts(root, folder) if provider == "ssh" else (),
+        worker_count=workers.get("count").integer(2, most=MAX_LOCAL_WORKERS),
+        master=_role(root.get("master").with_keys("slots", "setup")),
+        workers=_role(workers),
+        slots=root.get("slots").optional_integer(MAX_SLOTS),
+        ssh=_ssh(root.get("ssh"), folder),
+        shared=_shared(root.get("shared"), folder, provider),
+        max_workdir_mb=root.get("max_workdir_mb").integer(500, least=1),
+        data=_data(root.get("data"), folder),
+        activate=root.get("activate").text().strip(),
+        setup=_setup(root.get("setup")),
+        env=root.get("env").environment(),
+        secrets=tuple(item.variable_name(item.text()) for item in root.get("secrets").members()),
+        python=root.get("python").text() or None,
+        idle=_idle(root.get("idle")),
+        timeouts=_timeouts(root.get("timeouts")),
+    )
+
+
+def read_name(item: Item) -> str:
+    if not NAME.fullmatch(item.text()):
+        raise item.wrong("a name of up to 100 letters, digits, `.`, `_` and `-`")
+    return item.text()
+
+
+def _ssh_only(root: Item) -> list[Item]:
+    return [root.get(key) for key in ("hosts", "hosts_file", "ssh")]
+
+
+def _local_path(item: Item, folder: Path, must_exist: bool = True) -> Path:
+    path = Path(os.path.normpath(folder / os.path.expanduser(item.text())))
+    if must_exist and not os.path.exists(path):
+        raise item.error(f"`{item.key}`: {path} does not exist. Paths are relative to this file.")
+    return path
+
+
+def _hosts(root: Item, folder: Path) -> tuple[Host, ...]:
+    listed, file = root.get("hosts"), root.get("hosts_file")
+    if listed and file:
+        raise file.error("`hosts` and `hosts_file` are both given. Keep one of them.")
+    hosts = read_hosts(read_hosts_file(_local_path(file, folder)) if file else listed.members())
+    if not hosts:
+        raise (file or listed).error("there are no hosts. List them, as in `hosts: [gpu1, gpu2]`.")
+    return hosts
+
+
+def _setup(item: Item) -> tuple[Command, ...]:
+    return tuple(read_command(line, (), NODE_BUILT_INS) for line in item.members() if line)
+
+
+def _role(item: Item) -> Role:
+    return Role(item.get("slots").optional_integer(MAX_SLOTS), _setup(item.get("setup")))
+
+
+def _ssh(item: Item, folder: Path) -> SshOptions:
+    item.with_keys("config", "user", "key", "parallel")
+    config, key = item.get("config"), item.get("key")
+    return SshOptions(
+        config=str(_local_path(config, folder)) if config else None,
+        user=item.get("user").text() or None,
+        key=str(_local_path(key, folder)) if key else None,
+        parallel=item.get("parallel").integer(SshOptions().parallel, least=1, most=2048),
+    )
+
+
+def _shared(item: Item, folder: Path, provider: str) -> str | None:
+    if not item:
+        return None
+    path = item.with_keys("path").require("path", "/nfs/me/runs")
+    if provider == "local":
+        return str(_local_path(path, folder, must_exist=False))
+    return _node_path(path, path.text())
+
+
+def _node_path(item: Item, path: str) -> str:
+    if not path.startswith(("/", "~")):
+        raise item.error(f"`{path}` is a path on the nodes. Start it with `/` or `~/`.")
+    return posixpath.normpath(path)
+
+
+def _data(item: Item, folder: Path) -> tuple[DataFolder, ...]:
+    folders: list[DataFolder] = []
+    for written, source in item.entries().items():
+        path, text = posixpath.normpath(written), source.text()
+        if path.startswith(("/", "~")) or posixpath.basename(path) in (".", ".."):
+            raise source.error(
+                f"`{written}` must be a path from the trial's working directory, "
+                "such as `data` or `../data`."
+            )
+        for other in folders:
+            if f"{path}/".startswith(f"{other.path}/") or other.path.startswith(f"{path}/"):
+                raise source.error(f"`{written}` overlaps `{other.path}`. Keep one of them.")
+        if not text or "://" in text:
+            raise source.wrong("a folder on this machine, or `node:/folder` for one on the nodes")
+        if text.startswith("node:"):
+            folders.append(DataFolder(path, _node_path(source, text[5:].strip()), on_node=True))
+        else:
+            # Looked for when it is uploaded: a missing disk must not block `fab shutdown`.
+            local = _local_path(source, folder, must_exist=False)
+            folders.append(DataFolder(path, str(local), on_node=False, where=source.where))
+    return tuple(folders)
+
+
+def _idle(item: Item) -> IdleRules:
+    item.with_keys("ignore", "busy", "cpu_percent")
+    return IdleRules(
+        ignore=tuple(member.pattern().pattern for member in item.get("ignore").members()),
+        busy=tuple(member.pattern().pattern for member in item.get("busy").members()),
+        cpu_percent=item.get("cpu_percent").integer(IdleRules().cpu_percent, least=1),
+    )
+
+
+def _timeouts(item: Item) -> Timeouts:
+    item.with_keys("connect", "silence", "node_lost", "launch")
+    default = Timeouts()
+    return Timeouts(
+        connect_s=item.get("connect").duration_s(default.connect_s),
+        silence_s=item.get("silence").duration_s(default.silence_s),
+        node_lost_s=item.get("node_lost").duration_s(default.node_lost_s),
+        launch_s=item.get("launch").duration_s(default.launch_s),
+    )

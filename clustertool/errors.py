@@ -1,0 +1,37 @@
+"""Errors whose text is written for the user."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class ClusterToolError(Exception):
+    """Something went wrong while working. The command line exits with 1."""
+
+
+class InputError(ClusterToolError):
+    """A file, flag or argument is wrong, and nothing was changed. The command line exits with 2."""
+
+
+class NodeError(ClusterToolError):
+    """One node failed; the others' results stand."""
+
+
+class UnreachableError(NodeError):
+    """The node did not answer, which does not mean that it is dead."""
+
+
+class LoginError(NodeError):
+    """The node answered, but refused our login, or we refused its host key."""
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or else lists them."""
+    known = list(choices)
+    near = difflib.get_close_matches(wrong, known, n=1)
+    if near:
+        return f"Did you mean `{near[0]}`?"
+    if not known:
+        return "There are none."
+    return "Choose from: " + ", ".join(known[:24]) + (", …" if len(known) > 24 else ".")

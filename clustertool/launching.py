@@ -1,0 +1,155 @@
+"""Make the cluster match its file."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from clustertool.control import POLL_S, Control
+from clustertool.errors import InputError
+from clustertool.nodes.fleet import problem_of
+from clustertool.nodes.node import Node
+from clustertool.nodes.workdir import Entry, list_workdir
+from clustertool.state import Deployment
+from clustertool.supervisor import requests as r
+from clustertool.sweep.model import Code
+
+OnReadiness = Callable[[r.Readiness], None]
+
+
+class LaunchPlan(msgspec.Struct, frozen=True):
+    nodes: list[str]
+    added: list[str]
+    removed: list[str]
+    trials_moved: int  # they run on nodes that are removed, and will start again elsewhere
+    files: int
+    bytes: int
+
+
+def check_inputs(control: Control) -> list[Entry]:
+    """All that can be refused before anything starts. Returns the files to ship."""
+    config = control.config
+    control.check_provider()
+    for name in config.secrets:
+        if name not in os.environ:
+            raise InputError(f"{config.file}: `secrets` names {name}, which is not set. Export it.")
+    for data in config.data:
+        if not data.on_node and not os.path.exists(data.source):
+            raise InputError(
+                f"{data.where}: {data.source} does not exist on this machine. "
+                "For a folder on the nodes, write node:/folder."
+            )
+    return list_workdir(config)
+
+
+def plan_launch(control: Control, workers: int | None) -> LaunchPlan:
+    files = [entry for entry in check_inputs(control) if entry.kind != "folder"]
+    wanted = [node.name for node in control.provider.plan(workers)]
+    known = control.state.read()
+    present = [node.name for node in known.nodes] if known and known.launched else []
+    removed = [name for name in present if name not in wanted]
+    with control.store() as store:
+        moved = sum(attempt.node in removed for attempt in store.running())
+    added = [name for name in wanted if name not in present]
+    return LaunchPlan(wanted, added, removed, moved, len(files), sum(f.size for f in files))
+
+
+def launch(control: Control, workers: int | None, on_change: OnReadiness) -> list[r.Readiness]:
+    files = check_inputs(control)
+    control.provider.plan(workers)
+    with control.state.locked():
+        code = control.snapshots.take(control.config, files, None)
+        leaving = _deploy(control, control.provider.create(workers), code)
+    problems = _retire(control, leaving)
+    log_in_where_needed(control)
+    return _wait_for_nodes(control, lambda node: node.settled, on_change) + problems
+
+
+def ensure_launched(control: Control, code: Code) -> None:
+    """Hand the current files to the supervisor without waiting. The caller holds the lock.
+
+    A cluster that runs keeps its nodes: only `launch` removes any.
+    """
+    known = control.state.read()
+    nodes = control.nodes() or control.provider.create(None)
+    names = {node.name for node in nodes}
+    kept = (
+        [node for node in known.nodes if node.name not in names] if known and known.launched else []
+    )
+    _deploy(control, nodes + kept, code)
+
+
+def log_in_where_needed(control: Control) -> None:
+    """The supervisor cannot prompt, so we log in here and hand it what the user typed."""
+    if not control.pool.keyring.can_ask:
+        return
+    settled = _wait_for_nodes(control, lambda node: node.settled or node.connected, lambda _: None)
+    refused = {node.node for node in settled if node.needs_login}
+    if refused:
+        fleet = control.fleet()
+        nodes = [node for node in control.deployment().nodes if node.name in refused]
+        if any(result.value for result in fleet.each(nodes, fleet.link)):
+            control.supervisor.tell(r.Configure())
+
+
+def _deploy(control: Control, nodes: list[Node], code: Code) -> list[Node]:
+    """Returns the nodes that are no longer wanted."""
+    old = control.state.read_or_create(control.config)
+    names = {node.name for node in nodes}
+    earlier = old.former + old.nodes if old.config.provider == control.config.provider else []
+    former = {node.name: node for node in earlier if node.name not in names}
+    control.state.write(
+        Deployment(
+            id=old.id,
+            config=control.config,
+            launched=True,
+            nodes=nodes,
+            former=list(former.values()),
+            code=code,
+        )
+    )
+    control.supervisor.tell(r.Configure())
+    return [node for node in old.nodes if node.name in former] if old.launched else []
+
+
+def _retire(control: Control, leaving: list[Node]) -> list[r.Readiness]:
+    """Stop what runs on nodes that have left. One that cannot be reached is left to `shutdown`."""
+    with control.store() as store:
+        leaving = [node for node in leaving if node.name in store.reached()]
+    if not leaving:
+        return []
+    names = {node.name for node in leaving}
+    control.wait_until_stopped(lambda attempt: attempt.node in names)
+    control.supervisor.tell(r.Configure())  # now it lets go of them
+    with control.provider.visit(leaving) as nodes:
+        problems = {result.node: problem_of(result) for result in control.fleet().clean(nodes, [])}
+    with control.store() as store:
+        for name in [name for name, problem in problems.items() if not problem]:
+            store.mark_cleaned(name)
+    return [
+        r.Readiness(name, f"removed, but not cleaned: {problem}", True, False, False, False)
+        for name, problem in problems.items()
+        if problem
+    ]
+
+
+def _wait_for_nodes(
+    control: Control, is_done: Callable[[r.Readiness], bool], on_change: OnReadiness
+) -> list[r.Readiness]:
+    """Each step of a node has a deadline of its own, so this wait ends."""
+    stages: dict[str, str] = {}
+    done: dict[str, r.Readiness] = {}
+    while True:
+        nodes = control.supervisor.ask(r.GetNodes(), list[r.Readiness])
+        for node in nodes:
+            if node.node not in done and stages.get(node.node) != node.stage:
+                stages[node.node] = node.stage
+                on_change(node)
+            if is_done(node):
+                done.setdefault(node.node, node)
+        if all(node.node in done for node in nodes):
+            return [node if is_done(node) else done[node.node] for node in nodes]
+        time.sleep(POLL_S)

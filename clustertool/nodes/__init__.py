@@ -1,0 +1,1 @@
+"""What is done to nodes: choosing, inspecting, shipping code, setting up, killing."""

@@ -1,0 +1,115 @@
+"""Our end of the node agent: upload it if the node lacks this version, run it, talk to it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import io
+import json
+import shlex
+import zipfile
+from typing import Any
+
+from clustertool.bundled import bundled
+from clustertool.errors import NodeError
+from clustertool.nodes.node import Node
+from clustertool.ssh.commands import remote_path
+from clustertool.ssh.pool import Pool
+from clustertool.ssh.session import Session
+from clustertool.state import Deployment
+
+PROTOCOL = 1
+PATIENCE_S = 90.0
+
+_PYTHONS = " ".join(["python3", "/usr/bin/python3", *(f"python3.{n}" for n in range(15, 7, -1))])
+_UNPACK = """\
+import io, os, shutil, sys, tempfile, zipfile
+folder = sys.argv[1]
+os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+draft = tempfile.mkdtemp(dir=os.path.dirname(folder))
+zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read(int(sys.argv[2])))).extractall(draft)
+try:
+    os.rename(draft, folder)
+except OSError:  # another node with the same home was first
+    shutil.rmtree(draft)"""
+_START = """\
+for python in {pythons} ''; do
+  "$python" -IS -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null && break
+done
+if [ -z "$python" ]; then
+  echo 'found no Python 3.8 or later. Name one under `python:` in the cluster file' >&2; exit 1
+fi
+folder=$HOME/.clustertool/agent-{digest}
+if [ ! -d "$folder" ]; then
+  echo '{{"upload": true}}'
+  "$python" -IS -c {unpack} "$folder" {size} || exit
+fi
+exec "$python" -I "$folder" {arguments}"""
+
+
+class Conversation(Session):
+    def say(self, message: dict[str, Any]) -> None:
+        self.write(json.dumps(message) + "\n")
+
+    def hear(self) -> Any:
+        line = self.readline()
+        if not line.endswith(b"\n"):
+            raise self.failure("the agent stopped")
+        try:
+            message = json.loads(line)
+        except ValueError:
+            raise NodeError(f"the agent said something unreadable: {line[:200]!r}") from None
+        if "error" in message and "event" not in message:
+            raise NodeError(message["error"])
+        return message
+
+
+class Agent:
+    def __init__(self, pool: Pool, deployment: Deployment, node: Node) -> None:
+        self.node = node
+        self._pool = pool
+        self._deployment = deployment
+
+    def open(self, mode: str, /, patience_s: float = PATIENCE_S, **arguments: Any) -> Conversation:
+        digest, archive = _archive()
+        python = self._deployment.config.python
+        if python:
+            python = remote_path(python) if "/" in python else shlex.quote(python)
+        script = _START.format(
+            pythons=python or _PYTHONS,
+            digest=digest,
+            unpack=shlex.quote(_UNPACK),
+            size=len(archive),
+            arguments=shlex.join([mode, self._deployment.label, self.node.key]),
+        )
+        talk = Conversation(self._pool.link(self.node.target), script)
+        try:
+            talk.patience_s = PATIENCE_S
+            greeting = talk.hear()
+            if "upload" in greeting:
+                talk.write(archive)
+                greeting = talk.hear()
+            if greeting.get("protocol") != PROTOCOL:
+                raise NodeError(f"its agent speaks another protocol: {greeting}")
+            talk.patience_s = patience_s
+            talk.say(arguments)
+        except BaseException:
+            talk.close()
+            raise
+        return talk
+
+    def call(self, mode: str, /, patience_s: float = PATIENCE_S, **arguments: Any) -> Any:
+        with self.open(mode, patience_s, **arguments) as talk:
+            return talk.hear()["result"]
+
+
+@functools.cache
+def _archive() -> tuple[str, bytes]:
+    root = bundled("remote")
+    digest, buffer = hashlib.sha256(), io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in [root / "__main__.py", *sorted(root.glob("agent/*.py"))]:
+            name, source = str(path.relative_to(root)), path.read_bytes()
+            digest.update(name.encode() + source)
+            archive.writestr(name, source)
+    return digest.hexdigest()[:12], buffer.getvalue()

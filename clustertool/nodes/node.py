@@ -1,0 +1,146 @@
+"""A node, what was seen on it, and the slots that follow from that. No I/O."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+
+from msgspec import Struct
+
+from clustertool.ssh.settings import Target
+from clustertool.sweep.events import Slot
+
+MAX_BLOCKER_CHARACTERS = 100
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    name: str
+    role: str
+    rank: int
+    address: str
+    target: Target
+    slots: int | None = None  # None: one a GPU, else one
+    gpus: tuple[int, ...] | None = None  # None: all
+    gpu_share: tuple[int, int] | None = None  # (i, n): n nodes divide one machine's GPUs
+
+    @property
+    def key(self) -> str:
+        """The name, fit for a path."""
+        plain = re.sub(r"[^A-Za-z0-9.-]", "_", self.name)[:80]
+        suffix = "" if plain == self.name else hashlib.sha256(self.name.encode()).hexdigest()[:6]
+        return plain + suffix
+
+
+class Gpu(Struct, frozen=True):
+    number: int
+    uuid: str
+    name: str
+    used_mib: int | None
+    total_mib: int | None
+    use_percent: int | None
+
+
+class Occupant(Struct, frozen=True):
+    pid: int
+    kind: str  # trial, other-trial, gpu, python, pattern or cpu
+    user: str
+    command: str
+    cpu_percent: float = 0
+    gpus: tuple[int, ...] = ()
+    attempt: str = ""
+
+    def describe(self) -> str:
+        program, _, arguments = " ".join(self.command.split()).partition(" ")
+        command = f"{program.rpartition('/')[2]} {arguments}".strip()[:MAX_BLOCKER_CHARACTERS]
+        if self.kind == "other-trial":
+            command = "a trial of another cluster or node"
+        return f"{self.user}: {command} (pid {self.pid})"
+
+
+class Inspection(Struct, frozen=True):
+    occupants: tuple[Occupant, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
+    gpu_error: str = ""
+    addresses: tuple[str, ...] = ()
+
+
+class NodeStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    role: str
+    address: str
+    state: str  # idle, busy or unreachable
+    slots: int = 0
+    gpus: tuple[Gpu, ...] = ()
+    occupants: tuple[Occupant, ...] = ()
+    error: str | None = None
+
+
+def node_variables(node: Node, nodes: list[Node]) -> dict[str, str]:
+    return {
+        "CLUSTERTOOL_NODE": node.name,
+        "CLUSTERTOOL_ROLE": node.role,
+        "CLUSTERTOOL_RANK": str(node.rank),
+        "CLUSTERTOOL_HOSTS": ",".join(other.address for other in nodes),
+    }
+
+
+def gpus_of(node: Node, seen: Inspection) -> list[int]:
+    present = [gpu.number for gpu in seen.gpus]
+    if node.gpu_share:
+        index, count = node.gpu_share
+        return [gpu for gpu in present if node.gpus is None or gpu in node.gpus][index::count]
+    return present if node.gpus is None else list(node.gpus)
+
+
+def is_spare(node: Node, seen: Inspection) -> bool:
+    """It has no GPU, so by default it leaves the trials to nodes that have."""
+    by_default = bool(node.gpu_share) or (node.role == "master" and node.slots is None)
+    return by_default and not gpus_of(node, seen)
+
+
+def occupants_of(node: Node, seen: Inspection) -> list[Occupant]:
+    """A `local` node does not see what runs on the GPUs of its neighbours."""
+    own = set(gpus_of(node, seen))
+    return [o for o in seen.occupants if not (node.gpu_share and o.gpus) or own & set(o.gpus)]
+
+
+def slots_of(node: Node, seen: Inspection) -> list[Slot]:
+    gpus = gpus_of(node, seen)
+    count = node.slots if node.slots is not None else len(gpus) or 1
+    others = [occupant for occupant in occupants_of(node, seen) if occupant.kind != "trial"]
+    if seen.gpu_error and node.gpus != ():
+        return [Slot(None, seen.gpu_error)] * count
+    if not gpus:
+        return [Slot(None, f"in use by {others[0].describe()}" if others else "")] * count
+
+    def blocker(gpu: int) -> str:
+        if gpu not in (present.number for present in seen.gpus):
+            return f"nvidia-smi lists no GPU {gpu}"
+        users = [occupant for occupant in others if gpu in occupant.gpus]
+        return f"GPU {gpu} is in use by {users[0].describe()}" if users else ""
+
+    return [Slot(gpu, blocker(gpu)) for gpu in (gpus[i % len(gpus)] for i in range(count))]
+
+
+def statuses(seen: list[tuple[Node, Inspection | Exception]]) -> list[NodeStatus]:
+    any_gpus = any(isinstance(look, Inspection) and gpus_of(node, look) for node, look in seen)
+
+    def status(node: Node, look: Inspection | Exception) -> NodeStatus:
+        name, role, address = node.name, node.role, node.address
+        if isinstance(look, Exception):
+            return NodeStatus(
+                name=name, role=role, address=address, state="unreachable", error=str(look)
+            )
+        occupants = occupants_of(node, look)
+        return NodeStatus(
+            name=name,
+            role=role,
+            address=address,
+            state="busy" if occupants else "idle",
+            slots=0 if any_gpus and is_spare(node, look) else len(slots_of(node, look)),
+            gpus=tuple(gpu for gpu in look.gpus if gpu.number in gpus_of(node, look)),
+            occupants=tuple(occupants),
+            error=look.gpu_error or None,
+        )
+
+    return [status(node, look) for node, look in seen]

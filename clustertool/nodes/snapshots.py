@@ -1,0 +1,112 @@
+"""Frozen copies of the workdir on this machine, so that later edits reach no queued trial."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from clustertool.config.cluster_file import ClusterConfig
+from clustertool.errors import InputError
+from clustertool.nodes.workdir import Entry
+from clustertool.state import write_whole
+from clustertool.sweep.model import Code
+
+_NOT_CODE = (".ipynb", ".log", ".out", ".swp", "~", ".DS_Store")
+_OUR_FILES = [
+    (rb"^command\s*:", rb"^(parameters|trials|metric)\s*:"),
+    (rb"^name\s*:", rb"^provider\s*:\s*['\"]?(local|ssh|aws|slurm)\b"),
+]
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    entries: list[Entry]
+    code: dict[str, str]  # the versions of the files that count as code
+
+
+class Snapshots:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._blobs = folder / "blobs"
+
+    def take(self, config: ClusterConfig, listed: list[Entry], sweep_file: Path | None) -> Code:
+        self._blobs.mkdir(parents=True, exist_ok=True)
+        root = Path(config.workdir)
+        entries = [self._freeze(root, entry) for entry in listed]
+        named = {Path(file).resolve() for file in (config.file, sweep_file) if file}
+        code = {
+            entry.path: f"{entry.version}{'x' * entry.executable}"
+            for entry in entries
+            if entry.kind != "folder" and self._is_code(entry, root / entry.path, named)
+        }
+        encoded = msgspec.json.encode(Snapshot(entries, code))
+        taken = Code(digest(encoded), digest(code))
+        if not self._listing(taken).exists():
+            write_whole(self._listing(taken), encoded)
+        return taken
+
+    def read(self, code: Code) -> Snapshot:
+        return msgspec.json.decode(self._listing(code).read_bytes(), type=Snapshot)
+
+    def content(self, entry: Entry) -> Path:
+        return self._blobs / entry.version
+
+    def differences(self, old: Code, new: Code) -> list[str]:
+        before, after = self.read(old).code, self.read(new).code
+        verbs = {(False, True): "added", (True, False): "removed", (True, True): "changed"}
+        return [
+            f"{path} was {verbs[path in before, path in after]}"
+            for path in sorted(before.keys() | after.keys())
+            if before.get(path) != after.get(path)
+        ]
+
+    def keep_only(self, codes: Iterable[Code]) -> None:
+        kept = set(codes)
+        wanted = {self._listing(code) for code in kept}
+        for code in kept:
+            wanted |= {self.content(entry) for entry in self.read(code).entries}
+        for path in {*self._folder.glob("*.json"), *self._blobs.glob("*")} - wanted:
+            path.unlink()
+
+    def _listing(self, code: Code) -> Path:
+        return self._folder / f"{code.snapshot}.json"
+
+    def _freeze(self, root: Path, entry: Entry) -> Entry:
+        if entry.kind != "file":
+            return entry
+        try:
+            blob = self._blobs / _file_digest(root / entry.path)
+            if not blob.exists():
+                # Named for what was copied, in case the file is being written to.
+                draft = Path(shutil.copyfile(root / entry.path, self._blobs / "draft"))
+                blob = draft.replace(self._blobs / _file_digest(draft))
+        except (PermissionError, FileNotFoundError) as error:
+            raise InputError(
+                f"{root / entry.path}: cannot be shipped: {error.strerror}. Name it in .gitignore."
+            ) from None
+        return Entry(entry.path, "file", blob.name, blob.stat().st_size, entry.executable)
+
+    def _is_code(self, entry: Entry, path: Path, named: set[Path]) -> bool:
+        if entry.path.endswith(_NOT_CODE) or ".ipynb_checkpoints/" in entry.path:
+            return False
+        if entry.kind == "file" and entry.path.endswith((".yaml", ".yml")):
+            text = self.content(entry).read_bytes().removeprefix(b"\xef\xbb\xbf")
+            ours = (all(re.search(key, text, re.M | re.I) for key in keys) for keys in _OUR_FILES)
+            return not any(ours) and path.resolve() not in named
+        return True
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="deterministic")).hexdigest()[:12]
+
+
+def _file_digest(path: Path) -> str:
+    hasher = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            hasher.update(chunk)
+    return hasher.hexdigest()

@@ -1,0 +1,142 @@
+"""The `local` provider: nodes on this machine, reached over SSH like any others.
+
+One server on a loopback port serves them all, and the login name says which node is meant.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import site
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from clustertool.config.cluster_file import MAX_LOCAL_WORKERS, ClusterConfig
+from clustertool.daemon import Daemon
+from clustertool.errors import InputError
+from clustertool.nodes.node import Node
+from clustertool.ssh.settings import Target
+from clustertool.state import Deployment, StateFolder
+
+ADDRESS = "127.0.0.1"
+HOST_KEY_ALIAS = "clustertool-local"
+_ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+class LocalFolder:
+    def __init__(self, state: StateFolder) -> None:
+        self.daemon = Daemon(state, "local-server", "clustertool.providers.local_server")
+        self.path = state.local
+        self.port = self.path / "port"
+        self.host_key = self.path / "host_key"
+        self.client_key = self.path / "client_key"
+        self.known_hosts = self.path / "known_hosts"
+        self.nodes = self.path / "nodes"
+
+    def home(self, node: str) -> Path:
+        return self.nodes / node
+
+    def token(self, node: str) -> Path:
+        return self.path / f"{node}.token"
+
+
+class LocalProvider:
+    def __init__(self, config: ClusterConfig, state: StateFolder) -> None:
+        self._config = config
+        self._state = state
+        self._folder = LocalFolder(state)
+
+    def plan(self, workers: int | None) -> list[Node]:
+        count = self._config.worker_count if workers is None else workers
+        if not 0 <= count <= MAX_LOCAL_WORKERS:
+            raise InputError(f"--workers must be from 0 to {MAX_LOCAL_WORKERS} on `local`.")
+        # The GPUs are dealt to the nodes that have slots, workers first.
+        dealt = [rank for rank in [*range(1, count + 1), 0] if self._config.slots_for(rank) != 0]
+        return [
+            Node(
+                name=f"worker-{rank}" if rank else "master",
+                role="worker" if rank else "master",
+                rank=rank,
+                address=ADDRESS,
+                target=Target(ADDRESS),
+                slots=self._config.slots_for(rank),
+                gpus=_visible_gpus() if rank in dealt else (),
+                gpu_share=(dealt.index(rank), len(dealt)) if rank in dealt else (0, 1),
+            )
+            for rank in range(count + 1)
+        ]
+
+    def create(self, workers: int | None) -> list[Node]:
+        if self._config.shared:
+            Path(self._config.shared).mkdir(parents=True, exist_ok=True)
+        return self._serve(self.plan(workers))
+
+    def running(self, deployment: Deployment | None) -> list[Node]:
+        return self._serve(deployment.nodes) if deployment and deployment.launched else []
+
+    @contextlib.contextmanager
+    def visit(self, nodes: list[Node]) -> Iterator[list[Node]]:
+        try:
+            yield self._serve(nodes) if nodes else []
+        finally:
+            deployment = self._state.read()
+            if not (deployment and deployment.launched):
+                self._folder.daemon.stop()
+
+    def release(self, delete_storage: bool) -> None:
+        self._folder.daemon.stop()
+        if delete_storage and self._folder.nodes.exists():
+            shutil.rmtree(self._folder.nodes)
+
+    def location(self, path: str) -> str:
+        return path.replace("~", str(self._folder.home("*")), 1) if path[0] == "~" else path
+
+    def _serve(self, nodes: list[Node]) -> list[Node]:
+        folder = self._folder
+        for node in nodes:
+            folder.home(node.name).mkdir(parents=True, exist_ok=True)
+            if not folder.token(node.name).exists():
+                folder.token(node.name).write_text(secrets.token_hex(16))
+        folder.daemon.start(_node_environment(self._config))
+        port = int(folder.port.read_text())
+
+        def target(node: Node) -> Target:
+            return Target(
+                ADDRESS,
+                node.name,
+                port,
+                str(folder.client_key),
+                known_hosts=str(folder.known_hosts),
+                host_key_alias=HOST_KEY_ALIAS,
+            )
+
+        return [msgspec.structs.replace(node, target=target(node)) for node in nodes]
+
+
+def _visible_gpus() -> tuple[int, ...] | None:
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None or "GPU-" in chosen:
+        return None
+    return tuple(int(number) for number in chosen.split(",") if number.strip().isdigit())
+
+
+def _node_environment(config: ClusterConfig) -> dict[str, str]:
+    """The user's, adjusted for nodes that have homes of their own on a shared machine."""
+    defaults = dict.fromkeys(_ONE_THREAD, "1")
+    defaults |= {
+        "XDG_CACHE_HOME": str(Path.home() / ".cache"),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("CLUSTERTOOL_", "SSH_")) and name not in config.secrets
+    }
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+    # Without SPT_NOENV, setproctitle wipes the environment, and the node's token with it.
+    return {**defaults, **inherited, "PATH": path, "SPT_NOENV": "1"}

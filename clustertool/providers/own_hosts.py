@@ -1,0 +1,60 @@
+"""The `ssh` provider: machines that the user already has."""
+
+from __future__ import annotations
+
+import contextlib
+
+from clustertool.config.cluster_file import ClusterConfig
+from clustertool.errors import InputError
+from clustertool.nodes.node import Node
+from clustertool.ssh.fanout import fan_out
+from clustertool.ssh.pool import Pool
+from clustertool.ssh.settings import Target
+from clustertool.state import Deployment
+
+RESOLVING_THREADS = 16
+
+
+class OwnHosts:
+    def __init__(self, config: ClusterConfig, pool: Pool) -> None:
+        self._config = config
+        self._pool = pool
+
+    def plan(self, workers: int | None) -> list[Node]:
+        if workers is not None:
+            raise InputError("--workers has no meaning on `ssh`. Edit `hosts` in the cluster file.")
+        config, ssh = self._config, self._config.ssh
+        targets = [
+            Target(host.host, host.user or ssh.user, host.port, ssh.key, ssh.config)
+            for host in config.hosts
+        ]
+        resolved = fan_out(self._pool.settings, targets, RESOLVING_THREADS)
+        if all(isinstance(settings, Exception) for settings in resolved):
+            raise InputError(str(resolved[0]))
+        return [
+            Node(
+                name=host.name,
+                role="worker" if rank else "master",
+                rank=rank,
+                address=getattr(resolved[rank], "hostname", host.host),
+                target=targets[rank],
+                slots=config.slots_for(rank) if host.slots is None else host.slots,
+                gpus=host.gpus,
+            )
+            for rank, host in enumerate(config.hosts)
+        ]
+
+    def create(self, workers: int | None) -> list[Node]:
+        return self.plan(workers)
+
+    def running(self, deployment: Deployment | None) -> list[Node]:
+        return self.plan(None)
+
+    def visit(self, nodes: list[Node]) -> contextlib.AbstractContextManager[list[Node]]:
+        return contextlib.nullcontext(nodes)
+
+    def release(self, delete_storage: bool) -> None:
+        """The machines are the user's, and stay as they are."""
+
+    def location(self, path: str) -> str:
+        return f"{path} on the nodes"

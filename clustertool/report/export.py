@@ -1,0 +1,76 @@
+"""JSON and CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from clustertool.state import write_whole
+from clustertool.sweep.results import Results
+
+if TYPE_CHECKING:
+    from clustertool.cluster import Cluster
+    from clustertool.nodes.node import NodeStatus
+    from clustertool.sweeps import SweepStatus
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+
+
+def to_json(value: object) -> str:
+    """NaN and infinity become null."""
+    return msgspec.json.format(msgspec.json.encode(value, enc_hook=str), indent=2).decode()
+
+
+def results_json(results: Results) -> str:
+    fields = (
+        "trial",
+        "params",
+        "state",
+        "attempts",
+        "node",
+        "metrics",
+        "reason",
+        "seconds",
+        "code",
+    )
+    return to_json([{field: getattr(result, field) for field in fields} for result in results])
+
+
+def status_json(cluster: Cluster, nodes: list[NodeStatus], sweeps: list[SweepStatus]) -> str:
+    fields = ("name", "counts", "paused", "waiting_for", "stuck")
+    return to_json(
+        {
+            "name": cluster.name,
+            "provider": cluster.provider,
+            "launched": cluster.is_launched,
+            "nodes": nodes,
+            "sweeps": [{field: getattr(sweep, field) for field in fields} for sweep in sweeps],
+        }
+    )
+
+
+def results_csv(results: Results) -> str:
+    text = io.StringIO()
+    records = results.records()
+    rows = [list(records[0]), *(record.values() for record in records)] if records else []
+    csv.writer(text).writerows([_cell(value) for value in row] for row in rows)
+    return text.getvalue()
+
+
+def write_tables(results: Results, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_whole(folder / "results.json", results_json(results).encode() + b"\n")
+    write_whole(folder / "results.csv", results_csv(results).encode())
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value)
+    # A spreadsheet would run it as a formula; the apostrophe marks it as text.
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

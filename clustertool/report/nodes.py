@@ -1,0 +1,161 @@
+"""What commands on nodes print."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from clustertool.config.hosts import fold
+from clustertool.launching import LaunchPlan
+from clustertool.nodes.fleet import CommandResult, NodeResult, StoppedProcess
+from clustertool.nodes.node import NodeStatus, Occupant
+from clustertool.nodes.workdir import size_text
+from clustertool.report.text import clipped, counted, plain, problem, table
+from clustertool.teardown import ShutdownReport
+
+MAX_LINE_BYTES = 1 << 16
+_WHY = {"gpu": "GPU", "python": "Python", "pattern": "idle.busy", "cpu": "CPU"}
+
+
+def node_table(nodes: list[NodeStatus], with_occupants: bool = False) -> str:
+    headers = ["node", "role", "address", "state", "slots", "gpus"]
+    rows = [[n.name, n.role, n.address, n.state, _slots(n), _gpus(n)] for n in nodes]
+    width = len(headers) - (not any(node.gpus for node in nodes))
+    parts = [table(headers[:width], [row[:width] for row in rows])]
+    occupants = [(node, occupant) for node in nodes for occupant in node.occupants]
+    if with_occupants and occupants:
+        busy = [[n.name, o.user, o.pid, _why(o), clipped(_what(o), 70)] for n, o in occupants]
+        parts.append(table(["node", "user", "pid", "busy with", "command"], busy))
+    if problems := [problem(node.name, node.error) for node in nodes if node.error]:
+        parts.append("\n".join(problems))
+    return "\n\n".join(parts)
+
+
+def idle_line(nodes: list[NodeStatus]) -> str:
+    states = {node.state: [n.name for n in nodes if n.state == node.state] for node in nodes}
+    return "  ".join(f"{state.capitalize()}: {fold(names)}." for state, names in states.items())
+
+
+def launch_plan(plan: LaunchPlan) -> str:
+    kept = [name for name in plan.nodes if name not in plan.added]
+    steps = {"add": plan.added, "keep": kept, "remove": plan.removed}
+    lines = [f"Would {verb} {fold(names)}." for verb, names in steps.items() if names]
+    return "\n".join(
+        [*lines, f"The workdir is {counted(plan.files, 'file')}, {size_text(plan.bytes)}."]
+    )
+
+
+def shutdown_summary(name: str, report: ShutdownReport) -> str:
+    lines = [plain(warning) for warning in report.warnings]
+    if report.cancelled:
+        trials = counted(report.cancelled, "unfinished trial")
+        lines.append(f"Stopped {trials}. Running the sweep again picks them up.")
+    lines += [f"Saved the results and logs in {folder}" for folder in report.saved]
+    if report.storage:
+        lines.append(f"The trials' files are kept in {report.storage}")
+        lines.append("To bring them here: fab fetch. To delete them: fab shutdown --delete-storage")
+    if report.leftovers:
+        lines += [problem(node, text) for node, text in report.leftovers.items()]
+        lines.append(f"`{name}` is not wholly shut down. Once that is mended: fab shutdown")
+    else:
+        lines.append(
+            f"`{name}` is shut down." if report.was_running else f"`{name}` is not running."
+        )
+    return "\n".join(lines)
+
+
+def stopped_table(results: list[NodeResult[list[StoppedProcess]]]) -> str:
+    rows = [
+        [result.node, p.pid, p.user, _trial_of(p.attempt), p.fate, clipped(_short(p.command), 60)]
+        for result in results
+        for p in result.value or ()
+    ]
+    if not rows:
+        reached = [result.node for result in results if not result.error]
+        return f"Nothing to stop on {fold(reached)}." if reached else "No node answered."
+    return table(["node", "pid", "user", "trial", "result", "command"], rows)
+
+
+def command_json(result: CommandResult) -> dict[str, Any]:
+    fields = ("node", "exit", "stdout", "stderr", "error", "truncated")
+    return {field: getattr(result, field) for field in fields}
+
+
+def print_folded(results: list[CommandResult]) -> None:
+    """Identical output is shown once, under the range of the nodes that gave it."""
+    groups: dict[tuple[object, ...], list[CommandResult]] = {}
+    for result in results:
+        same = (result.exit, result.error, result.stdout_bytes, result.stderr_bytes)
+        groups.setdefault(same, []).append(result)
+    for group in groups.values():
+        first = group[0]
+        ending = f" ({outcome_of(first)})" if not first.ok else ""
+        cut = " (only the end is shown; --stream shows all)" if first.truncated else ""
+        print(f"--- {fold(result.node for result in group)}{ending}{cut}", flush=True)
+        for stream, data in (("stdout", first.stdout_bytes), ("stderr", first.stderr_bytes)):
+            if data:
+                write_bytes(stream, data if data.endswith(b"\n") else data + b"\n")
+
+
+def outcome_of(result: CommandResult) -> str:
+    return plain(result.error) if result.error else f"exit {result.exit}"
+
+
+def write_bytes(stream: str, data: bytes) -> None:
+    target = sys.stdout if stream == "stdout" else sys.stderr
+    target.buffer.write(data)
+    target.buffer.flush()
+
+
+class LinePrinter:
+    """Prints whole lines, each after the name of its source, so that sources do not mix."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[tuple[str, str], bytes] = {}
+
+    def __call__(self, source: str, stream: str, data: bytes) -> None:
+        *lines, rest = (self._unfinished.pop((source, stream), b"") + data).split(b"\n")
+        if len(rest) > MAX_LINE_BYTES:
+            lines.append(rest)
+        elif rest:
+            self._unfinished[source, stream] = rest
+        prefix = f"{source}: ".encode()
+        write_bytes(stream, b"".join(prefix + line + b"\n" for line in lines))
+
+    def finish(self) -> None:
+        for source, stream in list(self._unfinished):
+            self(source, stream, b"\n")
+
+
+def _slots(node: NodeStatus) -> str:
+    return "" if node.state == "unreachable" else str(node.slots)
+
+
+def _gpus(node: NodeStatus) -> str:
+    names = [gpu.name for gpu in node.gpus]
+    return ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
+
+
+def _why(occupant: Occupant) -> str:
+    gpus = "GPU " + ",".join(map(str, occupant.gpus))
+    if occupant.kind in ("trial", "other-trial"):
+        kind = "a trial" if occupant.kind == "trial" else "another's trial"
+        return f"{kind} on {gpus}" if occupant.gpus else kind
+    if occupant.kind == "cpu":
+        return f"{occupant.cpu_percent:.0f}% CPU"
+    return gpus if occupant.gpus else _WHY[occupant.kind]
+
+
+def _what(occupant: Occupant) -> str:
+    if occupant.attempt:
+        return f"{occupant.attempt.rsplit('.', 2)[0]} {_trial_of(occupant.attempt)}"
+    return _short(occupant.command)
+
+
+def _trial_of(attempt_key: str) -> str:
+    return attempt_key.split(".")[-2] if attempt_key else ""
+
+
+def _short(command: str) -> str:
+    program, _, arguments = " ".join(command.split()).partition(" ")
+    return f"{program.rpartition('/')[2]} {arguments}".strip()

@@ -1,0 +1,93 @@
+"""Loss curves as a PNG."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from clustertool.config.sweep_file import Plan
+from clustertool.errors import ClusterToolError, suggest
+from clustertool.report.text import clipped, plain
+from clustertool.sweep.curves import COUNTERS, Curve
+from clustertool.sweep.model import TrialState
+from clustertool.sweep.space import constants_of
+
+MAX_PANELS = 4
+LOG_SCALE_RATIO = 20
+# Okabe and Ito's colours, which people with colour blindness can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+DASHES = ("-", "--", ":")
+MAX_CURVES = len(COLOURS) * len(DASHES)
+
+
+def draw_curves(title: str, curves: list[Curve], plan: Plan, path: Path) -> None:
+    figure = curves_figure(title, curves, plan)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=130)
+
+
+def curves_figure(title: str, curves: list[Curve], plan: Plan) -> Figure:
+    names = _panel_names(curves, plan)
+    if len(curves) > MAX_CURVES:
+        title, curves = f"{title}: the best {MAX_CURVES} of {len(curves)}", curves[:MAX_CURVES]
+    constants = constants_of([curve.result.setting for curve in curves] if curves[1:] else [])
+    height = 4.2 + 0.25 * math.ceil(len(curves) / len(names))
+    figure = Figure((max(7, 5.2 * len(names)), height), layout="constrained")
+    figure.suptitle(_literal(title))
+    legend = {}
+    for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
+        usable = (c for c in COUNTERS if all(c in curve.counters(name) for curve in curves))
+        counter = next(usable, None)
+        values = []
+        for index, curve in enumerate(curves):
+            xs, ys = curve.series(name, counter)
+            values += [y for y in ys if math.isfinite(y)]
+            (legend[index],) = axes.plot(
+                xs,
+                ys,
+                color=COLOURS[index % len(COLOURS)],
+                linestyle=DASHES[index // len(COLOURS)],
+                marker="." if len(xs) <= 20 else "",
+            )
+        axes.set(xlabel=counter or "report", ylabel=_literal(name))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if values and 0 < min(values) * LOG_SCALE_RATIO < max(values):
+            axes.set_yscale("log")
+            dense = max(values) < 1e3 * min(values)
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if dense else (1,)))
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
+            axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.grid(alpha=0.3)
+    labels = [_label(curve, set(constants)) for curve in curves]
+    figure.legend(
+        legend.values(), labels, loc="outside lower center", ncols=len(names), frameon=False
+    )
+    return figure
+
+
+def _panel_names(curves: list[Curve], plan: Plan) -> list[str]:
+    seen = list(dict.fromkeys(name for curve in curves for name in curve.names()))
+    seen = [name for name in seen if name not in COUNTERS]
+    if not seen:
+        raise ClusterToolError("No trial printed a metric to draw. Print lines such as `loss=0.3`.")
+    for name in plan.plot:
+        if name not in seen:
+            raise ClusterToolError(f"No trial printed `{name}`, in `plot`. {suggest(name, seen)}")
+    losses = [name for name in seen if "loss" in name.lower()]
+    ranked = [name for name in seen if plan.metric and name == plan.metric.name]
+    return list(plan.plot) or (losses or ranked or seen)[:MAX_PANELS]
+
+
+def _label(curve: Curve, constants: set[str]) -> str:
+    result = curve.result
+    varying = [f"{name}={v.text}" for name, v in result.setting.items() if name not in constants]
+    state = "" if result.state is TrialState.SUCCEEDED else f" ({result.state})"
+    return _literal(clipped(", ".join(varying) or result.trial, 60) + state)
+
+
+def _literal(text: str) -> str:
+    """matplotlib reads text between dollar signs as mathematics."""
+    return plain(text).replace("$", r"\$")

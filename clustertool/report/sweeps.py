@@ -1,0 +1,113 @@
+"""What commands on sweeps print."""
+
+from __future__ import annotations
+
+from clustertool.config.sweep_file import Metric
+from clustertool.errors import suggest
+from clustertool.report.text import clipped, counted, duration, indented, number, plain, table
+from clustertool.sweep.curves import COUNTERS
+from clustertool.sweep.model import RESUMABLE, Note, TrialState
+from clustertool.sweep.results import Results, TrialResult
+from clustertool.sweeps import SweepStatus
+
+MAX_VALUE_WIDTH = 40
+OTHER_METRICS = 3
+SHOWN_TAIL_LINES = 8
+
+
+def ranking(results: Results, limit: int | None = None) -> str:
+    params = results.varying_parameters() or results.parameter_names()
+    seen = list(dict.fromkeys(name for result in results for name in result.metrics))
+    others = [name for name in seen if name not in (*COUNTERS, *results.parameter_names())]
+    metrics = [results.metric.name] if results.metric else others[:OTHER_METRICS]
+    extra = ["attempts"] * any(result.attempts > 1 for result in results)
+    extra += ["code"] * (len({result.code for result in results if result.code}) > 1)
+    rows = [
+        [
+            place if result.score(results.metric) is not None else "",
+            result.trial,
+            *(_value(result, name) for name in params),
+            *(number(result.metrics.get(name)) for name in metrics),
+            result.state,
+            result.node,
+            duration(result.seconds),
+            *(getattr(result, name) for name in extra),
+        ]
+        for place, result in enumerate(results[:limit], 1)
+    ]
+    lines = [table(["#", "trial", *params, *metrics, "state", "node", "time", *extra], rows)]
+    if len(rows) < len(results):
+        lines.append(f"… and {len(results) - len(rows):,} more: fab results --name {results.sweep}")
+    succeeded = any(result.state is TrialState.SUCCEEDED for result in results)
+    if results.metric and succeeded and results.metric.name not in seen:
+        hint = suggest(results.metric.name, seen) if seen else "Print it as `name=0.5`."
+        lines.append(plain(f"No trial printed `{results.metric.name}`, so none is ranked. {hint}"))
+    return "\n".join(lines)
+
+
+def setting_text(result: TrialResult) -> str:
+    return plain(" ".join(f"{name}={_value(result, name)}" for name in result.setting))
+
+
+def latest_metrics(result: TrialResult, metric: Metric | None) -> str:
+    others = [name for name in result.metrics if name not in COUNTERS][-1:]
+    names = [*COUNTERS, *([metric.name] if metric and metric.name in result.metrics else others)]
+    return plain(" ".join(f"{n}={number(result.metrics[n])}" for n in names if n in result.metrics))
+
+
+def counts_text(status: SweepStatus) -> str:
+    counts = ", ".join(f"{count:,} {state}" for state, count in status.counts.items())
+    return f"{status.name}: {counts}"
+
+
+def status_text(status: SweepStatus) -> str:
+    lines = [counts_text(status)]
+    if status.paused:
+        lines.append(f"  paused: {status.paused}. To go on: fab resume --name {status.name}")
+    lines += [indented(f"waiting for {obstacle}") for obstacle in status.waiting_for]
+    return "\n".join(lines)
+
+
+def change_line(note: Note, result: TrialResult, metric: Metric | None) -> str:
+    head = f"{note.node}: trial {note.trial}"
+    if note.state is TrialState.RUNNING:
+        again = f" (attempt {note.attempt})" if note.attempt > 1 else ""
+        return f"{head} started{again}: {setting_text(result)}".removesuffix(": ")
+    if note.state is TrialState.SUCCEEDED:
+        text = (
+            f"{head} succeeded after {duration(result.seconds)}: {latest_metrics(result, metric)}"
+        )
+        return text.removesuffix(": ")
+    verb = "is queued again" if note.state is TrialState.QUEUED else note.state
+    return plain(f"{head} {verb}: {note.reason}")
+
+
+def failure_detail(sweep: str, result: TrialResult) -> str:
+    tail = indented(result.log_tail, SHOWN_TAIL_LINES) or "  (it printed nothing)"
+    return f"{tail}\nFull log: fab logs --name {sweep} --trial {result.trial}"
+
+
+def next_steps(status: SweepStatus, results: Results) -> str:
+    name = f"--name {status.name}"
+    failed = [result for result in results if result.state is TrialState.FAILED]
+    lines = [counts_text(status) + "."]
+    if status.paused:
+        lines.append(f"The sweep is paused, because {status.paused}:")
+        lines += [failure_detail(status.name, result) for result in failed[:1]]
+        lines.append(f"After mending the script: fab resume {name} --new-code")
+        lines.append(
+            f"After mending `setup:` or `activate:`, or to go on anyway: fab resume {name}"
+        )
+    elif status.unfinished:
+        lines.append("No node can take its trials now:")
+        lines += [indented(obstacle) for obstacle in status.waiting_for]
+        lines.append(f"They stay queued. To go on: fab resume {name}. To stop: fab cancel {name}")
+    elif again := sum(status.counts.get(state, 0) for state in RESUMABLE):
+        lines.append(f"To run {counted(again, 'trial')} again: fab resume {name} [--new-code]")
+    if results.best:
+        lines.append(f"The best trial's files: fab fetch {name} --best")
+    return "\n".join(lines)
+
+
+def _value(result: TrialResult, name: str) -> str:
+    return clipped(result.setting[name].text, MAX_VALUE_WIDTH) if name in result.setting else ""

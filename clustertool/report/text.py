@@ -1,0 +1,53 @@
+"""Small pieces of text. What came from a user or a node stays text: no escape codes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+_COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def indented(text: str, last_lines: int = 20) -> str:
+    """Lines of a log, without their colours."""
+    lines = _COLOUR.sub("", text).expandtabs().splitlines()[-last_lines:]
+    return "\n".join(f"  {plain(line)}" for line in lines)
+
+
+def problem(node: str, text: str) -> str:
+    first, _, rest = text.partition("\n")
+    return f"{node}: {plain(first)}\n{indented(rest)}".rstrip()
+
+
+def clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    from tabulate import tabulate
+
+    cells = [["" if cell is None else plain(cell) for cell in row] for row in rows]
+    # tabulate would otherwise turn `007` into 7 and `1e-5` into 1e-05.
+    return tabulate(cells, [plain(header) for header in headers], disable_numparse=True)
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:.6g}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"

@@ -1,0 +1,159 @@
+"""A connection that Fabric sets up and paramiko carries, with host keys checked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import socket
+import threading
+from typing import Any
+
+import fabric
+import paramiko
+from paramiko.ssh_exception import IncompatiblePeer
+
+from clustertool.errors import LoginError, UnreachableError
+from clustertool.ssh.hostkeys import HostKeyCheck
+from clustertool.ssh.link import Channel, Stream
+from clustertool.ssh.logins import Login
+from clustertool.ssh.settings import Settings
+
+WAKE_S = 1.0  # paramiko's own 0.1s costs 8% of a core at 200 idle connections
+
+# Without a handler, Python prints paramiko's tracebacks of failures that we report ourselves.
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
+_building = threading.Lock()  # Fabric's Config is not safe to share between threads
+
+
+class DroppedError(UnreachableError):
+    """The server hung up before the handshake, as a busy sshd does past MaxStartups."""
+
+
+class ParamikoLink:
+    def __init__(
+        self,
+        settings: Settings,
+        stream: Stream,
+        host_keys: HostKeyCheck,
+        login: Login,
+        connect_s: float,
+        silence_s: float,
+    ) -> None:
+        self._connect_s = connect_s
+        self._closed = threading.Event()
+        self._socket = _WatchedSocket(stream)
+
+        def make_transport(sock: Any, **options: Any) -> paramiko.Transport:
+            transport = paramiko.Transport(sock, **options)
+            security = transport.get_security_options()
+            security.key_types = host_keys.preferring_known(tuple(security.key_types))
+            return transport
+
+        options = {"sock": self._socket, "transport_factory": make_transport}
+        options |= {"banner_timeout": connect_s, "channel_timeout": silence_s}
+        with _building:
+            connection = fabric.Connection(
+                settings.hostname,
+                user=settings.user,
+                port=settings.port,
+                config=_fabric_config(),
+                connect_timeout=connect_s,
+            )
+        connection.connect_kwargs = {**options, "auth_strategy": login}
+        connection.client.set_missing_host_key_policy(host_keys)
+        try:
+            connection.open()
+        except BaseException as error:
+            hung_up = self._socket.hung_up
+            connection.client.close()
+            if isinstance(error, IncompatiblePeer):
+                raise LoginError(f"no algorithm in common: {error}") from None
+            if not isinstance(error, paramiko.SSHException | OSError | EOFError):
+                raise
+            if hung_up:
+                raise DroppedError("the connection was closed during the SSH handshake") from None
+            raise UnreachableError(f"no SSH handshake in {connect_s:g}s") from None
+        self._transport: paramiko.Transport = connection.transport
+        self._socket.silence_limit_s = silence_s
+        threading.Thread(target=self._ping, args=(silence_s / 3,), daemon=True).start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._transport.is_active()
+
+    def execute(self, command: str) -> Channel:
+        try:
+            channel = self._transport.open_session()
+            channel.exec_command(command)
+        except (paramiko.SSHException, OSError, EOFError) as error:
+            raise UnreachableError(f"could not start a command: {error}") from None
+        return channel
+
+    def tunnel(self, host: str, port: int) -> Stream:
+        try:
+            return self._transport.open_channel(
+                "direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=self._connect_s
+            )
+        except (paramiko.SSHException, OSError, EOFError) as error:
+            reason = getattr(error, "text", error)
+            raise UnreachableError(f"cannot reach {host}:{port} from there: {reason}") from None
+
+    def close(self) -> None:
+        self._closed.set()
+        self._transport.close()
+
+    def _ping(self, every_s: float) -> None:
+        """paramiko's own keepalive asks for no answer, so it never notices a silent host."""
+        with contextlib.suppress(paramiko.SSHException, OSError, EOFError):
+            while not self._closed.wait(every_s) and self.is_alive:
+                self._transport.global_request("keepalive@openssh.com", wait=True)
+
+
+@functools.cache
+def _fabric_config() -> Any:
+    # Empty: `ssh -G` has already read the user's configuration, and more exactly.
+    return fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
+
+
+class _WatchedSocket:
+    """Ends the connection once nothing has arrived for too long."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.silence_limit_s = float("inf")
+        self.hung_up = False
+        self._closed = False  # paramiko reads this
+        self._stream = stream
+        self._silent_s = 0.0
+        stream.settimeout(WAKE_S)
+
+    def settimeout(self, timeout: float | None) -> None:
+        pass
+
+    def recv(self, size: int) -> bytes:
+        try:
+            data = self._stream.recv(size)
+        except TimeoutError:
+            # Counted, not clocked: time in which we were suspended is not the host's silence.
+            self._silent_s += WAKE_S
+            if self._silent_s >= self.silence_limit_s:
+                return b""
+            raise
+        except OSError:
+            data = b""
+        self._silent_s, self.hung_up = 0.0, not data
+        return data
+
+    def send(self, data: bytes) -> int:
+        try:
+            return self._stream.send(data)
+        except ConnectionError:
+            self.hung_up = True
+            raise
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(OSError, EOFError):
+            self._stream.shutdown(socket.SHUT_RDWR)  # wakes the thread that is reading
+        with contextlib.suppress(OSError, EOFError):
+            self._stream.close()

@@ -1,0 +1,152 @@
+"""One connection a host, opened when first needed, by whatever route `ssh` would take."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import resource
+import socket
+import threading
+import time
+
+from clustertool.errors import LoginError, NodeError, UnreachableError
+from clustertool.ssh.connection import DroppedError, ParamikoLink
+from clustertool.ssh.hostkeys import HostKeyCheck
+from clustertool.ssh.link import Link, Stream
+from clustertool.ssh.logins import Keyring, Login, RefusedError
+from clustertool.ssh.openssh import OpenSshLink, ProcessChannel, environment
+from clustertool.ssh.settings import Settings, Target, resolve
+
+HANDSHAKES = 32
+HANDSHAKES_BY_PROXY = 8  # each may log in to one bastion, and sshd drops them past 10
+BACK_OFF_S = (0.1, 0.2, 0.4, 0.8, 1.5, 2.5)
+MAX_HOPS = 8
+OPEN_FILES = 10_240
+
+
+class Pool:
+    def __init__(self, keyring: Keyring, connect_s: float, silence_s: float) -> None:
+        self.keyring = keyring
+        self.connect_s = connect_s
+        self.silence_s = silence_s
+        self._settings: dict[Target, Settings] = {}
+        self._links: dict[Target, Link] = {}
+        self._failures: dict[Target, tuple[float, NodeError]] = {}
+        self._locks: dict[Target, threading.RLock] = {}
+        self._handshakes = threading.BoundedSemaphore(HANDSHAKES)
+        self._proxies = threading.BoundedSemaphore(HANDSHAKES_BY_PROXY)
+        _allow_more_open_files()
+
+    def settings(self, target: Target) -> Settings:
+        settings = self._settings.get(target) or resolve(target)
+        self._settings[target] = settings
+        return settings
+
+    def reread_settings(self) -> None:
+        self._settings = {}
+
+    def link(self, target: Target, hops: int = 0) -> Link:
+        asked_at = time.monotonic()
+        with self._locks.setdefault(target, threading.RLock()):
+            link = self._links.get(target)
+            if link and link.is_alive:
+                return link
+            # All who waited for a dead bastion share one failure, not a time-out each.
+            failed_at, error = self._failures.get(target, (0.0, None))
+            if error and failed_at >= asked_at:
+                raise error
+            try:
+                link = self._links[target] = self._open(self.settings(target), hops)
+            except NodeError as failure:
+                self._failures[target] = (time.monotonic(), failure)
+                raise
+            return link
+
+    def drop(self, target: Target) -> None:
+        if link := self._links.pop(target, None):
+            link.close()
+
+    def close(self) -> None:
+        for target in reversed(list(self._links)):  # a bastion after the hosts behind it
+            self.drop(target)
+
+    def _open(self, settings: Settings, hops: int) -> Link:
+        openssh = OpenSshLink(settings, self.keyring.credentials, self.connect_s, self.silence_s)
+        if os.path.exists(settings.control_path or "") and openssh.has_open_master():
+            return openssh
+        if settings.needs_openssh or HostKeyCheck(settings).has_authority:
+            openssh.check()
+            return openssh
+        # The nodes share a password; a bastion's is never offered to them.
+        account = f"{settings.user}@{settings.hostname}" if hops else settings.user
+        may_try_openssh = not settings.target.known_hosts
+        while True:
+            login = Login(settings, self.keyring, account)
+            try:
+                return self._connect(settings, login, hops)
+            except RefusedError as refusal:
+                if may_try_openssh:
+                    may_try_openssh = False
+                    with contextlib.suppress(NodeError), self._proxies:
+                        openssh.check()
+                        return openssh
+                if not refusal.takes_password:
+                    raise
+                if not self.keyring.replace_password(account, login.password):
+                    raise
+
+    def _connect(self, settings: Settings, login: Login, hops: int) -> Link:
+        for pause_s in BACK_OFF_S:
+            with contextlib.suppress(DroppedError):
+                return self._shake_hands(settings, login, hops)
+            time.sleep(pause_s * random.uniform(0.5, 1.5))
+        return self._shake_hands(settings, login, hops)
+
+    def _shake_hands(self, settings: Settings, login: Login, hops: int) -> Link:
+        with self._proxies if settings.proxy_command else contextlib.nullcontext():
+            stream = self._stream_to(settings, hops)
+            with self._handshakes:
+                try:
+                    host_keys = HostKeyCheck(settings)
+                    return ParamikoLink(
+                        settings, stream, host_keys, login, self.connect_s, self.silence_s
+                    )
+                except UnreachableError as error:
+                    said = stream.complaint() if isinstance(stream, ProcessChannel) else ""
+                    if "Permission denied" in said or "Host key verification" in said:
+                        raise LoginError(f"needs login at its proxy: {said}") from None
+                    if said:
+                        raise type(error)(f"{error} (its proxy said: {said})") from None
+                    raise
+
+    def _stream_to(self, settings: Settings, hops: int) -> Stream:
+        if bastion := settings.bastion():
+            if hops >= MAX_HOPS:
+                raise LoginError("its ProxyJump goes round in a circle")
+            try:
+                return self.link(bastion, hops + 1).tunnel(settings.hostname, settings.port)
+            except NodeError as error:
+                kind = LoginError if isinstance(error, LoginError) else UnreachableError
+                raise kind(f"bastion {bastion.host}: {error}") from None
+        if settings.proxy_command:
+            argv = ["/bin/sh", "-c", settings.proxy_command]
+            return ProcessChannel(argv, environment(self.keyring.credentials))
+        try:
+            sock = socket.create_connection((settings.hostname, settings.port), self.connect_s)
+        except TimeoutError:
+            raise UnreachableError(f"no answer in {self.connect_s:g}s") from None
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", error)
+            raise UnreachableError(f"{settings.hostname}:{settings.port}: {reason}") from None
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return sock
+
+
+def _allow_more_open_files() -> None:
+    """A Mac allows 256 by default, which is fewer than a large cluster has nodes."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

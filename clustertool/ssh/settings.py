@@ -1,0 +1,143 @@
+"""How to reach a host. OpenSSH itself reads the user's configuration, with `ssh -G`."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+import subprocess
+
+from msgspec import Struct
+
+from clustertool.errors import LoginError
+
+RESOLVE_TIMEOUT_S = 30
+
+
+class Target(Struct, frozen=True):
+    host: str
+    user: str | None = None
+    port: int | None = None
+    key: str | None = None
+    config: str | None = None
+    jump: str | None = None
+    # For nodes that we create: their keys are known in advance and belong to a name of ours,
+    # not to an address that may be recycled. The user's configuration is then not read.
+    known_hosts: str | None = None
+    host_key_alias: str | None = None
+
+    def arguments(self) -> list[str]:
+        """The options that make `ssh` mean this target."""
+        options = {"-F": self.config, "-l": self.user, "-p": self.port, "-i": self.key}
+        words = [word for flag, v in options.items() if v for word in (flag, str(v))]
+        if self.jump:
+            words += ["-J", self.jump]
+        if self.known_hosts:
+            words += ["-F", os.devnull, "-o", f'UserKnownHostsFile="{self.known_hosts}"']
+            words += ["-o", f"HostKeyAlias={self.host_key_alias}"]
+            words += ["-o", "StrictHostKeyChecking=yes", "-o", "IdentitiesOnly=yes"]
+        return words
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    target: Target
+    hostname: str
+    port: int
+    user: str
+    key_name: str  # the host's name in known_hosts
+    known_hosts: tuple[str, ...]  # new keys go to the first
+    strict: bool
+    hash_known_hosts: bool = False
+    identity_files: tuple[str, ...] = ()
+    identities_only: bool = False
+    agent: str | None = None  # None is the environment's agent; empty is no agent
+    proxy_jump: str | None = None
+    proxy_command: str | None = None
+    control_path: str | None = None
+    needs_openssh: bool = False
+
+    def bastion(self) -> Target | None:
+        """The last hop of ProxyJump; the hops before it are that one's own ProxyJump."""
+        if not self.proxy_jump:
+            return None
+        earlier, _, last = self.proxy_jump.rpartition(",")
+        match = re.fullmatch(r"(?:ssh://)?(?:(.+)@)?(?:\[(.+)\]|([^:]+))(?::(\d+))?", last)
+        if not match:
+            raise LoginError(f"cannot read `ProxyJump {self.proxy_jump}` in the SSH configuration")
+        user, bracketed, host, port = match.groups()
+        return Target(
+            bracketed or host,
+            user,
+            int(port) if port else None,
+            config=self.target.config,
+            jump=earlier or None,
+        )
+
+
+def resolve(target: Target) -> Settings:
+    if target.known_hosts:
+        return Settings(
+            target=target,
+            hostname=target.host,
+            port=target.port or 22,
+            user=target.user or "",
+            key_name=target.host_key_alias or target.host,
+            known_hosts=(target.known_hosts,),
+            strict=True,
+            identity_files=(target.key,) if target.key else (),
+            agent="",
+        )
+    try:
+        done = subprocess.run(
+            ["ssh", "-G", *target.arguments(), "--", target.host],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=RESOLVE_TIMEOUT_S,
+        )
+    except FileNotFoundError:
+        raise LoginError("there is no `ssh` program here. Install OpenSSH's client") from None
+    except subprocess.TimeoutExpired:
+        raise LoginError(f"`ssh -G {target.host}` did not end. Check `Match exec` lines") from None
+    if done.returncode:
+        raise LoginError("ssh refuses its configuration: " + os.fsdecode(done.stderr).strip())
+    return parse_settings(target, os.fsdecode(done.stdout))
+
+
+def parse_settings(target: Target, listing: str) -> Settings:
+    pairs = [line.partition(" ")[::2] for line in listing.splitlines()]
+    values = {name: value for name, value in pairs if value != "none"}
+    hostname, port, user = values["hostname"], values["port"], values["user"]
+    account = pwd.getpwuid(os.getuid())  # OpenSSH takes the home folder from here, not $HOME
+    tokens = {"%": "%", "h": hostname, "p": port, "r": user, "n": target.host}
+    tokens |= {"d": account.pw_dir, "u": account.pw_name, "i": str(account.pw_uid)}
+    tokens |= {"k": values.get("hostkeyalias", target.host), "l": os.uname().nodename}
+
+    def filled(text: str) -> str:
+        return re.sub("%(.)", lambda match: tokens.get(match[1], match[0]), text)
+
+    def path(text: str) -> str:
+        return os.path.expandvars(filled(re.sub("^~(?=/)", "%d", text)))
+
+    def paths(name: str) -> list[str]:
+        return [path(part) for part in re.split(" (?=[/~])", values.get(name, os.devnull))]
+
+    agent = dict(pairs).get("identityagent", "SSH_AUTH_SOCK")
+    return Settings(
+        target=target,
+        hostname=hostname,
+        port=int(port),
+        user=user,
+        key_name=values.get("hostkeyalias")
+        or (hostname if port == "22" else f"[{hostname}]:{port}"),
+        known_hosts=(*paths("userknownhostsfile"), *paths("globalknownhostsfile")),
+        strict=values.get("stricthostkeychecking") in ("true", "yes"),
+        hash_known_hosts=values.get("hashknownhosts") in ("true", "yes"),
+        identity_files=tuple(path(value) for name, value in pairs if name == "identityfile"),
+        identities_only=values.get("identitiesonly") in ("true", "yes"),
+        agent={"SSH_AUTH_SOCK": None, "$SSH_AUTH_SOCK": None, "none": ""}.get(agent, path(agent)),
+        proxy_jump=values.get("proxyjump"),
+        proxy_command=filled(values["proxycommand"]) if "proxycommand" in values else None,
+        control_path=values.get("controlpath"),
+        needs_openssh=values.get("proxyusefdpass") == "yes"
+        or bool(values.keys() & {"knownhostscommand", "revokedhostkeys", "bindaddress"}),
+    )

@@ -1,0 +1,123 @@
+"""Copy files as tar streams. SFTP would not do: a noisy login breaks it."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import shlex
+import shutil
+import tarfile
+from pathlib import Path, PurePosixPath
+from typing import IO, cast
+
+from clustertool.errors import NodeError
+from clustertool.ssh.commands import remote_path
+from clustertool.ssh.link import Link
+from clustertool.ssh.session import Session
+
+PATIENCE_S = 300.0
+
+# Unpacked aside and then moved, so that a broken copy never replaces a good file.
+_PUT = """\
+set -e
+target={target}
+if [ -d "$target" ] || {into_folder}; then target=$target/{name}; fi
+mkdir -p "$(dirname "$target")"
+draft=$(mktemp -d "$(dirname "$target")/.clustertool-put.XXXXXX")
+trap 'rm -rf "$draft"' EXIT
+tar -xf - -C "$draft"
+[ -e "$draft/complete" ]
+if [ -d "$target" ] && [ -d "$draft/item" ]; then cp -RPpf "$draft/item/." "$target"
+elif [ -d "$target" ]; then echo "$target is a folder" >&2; exit 1
+else mv -f "$draft/item" "$target"; fi
+printf %s "$target\""""
+
+
+def put(link: Link, source: Path, target: str) -> str:
+    """As scp does: into `target` if that is a folder, else under that name. Returns the path."""
+    script = _PUT.format(
+        target=remote_path(target.rstrip("/") or target),
+        into_folder="true" if target.endswith("/") else "false",
+        name=shlex.quote(source.name),
+    )
+    with Session(link, script) as session:
+        session.patience_s = PATIENCE_S
+        try:
+            with tarfile.open(fileobj=cast(IO[bytes], session), mode="w|") as archive:
+                archive.add(source.resolve(), "item", filter=_without_owner)
+                archive.addfile(tarfile.TarInfo("complete"))
+        except OSError as error:
+            raise NodeError(f"could not read {error.filename}: {error.strerror}") from None
+        return posixpath.normpath(os.fsdecode(session.finish(f"write {target}")))
+
+
+def get(link: Link, source: str, folder: Path) -> list[Path]:
+    """Copy a file or a folder into `folder`, following links on the host."""
+    parent, name = posixpath.split(posixpath.normpath(source))
+    if name in ("", "~", ".", ".."):
+        parent, name = source, "."
+    script = f"cd {remote_path(parent)} && exec tar -chf - {shlex.quote('./' + name)}"
+    with Session(link, script) as session:
+        session.patience_s = PATIENCE_S
+        files = unpack(session, folder)
+        session.finish(f"read {source}")
+        return files
+
+
+def unpack(session: Session, folder: Path) -> list[Path]:
+    try:
+        return extract(cast(IO[bytes], session), folder)
+    except tarfile.TarError:
+        raise session.failure("the copy broke off") from None
+    except OSError as error:
+        raise NodeError(f"could not write {error.filename or folder}: {error.strerror}") from None
+
+
+def extract(stream: IO[bytes], folder: Path) -> list[Path]:
+    """The node is not trusted: nothing is written, and no link points, outside `folder`."""
+    written = []
+    root = folder.resolve()
+    with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 18) as archive:
+        for member in archive:
+            path = _inside(root, member.name)
+            if member.isdir():
+                path.mkdir(parents=True, exist_ok=True)
+                continue
+            # A link that only descends cannot leave the folder, whatever other links come later.
+            descends = not member.linkname.startswith("/") and ".." not in member.linkname.split(
+                "/"
+            )
+            if not (member.isfile() or member.islnk() or (member.issym() and descends)):
+                continue
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_name(f".clustertool-{os.getpid()}-{id(archive)}")
+            try:
+                if member.issym():
+                    draft.symlink_to(member.linkname)
+                elif member.islnk():
+                    shutil.copy2(_inside(root, member.linkname), draft, follow_symlinks=False)
+                else:
+                    with draft.open("xb") as file:
+                        shutil.copyfileobj(cast(IO[bytes], archive.extractfile(member)), file)
+                    draft.chmod(member.mode & 0o755 | 0o600)
+                    os.utime(draft, (member.mtime, member.mtime))
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+            written.append(folder / path.relative_to(root))
+    return written
+
+
+def _inside(root: Path, name: str) -> Path:
+    path = root / name
+    escapes = name.startswith("/") or ".." in PurePosixPath(name).parts
+    if escapes or (path != root and not path.parent.resolve().is_relative_to(root)):
+        raise NodeError(f"it sent a path outside the target folder: {name!r}")
+    return path
+
+
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    """Or a root login would give the files to whoever has our uid there."""
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member

@@ -1,0 +1,149 @@
+"""A cluster's folder on this machine. One object owns its paths."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import secrets
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import platformdirs
+from msgspec import Struct
+
+from clustertool.config.cluster_file import ClusterConfig
+from clustertool.errors import ClusterToolError
+from clustertool.nodes.node import Node
+from clustertool.sweep.model import Code
+
+FORMAT = 1
+RESULTS_FOLDER = "clustertool-results"
+MAX_SOCKET_PATH_BYTES = 100  # Linux allows 107, and macOS 103
+
+
+class Deployment(Struct, kw_only=True):
+    """What was last launched. It outlives `shutdown`, as the trials' files do."""
+
+    format: int = FORMAT
+    id: str
+    config: ClusterConfig
+    launched: bool = False
+    nodes: list[Node] = []
+    former: list[Node] = []  # no longer in the cluster, but they may hold trials' files
+    code: Code | None = None
+
+    @property
+    def label(self) -> str:
+        """Marks the cluster's folders and processes on the nodes."""
+        return f"{self.config.name}-{self.id}"
+
+    @property
+    def home(self) -> str:
+        return f"~/.clustertool/{self.label}"
+
+    @property
+    def workdir(self) -> str:
+        return f"{self.home}/code"
+
+    @property
+    def storage(self) -> str:
+        return f"{self.config.shared}/{self.label}" if self.config.shared else self.home
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def state_home() -> Path:
+    chosen = os.environ.get("CLUSTERTOOL_HOME")
+    return Path(chosen or platformdirs.user_state_dir("clustertool")).expanduser().absolute()
+
+
+class StateFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.store = path / "store.sqlite"
+        self.snapshots = path / "snapshots"
+        self.local = path / "local"
+        self._deployment = path / "cluster.json"
+
+    @classmethod
+    def of(cls, name: str) -> StateFolder:
+        return cls(state_home() / "clusters" / name)
+
+    @property
+    def socket(self) -> Path:
+        inside = self.path / "socket"
+        if len(os.fsencode(inside)) <= MAX_SOCKET_PATH_BYTES:
+            return inside
+        # Not $TMPDIR: it differs between logins, and is itself long on a Mac.
+        folder = Path(f"/tmp/clustertool-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.lstat()
+        if status.st_uid != os.getuid() or status.st_mode != stat.S_IFDIR | 0o700:
+            raise ClusterToolError(f"{folder} is not yours alone. Set a shorter CLUSTERTOOL_HOME.")
+        return folder / hashlib.sha256(os.fsencode(self.path)).hexdigest()[:16]
+
+    def read(self) -> Deployment | None:
+        try:
+            data = self._deployment.read_bytes()
+            if msgspec.json.decode(data, type=_Versioned).format > FORMAT:
+                raise newer_format(self._deployment)
+            return msgspec.json.decode(data, type=Deployment)
+        except FileNotFoundError:
+            return None
+        except msgspec.DecodeError as error:
+            raise ClusterToolError(f"{self._deployment} is damaged: {error}") from None
+
+    def read_or_create(self, config: ClusterConfig) -> Deployment:
+        if deployment := self.read():
+            return deployment
+        with self.locked("id"):
+            deployment = self.read() or Deployment(id=secrets.token_hex(4), config=config)
+            self.write(deployment)
+            return deployment
+
+    def write(self, deployment: Deployment) -> None:
+        write_whole(self._deployment, msgspec.json.encode(deployment))
+
+    @contextlib.contextmanager
+    def locked(self, purpose: str = "change", wait_s: float = 120) -> Iterator[None]:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        with (self.path / f"{purpose}.lock").open("a") as lock:
+            if not take_lock(lock.fileno(), wait_s):
+                raise ClusterToolError(
+                    f"Another command has been changing `{self.path.name}` for {wait_s:g}s. "
+                    "Let it finish, then try again."
+                )
+            yield
+
+
+def newer_format(path: Path) -> ClusterToolError:
+    return ClusterToolError(f"{path} was written by a newer clustertool. Upgrade this one.")
+
+
+def take_lock(descriptor: int, wait_s: float, kind: int = fcntl.LOCK_EX) -> bool:
+    deadline = time.monotonic() + wait_s
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """A reader, or a power cut, sees the old file or the new one."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    with draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,127 @@
+"""From a sweep file to queued trials."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from clustertool import launching
+from clustertool.config.sweep_file import SweepConfig, SweepSource, read_sweep
+from clustertool.control import Control
+from clustertool.errors import ClusterToolError, InputError, suggest
+from clustertool.nodes.selection import Hosts, select
+from clustertool.supervisor import requests as r
+from clustertool.sweep.model import Code
+from clustertool.sweep.naming import place_in_family, plan_changes
+from clustertool.sweep.space import constants_of, texts, typed
+from clustertool.sweeps import Sweep
+
+MAX_LISTED_CHANGES = 10
+
+
+class PlannedTrial(Struct, frozen=True):
+    trial: str
+    params: dict[str, Any]
+    command: str
+
+
+def load(
+    source: SweepSource, overrides: str, name: str | None, search: Sweep | None, per: str | None
+) -> SweepConfig:
+    if search is None:
+        if per:
+            raise InputError("--per needs the search to take the best from: --best-of NAME.")
+        return read_sweep(source, overrides, name)
+    results = search.results()
+    if unfinished := search.status().unfinished:
+        raise InputError(f"{search.name} has {unfinished} unfinished trials. Wait, or cancel it.")
+    if per is not None and per not in results.parameter_names():
+        hint = suggest(per, results.parameter_names())
+        raise InputError(f"--per: {search.name} has no parameter `{per}`. {hint}")
+    if not results.best:
+        raise ClusterToolError(f"No trial of {search.name} has succeeded and reported a metric.")
+    best = list(results.best_per(per).values()) if per else [results.best]
+    # What the search held constant, such as a short `epochs`, is the new file's to change.
+    searched = {*results.varying_parameters(), per}
+    winners = [{n: v for n, v in result.setting.items() if n in searched} for result in best]
+    return read_sweep(source, overrides, name, winners, constants_of([t.setting for t in results]))
+
+
+def preview(control: Control, config: SweepConfig, hosts: Hosts | None) -> list[PlannedTrial]:
+    _check_hosts(control, hosts)
+    command = config.plan.command
+    return [
+        PlannedTrial(trial, typed(setting), command.filled(texts(setting), {"trial": trial}))
+        for trial, setting in config.space.settings().items()
+    ]
+
+
+def submit(
+    control: Control, config: SweepConfig, source: SweepSource, hosts: Hosts | None, replace: bool
+) -> Sweep:
+    _check_hosts(control, hosts)
+    files = launching.check_inputs(control)
+    sweep_file = None if isinstance(source, Mapping) else Path(source).expanduser()
+    settings = config.space.settings()
+    with control.state.locked():
+        chosen = None
+        if hosts is not None and control.nodes():
+            chosen = control.select(hosts)
+        code = control.snapshots.take(control.config, files, sweep_file)
+        launching.ensure_launched(control, code)
+        if hosts is not None:
+            chosen = chosen or control.select(hosts)
+        with control.store() as store:
+            journal_start = store.journal_end()
+        notices = _what_changed(control, config, code, replace)
+        names = tuple(node.name for node in chosen) if chosen else None
+        request = r.Submit(config.name, config.plan, code, settings, names, replace)
+        reply = control.supervisor.ask(request, r.Submitted)
+    launching.log_in_where_needed(control)
+    if reply.added < len(settings):
+        notices.append(
+            f"{reply.name} has {len(settings) - reply.added} of these {len(settings)} trials "
+            "already; they are not run again."
+        )
+    notices += [
+        f"The command does not use {{{{{name}}}}}; it is only in $CLUSTERTOOL_PARAMS."
+        for name in config.unused_parameters
+    ]
+    sweep = Sweep(control, reply.name, journal_start)
+    sweep.notices = notices
+    return sweep
+
+
+def _check_hosts(control: Control, hosts: Hosts | None) -> None:
+    """Refuse a wrong name without contacting any node."""
+    if hosts is not None:
+        known = control.state.read()
+        is_local = known and known.launched and known.config.provider == "local"
+        nodes = known.nodes if known and is_local else control.provider.plan(None)
+        select(hosts, nodes, None)
+
+
+def _what_changed(control: Control, config: SweepConfig, code: Code, replace: bool) -> list[str]:
+    with control.store() as store:
+        known, unfinished = store.sweeps(), store.unfinished()
+    name, kin = place_in_family(config.name, config.plan, code, known)
+    if not kin or any(sweep.name == name for sweep in known):
+        return []
+    last = kin[0]
+    changes = plan_changes(last.plan, config.plan) + control.snapshots.differences(last.code, code)
+    if len(changes) > MAX_LISTED_CHANGES:
+        changes[MAX_LISTED_CHANGES:] = [f"and {len(changes) - MAX_LISTED_CHANGES} more files"]
+    listing = "".join(f"\n  {change}" for change in changes or ["its files were deleted"])
+    notices = [f"This is a new sweep, {name}, because since {last.name}:{listing}"]
+    for older in kin:
+        if older.name in unfinished:
+            fate = (
+                "is cancelled."
+                if replace
+                else f"goes on. To stop it: fab cancel --name {older.name}"
+            )
+            notices.append(f"{older.name} {fate}")
+    return notices

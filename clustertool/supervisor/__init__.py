@@ -1,0 +1,1 @@
+"""The one background process of a cluster: it observes, decides, records and acts."""

@@ -1,0 +1,74 @@
+"""Ask the supervisor, starting it if it is not running."""
+
+from __future__ import annotations
+
+import os
+import socket
+from typing import TypeVar
+
+import msgspec
+
+from clustertool.daemon import Daemon
+from clustertool.errors import ClusterToolError
+from clustertool.ssh.logins import Keyring
+from clustertool.state import StateFolder
+from clustertool.supervisor.requests import PROTOCOL, Envelope, Reply, Request
+
+T = TypeVar("T")
+
+ANSWER_S = 300
+TRIES = 3
+
+
+class NotLaunchedError(ClusterToolError):
+    pass
+
+
+def supervisor_daemon(state: StateFolder) -> Daemon:
+    return Daemon(state, "supervisor", "clustertool.supervisor")
+
+
+class SupervisorClient:
+    def __init__(self, state: StateFolder, keyring: Keyring, secrets: tuple[str, ...]) -> None:
+        self.daemon = supervisor_daemon(state)
+        self._state = state
+        self._keyring = keyring
+        self._secrets = secrets
+
+    def tell(self, request: Request) -> None:
+        self.ask(request, object)
+
+    def ask(self, request: Request, answer: type[T]) -> T:
+        """Every request is safe to repeat, so one that a dying supervisor dropped is sent again."""
+        secrets = {name: os.environ[name] for name in self._secrets if name in os.environ}
+        line = msgspec.json.encode(Envelope(PROTOCOL, request, self._keyring.credentials, secrets))
+        for _ in range(TRIES):
+            if text := self._exchange(line):
+                reply = msgspec.json.decode(text, type=Reply)
+                if reply.error:
+                    raise ClusterToolError(reply.error)
+                return msgspec.convert(reply.value, answer)
+            self._start()
+        raise ClusterToolError(f"The supervisor does not answer. See {self.daemon.log}")
+
+    def _start(self) -> None:
+        deployment = self._state.read()
+        if not deployment or not deployment.launched:
+            raise NotLaunchedError(f"`{self._state.path.name}` is not launched. Run: fab launch")
+        self.daemon.start({n: value for n, value in os.environ.items() if n not in self._secrets})
+
+    def _exchange(self, line: bytes) -> bytes:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(ANSWER_S)
+            try:
+                connection.connect(str(self._state.socket))
+                connection.sendall(line + b"\n")
+                with connection.makefile("rb") as replies:
+                    reply = replies.readline()
+            except TimeoutError:
+                raise ClusterToolError(
+                    f"The supervisor gave no answer in {ANSWER_S}s. See {self.daemon.log}"
+                ) from None
+            except OSError:
+                return b""
+        return reply if reply.endswith(b"\n") else b""

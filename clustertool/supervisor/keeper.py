@@ -1,0 +1,174 @@
+"""Keep one node: connect, set it up, pass messages both ways, and reconnect when it drops."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from clustertool.errors import ClusterToolError, LoginError, NodeError, UnreachableError
+from clustertool.nodes.agent import PATIENCE_S, Conversation
+from clustertool.nodes.fleet import Fleet
+from clustertool.nodes.node import Inspection, Node, gpus_of, is_spare, slots_of
+from clustertool.nodes.provision import Provisioner
+from clustertool.ssh.fanout import interrupt_on
+from clustertool.sweep import events as e
+from clustertool.sweep.model import End, SweepRecord
+
+FIRST_RETRY_S = 0.5
+LONGEST_RETRY_S = 10.0
+LOGIN_RETRY_S = 600.0  # refused logins in quick succession can get the user banned
+JOB_RETRY_S = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Points(msgspec.Struct):
+    key: str
+    rows: list[dict[str, Any]]
+    offset: int
+
+
+Observation = e.Event | Points
+
+
+class Keeper:
+    def __init__(
+        self,
+        node: Node,
+        fleet: Fleet,
+        provisioner: Provisioner | None,
+        post: Callable[[Keeper, Observation], None],
+    ) -> None:
+        """Without a provisioner the node is only watched, as one that is leaving is."""
+        self.node = node
+        self.stage = ""
+        self.stopped = threading.Event()
+        self._fleet = fleet
+        self._provisioner = provisioner
+        self._post = post
+        self._wake = threading.Event()
+        self._outbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._hung_up = threading.Event()
+        self._preparing = threading.Semaphore(3)  # sshd allows ten sessions on a connection
+        threading.Thread(target=self._run, name=node.name, daemon=True).start()
+
+    def send(self, request: str, **arguments: Any) -> None:
+        """Never blocks. What a broken connection loses is sent again when it is back."""
+        self._outbox.put({"request": request, **arguments})
+
+    def prepare(self, sweep: SweepRecord) -> None:
+        def work(provisioner: Provisioner) -> None:
+            with self._preparing:
+                provisioner.prepare(self._fleet.agent(self.node), sweep)
+
+        code = sweep.code
+        self._job(work, lambda problem: e.SweepPrepared(self.node.name, sweep.name, code, problem))
+
+    def retry_now(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        self.stopped.set()
+        self._hung_up.set()
+        self._wake.set()
+
+    def _run(self) -> None:
+        pause_s = FIRST_RETRY_S
+        while not self.stopped.is_set():
+            self._wake.clear()
+            self._hung_up = threading.Event()
+            if self.stopped.is_set():
+                return
+            interrupt_on(self._hung_up)
+            try:
+                with self._connect() as talk:
+                    pause_s = FIRST_RETRY_S
+                    self._converse(talk)
+            except Exception as error:
+                if not isinstance(error, NodeError):
+                    log.exception("%s", self.node.name)
+                refused = isinstance(error, LoginError)
+                problem = f"unreachable: {error}" if isinstance(error, UnreachableError) else error
+                self._post(self, e.NodeDisconnected(self.node.name, str(problem), refused))
+                self._wake.wait(LOGIN_RETRY_S if refused else pause_s)
+                pause_s = min(2 * pause_s, LONGEST_RETRY_S)
+
+    def _connect(self) -> Conversation:
+        seen = self._fleet.inspect_one(self.node)
+        talk = self._fleet.agent(self.node).open("serve")
+        talk.hear()
+        talk.patience_s = float("inf")  # the connection's keepalive watches over it from here
+        self._outbox = queue.SimpleQueue()
+        has_gpus = bool(gpus_of(self.node, seen))
+        self._post(self, e.NodeConnected(self.node.name, has_gpus, is_spare(self.node, seen)))
+        return talk
+
+    def _converse(self, talk: Conversation) -> None:
+        outbox, hung_up = self._outbox, self._hung_up
+
+        def write() -> None:
+            try:
+                while message := outbox.get():
+                    if message["request"] == "inspect":
+                        talk.deadline = time.monotonic() + PATIENCE_S
+                    talk.say(message)
+            except NodeError:
+                hung_up.set()
+
+        def set_up(provisioner: Provisioner) -> None:
+            agent = self._fleet.agent(self.node)
+            provisioner.set_up(agent, lambda stage: setattr(self, "stage", stage))
+
+        threading.Thread(target=write, daemon=True).start()
+        self._job(set_up, lambda problem: e.NodeSetUp(self.node.name, problem))
+        try:
+            while True:
+                message = talk.hear()
+                if message["event"] == "inspected":
+                    talk.deadline = float("inf")
+                self._post(self, self._observation(message))
+        finally:
+            hung_up.set()
+            outbox.put(None)
+
+    def _observation(self, message: dict[str, Any]) -> Observation:
+        if message["event"] == "points":
+            return Points(message["key"], message["rows"], message["offset"])
+        if message["event"] == "ended":
+            return e.AttemptEnded(message["key"], msgspec.convert(message["end"], End))
+        if "result" not in message:
+            why = (
+                f"its processes cannot be inspected: {message.get('error', 'the probe was killed')}"
+            )
+            return e.NodeInspected(self.node.name, [e.Slot(None, why)])
+        seen = msgspec.convert(message["result"], Inspection)
+        return e.NodeInspected(self.node.name, slots_of(self.node, seen))
+
+    def _job(self, work: Callable[[Provisioner], None], done: Callable[[str], e.Event]) -> None:
+        """Run slow work aside. If the connection breaks, the next one starts it again."""
+        hung_up, provisioner = self._hung_up, self._provisioner
+
+        def run(provisioner: Provisioner) -> None:
+            interrupt_on(hung_up)
+            try:
+                work(provisioner)
+                problem = ""
+            except UnreachableError:
+                hung_up.wait(JOB_RETRY_S)
+                hung_up.set()
+                return
+            except Exception as error:
+                if not isinstance(error, ClusterToolError):
+                    log.exception("%s", self.node.name)
+                problem = str(error) or repr(error)
+            if not hung_up.is_set():
+                self._post(self, done(problem))
+
+        if provisioner:
+            threading.Thread(target=run, args=(provisioner,), daemon=True).start()

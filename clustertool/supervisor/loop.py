@@ -1,0 +1,202 @@
+"""The supervisor's one deciding thread: observe, decide, record, act."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import msgspec
+
+from clustertool.nodes.snapshots import Snapshots
+from clustertool.ssh.logins import Keyring
+from clustertool.ssh.pool import Pool
+from clustertool.state import Deployment, StateFolder
+from clustertool.supervisor import requests as r
+from clustertool.supervisor.executor import AgentExecutor
+from clustertool.supervisor.keeper import Keeper, Observation, Points
+from clustertool.supervisor.store import Store
+from clustertool.sweep import events as e
+from clustertool.sweep.board import CONNECTING, SETTING_UP
+from clustertool.sweep.model import SweepRecord
+from clustertool.sweep.naming import place_in_family
+from clustertool.sweep.scheduler import step
+
+TICK_S = 0.5
+BATCH = 500  # messages that share one commit
+
+log = logging.getLogger(__name__)
+
+_Message = tuple[Keeper, Observation] | tuple[r.Envelope, Future[r.Reply]]
+
+
+class Supervisor:
+    def __init__(self, state: StateFolder) -> None:
+        self._state = state
+        self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
+        self._store = Store(state.store)
+        self._clock = _Clock()
+        self._board = self._store.board(self._clock.now())
+        self._deployment = self._read_deployment()
+        timeouts = self._deployment.config.timeouts
+        self._pool = Pool(Keyring(), timeouts.connect_s, timeouts.silence_s)
+        self._secrets: dict[str, str] = {}
+        # None until the first request: it brings the keys, and may forbid what would start.
+        self._executor: AgentExecutor | None = None
+        self._actions: list[e.Action] = []
+
+    def handle(self, envelope: r.Envelope) -> r.Reply:
+        """For other threads. The reply comes once what it changed is on disk."""
+        reply: Future[r.Reply] = Future()
+        self._inbox.put((envelope, reply))
+        return reply.result()
+
+    def run(self, should_end: Callable[[], bool]) -> None:
+        tick_at = 0.0
+        while True:
+            replies = []
+            for source, content in self._next_batch():
+                if isinstance(source, r.Envelope) and isinstance(content, Future):
+                    replies.append((content, self._answer(source)))
+                elif isinstance(source, Keeper) and not isinstance(content, Future):
+                    self._observe(source, content)
+            if time.monotonic() >= tick_at:
+                if should_end():
+                    return
+                tick_at = time.monotonic() + TICK_S
+                self._decide(e.Tick())
+            self._store.commit()
+            actions, self._actions = self._actions, []
+            for action in actions:
+                assert self._executor  # nothing is decided about a node before it has connected
+                self._executor.act(action)
+            for future, reply in replies:
+                future.set_result(reply)
+
+    def _next_batch(self) -> list[_Message]:
+        batch: list[_Message] = []
+        with contextlib.suppress(queue.Empty):
+            batch.append(self._inbox.get(timeout=TICK_S))
+            while len(batch) < BATCH:
+                batch.append(self._inbox.get_nowait())
+        return batch
+
+    def _decide(self, event: e.Event) -> None:
+        outcome = step(self._board, event, self._clock.now())
+        self._store.record(outcome.changes)
+        self._actions += outcome.actions
+
+    def _observe(self, keeper: Keeper, observation: Observation) -> None:
+        if keeper.stopped.is_set():
+            return  # its successor will hear the same from the node
+        if isinstance(observation, Points):
+            self._store.add_points(observation.key, observation.rows, observation.offset)
+            return
+        if isinstance(observation, e.NodeConnected):
+            self._store.mark_reached(observation.node)
+        if (
+            isinstance(observation, e.NodeDisconnected)
+            and observation.problem != self._board.nodes[observation.node].problem
+        ):
+            log.warning("%s: %s", observation.node, observation.problem)
+        self._decide(observation)
+
+    def _answer(self, envelope: r.Envelope) -> r.Reply:
+        before = msgspec.json.encode(self._pool.keyring.credentials)
+        self._pool.keyring.refresh(envelope.credentials)
+        self._secrets.update(envelope.secrets)
+        request = envelope.request
+        if self._executor is None or isinstance(request, r.Configure):
+            self._configure()
+        elif msgspec.json.encode(self._pool.keyring.credentials) != before:
+            for keeper in self._executor.keepers.values():
+                keeper.retry_now()
+        sweep = getattr(request, "sweep", None)
+        if sweep and sweep not in self._board.sweeps:
+            return r.Reply(error=f"The supervisor knows no sweep `{sweep}`.")
+        match request:
+            case r.Submit():
+                return r.Reply(self._submit(request))
+            case r.GetProgress():
+                return r.Reply(self._board.progress(request.sweep, self._clock.now()))
+            case r.GetNodes():
+                return r.Reply([self._readiness(node.name) for node in self._deployment.nodes])
+            case r.Cancel():
+                self._decide(e.Cancelled(request.sweep, request.trials, request.reason))
+            case r.Resume():
+                self._decide(e.Resumed(request.sweep, request.trials, request.code))
+            case r.Kill():
+                self._decide(e.NodesKilled(request.nodes, request.signalled))
+        return r.Reply()
+
+    def _configure(self) -> None:
+        if self._executor:
+            self._executor.stop()
+        self._deployment = deployment = self._read_deployment()
+        timeouts = deployment.config.timeouts
+        self._pool.connect_s, self._pool.silence_s = timeouts.connect_s, timeouts.silence_s
+        self._pool.reread_settings()
+        self._actions.clear()  # what still matters is decided again as each node connects
+        names = [node.name for node in deployment.nodes]
+        self._decide(e.NodesConfigured(names, timeouts.node_lost_s))
+        self._executor = AgentExecutor(
+            deployment,
+            self._pool,
+            Snapshots(self._state.snapshots),
+            self._secrets,
+            self._store,
+            self._board,
+            lambda keeper, observation: self._inbox.put((keeper, observation)),
+        )
+
+    def _submit(self, request: r.Submit) -> r.Submitted:
+        known = [sweep.record for sweep in self._board.sweeps.values()]
+        name, kin = place_in_family(request.family, request.plan, request.code, known)
+        for older in kin if request.replace else ():
+            self._decide(e.Cancelled(older.name))
+        sweep = self._board.sweeps.get(name)
+        added = len(request.settings.keys() - (sweep.trials.keys() if sweep else set()))
+        record = SweepRecord(
+            name=name,
+            family=request.family,
+            plan=request.plan,
+            code=request.code,
+            storage=self._deployment.storage,
+            shared=bool(self._deployment.config.shared),
+            submitted=time.time(),
+            hosts=request.hosts,
+        )
+        self._store.add_settings(name, request.settings)
+        self._decide(e.Submitted(record, list(request.settings)))
+        return r.Submitted(name, added)
+
+    def _readiness(self, name: str) -> r.Readiness:
+        assert self._executor
+        node = self._board.nodes[name]
+        stage = node.problem or "ready"
+        return r.Readiness(
+            node=name,
+            stage=(self._executor.keepers[name].stage or stage) if stage == SETTING_UP else stage,
+            settled=stage not in (CONNECTING, SETTING_UP),
+            ready=not node.problem,
+            connected=node.connected,
+            needs_login=node.needs_user and not node.connected,
+        )
+
+    def _read_deployment(self) -> Deployment:
+        deployment = self._state.read()
+        assert deployment
+        return deployment
+
+
+class _Clock:
+    """The time of day at start-up, plus time awake: a laptop's sleep times nothing out."""
+
+    def __init__(self) -> None:
+        self._offset = time.time() - time.monotonic()
+
+    def now(self) -> float:
+        return self._offset + time.monotonic()

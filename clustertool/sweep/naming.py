@@ -1,0 +1,32 @@
+"""Whether a submission is a sweep that exists, or a new one."""
+
+from __future__ import annotations
+
+import itertools
+
+from clustertool.config.sweep_file import Plan
+from clustertool.sweep.model import Code, SweepRecord
+
+
+def plan_changes(old: Plan, new: Plan) -> list[str]:
+    """The differences that make results incomparable. Retries or the metric do not."""
+    keys = ("command", "before", "env")
+    return [f"`{key}` was changed" for key in keys if getattr(old, key) != getattr(new, key)]
+
+
+def place_in_family(
+    family: str, plan: Plan, code: Code, known: list[SweepRecord]
+) -> tuple[str, list[SweepRecord]]:
+    """The sweep's name, and the other sweeps of its family, the latest first."""
+    kin = sorted((s for s in known if s.family == family), key=lambda s: -s.submitted)
+    same = (
+        sweep.name
+        for sweep in kin
+        if sweep.code.version == code.version
+        and not plan_changes(sweep.plan, plan)
+        and not sweep.files_deleted
+    )
+    taken = {sweep.name for sweep in known}
+    candidates = itertools.chain([family], (f"{family}-{n}" for n in itertools.count(2)))
+    name = next(same, None) or next(name for name in candidates if name not in taken)
+    return name, [sweep for sweep in kin if sweep.name != name]

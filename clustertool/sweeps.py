@@ -1,0 +1,212 @@
+"""A submitted sweep, as the library shows it."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from clustertool import launching, trial_files
+from clustertool.config.sweep_file import Metric
+from clustertool.control import Control
+from clustertool.errors import ClusterToolError, InputError, suggest
+from clustertool.state import RESULTS_FOLDER
+from clustertool.supervisor import requests as r
+from clustertool.supervisor.client import NotLaunchedError
+from clustertool.sweep.board import Progress
+from clustertool.sweep.curves import Curve, curve_of
+from clustertool.sweep.model import RESUMABLE, Attempt, Note, SweepRecord, TrialState
+from clustertool.sweep.results import Results, TrialResult, flatten
+from clustertool.trial_files import Fetched, LogChunk
+
+FOLLOW_S = 0.2
+
+
+class SweepStatus(Struct, frozen=True):
+    name: str
+    counts: dict[TrialState, int]
+    running: list[TrialResult]
+    paused: str = ""  # why
+    waiting_for: list[str] = []
+    stuck: bool = False  # nothing runs, and nothing will start until the user acts
+
+    @property
+    def unfinished(self) -> int:
+        return self.counts.get(TrialState.QUEUED, 0) + self.counts.get(TrialState.RUNNING, 0)
+
+
+class Update(Struct, frozen=True):
+    status: SweepStatus
+    changes: list[tuple[Note, TrialResult]]  # since the last update
+
+
+class Sweep:
+    """Get one from `Cluster.submit` or `Cluster.sweep`."""
+
+    def __init__(self, control: Control, name: str, journal_start: int | None = None) -> None:
+        self.name = name
+        self.notices: list[str] = []  # what submitting it did, and what looks wrong
+        self._control = control
+        self._journal_start = journal_start
+
+    def __repr__(self) -> str:
+        return f"<Sweep {self.name}>"
+
+    @property
+    def metric(self) -> Metric | None:
+        return self._record().plan.metric
+
+    def status(self) -> SweepStatus:
+        with self._control.store() as store:
+            status = SweepStatus(self.name, store.counts(self.name), [])
+            if not status.unfinished:
+                return status
+            try:
+                progress = self._control.supervisor.ask(r.GetProgress(self.name), Progress)
+            except NotLaunchedError as error:
+                progress = Progress("", [str(error)], stuck=True)
+            running = store.results(self.name, state=TrialState.RUNNING)
+            counts = store.counts(self.name)
+        return SweepStatus(
+            self.name, counts, running, progress.paused, progress.waiting_for, progress.stuck
+        )
+
+    def follow(self) -> Iterator[Update]:
+        """Updates, until the sweep ends or can go no further by itself."""
+        with self._control.store() as store:
+            position = store.journal_end() if self._journal_start is None else self._journal_start
+            while True:
+                status = self.status()
+                notes = store.notes(self.name, position)
+                position = self._journal_start = notes[-1][0] if notes else position
+                changes = [(note, store.results(self.name, note.trial)[0]) for _, note in notes]
+                yield Update(status, changes)
+                if not status.unfinished or status.stuck:
+                    return
+                time.sleep(FOLLOW_S)
+
+    def wait(self, timeout_s: float | None = None) -> Results:
+        """Returns when it ends or can go no further; `ok` tells whether every trial succeeded."""
+        began = time.monotonic()
+        while (status := self.status()).unfinished and not status.stuck:
+            if timeout_s is not None and time.monotonic() - began > timeout_s:
+                raise TimeoutError(f"{self.name} has {status.unfinished} unfinished trials")
+            time.sleep(FOLLOW_S)
+        return self.results()
+
+    def results(self, trial: str | None = None) -> Results:
+        with self._control.store() as store:
+            return Results(self.name, self.metric, store.results(self.name, self._find(trial)))
+
+    def curves(self) -> list[Curve]:
+        """What each trial's last attempt reported, best trial first."""
+        with self._control.store() as store:
+            last = {attempt.trial: attempt.key for attempt in self._last_attempts()}
+            started = [result for result in self.results() if result.trial in last]
+            return [curve_of(result, store.points(last[result.trial])) for result in started]
+
+    def history(self) -> list[dict[str, Any]]:
+        """A flat row for each line of metrics, with its trial and parameters."""
+        return [
+            flatten({"trial": curve.result.trial, "seconds": seconds}, curve.result.params, values)
+            for curve in self.curves()
+            for seconds, values in curve.points
+        ]
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Draw the loss curves to a PNG."""
+        from clustertool.report.plot import draw_curves
+
+        target = Path(path or Path(RESULTS_FOLDER, self.name, "loss-curve.png"))
+        draw_curves(self.name, self.curves(), self._record().plan, target)
+        return target
+
+    def logs(self, trial: str | None = None, follow: bool = False) -> Iterator[LogChunk]:
+        return trial_files.read_logs(self._control, self._record(), self._find(trial), follow)
+
+    def fetch(
+        self,
+        trial: str | None = None,
+        best: bool = False,
+        output: str | os.PathLike[str] | None = None,
+    ) -> list[Fetched]:
+        """Bring trials' files into a folder each, under `output`."""
+        if best and trial:
+            raise InputError("--best and --trial are both given. Keep one of them.")
+        chosen = self._best().trial if best else self._find(trial)
+        attempts = [a for a in self._last_attempts() if chosen in (None, a.trial)]
+        folder = Path(output or Path(RESULTS_FOLDER, self.name)).expanduser()
+        return trial_files.fetch(self._control, self._record(), attempts, folder)
+
+    def cancel(self, trial: str | None = None) -> int:
+        """Stop what runs and drop what is queued. Returns how many trials that was."""
+        chosen = self._find(trial)
+        count = self._count(chosen, TrialState.QUEUED, TrialState.RUNNING)
+        if count:
+            self._control.supervisor.tell(r.Cancel(self.name, [chosen] if chosen else None))
+            left = self._control.wait_until_stopped(
+                lambda attempt: attempt.sweep == self.name and chosen in (None, attempt.trial)
+            )
+            if left:
+                raise ClusterToolError(
+                    f"{left[0].node}: trial {left[0].trial} has not stopped yet. See: fab status"
+                )
+        return count
+
+    def resume(self, trial: str | None = None, new_code: bool = False) -> int:
+        """Queue failed, killed and cancelled trials again, and lift any pause or hold."""
+        control, chosen = self._control, self._find(trial)
+        count = self._count(chosen, *RESUMABLE)
+        if not count and not self.status().unfinished:
+            return 0
+        files = launching.check_inputs(control)
+        with control.state.locked():
+            code = control.snapshots.take(control.config, files, None)
+            launching.ensure_launched(control, code)
+            with control.store() as store:
+                self._journal_start = store.journal_end()
+            request = r.Resume(self.name, [chosen] if chosen else None, code if new_code else None)
+            control.supervisor.tell(request)
+        old = self._record().code
+        if old.version != code.version:
+            self.notices = ["It keeps the code it was submitted with. To use today's: --new-code"]
+        launching.log_in_where_needed(control)
+        return count
+
+    def _record(self) -> SweepRecord:
+        with self._control.store() as store:
+            return next(sweep for sweep in store.sweeps() if sweep.name == self.name)
+
+    def _last_attempts(self) -> list[Attempt]:
+        with self._control.store() as store:
+            attempts = sorted(store.attempts(self.name), key=lambda attempt: attempt.number)
+        return list({attempt.trial: attempt for attempt in attempts}.values())
+
+    def _count(self, trial: str | None, *states: TrialState) -> int:
+        with self._control.store() as store:
+            return sum(len(store.results(self.name, trial, state)) for state in states)
+
+    def _best(self) -> TrialResult:
+        results = self.results()
+        if not results.metric:
+            raise InputError(f"{self.name} has no `metric`, so no trial is best. Use --trial.")
+        if not results.best:
+            name = results.metric.name
+            raise ClusterToolError(f"No trial of {self.name} has succeeded and reported `{name}`.")
+        return results.best
+
+    def _find(self, prefix: str | None) -> str | None:
+        if prefix is None:
+            return None
+        with self._control.store() as store:
+            known = store.trial_ids(self.name)
+        found = [trial for trial in known if prefix and trial.startswith(prefix)]
+        if len(found) > 1:
+            raise InputError(f"`{prefix}` starts {len(found)} trials' ids. Give more of the id.")
+        if not found:
+            raise InputError(f"{self.name} has no trial `{prefix}`. {suggest(prefix, known)}")
+        return found[0]

@@ -1,0 +1,60 @@
+"""The Fabric tasks: read flags, call the library, print. A fabfile imports them all.
+
+They import the rest of the package only when they run, which keeps `fab --list` quick.
+"""
+
+from clustertool.tasks.on_cluster import (
+    clean_launch_and_run,
+    demo,
+    get_hosts,
+    launch,
+    list_idle_instances,
+    list_running_instances,
+    shutdown,
+    status,
+)
+from clustertool.tasks.on_nodes import (
+    forward,
+    get,
+    kill_all_python,
+    kill_python,
+    put,
+    run_command,
+    ssh,
+    sync,
+)
+from clustertool.tasks.on_sweeps import (
+    cancel,
+    fetch,
+    logs,
+    results,
+    resume,
+    run_grid_search,
+    run_loss_curve,
+)
+
+__all__ = [
+    "cancel",
+    "clean_launch_and_run",
+    "demo",
+    "fetch",
+    "forward",
+    "get",
+    "get_hosts",
+    "kill_all_python",
+    "kill_python",
+    "launch",
+    "list_idle_instances",
+    "list_running_instances",
+    "logs",
+    "put",
+    "results",
+    "resume",
+    "run_command",
+    "run_grid_search",
+    "run_loss_curve",
+    "shutdown",
+    "ssh",
+    "status",
+    "sync",
+]

@@ -1,0 +1,147 @@
+"""What all tasks share: the cluster flag, questions, errors and exit statuses."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import getpass
+import inspect
+import os
+import sys
+import termios
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from fabric import Task
+from invoke.context import Context
+from invoke.exceptions import Exit
+
+from clustertool.config.item import Item
+from clustertool.errors import ClusterToolError, InputError
+from clustertool.tasks.fabric_flags import apply_fabric_flags
+
+if TYPE_CHECKING:
+    from clustertool.cluster import Cluster
+
+_HELP = {
+    "cluster": "The cluster file. Default: $CLUSTERTOOL_CLUSTER, ./cluster.yaml, or a local one.",
+    "hosts": "Names, ranges (worker-[1-4]), addresses, workers, idle, busy or all, with commas.",
+    "json": "Print one JSON value and nothing else.",
+    "yes": "Do not ask first.",
+    "dry_run": "Show what would be done, and do nothing.",
+    "name": "The sweep. Default: the latest.",
+    "trial": "One trial, by its id or the start of it.",
+    "output": "The folder to write in. Default: under ./clustertool-results/.",
+}
+
+
+class Invocation:
+    """Handed to a task in place of Fabric's context."""
+
+    def __init__(self, cluster_file: str | None) -> None:
+        self._cluster_file = cluster_file
+        self.on_terminal = sys.stdin is not None and sys.stdin.isatty()
+
+    @functools.cached_property
+    def cluster(self) -> Cluster:
+        from clustertool.cluster import Cluster
+
+        return Cluster.load(self._cluster_file, ask=_ask_secret if self.on_terminal else None)
+
+    def confirm(self, question: str, yes: bool) -> None:
+        if self.on_terminal and not yes:
+            print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+                raise ClusterToolError("Nothing was changed.")
+
+    def close(self) -> None:
+        if "cluster" in self.__dict__:
+            self.cluster.close()
+
+
+def command(**flag_help: str) -> Callable[..., Any]:
+    """Make a Fabric task of a function that returns whether all went well, or an exit status."""
+
+    def decorate(body: Callable[..., bool | int]) -> Any:
+        own = inspect.signature(body).parameters
+        cluster_flag = inspect.Parameter("cluster", inspect.Parameter.KEYWORD_ONLY, default=None)
+
+        @functools.wraps(body)
+        def run(context: Context, cluster: str | None = None, **flags: Any) -> None:
+            invocation = Invocation(cluster)
+            with _exit_statuses(), _terminal_restored(), contextlib.closing(invocation):
+                applied = apply_fabric_flags(context, task, set(own), flags)
+                outcome = applied is None or body(invocation, **applied)
+                sys.stdout.flush()
+            if status := int(not outcome if isinstance(outcome, bool) else outcome):
+                raise Exit(code=status)
+
+        run.__signature__ = inspect.Signature([*own.values(), cluster_flag])  # type: ignore[attr-defined]
+        described = {name: {**_HELP, **flag_help}[name] for name in [*own, "cluster"][1:]}
+        # No positionals and no short flags: with them, `--help` and `-h` can run the task.
+        task = Task(run, help=described, iterable=["set"], positional=[], auto_shortflags=False)
+        return task
+
+    return decorate
+
+
+def note(text: str) -> None:
+    """For the user, and not part of the output."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def required(flag: str, value: str | None, example: str) -> str:
+    if not value:
+        raise InputError(f"--{flag} is needed, as in --{flag} {example}")
+    return value
+
+
+def or_all(hosts: str | None) -> str:
+    """An empty `--hosts "$UNSET"` stays empty, and is refused."""
+    return "all" if hosts is None else hosts
+
+
+def whole_number(flag: str, value: object, least: int = 0, most: int = 65535) -> int | None:
+    return None if value is None else _item(flag, value).integer(least=least, most=most)
+
+
+def seconds(flag: str, value: object) -> float | None:
+    return None if value is None else _item(flag, value).duration_s(0)
+
+
+def _item(flag: str, value: object) -> Item:
+    return Item(str(value), "the command line", f"--{flag}", quoted=True)
+
+
+def _ask_secret(question: str) -> str:
+    try:
+        return getpass.getpass(question)
+    except EOFError:
+        return ""
+
+
+@contextlib.contextmanager
+def _exit_statuses() -> Iterator[None]:
+    try:
+        yield
+    except ClusterToolError as error:
+        raise Exit(str(error), 2 if isinstance(error, InputError) else 1) from None
+    except KeyboardInterrupt:
+        raise Exit(code=130) from None
+    except BrokenPipeError:  # as in `fab logs | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise Exit(code=141) from None
+    except OSError as error:
+        raise Exit(f"{error.filename or 'Error'}: {error.strerror or error}", 1) from None
+
+
+@contextlib.contextmanager
+def _terminal_restored() -> Iterator[None]:
+    """Ctrl-C at a password prompt, which runs in another thread, would leave echo off."""
+    modes = termios.tcgetattr(0) if os.isatty(0) else None
+    try:
+        yield
+    except KeyboardInterrupt:
+        if modes and termios.tcgetattr(0) != modes:
+            termios.tcsetattr(0, termios.TCSANOW, modes)
+        raise

@@ -1,0 +1,220 @@
+"""Tasks on chosen nodes."""
+
+from __future__ import annotations
+
+import subprocess
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from clustertool.errors import ClusterToolError, InputError
+from clustertool.report.text import counted, problem
+from clustertool.tasks.invocation import (
+    Invocation,
+    note,
+    or_all,
+    required,
+    seconds,
+    whole_number,
+)
+from clustertool.tasks.invocation import command as task
+
+if TYPE_CHECKING:
+    from clustertool.nodes.fleet import CommandResult, NodeResult
+
+T = TypeVar("T")
+
+ONE_NODE_HELP = "One node. Default: the master."
+KILL_HELP = {
+    "trials_only": "Stop this cluster's trials, and leave other Python alone.",
+    "grace": "How long after TERM comes KILL. Default: 10s.",
+}
+
+
+@task(
+    command="What to run in bash, in each node's home folder.",
+    timeout="Stop it after this long, as in 30s or 5m.",
+    stream="Print lines as they come, in place of folding identical output at the end.",
+)
+def run_command(
+    run: Invocation,
+    command: str | None = None,
+    hosts: str | None = None,
+    timeout: str | None = None,
+    stream: bool = False,
+    json: bool = False,
+) -> bool:
+    """Run a command on all nodes, or on --hosts, in parallel."""
+    from clustertool.report import nodes as show
+    from clustertool.report.export import to_json
+
+    if stream and json:
+        raise InputError("--stream and --json are both given. Keep one of them.")
+    printer = show.LinePrinter()
+    ended: list[CommandResult] = []
+    try:
+        ended = run.cluster.run(
+            required("command", command, "'nvidia-smi'"),
+            or_all(hosts),
+            timeout_s=seconds("timeout", timeout),
+            on_output=printer if stream else None,
+            on_result=ended.append,
+        )
+    finally:  # after Ctrl-C too, so that one hung node does not hide the others
+        printer.finish()
+        if json and ended:
+            print(to_json([show.command_json(result) for result in ended]))
+        elif not stream:
+            show.print_folded(ended)
+        for result in ended if stream else ():
+            if not result.ok:
+                note(f"{result.node}: {show.outcome_of(result)}")
+    return all(result.ok for result in ended)
+
+
+@task(**KILL_HELP)
+def kill_python(
+    run: Invocation,
+    hosts: str | None = None,
+    trials_only: bool = False,
+    grace: str | None = None,
+    dry_run: bool = False,
+    yes: bool = False,
+    json: bool = False,
+) -> bool:
+    """Stop your Python processes, and this cluster's trials, on --hosts."""
+    chosen = required("hosts", hosts, "worker-1,worker-2. For every node: fab kill-all-python")
+    return _kill(run, chosen, trials_only, grace, dry_run, yes, json)
+
+
+@task(**KILL_HELP)
+def kill_all_python(
+    run: Invocation,
+    trials_only: bool = False,
+    grace: str | None = None,
+    dry_run: bool = False,
+    yes: bool = False,
+    json: bool = False,
+) -> bool:
+    """Stop your Python processes, and this cluster's trials, on every node."""
+    return _kill(run, "all", trials_only, grace, dry_run, yes, json)
+
+
+@task()
+def sync(run: Invocation, hosts: str | None = None) -> bool:
+    """Send the workdir's changes to each node's copy, which run-command calls {{workdir}}."""
+    from clustertool.nodes.workdir import size_text
+
+    return _print_results(
+        run.cluster.sync(or_all(hosts)),
+        lambda s: f"sent {counted(s.files, 'file')} ({size_text(s.bytes)}), removed {s.removed}",
+    )
+
+
+@task(local="A file or folder here.", remote="Where it goes. Default: the home folder.")
+def put(
+    run: Invocation, local: str | None = None, remote: str = "~/", hosts: str | None = None
+) -> bool:
+    """Copy a file or a folder to the nodes."""
+    results = run.cluster.put(required("local", local, "notes.txt"), remote, or_all(hosts))
+    return _print_results(results, str)
+
+
+@task(remote="A file or folder on the nodes.", local="It goes in a folder a node under this one.")
+def get(
+    run: Invocation,
+    remote: str | None = None,
+    local: str = "clustertool-results",
+    hosts: str | None = None,
+) -> bool:
+    """Copy a file or a folder from the nodes."""
+    results = run.cluster.get(required("remote", remote, "logs/"), local, or_all(hosts))
+    return _print_results(
+        results, lambda files: str(files[0]) if len(files) == 1 else counted(len(files), "file")
+    )
+
+
+@task(hosts=ONE_NODE_HELP, command="Run this on a terminal there, in place of a shell.")
+def ssh(run: Invocation, hosts: str | None = None, command: str | None = None) -> int:
+    """Open a shell on a node."""
+    program, *arguments = run.cluster.ssh_command("master" if hosts is None else hosts)
+    terminal = ["-t"] if command and run.on_terminal else []
+    try:
+        return subprocess.call([program, *terminal, *arguments, *([command] if command else [])])
+    except FileNotFoundError:
+        raise ClusterToolError(
+            "There is no `ssh` program here. Install OpenSSH's client."
+        ) from None
+
+
+@task(
+    hosts=ONE_NODE_HELP,
+    port="The port on the node.",
+    local_port="The port here; 0 takes a free one. Default: the same as --port.",
+)
+def forward(
+    run: Invocation,
+    port: str | None = None,
+    local_port: str | None = None,
+    hosts: str | None = None,
+) -> bool:
+    """Reach a node's port, such as TensorBoard's, on this machine until Ctrl-C."""
+    node = "master" if hosts is None else hosts
+    there = whole_number("port", required("port", port, "6006"), least=1) or 0
+    here = whole_number("local-port", port if local_port is None else local_port) or 0
+    with run.cluster.forward(
+        there, node, local_port=here, on_error=lambda error: note(problem(node, str(error)))
+    ) as listening:
+        print(f"http://127.0.0.1:{listening} leads to port {there} on {node}.", flush=True)
+        note("Ctrl-C ends it.")
+        return threading.Event().wait()
+
+
+def _kill(
+    run: Invocation,
+    hosts: str,
+    trials_only: bool,
+    grace: str | None,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+) -> bool:
+    from clustertool.nodes.fleet import problem_of
+    from clustertool.report import nodes as show
+    from clustertool.report.export import to_json
+
+    cluster, grace_s = run.cluster, seconds("grace", grace) or 10
+    names = cluster.node_names(hosts)  # once: `busy` may mean other nodes a moment later
+    if run.on_terminal and not (yes or dry_run):
+        found = cluster.kill_python(names, trials_only=trials_only, dry_run=True)
+        if count := sum(len(result.value or ()) for result in found):
+            note(show.stopped_table(found))
+            run.confirm(f"Stop {counted(count, 'process')}?", yes)
+    results = cluster.kill_python(names, trials_only=trials_only, dry_run=dry_run, grace_s=grace_s)
+    problems = {result.node: text for result in results if (text := problem_of(result))}
+    if as_json:
+        print(to_json([{"node": r.node, "processes": r.value, "error": r.error} for r in results]))
+    else:
+        print(show.stopped_table(results))
+        reached = [result.node for result in results if not result.error]
+        if reached and not dry_run:
+            print(show.idle_line(cluster.nodes(reached)))
+    for node, text in problems.items():
+        note(problem(node, text))
+    for sweep in () if dry_run else cluster.unfinished():
+        note(f"These nodes take no more trials of {sweep} until: fab resume --name {sweep}")
+    return not problems
+
+
+def _print_results(results: list[NodeResult[T]], describe: Callable[[T], str]) -> bool:
+    from clustertool.config.hosts import fold
+
+    lines: dict[str, list[str]] = {}
+    for result in results:
+        if result.value is None:
+            note(problem(result.node, str(result.error)))
+        else:
+            lines.setdefault(describe(result.value), []).append(result.node)
+    for text, names in lines.items():
+        print(problem(fold(names), text))
+    return not any(result.error for result in results)

@@ -1,0 +1,253 @@
+"""Tasks on sweeps."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from clustertool.errors import ClusterToolError, InputError
+from clustertool.report.text import counted, plain, problem
+from clustertool.tasks.invocation import Invocation, command, note
+
+if TYPE_CHECKING:
+    from clustertool.config.sweep_file import SweepSource
+    from clustertool.sweeps import Sweep
+
+RANKING_ROWS = 30
+SWEEP_HELP = {
+    "sweep": "The sweep file. Default: the task's own name with .yaml, here or in configs/.",
+    "set": "Add or replace parameters, as in 'lr=0.1,0.01 epochs=5'.",
+    "name": "A name for the sweep, in place of the file's.",
+    "detach": "Queue the trials, and do not follow them.",
+    "replace": "If this becomes a new sweep, cancel the earlier ones of its name.",
+}
+
+
+@command(**SWEEP_HELP)
+def run_grid_search(
+    run: Invocation,
+    sweep: str | None = None,
+    set: list[str] | None = None,
+    name: str | None = None,
+    hosts: str | None = None,
+    detach: bool = False,
+    replace: bool = False,
+    dry_run: bool = False,
+    yes: bool = False,
+    json: bool = False,
+) -> bool:
+    """Run every setting of a sweep file on the free slots, follow them, and rank them."""
+    from clustertool.config.sweep_file import default_sweep_file
+
+    source = default_sweep_file("grid-search.yaml") if sweep is None else sweep
+    options = {"overrides": " ".join(set or ()), "name": name, "hosts": hosts}
+    if dry_run:
+        return _preview(run, source, options, json)
+    return submit_and_follow(run, source, options, detach, replace, yes, json)
+
+
+@command(
+    best_of="Take the settings from this finished search, in place of the file's.",
+    per="With --best-of: the best setting for each value of this parameter.",
+    **SWEEP_HELP,
+)
+def run_loss_curve(
+    run: Invocation,
+    sweep: str | None = None,
+    best_of: str | None = None,
+    per: str | None = None,
+    set: list[str] | None = None,
+    name: str | None = None,
+    hosts: str | None = None,
+    detach: bool = False,
+    replace: bool = False,
+    dry_run: bool = False,
+    yes: bool = False,
+    json: bool = False,
+) -> bool:
+    """Run a list of settings at full length, and draw their loss curves to a PNG."""
+    from clustertool.config.sweep_file import default_sweep_file
+
+    def draw(finished: Sweep) -> None:
+        (note if json else print)(f"Loss curves: {finished.plot()}")
+
+    source = default_sweep_file("loss-curve.yaml") if sweep is None else sweep
+    options = {"overrides": " ".join(set or ()), "name": name, "hosts": hosts}
+    options |= {"best_of": best_of, "per": per}
+    if dry_run:
+        return _preview(run, source, options, json)
+    return submit_and_follow(run, source, options, detach, replace, yes, json, then=draw)
+
+
+@command(csv="Print CSV.", plot="Also draw the loss curves to a PNG.")
+def results(
+    run: Invocation,
+    name: str | None = None,
+    trial: str | None = None,
+    json: bool = False,
+    csv: bool = False,
+    plot: bool = False,
+) -> bool:
+    """Show a sweep's trials, best first. It works after shutdown too."""
+    from clustertool.report.export import results_csv, results_json
+    from clustertool.report.sweeps import ranking
+
+    if json and csv:
+        raise InputError("--json and --csv are both given. Keep one of them.")
+    sweep = run.cluster.sweep(name)
+    sweep.status()  # starts the supervisor if it has died, so that results come in again
+    found = sweep.results(trial)
+    print(results_csv(found) if csv else (results_json if json else ranking)(found) + "\n", end="")
+    if plot:
+        note(f"Loss curves: {sweep.plot()}")
+    return True
+
+
+@command(follow="Go on printing until the trials end.")
+def logs(
+    run: Invocation, name: str | None = None, trial: str | None = None, follow: bool = False
+) -> bool:
+    """Print a trial's output, or every trial's with its id before each line."""
+    from clustertool.report.nodes import LinePrinter, write_bytes
+
+    printer, complete, attempt = LinePrinter(), True, 1
+    for chunk in run.cluster.sweep(name).logs(trial, follow):
+        if chunk.error:
+            complete = False
+            note(problem(chunk.node, f"no log of trial {chunk.trial}: {chunk.error}"))
+        elif trial is None:
+            printer(chunk.trial, "stdout", chunk.data)
+        else:
+            if chunk.attempt != attempt:
+                attempt = chunk.attempt
+                note(f"--- attempt {attempt}, on {chunk.node}")
+            write_bytes("stdout", chunk.data)
+    printer.finish()
+    return complete
+
+
+@command(best="Only the best trial.")
+def fetch(
+    run: Invocation,
+    name: str | None = None,
+    trial: str | None = None,
+    best: bool = False,
+    output: str | None = None,
+) -> bool:
+    """Bring trials' checkpoints, outputs and logs to this machine."""
+    fetched = run.cluster.sweep(name).fetch(trial, best, output)
+    for one in fetched:
+        if one.error:
+            note(plain(f"trial {one.trial}: {one.error}"))
+        else:
+            print(f"{one.folder}: {counted(len(one.files), 'file')}")
+    if len(fetched) == 1:
+        for path in fetched[0].files[:RANKING_ROWS]:
+            print(f"  {plain(path.relative_to(fetched[0].folder))}")
+    if not fetched:
+        print("No trial has started yet.")
+    return not any(one.error for one in fetched)
+
+
+@command()
+def cancel(
+    run: Invocation, name: str | None = None, trial: str | None = None, yes: bool = False
+) -> bool:
+    """Stop a sweep's running trials and drop its queued ones."""
+    sweep = run.cluster.sweep(name)
+    if running := sum(result.state == "running" for result in sweep.results(trial)):
+        run.confirm(f"Stop {counted(running, 'running trial')} of {sweep.name}?", yes)
+    count = sweep.cancel(trial)
+    undo = f" To run them after all: fab resume --name {sweep.name}" if count else ""
+    print(f"Cancelled {counted(count, 'trial')} of {sweep.name}.{undo}")
+    return True
+
+
+@command(
+    new_code="Use the workdir as it is now, in place of the sweep's snapshot.",
+    detach=SWEEP_HELP["detach"],
+)
+def resume(
+    run: Invocation,
+    name: str | None = None,
+    trial: str | None = None,
+    new_code: bool = False,
+    detach: bool = False,
+) -> bool:
+    """Queue failed, killed and cancelled trials again, and lift a pause or a hold."""
+    sweep = run.cluster.sweep(name)
+    count = sweep.resume(trial, new_code)
+    print(f"Queued {counted(count, 'trial')} of {sweep.name} again.", *sweep.notices, flush=True)
+    return detach or _follow_interruptibly(sweep, as_json=False)
+
+
+def submit_and_follow(
+    run: Invocation,
+    source: SweepSource,
+    options: dict[str, Any],
+    detach: bool,
+    replace: bool = False,
+    yes: bool = False,
+    as_json: bool = False,
+    then: Callable[[Sweep], None] | None = None,
+) -> bool:
+    from clustertool.report.export import results_json
+    from clustertool.report.sweeps import counts_text
+
+    if replace and (unfinished := run.cluster.unfinished()):
+        run.cluster.preview(source, **options)
+        run.confirm(f"Cancel any of {', '.join(unfinished)} that this sweep replaces?", yes)
+    sweep = run.cluster.submit(source, replace=replace, **options)
+    say: Callable[[str], None] = note if as_json else lambda text: print(text, flush=True)
+    for notice in sweep.notices:
+        say("\n".join(map(plain, notice.split("\n"))))
+    say(counts_text(sweep.status()) + ".")
+    if detach:
+        say(f"To follow it, run this again without --detach, or: fab status --name {sweep.name}")
+        if as_json:
+            print(results_json(sweep.results()))
+        return True
+    succeeded = _follow_interruptibly(sweep, as_json)
+    try:
+        if then:
+            then(sweep)
+    except ClusterToolError:
+        if succeeded:  # else the trials' failure is the cause, and has been shown
+            raise
+    return succeeded
+
+
+def follow_to_end(sweep: Sweep, as_json: bool = False, hints: bool = True) -> bool:
+    from clustertool.report.export import results_json
+    from clustertool.report.live import follow
+    from clustertool.report.sweeps import next_steps, ranking
+
+    out = sys.stderr if as_json else sys.stdout
+    status = follow(sweep, out)
+    found = sweep.results()
+    print(results_json(found) if as_json else "\n" + ranking(found, RANKING_ROWS), flush=True)
+    if hints:
+        print("\n" + next_steps(status, found), file=out)
+    return found.ok
+
+
+def _follow_interruptibly(sweep: Sweep, as_json: bool) -> bool:
+    try:
+        return follow_to_end(sweep, as_json)
+    except KeyboardInterrupt:
+        note(f"\n{sweep.name} goes on; see fab status. To stop it: fab cancel --name {sweep.name}")
+        raise
+
+
+def _preview(run: Invocation, source: SweepSource, options: dict[str, Any], as_json: bool) -> bool:
+    from clustertool.report.export import to_json
+
+    trials = run.cluster.preview(source, **options)
+    if as_json:
+        print(to_json(trials))
+        return True
+    for trial in trials:
+        print(f"{trial.trial}  {plain(trial.command.strip())}")
+    print(f"{counted(len(trials), 'trial')}. Nothing was started.")
+    return True

@@ -1,0 +1,137 @@
+"""`shutdown`: stop the trials, keep their records here, stop the rest, and verify."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+import msgspec
+
+from clustertool.control import Control
+from clustertool.errors import ClusterToolError
+from clustertool.nodes.fleet import problem_of
+from clustertool.nodes.node import Node
+from clustertool.report.export import write_tables
+from clustertool.state import Deployment
+from clustertool.supervisor import requests as r
+from clustertool.supervisor.store import Store
+from clustertool.sweep.events import Cancelled, Event, NodeDisconnected
+from clustertool.sweep.model import StopReason
+from clustertool.sweep.results import Results
+from clustertool.sweep.scheduler import step
+from clustertool.trial_files import save_records
+
+
+class ShutdownReport(msgspec.Struct, frozen=True):
+    was_running: bool = False
+    cancelled: int = 0
+    saved: list[Path] = []
+    storage: str | None = None  # where the trials' files are kept
+    warnings: list[str] = []
+    leftovers: dict[str, str] = {}  # by node: why it may still run or hold something of ours
+
+    @property
+    def ok(self) -> bool:
+        return not self.leftovers
+
+
+def shut_down(control: Control, delete_storage: bool, output: Path) -> ShutdownReport:
+    if not control.state.read():
+        return ShutdownReport()
+    with control.state.locked():
+        deployment = control.state.read_or_create(control.config)
+        was_running = deployment.launched
+        warnings: list[str] = []
+        cancelled = _stop_trials(control, warnings) if was_running else 0
+        # From here on, no other command starts the supervisor again.
+        deployment.launched = False
+        control.state.write(deployment)
+        control.supervisor.daemon.stop()
+        control.state.socket.unlink(missing_ok=True)
+
+        with control.store() as store:
+            _cancel_the_rest(store)
+            sweeps, reached = store.sweeps(), store.reached()
+        known = {node.name: node for node in deployment.former + deployment.nodes}
+        if delete_storage and control.config.provider == "ssh":
+            known |= {node.name: node for node in control.provider.plan(None)}
+        # A node may have been reached an instant before that could be recorded.
+        named = reached | {node.name for node in deployment.nodes if was_running}
+        wanted = [node for name, node in known.items() if delete_storage or name in named]
+        with control.provider.visit(wanted) as nodes:
+            saved = _save(control, nodes, output, warnings) if nodes else []
+            if delete_storage and warnings:
+                warnings.append("Nothing was deleted, because not every record is safe yet.")
+            deleting = delete_storage and not warnings
+            folders = {deployment.home, deployment.storage, *(sweep.storage for sweep in sweeps)}
+            leftovers = _clean(control, nodes, sorted(folders) if deleting else [])
+        control.pool.close()
+        # If we never got in, nothing of ours is there.
+        leftovers = {n: problem for n, problem in leftovers.items() if deleting or n in reached}
+        if delete_storage and not deleting:
+            leftovers.setdefault("storage", "kept; run the command again once the above is mended")
+        control.provider.release(deleting)
+        _tidy_state(control, deployment, deleting)
+    storage = None if deleting or not sweeps else control.provider.location(deployment.storage)
+    return ShutdownReport(was_running, cancelled, saved, storage, warnings, leftovers)
+
+
+def _stop_trials(control: Control, warnings: list[str]) -> int:
+    with control.store() as store:
+        unfinished = sum(store.unfinished().values())
+    if unfinished:
+        try:
+            control.nodes()  # brings back a `local` server that has died
+            control.supervisor.tell(r.Cancel(None, reason=StopReason.SHUTDOWN))
+            control.wait_until_stopped(lambda attempt: True)
+        except ClusterToolError as error:  # a broken supervisor must not keep anything running
+            warnings.append(f"The trials are stopped without their grace period: {error}")
+    return unfinished
+
+
+def _cancel_the_rest(store: Store) -> None:
+    """With the supervisor gone, nothing may stay on record as queued or running."""
+    now = time.time()
+    board = store.board(now)
+    events: list[Event] = [NodeDisconnected(node, "shut down") for node in board.nodes]
+    for event in [*events, Cancelled(None, reason=StopReason.SHUTDOWN)]:
+        store.record(step(board, event, now).changes)
+
+
+def _save(control: Control, nodes: list[Node], output: Path, warnings: list[str]) -> list[Path]:
+    saved = []
+    with control.store() as store:
+        sweeps = [sweep for sweep in store.sweeps() if not sweep.files_deleted]
+        tables = [Results(s.name, s.plan.metric, store.results(s.name)) for s in sweeps]
+    for sweep, results in zip(sweeps, tables, strict=True):
+        folder = output / sweep.name
+        try:
+            write_tables(results, folder)
+        except OSError as error:
+            warnings.append(f"Could not write in {folder}: {error.strerror}")
+            continue
+        saved.append(folder)
+        for node, problem in save_records(control, sweep, nodes, folder).items():
+            warnings.append(f"{node}: the logs of {sweep.name} were not saved: {problem}")
+    return saved
+
+
+def _clean(control: Control, nodes: list[Node], delete: list[str]) -> dict[str, str]:
+    fleet = control.fleet()
+    problems = {result.node: problem_of(result) for result in fleet.clean(nodes, [])}
+    if delete:  # only now, because nodes may share the folders that their processes write in
+        stopped = [node for node in nodes if not problems[node.name]]
+        problems |= {result.node: problem_of(result) for result in fleet.clean(stopped, delete)}
+    with control.store() as store:
+        for name in [name for name, problem in problems.items() if not problem]:
+            store.mark_cleaned(name)
+    return {name: problem for name, problem in problems.items() if problem}
+
+
+def _tidy_state(control: Control, deployment: Deployment, deleted: bool) -> None:
+    with control.store() as store:
+        sweeps = store.sweeps()
+        if deleted:
+            store.record(msgspec.structs.replace(sweep, files_deleted=True) for sweep in sweeps)
+    codes = [sweep.code for sweep in sweeps]
+    control.snapshots.keep_only([*codes, deployment.code] if deployment.code else codes)

@@ -1,0 +1,7 @@
+"""The node agent. It runs on Python 3.8+ with the standard library alone."""
+
+PROTOCOL = 1
+
+
+class AgentError(Exception):
+    """A failure whose text is meant for the user."""

@@ -1,0 +1,77 @@
+"""JSON on the agent's channel and in files, and locks between processes."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any, Iterator
+
+TAIL_LINES = 20
+TAIL_BYTES = 4000
+
+
+def send_message(message: dict[str, Any]) -> None:
+    sys.stdout.buffer.write(json.dumps(message).encode() + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def read_message() -> Any:
+    line = sys.stdin.buffer.readline()
+    if not line.endswith(b"\n"):
+        raise EOFError
+    return json.loads(line)
+
+
+def node_path(text: str) -> Path:
+    """A path as the controller writes it: absolute, or under the home folder."""
+    return Path.home() / os.path.expanduser(text)
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Publish by rename, so that a reader sees the whole file or none of it."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(json.dumps(value) + "\n")
+    draft.replace(path)
+
+
+def read_json(path: Path) -> Any:
+    """None if the file is missing, or was torn by a power cut."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def tail_of(path: Path) -> str:
+    try:
+        with path.open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL_BYTES))
+            text = log.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+    # A progress bar redraws its line with carriage returns; only the last drawing counts.
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")]
+    return "\n".join(lines[-TAIL_LINES:])
+
+
+def make_private(folder: Path) -> None:
+    """Create the folder; those that are missing on the way are owner-only too."""
+    if not folder.is_dir():
+        make_private(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other processes, and other nodes on the same storage, away from `path`."""
+    make_private(path.parent)
+    with path.with_name(path.name + ".lock").open("w") as lock:
+        # Some cluster file systems have no locks. Work may then be doubled, but it is
+        # published by rename.
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,74 @@
+"""Look at the node: its processes, GPUs and addresses."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import time
+from typing import Any
+
+from .activity import Rules, cpu_use, find_occupants
+from .gpus import GpuError, read_gpus
+from .ownership import Viewer
+from .processes import read_table, user_name
+from .records import live_attempts
+from .scope import Scope
+
+SAMPLE_S = 0.3
+COMMAND_CHARACTERS = 300
+_VIRTUAL_INTERFACE = re.compile(r"lo$|docker|br-|virbr|veth|cni|flannel|lxcbr|lxdbr")
+
+
+def viewer_of(scope: Scope, caller: list[Any] | None = None) -> Viewer:
+    pid, birth = caller or (0, "")
+    return Viewer(scope.owner, os.getuid(), scope.token, (pid, birth))
+
+
+def inspect(
+    scope: Scope, rules: dict[str, Any], caller: list[Any] | None = None, addresses: bool = False
+) -> dict[str, Any]:
+    live = live_attempts(scope)
+    began, before = time.monotonic(), read_table()
+    try:
+        (gpus, on_gpus), gpu_error = read_gpus(), ""
+    except GpuError as error:
+        gpus, on_gpus, gpu_error = [], [], str(error)
+    time.sleep(max(0.0, began + SAMPLE_S - time.monotonic()))
+    seconds, table = time.monotonic() - began, read_table()
+    # One that has ended since nvidia-smi saw it must not pass for a hidden process.
+    on_gpus = [user for user in on_gpus if user.pid in table or user.pid not in before]
+    occupants = find_occupants(
+        table,
+        cpu_use(before, table, seconds),
+        on_gpus,
+        viewer_of(scope, caller),
+        Rules(**rules),
+        live | live_attempts(scope),
+    )
+    return {
+        "occupants": [
+            {
+                **occupant._asdict(),
+                "user": user_name(occupant.uid) if occupant.uid >= 0 else "unknown",
+                "command": occupant.command[:COMMAND_CHARACTERS],
+            }
+            for occupant in occupants
+        ],
+        "gpus": [gpu._asdict() for gpu in gpus],
+        "gpu_error": gpu_error,
+        "addresses": _addresses() if addresses else [],
+    }
+
+
+def _addresses() -> list[str]:
+    """The address that SSH came in on, then those of the real interfaces."""
+    found = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+    try:
+        listing = subprocess.check_output(["ip", "-o", "-4", "address"], text=True, timeout=5)
+    except (OSError, subprocess.SubprocessError):
+        return found
+    for interface, address in re.findall(r"^\d+: (\S+)\s+inet ([\d.]+)", listing, re.MULTILINE):
+        if not _VIRTUAL_INTERFACE.match(interface):
+            found.append(address)
+    return found

@@ -1,0 +1,40 @@
+"""Dispatch. Every mode greets, then speaks JSON lines on standard input and output."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+from . import PROTOCOL, AgentError
+from .files import read_message, send_message
+from .scope import Scope
+
+# Imported on demand: the resident agent stays small, and a one-shot call starts quickly.
+MODES = {
+    "serve": ("serve", "serve"),
+    "inspect": ("inspection", "inspect"),
+    "kill": ("stopping", "kill_python"),
+    "clean": ("stopping", "clean_node"),
+    "receive": ("receive", "receive"),
+    "setup": ("setup", "set_up"),
+    "storage": ("setup", "check_storage"),
+    "template": ("workspace", "finish_template"),
+    "unseal": ("workspace", "unseal_if_damaged"),
+    "pack": ("packing", "pack"),
+}
+
+
+def main() -> None:
+    mode, cluster, node = sys.argv[1:]
+    module, function = MODES[mode]
+    handler = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+    try:
+        send_message({"protocol": PROTOCOL})
+        try:
+            result = handler(Scope(cluster, node), **read_message())
+        except (AgentError, OSError) as error:
+            send_message({"error": str(error)})
+        else:
+            send_message({"result": result})
+    except (BrokenPipeError, EOFError):
+        pass  # the caller has gone, and nobody is left to tell

@@ -1,0 +1,160 @@
+"""The process table, from /proc or, on a Mac's `local` nodes, from psutil."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pwd
+import re
+from typing import Dict, Iterable, Iterator, NamedTuple
+
+from .scope import MARKS
+
+_PYTHON = re.compile(r"(python|pypy)[\d.]*[mtdw]?( \(deleted\))?", re.IGNORECASE)
+_KERNEL_THREAD = 0x00200000
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    uid: int
+    birth: str  # with the pid, it tells a process from a later one that reuses the number
+    exe: str
+    argv: tuple[str, ...]
+    marks: dict[str, str]  # our variables in its environment; unreadable for other users
+    cpu_s: float = 0.0
+    runnable_s: float = 0.0  # its main thread's time on a core or waiting for one
+    has_terminal: bool = False
+
+    @property
+    def is_python(self) -> bool:
+        # The executable survives setproctitle, but only its owner may read it.
+        return bool(_PYTHON.fullmatch(os.path.basename(self.exe or self.argv[0])))
+
+    @property
+    def command(self) -> str:
+        return " ".join(self.argv).strip()
+
+
+Table = Dict[int, Process]
+
+
+def read_table() -> Table:
+    """Every live user-space process; zombies and kernel threads are left out."""
+    if _has_proc():
+        pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    else:
+        import psutil
+
+        pids = psutil.pids()
+    return {process.pid: process for process in map(read_process, pids) if process}
+
+
+def read_process(pid: int) -> Process | None:
+    return from_proc(pid) if _has_proc() else from_psutil(pid)
+
+
+def identity(pid: int) -> dict[str, object]:
+    process = read_process(pid)
+    return {"pid": pid, "birth": process.birth if process else ""}
+
+
+def is_alive(pid: int, birth: str) -> bool:
+    process = read_process(pid)
+    return process is not None and process.birth == birth
+
+
+def lineage(process: Process, table: Table) -> Iterator[Process]:
+    """The process, then its ancestors."""
+    seen = set()  # the table is not read in one instant, so it can hold a cycle
+    current: Process | None = process
+    while current and current.pid not in seen:
+        seen.add(current.pid)
+        yield current
+        current = table.get(current.parent)
+
+
+def with_descendants(pids: Iterable[int], table: Table) -> list[Process]:
+    roots = set(pids)
+    return [p for p in table.values() if any(a.pid in roots for a in lineage(p, table))]
+
+
+@functools.lru_cache(maxsize=None)
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+@functools.lru_cache(maxsize=None)
+def _has_proc() -> bool:
+    return os.path.exists("/proc/self/stat")
+
+
+@functools.lru_cache(maxsize=None)
+def _boot_id() -> str:
+    return _read("/proc/sys/kernel/random/boot_id").strip()
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def from_proc(pid: int) -> Process | None:
+    folder = f"/proc/{pid}"
+    head, _, rest = _read(f"{folder}/stat").rpartition(") ")
+    fields = rest.split()
+    if not fields or int(fields[6]) & _KERNEL_THREAD:
+        return None
+    # A leader that has exited shows as a zombie while its other threads still run.
+    if fields[0] in "ZX" and int(fields[17]) <= 1:
+        return None
+    uid = re.search(r"^Uid:\s+(\d+)", _read(f"{folder}/status"), re.MULTILINE)
+    if not uid:
+        return None
+    exe = ""
+    with contextlib.suppress(OSError):
+        exe = os.readlink(f"{folder}/exe")
+    command_line = _read(f"{folder}/cmdline").rstrip("\0") or head.partition("(")[2]
+    variables = (entry.partition("=") for entry in _read(f"{folder}/environ").split("\0"))
+    return Process(
+        pid=pid,
+        parent=int(fields[1]),
+        uid=int(uid.group(1)),
+        birth=f"{_boot_id()}/{fields[19]}",
+        exe=exe,
+        argv=tuple(command_line.split("\0")),
+        marks={name: value for name, _, value in variables if name in MARKS},
+        cpu_s=(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
+        runnable_s=sum(map(int, _read(f"{folder}/schedstat").split()[:2])) / 1e9,
+        has_terminal=fields[4] != "0",
+    )
+
+
+def from_psutil(pid: int) -> Process | None:
+    import psutil
+
+    wanted = ["ppid", "uids", "create_time", "exe", "cmdline", "name", "environ", "status"]
+    try:
+        facts = psutil.Process(pid).as_dict([*wanted, "cpu_times", "terminal"])
+    except psutil.Error:
+        return None
+    if facts["status"] == psutil.STATUS_ZOMBIE or not facts["uids"]:
+        return None
+    return Process(
+        pid=pid,
+        parent=facts["ppid"] or 0,
+        uid=facts["uids"].real,
+        birth=str(facts["create_time"]),
+        exe=facts["exe"] or "",
+        argv=tuple(facts["cmdline"] or [facts["name"] or ""]),
+        marks={name: value for name, value in (facts["environ"] or {}).items() if name in MARKS},
+        cpu_s=sum((facts["cpu_times"] or ())[:2]),
+        has_terminal=bool(facts["terminal"]),
+    )

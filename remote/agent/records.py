@@ -1,0 +1,83 @@
+"""An attempt's record on its node: how its runner and any agent, now or later, talk.
+
+claim    the runner's identity; whoever creates it owns the attempt, so it starts only once
+stop     why it is to stop, and whether its processes have been signalled already
+points   metric rows, one JSON line each
+end      how it ended; written once every process is gone
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from typing import Any
+
+from .files import make_private, read_json, write_json
+from .processes import identity, is_alive
+from .scope import Scope
+
+POINTS_CHUNK_BYTES = 256 * 1024
+
+
+class Record:
+    def __init__(self, scope: Scope, key: str) -> None:
+        self.key = key
+        self.folder = scope.folder / "attempts" / key
+        self.points = self.folder / "points"
+
+    def claim(self) -> bool:
+        make_private(self.folder)
+        draft = self.folder / f"claim.{os.getpid()}"
+        draft.write_text(json.dumps(identity(os.getpid())))
+        try:
+            os.link(draft, self.folder / "claim")
+        except FileExistsError:
+            return False
+        finally:
+            draft.unlink()
+        return True
+
+    def is_claimed(self) -> bool:
+        return (self.folder / "claim").exists()
+
+    def runner_is_alive(self) -> bool:
+        runner = read_json(self.folder / "claim")
+        return bool(runner) and is_alive(**runner)
+
+    def ask_to_stop(self, reason: str, signalled: bool = False) -> None:
+        if not self.stop_request():
+            make_private(self.folder)
+            write_json(self.folder / "stop", {"reason": reason, "signalled": signalled})
+
+    def stop_request(self) -> Any:
+        return read_json(self.folder / "stop")
+
+    def write_end(self, end: dict[str, Any]) -> None:
+        write_json(self.folder / "end", end)
+
+    def end(self) -> Any:
+        return read_json(self.folder / "end")
+
+    def read_points(self, offset: int) -> tuple[list[Any], int]:
+        """Whole rows from `offset` on, and the offset after them."""
+        try:
+            with self.points.open("rb") as file:
+                file.seek(offset)
+                lines = [line for line in file.readlines(POINTS_CHUNK_BYTES) if line[-1:] == b"\n"]
+        except FileNotFoundError:
+            return [], offset
+        # A power cut can leave zeros where a row was.
+        rows = [json.loads(line) for line in lines if b"\0" not in line]
+        return rows, offset + sum(map(len, lines))
+
+    def forget(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def all_records(scope: Scope) -> list[Record]:
+    return [Record(scope, folder.name) for folder in (scope.folder / "attempts").glob("*")]
+
+
+def live_attempts(scope: Scope) -> set[str]:
+    return {record.key for record in all_records(scope) if not record.end()}

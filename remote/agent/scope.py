@@ -1,0 +1,32 @@
+"""Which cluster and node this agent works for, and the marks that its processes carry."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+OWNER = "CLUSTERTOOL_OWNER"
+ATTEMPT_KEY = "CLUSTERTOOL_ATTEMPT_KEY"
+NODE_TOKEN = "CLUSTERTOOL_NODE_TOKEN"
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+MARKS = (OWNER, ATTEMPT_KEY, NODE_TOKEN, VISIBLE_GPUS)
+
+
+class Scope(NamedTuple):
+    cluster: str
+    node: str
+
+    @property
+    def owner(self) -> str:
+        return f"{self.cluster}/{self.node}"
+
+    @property
+    def token(self) -> str:
+        """Set on `local` nodes, which see only the processes that carry it."""
+        return os.environ.get(NODE_TOKEN, "")
+
+    @property
+    def folder(self) -> Path:
+        """Named for the node as well as the cluster, because nodes may share a home."""
+        return Path.home() / ".clustertool" / self.cluster / "nodes" / self.node

@@ -1,0 +1,172 @@
+"""The resident agent: start and stop attempts for the supervisor, and report on them.
+
+It has one thread, so it can fork safely. All that may be slow or may hang, shared storage
+above all, happens in forked children.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import selectors
+import signal
+import time
+from typing import Any, Callable
+
+from .attempt import clean_up_after_runner, run_attempt
+from .files import make_private, read_json, send_message, write_json
+from .inspection import inspect
+from .processes import identity, is_alive
+from .records import Record
+from .scope import Scope
+
+POLL_S = 0.5
+
+
+def serve(scope: Scope) -> None:
+    _replace_earlier_agent(scope)
+    send_message({"event": "serving"})
+    _Agent(scope).run()
+
+
+class _Agent:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._selector = selectors.DefaultSelector()
+        self._offsets: dict[str, int] = {}  # watched attempts, and how far their points are sent
+        self._with_child: set[str] = set()
+        self._unfinished = b""
+
+    def run(self) -> None:
+        self._selector.register(0, selectors.EVENT_READ, self._read_requests)
+        poll_at = 0.0
+        while True:
+            for ready, _ in self._selector.select(POLL_S if self._offsets else None):
+                ready.data()
+            if time.monotonic() >= poll_at:
+                poll_at = time.monotonic() + POLL_S
+                for key in list(self._offsets):
+                    self._report(key)
+
+    def _read_requests(self) -> None:
+        chunk = os.read(0, 1 << 16)
+        if not chunk:
+            raise EOFError
+        *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
+        for line in lines:
+            request = json.loads(line)
+            getattr(self, "_on_" + request.pop("request"))(**request)
+
+    def _on_start(self, spec: dict[str, Any], offset: int) -> None:
+        """Start the attempt, or adopt it if it was started before."""
+        key = spec["key"]
+        self._offsets.setdefault(key, offset)
+        if key not in self._with_child and not Record(self._scope, key).is_claimed():
+            self._fork_for(key, lambda: run_attempt(self._scope, spec))
+
+    def _on_stop(self, key: str, reason: str, offset: int) -> None:
+        self._offsets.setdefault(key, offset)
+        record = Record(self._scope, key)
+        try:
+            record.ask_to_stop(reason)
+            if record.claim():  # it never started, and now it never will
+                record.write_end({"stopped": True})
+        except OSError:
+            self._signal_runner(record)  # a full disk must not keep an attempt running
+        self._report(key)
+
+    def _on_forget(self, key: str) -> None:
+        self._offsets.pop(key, None)
+        Record(self._scope, key).forget()
+
+    def _on_inspect(self, rules: dict[str, Any]) -> None:
+        self._fork(
+            lambda: inspect(self._scope, rules),
+            lambda reply: send_message({"event": "inspected", **reply}),
+        )
+
+    def _signal_runner(self, record: Record) -> None:
+        runner = read_json(record.folder / "claim")
+        if runner and runner["pid"] != os.getpid() and is_alive(**runner):
+            os.kill(runner["pid"], signal.SIGTERM)
+
+    def _report(self, key: str, failure: str = "") -> None:
+        if key not in self._offsets:
+            return
+        record = Record(self._scope, key)
+        # In this order: a runner writes its points, then its end, then exits.
+        running = key in self._with_child or record.runner_is_alive()
+        end = record.end() or ({"error": failure} if failure and not running else None)
+        while True:
+            offset = self._offsets[key]
+            rows, self._offsets[key] = record.read_points(offset)
+            if self._offsets[key] == offset:
+                break
+            send_message(
+                {"event": "points", "key": key, "offset": self._offsets[key], "rows": rows}
+            )
+        if end:
+            del self._offsets[key]
+            send_message({"event": "ended", "key": key, "end": end})
+        elif not running:
+            self._fork_for(key, lambda: clean_up_after_runner(self._scope, key))
+
+    def _fork_for(self, key: str, work: Callable[[], None]) -> None:
+        def done(reply: dict[str, Any]) -> None:
+            self._with_child.discard(key)
+            self._report(key, reply.get("error", ""))
+
+        self._with_child.add(key)
+        self._fork(work, done)
+
+    def _fork(self, work: Callable[[], Any], done: Callable[[dict[str, Any]], None]) -> None:
+        """Run `work` in a detached process; `done` gets its reply, or {} if it was killed."""
+        read_end, write_end = os.pipe()
+        pid = os.fork()
+        if pid == 0:
+            try:
+                self._detach(read_end)
+                try:
+                    reply = {"result": work()}
+                except Exception as error:
+                    reply = {"error": f"{type(error).__name__}: {error}"}
+                with open(write_end, "w") as pipe:
+                    json.dump(reply, pipe)
+            finally:
+                os._exit(0)
+        os.close(write_end)
+        os.waitpid(pid, 0)
+        received = bytearray()
+
+        def read() -> None:
+            chunk = os.read(read_end, 1 << 16)
+            received.extend(chunk)
+            if not chunk:
+                self._selector.unregister(read_end)
+                os.close(read_end)
+                done(json.loads(received) if received.endswith(b"}") else {})
+
+        self._selector.register(read_end, selectors.EVENT_READ, read)
+
+    def _detach(self, read_end: int) -> None:
+        os.setsid()
+        if os.fork():
+            os._exit(0)
+        for descriptor in [read_end, *(key.fd for key in self._selector.get_map().values())]:
+            if descriptor:
+                os.close(descriptor)
+        null = os.open(os.devnull, os.O_RDWR)
+        for descriptor in (0, 1, 2):
+            os.dup2(null, descriptor)
+
+
+def _replace_earlier_agent(scope: Scope) -> None:
+    """An agent whose connection was cut without a word would wait for ever."""
+    make_private(scope.folder)
+    earlier = read_json(scope.folder / "agent")
+    if earlier and is_alive(**earlier):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(earlier["pid"], signal.SIGKILL)
+    with contextlib.suppress(OSError):
+        write_json(scope.folder / "agent", identity(os.getpid()))

@@ -1,0 +1,67 @@
+"""Lines that run once a node: `setup`, and a sweep's `before`."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from . import AgentError
+from .files import locked, node_path, read_json, tail_of, write_json
+from .scope import Scope
+from .shell import activated, start_bash
+
+
+def check_storage(scope: Scope, folders: dict[str, str]) -> None:
+    """Never create these: a missing one is a typing mistake or a bare mount point."""
+    for path, purpose in folders.items():
+        if not node_path(path).exists():
+            raise AgentError(f"{path} ({purpose}) does not exist on this node")
+
+
+def set_up(scope: Scope, folder: str, stages: list[dict[str, Any]], **shell: Any) -> bool:
+    """Run each stage that has not succeeded here in this version. True if any ran."""
+    ran = False
+    with locked(scope.folder / "setup"):
+        for stage in stages:
+            stamp = scope.folder / f"{stage['name']}.done"
+            if read_json(stamp) != stage["version"]:
+                stamp.unlink(missing_ok=True)
+                run_lines(scope, stage["name"], stage["lines"], node_path(folder), **shell)
+                write_json(stamp, stage["version"])
+                ran = True
+        if shell["activate"]:
+            unactivated = {**shell, "activate": ""}
+            run_lines(scope, "activate", [shell["activate"]], node_path(folder), **unactivated)
+    return ran
+
+
+def run_lines(
+    scope: Scope,
+    name: str,
+    lines: list[str],
+    folder: Path,
+    activate: str,
+    env: dict[str, str],
+    timeout_s: float,
+) -> None:
+    log = scope.folder / f"{name}.log"
+    deadline = time.monotonic() + timeout_s
+    for line in lines:
+        # A setup line may be the one that creates what `activate` needs.
+        script = activated(activate, line, required=name == "before")
+        log.unlink(missing_ok=True)  # a server that an earlier line started keeps the old file
+        with log.open("ab") as output:
+            child = start_bash(scope, script, folder, env, output)
+        try:
+            status = child.wait(max(0.0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            os.killpg(child.pid, signal.SIGKILL)
+            problem = f"did not end within timeouts.launch ({timeout_s:g}s)"
+        else:
+            problem = f"exit {status}" if status else ""
+        if problem:
+            raise AgentError(f"`{name}` failed, {problem}: {line}\n{tail_of(log)}".rstrip())

@@ -1,0 +1,34 @@
+"""Start a user's command in bash, with the cluster's marks and activation."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from pathlib import Path
+from typing import IO, Any
+
+from .scope import OWNER, Scope
+
+
+def activated(activate: str, command: str, required: bool = True) -> str:
+    if not activate:
+        return command
+    on_failure = "{ echo 'clustertool: the `activate` line failed' >&2; exit 1; }"
+    return (
+        f"clustertool_folder=$PWD\n{{ {activate}\n}} || {on_failure if required else 'true'}\n"
+        f'cd "$clustertool_folder"\n{command}'
+    )
+
+
+def start_bash(
+    scope: Scope, script: str, folder: Path, env: dict[str, str], output: int | IO[Any]
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        ["bash", "--noprofile", "--norc", "-c", script],
+        cwd=folder,
+        env={**os.environ, "PYTHONUNBUFFERED": "1", **env, OWNER: scope.owner},
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )

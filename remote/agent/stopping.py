@@ -1,0 +1,133 @@
+"""Stop processes and verify it: a signal, a grace period, then KILL."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import time
+from typing import Any, Callable
+
+from .files import node_path
+from .inspection import COMMAND_CHARACTERS, viewer_of
+from .ownership import (
+    Viewer,
+    cluster_victims,
+    is_agent,
+    may_signal,
+    origin_of,
+    python_victims,
+)
+from .processes import Process, Table, read_table, user_name, with_descendants
+from .records import Record, live_attempts
+from .scope import Scope
+
+POLL_S = 0.05
+KILL_WAIT_S = 10
+
+Selector = Callable[[Table], "list[Process]"]
+
+
+def terminate(
+    select: Selector, grace_s: float, first_signal: int | None = signal.SIGTERM
+) -> list[tuple[Process, str]]:
+    """Stop what `select` finds, until it finds nothing. Returns each process and its fate.
+
+    Only those found at first get `first_signal`: a later one may be the helper that a program
+    started in order to save its work.
+    """
+    fates: dict[tuple[int, str], tuple[Process, str]] = {}
+    kill_at = time.monotonic() + grace_s
+    while True:
+        alive = select(read_table())
+        now = time.monotonic()
+        if not alive or now > kill_at + KILL_WAIT_S:
+            break
+        is_first_round = not fates
+        for process in alive:
+            killing = now >= kill_at and not is_first_round
+            fates[process.pid, process.birth] = (process, "killed" if killing else "terminated")
+            if killing:
+                _send(process, signal.SIGKILL)
+            elif is_first_round and first_signal:
+                _send(process, first_signal)
+                _send(process, signal.SIGCONT)  # a suspended process handles no signal
+        time.sleep(POLL_S)
+    fates.update({(p.pid, p.birth): (p, "survived") for p in alive})
+    return list(fates.values())
+
+
+def kill_python(
+    scope: Scope, trials_only: bool, dry_run: bool, grace_s: float, caller: list[Any]
+) -> list[dict[str, Any]]:
+    viewer = viewer_of(scope, caller)
+    table = read_table()
+    victims = python_victims(table, viewer, trials_only)
+    attempts = {(p.pid, p.birth): origin_of(p, table).attempt for p in victims}
+    if dry_run:
+        fates = [(process, "would be stopped") for process in victims]
+    else:
+        for key in set(attempts.values()) & live_attempts(scope):
+            with contextlib.suppress(OSError):  # a full disk must not save a process
+                Record(scope, key).ask_to_stop("killed", signalled=True)
+        fates = terminate(_family_of(victims, viewer), grace_s)
+    return [_row(p, fate, attempts.get((p.pid, p.birth), "")) for p, fate in fates]
+
+
+def clean_node(
+    scope: Scope, grace_s: float, caller: list[Any], delete: list[str]
+) -> list[dict[str, Any]]:
+    """Stop all that the cluster runs here, forget the node's set-up and delete `delete`."""
+    viewer = viewer_of(scope, caller)
+
+    def ours(table: Table) -> list[Process]:
+        agents = [
+            process
+            for process in table.values()
+            if is_agent(process)
+            and process.argv[-2:] == tuple(scope)
+            and process.uid == viewer.uid
+            and process.pid != os.getpid()
+        ]
+        return cluster_victims(table, viewer) + agents
+
+    fates = terminate(ours, grace_s)
+    for folder in [scope.folder, *map(node_path, delete)]:
+        if scope.cluster not in folder.parts:
+            raise PermissionError(f"{folder} is not a folder of this cluster")
+        # Errors are judged by the result, since nodes on shared storage delete side by side.
+        for _ in range(3):
+            shutil.rmtree(folder, ignore_errors=True)
+        if folder.exists():
+            raise OSError(f"could not delete {folder}")
+    return [_row(process, fate, "") for process, fate in fates]
+
+
+def _family_of(victims: list[Process], viewer: Viewer) -> Selector:
+    """Follow these processes and whatever they start, even once orphaned."""
+    known = {(process.pid, process.birth) for process in victims}
+
+    def select(table: Table) -> list[Process]:
+        roots = [pid for pid, birth in known if pid in table and table[pid].birth == birth]
+        family = {process.pid for process in with_descendants(roots, table)}
+        alive = [process for process in may_signal(table, viewer) if process.pid in family]
+        known.update((process.pid, process.birth) for process in alive)
+        return alive
+
+    return select
+
+
+def _send(process: Process, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(process.pid, number)
+
+
+def _row(process: Process, fate: str, attempt: str) -> dict[str, Any]:
+    return {
+        "pid": process.pid,
+        "user": user_name(process.uid),
+        "command": process.command[:COMMAND_CHARACTERS],
+        "fate": fate,
+        "attempt": attempt,
+    }

@@ -1,0 +1,150 @@
+"""A trial's own working directory, made from a template.
+
+A template is a snapshot of the code, links to the data, and whatever `before` added. A trial
+borrows it: real folders, so that new files are the trial's alone, and hard links to the files.
+Symbolic links would not do, because Python resolves them and `__file__` would lead a script
+back into the template.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import stat
+from pathlib import Path
+from typing import Any, Iterator, List
+
+from . import AgentError
+from .files import locked, make_private, node_path, read_json, write_json
+from .scope import Scope
+from .setup import run_lines
+
+BORROWED = ".borrowed.json"
+
+# A write through a hard link would reach every trial, so links are read-only. Files that a
+# script may well write over, such as last week's model.pt, are copied instead.
+_SOURCE = {".py", ".pyc", ".pyi", ".pyx", ".so", ".sh", ".c", ".cc", ".cpp", ".cu", ".h", ".md"}
+_OUTPUT = {".pt", ".pth", ".ckpt", ".safetensors", ".h5", ".keras", ".pkl", ".log", ".jsonl"}
+_COPY_ANY_BYTES = 1 << 20
+_COPY_OUTPUT_BYTES = 1 << 30
+
+Listing = List[List[Any]]  # path, kind, size, modification time
+
+
+def unseal_if_damaged(scope: Scope, template: str) -> bool:
+    """True if the template is ready. If not, it must be received and finished."""
+    root = node_path(template)
+    with locked(root):
+        listing = read_json(_seal(root))
+        if listing is not None and all(_is_unchanged(root, *row) for row in listing):
+            return True
+        _seal(root).unlink(missing_ok=True)
+        return False
+
+
+def finish_template(
+    scope: Scope, template: str, work: str, data: dict[str, str], before: list[str], **shell: Any
+) -> None:
+    root = node_path(template)
+    with locked(root):
+        if _seal(root).exists():
+            return
+        (root / work).mkdir(parents=True, exist_ok=True)
+        for path, source in data.items():
+            link = Path(os.path.normpath(root / work / path))
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(node_path(source))
+        make_private(scope.folder)
+        run_lines(scope, "before", before, root / work, **shell)
+        listing = list(_list(root))
+        for path, kind, size, _ in listing:
+            if kind == "file" and not _is_copied(path, size):
+                (root / path).chmod((root / path).stat().st_mode & 0o555)
+        write_json(_seal(root), listing)
+
+
+def borrow(template: Path, folder: Path) -> None:
+    """Show the template in the trial's folder. What an earlier attempt wrote stays."""
+    listing = read_json(_seal(template))
+    if listing is None:
+        raise AgentError(f"the code in {template} is gone; `fab resume` ships it again")
+    give_back(folder)
+    borrowed = []
+    for path, kind, size, modified in listing:
+        source, target = template / path, folder / path
+        if os.path.lexists(target):
+            continue
+        if kind == "folder":
+            target.mkdir()
+        elif kind == "link":
+            target.symlink_to(os.readlink(source))
+        elif not _is_unchanged(template, path, kind, size, modified):
+            raise AgentError(f"a trial wrote over {source}; `fab resume` ships it again")
+        elif _is_copied(path, size) or not _link(source, target):
+            shutil.copy2(source, target)
+        borrowed.append(_describe(folder, path))
+    write_json(folder / BORROWED, borrowed)
+
+
+def give_back(folder: Path) -> None:
+    """Remove what was borrowed and not changed, which leaves the trial's own output."""
+    for row in reversed(read_json(folder / BORROWED) or []):
+        if _is_unchanged(folder, *row):
+            with contextlib.suppress(OSError):  # a folder that holds output stays
+                (os.rmdir if row[1] == "folder" else os.unlink)(folder / row[0])
+    (folder / BORROWED).unlink(missing_ok=True)
+
+
+def own_files(folder: Path) -> Iterator[str]:
+    """What the trial wrote, whether or not it still runs."""
+    borrowed = {tuple(row) for row in read_json(folder / BORROWED) or []}
+    for row in _list(folder):
+        internal = row[0] == BORROWED or "__pycache__" in row[0].split("/")
+        if row[1] != "folder" and tuple(row) not in borrowed and not internal:
+            yield row[0]
+
+
+def _seal(template: Path) -> Path:
+    return template.with_name(template.name + ".json")
+
+
+def _is_copied(path: str, size: int) -> bool:
+    suffix = os.path.splitext(path)[1].lower()
+    limit = _COPY_OUTPUT_BYTES if suffix in _OUTPUT else _COPY_ANY_BYTES
+    return suffix not in _SOURCE and size <= limit
+
+
+def _link(source: Path, target: Path) -> bool:
+    try:
+        os.link(source, target)
+    except OSError:  # some file systems have no hard links, or allow few
+        return False
+    return True
+
+
+def _list(root: Path) -> Iterator[list[Any]]:
+    """Folders come before their contents."""
+    for folder, folders, files in os.walk(root):
+        for name in sorted(folders + files):
+            # The bookkeeping of `receive`, beside the folder that it filled.
+            if name in ("work.lock", "work.journal", "work.incoming") and "work" in folders:
+                continue
+            with contextlib.suppress(FileNotFoundError):
+                yield _describe(root, os.path.relpath(os.path.join(folder, name), root))
+
+
+def _describe(root: Path, path: str) -> list[Any]:
+    status = os.lstat(root / path)
+    if stat.S_ISDIR(status.st_mode):
+        return [path, "folder", 0, 0]
+    kind = "link" if stat.S_ISLNK(status.st_mode) else "file"
+    return [path, kind, status.st_size, status.st_mtime_ns]
+
+
+def _is_unchanged(root: Path, path: str, *facts: Any) -> bool:
+    try:
+        return _describe(root, path) == [path, *facts]
+    except OSError:
+        return False
