@@ -51,6 +51,14 @@ class Conversation(Session):
     def say(self, message: dict[str, Any]) -> None:
         self.write(json.dumps(message) + "\n")
 
+    def upload(self, data: bytes) -> None:
+        try:
+            self.write(data)
+        except NodeError as error:
+            if type(error) is NodeError:  # the agent has quit, and its last words say why
+                self.hear()
+            raise
+
     def hear(self) -> Any:
         line = self.readline()
         if not line.endswith(b"\n"):

@@ -182,7 +182,7 @@ def _mirror(
                         chunk = file.read(min(remaining, 1 << 20))
                         if not chunk:
                             raise NodeError(f"{content(entry)} shrank while it was being sent")
-                        talk.write(chunk)
+                        talk.upload(chunk)
             except OSError as error:
                 raise NodeError(f"could not read {content(entry)}: {error.strerror}") from None
         return msgspec.convert(talk.hear()["result"], Shipped)

@@ -126,7 +126,9 @@ class Board:
         for node in silent:
             if node.name not in obstacles.setdefault(node.problem, []):
                 obstacles[node.problem].append(node.name)
-        unwatched = sum(node.needs_user or self.is_lost(node, now) for node in silent)
+        # While any node answers, the trials of a lost one are about to be queued again.
+        alone = not any(node.connected for node in self.nodes.values())
+        unwatched = sum(node.needs_user or (alone and self.is_lost(node, now)) for node in silent)
         idle = len(sweep.running) == unwatched
         stuck = bool(sweep.queue or sweep.running) and idle and not hopeful
         if not stuck:

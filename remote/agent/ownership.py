@@ -13,7 +13,8 @@ _AGENT = re.compile(r"/\.clustertool/agent-[0-9a-f]+$")
 _TOOL_PROGRAM = re.compile(r"(^|/)(fab|clustertool)$|^(fabric|clustertool\.[\w.]+)$")
 _DAEMON = re.compile(
     r"^(/usr)?/(s?bin|lib\w*|share)/|^/(snap|opt/(aws|amazon|google|nvidia))/"
-    r"|(^|/)(supervisord|salt-minion|waagent|WALinuxAgent[^/]*|cloud-init|fail2ban-server)$"
+    r"|(^|/)(supervisord|salt-minion|waagent|WALinuxAgent[^/]*|cloud-init|fail2ban-server"
+    r"|networkd-dispatcher|unattended-upgrade[\w-]*|firewalld|tuned|denyhosts)$"
 )
 _FIRST_HUMAN_UID = 1000
 _NOBODY = 65534
