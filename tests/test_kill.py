@@ -176,7 +176,8 @@ def test_a_program_that_drives_clustertool_from_a_node_does_not_kill_itself(lab,
         shutil.copytree(ROOT / name, lab.shared / name)
     (lab.shared / "key").write_bytes(lab.key.read_bytes())
     (lab.shared / "cluster.yaml").write_text(
-        "name: me\nprovider: ssh\nhosts: 127.0.0.1\nssh: {key: key, config: /dev/null}\nworkdir: remote"
+        "name: me\nprovider: ssh\nhosts: 127.0.0.1\nworkdir: remote\n"
+        "ssh: {key: key, config: /dev/null}"
     )
     program = (
         "import clustertool; cluster = clustertool.Cluster.load(); cluster.launch(); "

@@ -143,6 +143,8 @@ class _Converter:
             else:
                 own[key] = self.convert(value_node, _join(parent, key), depth + 1)
                 own[key].key_where = where
+                if not own[key]:  # YAML places an empty value on the next line
+                    own[key].where = where
         return {**merged, **own}
 
     def _where(self, node: Node, later: int = 0) -> str:

@@ -51,16 +51,16 @@ def expand(pattern: str) -> list[str]:
 
 def fold(names: Iterable[str]) -> str:
     """The inverse of `expand`, in a form that `--hosts` takes."""
-    groups: dict[tuple[str, str], list[str]] = {}
+    groups: dict[tuple[str, str, bool], list[str]] = {}
     for name in names:
         match = re.fullmatch(r"([^\[\]]*?)([0-9]+)([^0-9\[\]]*)", name)
         if match:
-            groups.setdefault((match[1], match[3]), []).append(match[2])
+            groups.setdefault((match[1], match[3], True), []).append(match[2])
         else:
-            groups[name, ""] = []
+            groups[name, "", False] = []
     return ",".join(
         f"{head}[{_runs(numbers)}]{tail}" if len(numbers) > 1 else head + "".join(numbers) + tail
-        for (head, tail), numbers in groups.items()
+        for (head, tail, _), numbers in groups.items()
     )
 
 

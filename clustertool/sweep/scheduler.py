@@ -79,11 +79,12 @@ class _Turn:
             if has_use and age >= INSPECT_EVERY_S and not node.inspecting:
                 node.inspecting = True
                 self.outcome.actions.append(e.Inspect(node.name))
-            if node.slots and age <= INSPECTION_VALID_S:
-                self._use_slots(node, [i for i in unused if not node.slots[i].blocker], sweeps)
+            known = node.slots if node.slots and age <= INSPECTION_VALID_S else None
+            self._use_slots(node, [i for i in unused if known and not known[i].blocker], sweeps)
 
     def _use_slots(self, node: NodeState, free: list[int], sweeps: list[SweepState]) -> None:
-        for sweep in sweeps if free else ():
+        # Not on a node that is wholly someone else's: `before` may be heavy.
+        for sweep in sweeps if free or node.attempts else ():
             if sweep.record.name not in node.prepared:
                 node.prepared[sweep.record.name] = None
                 self.outcome.actions.append(e.Prepare(node.name, sweep.record.name))

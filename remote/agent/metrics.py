@@ -13,7 +13,7 @@ MAX_NAME_LENGTH = 100
 
 _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"
 # What may not follow a number: a unit, or the rest of a time, version, date or 1,234.
-_END = r"(?![\w/]|[.:-]\d|,\d{3}\b)"
+_END = r"(?![\w/:]|[.-]\d|,\d{3}\b)"
 # "train loss" and "val loss" are two metrics, and neither is "loss".
 _SPLIT = r"(?i:train(?:ing)?|val(?:id(?:ation)?)?|test|eval|dev|best|avg|average|mean) "
 _PAIR = re.compile(

@@ -1,0 +1,225 @@
+"""The scheduler alone, with its store: examples, then a seeded simulation."""
+
+import random
+from pathlib import Path
+
+import pytest
+
+from clustertool.config.sweep_file import read_sweep
+from clustertool.supervisor.store import Store
+from clustertool.sweep import events as e
+from clustertool.sweep.model import Code, End, SweepRecord
+from clustertool.sweep.scheduler import step
+
+CODE = Code("s", "v")
+OK = End(exit=0)
+
+
+def failure(text="ImportError: x"):
+    return End(exit=1, tail=f"Traceback\n{text}")
+
+
+class Rig:
+    """Plays nodes that answer at once."""
+
+    def __init__(self, **slots):
+        self.slots = {name: [e.Slot(None)] * count for name, count in slots.items()}
+        self.store = Store(Path(":memory:"))
+        self.now = 0.0
+        self.alive = {}
+        self.started = []
+        self.stopped = []
+        self.restart()
+
+    def restart(self):
+        self.board = self.store.board(self.now)
+        self.send(e.NodesConfigured(list(self.slots), node_lost_s=100))
+        for name in self.slots:
+            self.connect(name)
+
+    def connect(self, name):
+        self.send(e.NodeConnected(name))
+        self.send(e.NodeSetUp(name))
+
+    def send(self, event):
+        outcome = step(self.board, event, self.now)
+        self.store.record(outcome.changes)
+        for action in outcome.actions:
+            match action:
+                case e.Inspect(node):
+                    self.send(e.NodeInspected(node, self.slots[node]))
+                case e.Prepare(node, sweep):
+                    self.send(e.SweepPrepared(node, sweep, CODE))
+                case e.Start(attempt) if attempt.key not in self.started:
+                    self.started.append(attempt.key)
+                    self.alive[attempt.key] = attempt
+                case e.Stop(attempt):
+                    self.stopped.append(attempt.key)
+
+    def submit(self, count, name="s", **keys):
+        plan = read_sweep({"command": "x", **keys}).plan
+        record = SweepRecord(
+            name=name, family=name, plan=plan, code=CODE, storage="~", shared=True, submitted=0
+        )
+        self.send(e.Submitted(record, [str(n) for n in range(count)]))
+
+    def end(self, end, key=None):
+        key = key or next(iter(self.alive))
+        del self.alive[key]
+        self.send(e.AttemptEnded(key, end))
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.send(e.Tick())
+
+    def counts(self, name="s"):
+        return {str(state): count for state, count in self.store.counts(name).items()}
+
+    def paused(self):
+        return bool(self.board.progress("s", self.now).paused)
+
+
+def test_failures_alike_pause_the_sweep_and_the_pause_survives_a_restart():
+    rig = Rig(a=1)
+    rig.submit(10)
+    for n in range(3):
+        rig.end(failure(f"no file /runs/{n}abcdef01234/x at 0.{n}"))
+    rig.restart()
+    assert (rig.paused(), rig.counts()) == (True, {"queued": 7, "failed": 3})
+    rig.send(e.Resumed("s"))
+    assert list(rig.alive) == ["s.3.1"]  # one that has not failed yet
+
+
+@pytest.mark.parametrize(
+    "ends", [[failure("a"), failure("b"), failure("a")], [OK, failure(), failure(), failure()]]
+)
+def test_unlike_or_late_failures_do_not_pause(ends):
+    rig = Rig(a=1)
+    rig.submit(10)
+    for end in [*ends, failure(), failure(), failure()]:
+        rig.end(end)
+    assert (rig.paused(), rig.counts()["running"]) == (False, 1)
+
+
+def test_one_first_trial_that_runs_well_clears_the_suspicion():
+    rig = Rig(a=2)
+    rig.submit(10)
+    for n in (1, 2, 3):
+        rig.end(failure(), f"s.{n}.1")
+    assert rig.counts() == {"queued": 6, "running": 1, "failed": 3}
+    rig.wait(61)
+    assert (rig.paused(), rig.counts()["running"]) == (False, 2)
+
+
+def test_pause_after_zero_never_pauses():
+    rig = Rig(a=1)
+    rig.submit(6, pause_after=0)
+    while rig.alive:
+        rig.end(failure())
+    assert rig.counts() == {"failed": 6}
+
+
+def test_nothing_starts_on_the_strength_of_an_old_inspection():
+    rig = Rig(a=1)
+    rig.submit(2)
+    rig.wait(1000)
+    rig.slots["a"] = [e.Slot(None, "someone came")]
+    rig.end(OK)
+    assert not rig.alive
+    assert rig.board.progress("s", rig.now).waiting_for == ["a: someone came"]
+
+
+def test_sweeps_take_turns_at_freed_slots():
+    rig = Rig(a=2)
+    rig.submit(5, "first")
+    rig.submit(5, "second")
+    rig.end(OK)
+    assert sorted(attempt.sweep for attempt in rig.alive.values()) == ["first", "second"]
+
+
+def test_when_every_node_is_silent_no_trial_is_given_up():
+    rig = Rig(a=1, b=1)
+    rig.submit(2)
+    for name in "ab":
+        rig.send(e.NodeDisconnected(name, "unreachable"))
+    rig.wait(1000)
+    assert rig.board.progress("s", rig.now).stuck
+    rig.connect("a")
+    rig.wait(99)
+    assert rig.counts() == {"running": 2}
+    rig.wait(1)
+    assert rig.counts() == {"queued": 1, "running": 1}
+
+
+def test_a_refused_login_is_never_node_loss():
+    rig = Rig(a=1, b=1)
+    rig.submit(2)
+    rig.send(e.NodeDisconnected("b", "needs login", needs_login=True))
+    rig.wait(10_000)
+    assert rig.counts() == {"running": 2}
+
+
+def test_a_trial_that_finished_just_before_the_cancel_keeps_its_result():
+    rig = Rig(a=2)
+    rig.submit(2)
+    rig.send(e.Cancelled("s"))
+    rig.end(OK)
+    rig.end(End(exit=0, stopped=True))
+    assert rig.counts() == {"succeeded": 1, "cancelled": 1}
+
+
+def test_a_trial_that_is_lost_again_and_again_fails():
+    rig = Rig(a=1)
+    rig.submit(1)
+    while rig.alive:
+        rig.end(End(lost="rebooted"))
+    assert (rig.counts(), len(rig.started)) == ({"failed": 1}, 5)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_trial_is_lost_or_doubled_whatever_happens(seed):
+    chance = random.Random(seed)
+    rig = Rig(a=1, b=2, c=3)
+    rig.submit(25, retries=1)
+    accepted = {}
+
+    def check():
+        places = [(a.node, a.places[0].slots) for a in rig.alive.values()]
+        folders = [attempt.folder for attempt in rig.alive.values()]
+        assert len(set(places)) == len(places), "a slot is booked twice"
+        assert len(set(folders)) == len(folders), "a folder has two writers"
+        assert sum(rig.counts().values()) == 25
+        for trial in rig.board.sweeps["s"].trials.values():
+            if trial.state == "succeeded" or trial.id in accepted:
+                assert accepted.setdefault(trial.id, trial.attempts) == trial.attempts
+                assert trial.state == "succeeded"
+
+    def end_one(ends):
+        heard = [key for key, a in rig.alive.items() if rig.board.nodes[a.node].connected]
+        if heard:
+            key = chance.choice(heard)
+            rig.end(chance.choice([End(stopped=True), OK] if key in rig.stopped else ends), key)
+
+    def kill(node):
+        for signalled in (False, True):
+            rig.send(e.NodesKilled([node], signalled))
+
+    happenings = [
+        *[lambda node: end_one([OK, failure(), failure("other"), End(lost="rebooted")])] * 4,
+        *[lambda node: rig.wait(chance.choice([1, 60, 120]))] * 2,
+        lambda node: rig.send(e.NodeDisconnected(node, "unreachable", chance.random() < 0.2)),
+        lambda node: rig.connect(node),
+        lambda node: rig.restart(),
+        lambda node: rig.send(e.Cancelled("s", [str(chance.randrange(25))])),
+        lambda node: rig.send(e.Resumed("s")),
+        kill,
+    ]
+    for _ in range(150):
+        chance.choice(happenings)(chance.choice("abc"))
+        check()
+    rig.restart()
+    for _ in range(100):
+        rig.send(e.Resumed("s"))
+        end_one([OK])
+        check()
+    assert (rig.counts(), rig.alive, rig.board.attempts) == ({"succeeded": 25}, {}, {})

@@ -1,0 +1,96 @@
+"""What is shipped, and what a node may write here."""
+
+import io
+import os
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clustertool import ClusterToolError
+from clustertool.config.cluster_file import ClusterConfig
+from clustertool.nodes.workdir import list_workdir
+from clustertool.ssh.session import Cutter
+from clustertool.ssh.transfer import extract
+
+
+def shipped(folder, *kinds):
+    entries = list_workdir(ClusterConfig("a", "local", str(folder)))
+    return {entry.path: entry for entry in entries if entry.kind in (kinds or ["file"])}
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="compares with git")
+@pytest.mark.parametrize("start", [".", "src"])
+def test_the_files_are_those_that_git_does_not_ignore(project, start):
+    subprocess.run(["git", "init", "-q"], check=True)
+    project.write(".git/info/exclude", "private\n")
+    project.write(
+        ".gitignore", "*.pt\n!keep.pt\n/top\nlogs/\n!logs/x\na/**/z\nd/*\n!d/in\n\\#h\n[\n"
+    )
+    project.write("src/.gitignore", "!model.pt\r\n/local \r\n")
+    names = "model.pt keep.pt top logs/x a/b/c/z a/y d/in d/out #h private local sub/local e/logs"
+    for name in names.split():
+        project.write(name, "")
+        project.write(f"src/{name}", "")
+    listing = ["git", "-c", "core.excludesFile=/dev/null", "ls-files", "-o", "--exclude-standard"]
+    expected = subprocess.check_output(listing, cwd=start, text=True).splitlines()
+    assert sorted(shipped(project.folder / start)) == sorted(expected)
+
+
+def test_environments_caches_and_our_own_output_are_never_shipped(project):
+    for name in ("env/pyvenv.cfg", "env/lib/x.py", "clustertool-results/a", "p/__pycache__/a.pyc"):
+        project.write(name, "")
+    assert sorted(shipped(project.folder)) == ["fabfile.py", "waiter.py"]
+
+
+def test_links_stay_links_unless_they_lead_to_more_code(project):
+    project.write("../common/util.py", "")
+    targets = {"alias.py": "waiter.py", "common": "../common", "data": "/usr", "loop": ".."}
+    project.write("sub/x", "")
+    for name, target in targets.items():
+        (project.folder / ("sub/loop" if name == "loop" else name)).symlink_to(target)
+    links = {path: entry.version for path, entry in shipped(project.folder, "link").items()}
+    assert links == {"alias.py": "waiter.py", "data": "/usr", "sub/loop": ".."}
+    assert "common/util.py" in shipped(project.folder)
+
+
+def archive(*members):
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w") as tar:
+        for name, kind, target in members:
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname = kind, target
+            tar.addfile(member)
+    stream.seek(0)
+    return stream
+
+
+@pytest.mark.parametrize(
+    "member",
+    [("../x", tarfile.REGTYPE, ""), ("out/x", tarfile.REGTYPE, ""), ("x", tarfile.LNKTYPE, "../y")],
+)
+def test_a_node_cannot_write_or_read_outside_the_target_folder(tmp_path, member):
+    (tmp_path / "target").mkdir()
+    (tmp_path / "target/out").symlink_to("..")
+    with pytest.raises(ClusterToolError, match="outside the target folder"):
+        extract(archive(member), tmp_path / "target")
+    assert os.listdir(tmp_path) == ["target"]
+
+
+def test_only_links_that_stay_inside_are_made(tmp_path):
+    links = [(name, tarfile.SYMTYPE, to) for name, to in (("a", ".."), ("b", "/etc"), ("c", "d"))]
+    assert extract(archive(*links, ("a/x", tarfile.REGTYPE, "")), tmp_path) == [
+        tmp_path / "c",
+        tmp_path / "a/x",
+    ]
+
+
+@given(st.text("\x1eab", max_size=12), st.integers(1, 5))
+def test_a_marker_is_found_however_the_stream_is_cut(noise, size):
+    stream = noise.encode() + b"\x1eabc" + b"rest"
+    cutter = Cutter(b"\x1eabc")
+    before = b"".join(cutter.before(stream[n : n + size]) for n in range(0, len(stream), size))
+    assert (before, cutter.after) == (noise.encode(), b"rest")
