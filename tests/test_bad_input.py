@@ -24,6 +24,7 @@ RUN = "command: python t.py {{lr}}\nparameters: {lr: [1]}\n"
         (LOCAL + "workers: {count: -1}", 3, "a whole number from 0"),
         (LOCAL + "workers: {count: 2.5}", 3, "a whole number"),
         (LOCAL + "workers:\n\tcount: 1", 4, "spaces, not tabs"),
+        (LOCAL + "slots:\u00a01\nsetup: a", 4, "Line 3 has a non-breaking space"),
         (LOCAL + "name: b", 3, "given twice"),
         (LOCAL + "activate: 'open\nslots: 1", 3, "quotes"),
         (LOCAL + "hosts: [a]", 3, "no meaning on `local`"),

@@ -58,7 +58,7 @@ def test_status_shows_who_and_what_makes_each_node_busy(lab, project):
     start(container, "/tmp/main.py", user="root")
     down.disconnect()
     project.on(lab, timeouts={"connect": 2})
-    nodes = project.json("list-running-instances", expect=1)
+    nodes = project.json("list-running-instances")
     assert [node["state"] for node in nodes] == ["busy"] * 4 + ["idle", "unreachable"]
     assert [[(o["user"], o["kind"]) for o in node["occupants"]] for node in nodes[:4]] == [
         [("other", "python")],
@@ -66,8 +66,8 @@ def test_status_shows_who_and_what_makes_each_node_busy(lab, project):
         [("ubuntu", "cpu")],
         [("root", "python")],
     ]
-    assert [node["name"] for node in project.json("list-idle-instances", expect=1)] == [idle.name]
-    lines = [" ".join(line.split()) for line in project.fab("status", expect=1).stdout.splitlines()]
+    assert [node["name"] for node in project.json("list-idle-instances")] == [idle.name]
+    lines = [" ".join(line.split()) for line in project.fab("status").stdout.splitlines()]
     (pid,) = sleeper.runs("train.py")
     assert f"node1 other {pid} Python python3 train.py --logger tensorboard" in lines
 

@@ -192,7 +192,7 @@ def test_first_trials_that_fail_alike_pause_the_sweep_until_it_is_mended(project
     assert "The sweep is paused" in output
     assert "No module named 'timmm'" in output
     assert states(cluster.sweep()).count("queued") >= 16
-    assert project.json("status", expect=1)["sweeps"][0]["paused"]
+    assert project.json("status")["sweeps"][0]["paused"]
 
     project.write("train.py", "print('mended')")
     assert "--new-code" in project.fab("resume", expect=1).stdout.splitlines()[0]

@@ -142,7 +142,7 @@ def read_cluster(path: Path) -> ClusterConfig:
 
 def read_name(item: Item) -> str:
     if not NAME.fullmatch(item.text()):
-        raise item.wrong("a name of up to 100 letters, digits, `.`, `_` and `-`")
+        raise item.wrong("a name of up to 100 ASCII letters, digits, `.`, `_` and `-`")
     return item.text()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +25,7 @@ _YAML_HINTS = {
     "'\\t'": "Indent with spaces, not tabs.",
     "mapping values are not allowed": "Check the indentation, and quote text that holds `: `.",
 }
+_ODD_SPACE = re.compile("(?m)(?::|^[ -]*)[\u00a0\u202f\u3000]")  # as pasted from a web page
 _BRACES_HINT = "Put quotes around text that starts with `{{`, or that holds it inside `[...]`."
 
 
@@ -94,6 +96,9 @@ def _syntax_error(error: MarkedYAMLError, text: str, name: str) -> InputError:
     hints = [hint for sign, hint in _YAML_HINTS.items() if sign in problem]
     if "{{" in "".join(text.split("\n")[line : line + 1]):
         hints.append(_BRACES_HINT)
+    if odd := _ODD_SPACE.search(text):
+        odd_line = text.count("\n", 0, odd.start()) + 1
+        hints.insert(0, f"Line {odd_line} has a non-breaking space: type a plain one.")
     hint = hints[0] if hints else "Check the indentation, quotes and brackets."
     return InputError(f"{name}:{line + 1}: not valid YAML: {problem}. {hint}")
 

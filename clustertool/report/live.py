@@ -51,7 +51,7 @@ class _Narrator:
         self._say = say
         self._live = live
         self._errors: set[str] = set()
-        self._obstacles: list[str] = []
+        self._causes = {CONNECTING, SETTING_UP}  # these pass by themselves
 
     def tell(self, update: Update) -> None:
         for note, result in update.changes:
@@ -61,13 +61,12 @@ class _Narrator:
             if note.state is TrialState.FAILED and error not in self._errors:
                 self._errors.add(error)
                 self._say(show.failure_detail(note.sweep, result))
-        status = update.status
-        for obstacle in status.waiting_for:
-            passing = obstacle.endswith((CONNECTING, SETTING_UP))
-            is_news = obstacle not in self._obstacles and not passing and not status.stuck
-            if is_news and (not self._live or "\n" in obstacle):
+        # When it is stuck, the closing words give the causes.
+        for obstacle in () if update.status.stuck else update.status.waiting_for:
+            cause = obstacle.partition(": ")[2].partition("\n")[0]
+            if cause not in self._causes and (not self._live or "\n" in obstacle):
+                self._causes.add(cause)
                 self._say(indented(f"waiting for {obstacle}").lstrip())
-        self._obstacles = status.waiting_for
 
 
 def _panel(status: SweepStatus, metric: Metric | None, seconds: float) -> RenderableType:

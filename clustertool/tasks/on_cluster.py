@@ -76,9 +76,8 @@ def clean_launch_and_run(
 @command()
 def list_running_instances(run: Invocation, hosts: str | None = None, json: bool = False) -> bool:
     """List the nodes, each as idle, busy or unreachable."""
-    nodes = run.cluster.nodes(or_all(hosts))
-    _print_nodes(run, nodes, json)
-    return _all_answered(nodes)
+    _print_nodes(run, run.cluster.nodes(or_all(hosts)), json)
+    return True
 
 
 @command()
@@ -93,7 +92,7 @@ def list_idle_instances(run: Invocation, hosts: str | None = None, json: bool = 
     for node in nodes:
         if node.state == "unreachable":
             note(problem(node.name, f"unreachable: {node.error}"))
-    return _all_answered(nodes)
+    return True
 
 
 @command(name="Only this sweep. Default: the unfinished ones and the latest.")
@@ -116,7 +115,7 @@ def status(run: Invocation, name: str | None = None, json: bool = False) -> bool
         parts = [f"`{cluster.name}` on {cluster.provider}: {state}"]
         parts += [node_table(nodes, with_occupants=True)] if nodes else []
         print("\n\n".join([*parts, *map(status_text, progress)]))
-    return _all_answered(nodes) and not any(sweep.paused for sweep in progress)
+    return True
 
 
 @command()
@@ -191,7 +190,3 @@ def _print_nodes(run: Invocation, nodes: list[NodeStatus], as_json: bool) -> Non
         print(node_table(nodes))
     else:
         print(f"`{run.cluster.name}` has no nodes. To start them: fab launch")
-
-
-def _all_answered(nodes: list[NodeStatus]) -> bool:
-    return all(node.state != "unreachable" for node in nodes)
