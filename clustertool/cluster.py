@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from clustertool import launching, submitting, teardown
+from clustertool import killing, launching, submitting, teardown
 from clustertool.config.cluster_file import ClusterConfig, find_cluster
 from clustertool.config.command import read_node_command
 from clustertool.config.sweep_file import SweepSource
@@ -106,21 +106,10 @@ class Cluster:
         self, hosts: Hosts, *, trials_only: bool = False, dry_run: bool = False, grace_s: float = 10
     ) -> list[NodeResult[list[StoppedProcess]]]:
         """Stop the login user's Python, and our trials, on these nodes and no others."""
-        control = self._control
-        nodes = control.select(hosts)
-        names = [node.name for node in nodes]
-        holding = not dry_run and control.is_launched and bool(self.unfinished())
-        if holding:  # first, or each freed slot would start the next trial
-            control.supervisor.tell(r.Kill(names, signalled=False))
-        try:
-            results = control.fleet().kill_python(nodes, trials_only, dry_run, grace_s)
-        finally:
-            if holding:
-                control.supervisor.tell(r.Kill(names, signalled=True))
-        if holding:
-            reached = {result.node for result in results if not result.error}
-            control.wait_until_stopped(lambda attempt: attempt.node in reached)
-        return results
+        nodes = self._control.select(hosts)
+        if dry_run:
+            return self._control.fleet().kill_python(nodes, trials_only, True, grace_s)
+        return killing.kill_python(self._control, nodes, trials_only, grace_s)
 
     def sync(self, hosts: Hosts = "all") -> list[NodeResult[Shipped]]:
         """Bring each node's copy of the workdir up to date. Sweeps keep their snapshots."""
@@ -239,7 +228,7 @@ class Cluster:
     def _provisioner(self) -> Provisioner:
         control = self._control
         deployment = msgspec.structs.replace(control.deployment(), nodes=control.nodes())
-        return Provisioner(deployment, control.snapshots, os.environ)
+        return Provisioner(deployment, control.state, os.environ)
 
     def _one(self, host: str) -> Node:
         nodes = self._control.select(host)

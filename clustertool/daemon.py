@@ -58,7 +58,8 @@ class Daemon:
                 assert process.stdout
                 answered = select.select([process.stdout], [], [], START_S)[0]
                 if not answered or process.stdout.readline() != b"ready\n":
-                    os.killpg(process.pid, signal.SIGKILL)
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(process.pid, signal.SIGKILL)
                     raise ClusterToolError(f"The {self._name} did not start. See {self.log}")
 
     def stop(self) -> None:

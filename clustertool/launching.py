@@ -42,7 +42,15 @@ def check_inputs(control: Control) -> list[Entry]:
                 f"{data.where}: {data.source} does not exist on this machine. "
                 "For a folder on the nodes, write node:/folder."
             )
-    return list_workdir(config)
+    files = list_workdir(config)
+    for link in (entry for entry in files if entry.kind == "link"):
+        for data in config.data:
+            if data.path.startswith(f"{link.path}/"):
+                raise InputError(
+                    f"{data.where}: `{data.path}` lies behind the link `{link.path}` in the "
+                    "workdir. Name that link in .gitignore, or give another path."
+                )
+    return files
 
 
 def plan_launch(control: Control, workers: int | None) -> LaunchPlan:

@@ -11,6 +11,7 @@ import msgspec
 
 from clustertool.control import Control
 from clustertool.errors import ClusterToolError, NodeError
+from clustertool.nodes.agent import Agent
 from clustertool.nodes.fleet import Fleet
 from clustertool.nodes.node import Node
 from clustertool.ssh.commands import remote_path
@@ -20,6 +21,7 @@ from clustertool.sweep.model import Attempt, SweepRecord, TrialState
 
 FOLLOW_S = 0.3
 CHUNK_BYTES = 1 << 20
+_GONE = "its folder is no longer there"
 
 
 class Fetched(msgspec.Struct, frozen=True):
@@ -60,10 +62,10 @@ def save_records(
     with control.store() as store:
         for attempt, result in zip(attempts, fetched, strict=True):
             log = result.folder / _log_name(attempt)
-            if log in result.files:
-                store.mark_saved(attempt.key, log.absolute())
-            elif result.error and not result.error.endswith(_GONE):
+            if result.error and not result.error.endswith(_GONE):
                 problems[attempt.node] = result.error.removeprefix(f"{attempt.node}: ")
+            elif log in result.files:
+                store.mark_saved(attempt.key, log.absolute())
     return problems
 
 
@@ -104,9 +106,6 @@ def read_logs(
             time.sleep(FOLLOW_S)
 
 
-_GONE = "its folder is no longer there"
-
-
 def _visiting(control: Control) -> contextlib.AbstractContextManager[list[Node]]:
     deployment = control.deployment()
     known = {node.name: node for node in deployment.nodes + deployment.former}
@@ -127,44 +126,50 @@ def _collect(
     folder: Path,
     outputs: bool,
 ) -> list[Fetched]:
+    """A result for each attempt. What one node fails to give is asked of the next that has it."""
     results = {
         attempt.key: Fetched(attempt.trial, folder / attempt.trial, error="its node is unknown")
         for attempt in attempts
     }
-    failed: set[str] = set()
+    shares: dict[Node, list[Attempt]] = {}
+
+    def download(node: Node) -> dict[str, Fetched]:
+        return _download(fleet.agent(node), shares[node], folder, outputs)
+
     while attempts:
-        usable = [node for node in nodes if node.name not in failed]
-        shares: dict[Node, list[Attempt]] = {}
+        shares.clear()
         for attempt in attempts:
-            for node in _sources(sweep, attempt, usable)[:1]:
+            for node in _sources(sweep, attempt, nodes)[:1]:
                 shares.setdefault(node, []).append(attempt)
-
-        def download(node: Node, shares: dict[Node, list[Attempt]] = shares) -> None:
-            folders = sorted({(attempt.trial, attempt.folder) for attempt in shares[node]})
-            with fleet.agent(node).open(
-                "pack", PATIENCE_S, folders=folders, outputs=outputs
-            ) as talk:
-                gone = talk.hear()["gone"]
-                files: dict[str, list[Path]] = {}
-                for path in unpack(talk, folder):
-                    files.setdefault(path.relative_to(folder).parts[0], []).append(path)
-                if b'"error"' in (rest := talk.finish("read the trials' files")):
-                    raise NodeError(rest.strip(b"\0\n").decode(errors="replace"))
-            for attempt in shares[node]:
-                trial = attempt.trial
-                error = f"{node.name}: {_GONE}" if trial in gone else None
-                results[attempt.key] = Fetched(trial, folder / trial, files.get(trial, []), error)
-
         attempts = []
-        for (node, share), outcome in zip(
-            shares.items(), fleet.each(list(shares), download), strict=True
-        ):
-            for attempt in share if outcome.error else ():
+        for node, outcome in zip(shares, fleet.each(list(shares), download), strict=True):
+            results |= outcome.value or {}
+            if outcome.error:
+                nodes = [other for other in nodes if other != node]
+                attempts += shares[node]
                 error = f"{node.name}: {outcome.error}"
-                results[attempt.key] = Fetched(attempt.trial, folder / attempt.trial, error=error)
-                failed.add(node.name)
-                attempts.append(attempt)
+                results |= {
+                    a.key: Fetched(a.trial, folder / a.trial, [], error) for a in shares[node]
+                }
     return list(results.values())
+
+
+def _download(
+    agent: Agent, attempts: list[Attempt], folder: Path, outputs: bool
+) -> dict[str, Fetched]:
+    folders = sorted({(attempt.trial, attempt.folder) for attempt in attempts})
+    files: dict[str, list[Path]] = {attempt.trial: [] for attempt in attempts}
+    with agent.open("pack", PATIENCE_S, folders=folders, outputs=outputs) as talk:
+        header = talk.hear()
+        for path in unpack(talk, folder):
+            files.setdefault(path.relative_to(folder).parts[0], []).append(path)
+        talk.finish("read the trials' files")
+    problems = dict.fromkeys(header["gone"], _GONE) | header["problems"]
+    errors = {trial: f"{agent.node.name}: {problem}" for trial, problem in problems.items()}
+    return {
+        a.key: Fetched(a.trial, folder / a.trial, files[a.trial], errors.get(a.trial))
+        for a in attempts
+    }
 
 
 def _log_name(attempt: Attempt) -> str:

@@ -7,7 +7,16 @@ import sys
 
 import psutil
 
-from tests.helpers import FAB, ROOT, Terminal, is_alive, states, wait_until, wait_until_started
+from tests.helpers import (
+    FAB,
+    ROOT,
+    Terminal,
+    is_alive,
+    log_of,
+    states,
+    wait_until,
+    wait_until_started,
+)
 
 SLEEPER = "python3 -c 'import time; time.sleep(999)'"
 STUBBORN = """
@@ -176,11 +185,12 @@ def test_a_program_that_drives_clustertool_from_a_node_does_not_kill_itself(lab,
         shutil.copytree(ROOT / name, lab.shared / name)
     (lab.shared / "key").write_bytes(lab.key.read_bytes())
     (lab.shared / "cluster.yaml").write_text(
-        "name: me\nprovider: ssh\nhosts: 127.0.0.1\nworkdir: remote\n"
+        "name: me\nprovider: ssh\nhosts: 127.0.0.1\nworkdir: remote\nidle: {ignore: time.sleep}\n"
         "ssh: {key: key, config: /dev/null}"
     )
     program = (
-        "import clustertool; cluster = clustertool.Cluster.load(); cluster.launch(); "
+        "import clustertool; cluster = clustertool.Cluster.load(); "
+        "cluster.submit({'command': 'true'}).wait(timeout_s=60); "
         "print([p.pid for p in cluster.kill_python('all')[0].value], cluster.nodes()[0].state)"
     )
     output = host.run(f"cd /srv; {shlex.quote(sys.executable)} -B -c {shlex.quote(program)}")
@@ -220,3 +230,19 @@ def test_the_hold_is_in_place_even_if_the_supervisor_was_down(project):
     project.fab("kill-python", "--hosts", "master")
     assert "held since kill-python" in project.fab("run-grid-search", expect=1).stdout
     assert states(cluster.sweep()) == ["killed", "queued", "queued"]
+
+
+def test_a_supervisor_that_cannot_start_keeps_nothing_alive(project):
+    cluster = project.local(0)
+    sweep = cluster.submit({"command": "echo started $$; exec sleep 999"})
+    wait_until_started(sweep, 1)
+    pid = int(log_of(sweep).split()[1])
+    psutil.Process(project.daemon_pid("supervisor")).kill()
+    log = project.state / "clusters/test/supervisor.log"
+    log.unlink()
+    log.mkdir()
+    assert "the nodes are not held" in project.fab("kill-all-python", expect=1).stderr
+    assert not is_alive(pid)
+    log.rmdir()
+    assert states(sweep) == ["running"]
+    assert [result.state for result in sweep.wait()] == ["killed"]

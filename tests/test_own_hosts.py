@@ -237,3 +237,52 @@ def test_a_reboot_costs_no_retry(lab, project):
     (lab.shared / "go").touch()
     host.reboot()
     assert [(result.state, result.attempts) for result in sweep.wait()] == [("succeeded", 2)]
+
+
+def test_a_node_that_cannot_start_trials_is_set_aside_and_fails_none(lab, project):
+    _, broken = lab.start(2)
+    sweep = project.on(lab).submit(project.waiting_sweep(8, "/srv/go-{{node}}"))
+    wait_until_started(sweep, 2)
+    broken.run("chmod 500 .clustertool/*/sweeps/sweep; touch /srv/go-node2")
+    wait_until(lambda: "node2: cannot start trials" in "".join(sweep.status().waiting_for))
+    (lab.shared / "go-node1").touch()
+    assert sweep.wait().ok
+
+
+def test_an_unreadable_file_is_reported_and_keeps_the_storage(lab, project):
+    (host,) = lab.start()
+    cluster = project.on(lab)
+    command = "echo w > model.pt; [ {{n}} = 2 ] || chmod 0 {{trial_dir}}/params.json"
+    sweep = cluster.submit({"command": command, "parameters": {"n": [1, 2]}})
+    sweep.wait()
+    spoiled, whole = sorted(sweep.fetch(), key=lambda fetched: not fetched.error)
+    assert "params.json cannot be read" in spoiled.error
+    assert whole.error is None
+    assert len(list(project.results.glob("sweep/*/work/model.pt"))) == 2
+    assert not cluster.shutdown(delete_storage=True).ok
+    assert len(list(host.home.glob(".clustertool/*/sweeps/sweep/*/work/model.pt"))) == 2
+
+
+def test_submissions_during_a_long_setup_do_not_pile_up_on_the_node(lab, project):
+    (host,) = lab.start()
+    cluster = project.on(lab, setup="echo ran >> /srv/setups; python3 waiter.py /srv/go")
+    for _ in range(12):
+        waiting = set(host.runs(" setup test-"))
+        sweep = cluster.submit({"command": "true"})
+        wait_until(lambda: set(host.runs(" setup test-")) - waiting)  # noqa: B023
+    wait_until(lambda: len(host.runs(" setup test-")) == 2)
+    (lab.shared / "go").touch()
+    assert sweep.wait().ok
+    assert (lab.shared / "setups").read_text() == "ran\n"
+
+
+def test_a_reconnection_does_not_undo_a_sync(lab, project):
+    (host,) = lab.start()
+    cluster = project.on(lab, activate="cat ~/.clustertool/*/code/waiter.py >> /srv/seen")
+    cluster.launch()
+    project.write("waiter.py", "synced")
+    cluster.sync()
+    (lab.shared / "seen").unlink()
+    host.run(f"kill {host.runs(' serve test-')[0]}")
+    wait_until(lambda: host.run("cat /srv/seen; true"))
+    assert (lab.shared / "seen").read_text() == "synced"

@@ -168,6 +168,14 @@ def test_a_trial_that_finished_just_before_the_cancel_keeps_its_result():
     assert rig.counts() == {"succeeded": 1, "cancelled": 1}
 
 
+@pytest.mark.parametrize(("survivors", "folder"), [(False, "0"), (True, "0.1")])
+def test_a_retry_reuses_the_folder_only_if_every_process_is_dead(survivors, folder):
+    rig = Rig(a=1)
+    rig.submit(1, retries=1)
+    rig.end(End(exit=1, survivors=survivors))
+    assert rig.alive["s.0.2"].folder == f"~/sweeps/s/{folder}"
+
+
 def test_a_trial_that_is_lost_again_and_again_fails():
     rig = Rig(a=1)
     rig.submit(1)

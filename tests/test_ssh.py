@@ -3,9 +3,14 @@
 import os
 import subprocess
 import termios
+import threading
 
 import pytest
 
+from clustertool.ssh.logins import Keyring
+from clustertool.ssh.pool import Pool
+from clustertool.ssh.session import DeadlineError, Session
+from clustertool.ssh.settings import Target
 from tests.helpers import Terminal, wait_until
 from tests.lab import PASSWORD, make_key
 
@@ -390,3 +395,13 @@ class TestHostKeys:
         lab.configure("HostKeyAlias i-0abc")
         assert outputs(project.on(lab).run("echo in")) == ["in"]
         assert "\ni-0abc ssh-ed25519 " in lab.known_hosts.read_text()
+
+
+def test_a_deadline_that_is_set_during_a_read_ends_it(lab):
+    lab.start()
+    pool = Pool(Keyring(), 10, 30)
+    with Session(pool.link(Target("node1", config=str(lab.config))), "sleep 999") as session:
+        threading.Timer(0.2, setattr, (session, "deadline", 0)).start()
+        with pytest.raises(DeadlineError):
+            session.receive()
+    pool.close()

@@ -53,7 +53,7 @@ def test_the_four_commands_work_with_no_cluster_file(project):
     assert json.loads((saved / "results.json").read_text())[0] == best
     assert (saved / best["trial"] / "attempt-1.log").read_text() == "loss=1e-5\n"
     assert project.fab("logs", "--trial", best["trial"][:6]).stdout == "loss=1e-5\n"
-    assert "result.json" in project.fab("fetch", "--best").stdout
+    assert "result-1.json" in project.fab("fetch", "--best").stdout
     assert not [p for p in psutil.process_iter(["cmdline"]) if str(project.state) in str(p.info)]
 
 
@@ -268,17 +268,21 @@ def test_a_failing_before_is_shown_and_burns_no_trial(project):
 
 def test_code_and_large_files_are_linked_and_a_write_through_a_link_is_caught(project):
     project.write("table.bin", "x" * 2_000_000)
+    project.write("a.sh", "echo version=1")
     cluster = project.local(0)
-    command = (
-        "echo links=$(stat -c %h table.bin waiter.py | sort | head -1); [ {{n}} = 1 ] || exit 0"
-    )
+    command = "sh a.sh; echo links=$(stat -c %h table.bin waiter.py | sort | head -1); [ {{n}} = 1 ] || exit 0"
     command += "; chmod u+w table.bin; echo >> table.bin"
     sweep = cluster.submit({"command": command, "parameters": {"n": [1, 2]}})
     first, second = sweep.wait()
-    assert first.metrics == {"links": 2}
-    assert "a trial wrote over" in second.reason
-    sweep.resume()
-    assert sweep.wait().ok
+    assert first.metrics["links"] == 2
+    assert second.state == "queued"
+    assert "a trial wrote over" in sweep.status().waiting_for[0]
+    project.write("a.sh", "echo version=2")
+    sweep.resume(new_code=True)
+    assert [(r.state, r.metrics["version"]) for r in sweep.wait()] == [
+        ("succeeded", 1),
+        ("succeeded", 2),
+    ]
 
 
 @pytest.mark.parametrize("path", ["data", "a/b", "../../data", "../checkpoints"])
@@ -288,7 +292,7 @@ def test_data_appears_at_its_path_and_is_not_fetched(project, path):
     sweep = cluster.submit({"command": f"echo a=$(cat {path}/x) b=$(cat one.txt)"})
     assert sweep.wait()[0].metrics == {"a": 7, "b": 7}
     names = {file.name for file in sweep.fetch()[0].files}
-    assert names == {"attempt-1.log", "metrics-1.jsonl", "params.json", "result.json"}
+    assert names == {"attempt-1.log", "metrics-1.jsonl", "params.json", "result-1.json"}
 
 
 @pytest.mark.parametrize("victim", ["supervisor", "local-server", "agent"])
@@ -487,3 +491,34 @@ def test_the_library_refuses_bad_input_before_anything_starts(project):
     with pytest.raises(InputError, match="no sweep yet"):
         cluster.sweep()
     assert not project.state.exists()
+
+
+def test_exit_zero_on_the_signal_of_a_node_that_shuts_down_is_not_success(project):
+    command = "trap 'exit 0' TERM; echo started $PPID $$"
+    command += "; while [ $CLUSTERTOOL_ATTEMPT = 1 ]; do sleep 999 & wait; done"
+    sweep = project.local(0).submit({"command": command})
+    wait_until_started(sweep, 1)
+    for pid in log_of(sweep).split()[1:]:
+        os.kill(int(pid), signal.SIGTERM)
+    assert [(result.state, result.attempts) for result in sweep.wait()] == [("succeeded", 2)]
+
+
+def test_a_torn_row_of_metrics_is_passed_over(project):
+    points = '"$HOME"/.clustertool/*/nodes/*/attempts/*'
+    command = f"""printf '{{"seconds": 0, "va\\n' >> "$(echo {points})/points"; echo loss=1"""
+    assert project.local(0).submit({"command": command}).wait()[0].metrics == {"loss": 1}
+
+
+def test_a_data_path_behind_a_link_never_touches_what_the_link_leads_to(project):
+    labels = project.write("../sets/labels.csv", "precious")
+    (project.folder / "data").symlink_to(labels.parent)
+    cluster = project.local(0, data={"data/labels.csv": f"node:{labels}"})
+    with pytest.raises(InputError, match="behind the link `data`"):
+        cluster.submit({"command": "true"})
+    sweep = project.local(0).submit({"command": "false"})
+    sweep.wait()
+    project.write(".gitignore", "data")  # the sweep's snapshot still has the link
+    project.local(0, data={"data/labels.csv": f"node:{labels}"}).sweep().resume()
+    sweep.wait()
+    assert "behind a link" in sweep.status().waiting_for[0]
+    assert (labels.read_text(), labels.is_symlink()) == ("precious", False)

@@ -42,7 +42,7 @@ class DataFolder(Struct, frozen=True):
     path: str  # where a trial sees it, from its working directory
     source: str
     on_node: bool
-    where: str = ""  # its line in the cluster file
+    where: str  # its line in the cluster file
 
 
 class IdleRules(Struct, frozen=True):
@@ -216,11 +216,11 @@ def _data(item: Item, folder: Path) -> tuple[DataFolder, ...]:
         if not text or "://" in text:
             raise source.wrong("a folder on this machine, or `node:/folder` for one on the nodes")
         if text.startswith("node:"):
-            folders.append(DataFolder(path, _node_path(source, text[5:].strip()), on_node=True))
+            place = _node_path(source, text[5:].strip())
         else:
             # Looked for when it is uploaded: a missing disk must not block `fab shutdown`.
-            local = _local_path(source, folder, must_exist=False)
-            folders.append(DataFolder(path, str(local), on_node=False, where=source.where))
+            place = str(_local_path(source, folder, must_exist=False))
+        folders.append(DataFolder(path, place, text.startswith("node:"), source.where))
     return tuple(folders)
 
 

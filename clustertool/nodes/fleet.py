@@ -27,6 +27,7 @@ T = TypeVar("T")
 KEPT_OUTPUT_BYTES = 256 << 20
 KEPT_STREAMED_BYTES = 64 << 10
 
+Caller = tuple[int, str]  # a process id, and when it started
 OnOutput = Callable[[str, str, bytes], None]  # the node, "stdout" or "stderr", and the bytes
 
 
@@ -131,7 +132,9 @@ class Fleet:
 
     def inspect_one(self, node: Node, addresses: bool = False) -> Inspection:
         rules = msgspec.to_builtins(self._config.idle)
-        seen = self.agent(node).call("inspect", rules=rules, caller=_caller(), addresses=addresses)
+        seen = self.agent(node).call(
+            "inspect", rules=rules, callers=this_process(), addresses=addresses
+        )
         return msgspec.convert(seen, Inspection)
 
     def inspect(
@@ -158,7 +161,9 @@ class Fleet:
 
         def stop(node: Node) -> list[StoppedProcess]:
             agent = self.agent(node)
-            rows = agent.call(mode, patience_s, grace_s=grace_s, caller=_caller(), **arguments)
+            rows = agent.call(
+                mode, patience_s, grace_s=grace_s, callers=this_process(), **arguments
+            )
             return msgspec.convert(rows, list[StoppedProcess])
 
         return self.each(nodes, stop)
@@ -169,10 +174,10 @@ def problem_of(result: NodeResult[list[StoppedProcess]]) -> str | None:
     return result.error or (f"survived KILL: pid {', '.join(survivors)}" if survivors else None)
 
 
-def _caller() -> tuple[int, str] | None:
+def this_process() -> list[Caller]:
     """This process as an agent would identify it, so that a node that is this machine spares it."""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         started = Path("/proc/self/stat").read_text().rpartition(") ")[2].split()[19]
-        return os.getpid(), f"{boot}/{started}"
-    return None
+        return [(os.getpid(), f"{boot}/{started}")]
+    return []

@@ -19,7 +19,7 @@ from clustertool.nodes.agent import PATIENCE_S, Agent
 from clustertool.nodes.node import Node, node_variables
 from clustertool.nodes.snapshots import Snapshots, digest
 from clustertool.nodes.workdir import Entry, list_data
-from clustertool.state import Deployment
+from clustertool.state import Deployment, StateFolder
 from clustertool.sweep.model import Code, SweepRecord
 
 # Nodes on the same storage take turns, so one may wait for the whole of another's upload.
@@ -34,14 +34,15 @@ class Shipped(msgspec.Struct, frozen=True):
 
 class Provisioner:
     def __init__(
-        self, deployment: Deployment, snapshots: Snapshots, secrets: Mapping[str, str]
+        self, deployment: Deployment, state: StateFolder, secrets: Mapping[str, str]
     ) -> None:
         self._deployment = deployment
         self._config = deployment.config
-        self._snapshots = snapshots
+        self._state = state
+        self._snapshots = Snapshots(state.snapshots)
         self._secrets = secrets
         self._listing = threading.Lock()
-        self._snapshot = functools.cache(snapshots.read)
+        self._snapshot = functools.lru_cache(4)(self._snapshots.read)
         self._data = functools.cache(list_data)
 
     def environment(self, node: Node) -> dict[str, str]:
@@ -50,9 +51,9 @@ class Provisioner:
         }
         return {**self._config.env, **secrets, **node_variables(node, self._deployment.nodes)}
 
-    def set_up(self, agent: Agent, report: Callable[[str], None]) -> bool:
-        """True if a set-up line ran."""
-        config, code = self._config, self._deployment.code
+    def set_up(self, agent: Agent, report: Callable[[str], None]) -> None:
+        # Read anew, or a reconnection would undo a `sync`.
+        config, code = self._config, self._state.read_or_create(self._config).code
         assert code
         for name in sorted(set(config.secrets) - self._secrets.keys()):
             raise NodeError(f"the secret {name} was not given. Export it, then: fab resume")
@@ -67,17 +68,15 @@ class Provisioner:
         role = config.master if agent.node.role == "master" else config.workers
         named = {"setup": config.setup, f"{agent.node.role}.setup": role.setup}
         stages = [self._stage(name, lines, code) for name, lines in named.items() if lines]
-        ran = False
         if stages or config.activate:
             report("running setup")
-            ran = self._call_with_shell(
+            self._call_with_shell(
                 agent, "setup", {}, folder=self._deployment.workdir, stages=stages
             )
         # Last, because a set-up line may be what downloads it.
         on_node = {data.source: f"`data` for {data.path}" for data in config.data if data.on_node}
         if on_node:
             agent.call("storage", folders=on_node)
-        return ran
 
     def ship_code(self, agent: Agent, code: Code) -> Shipped:
         entries = self._snapshot(code).entries
@@ -143,9 +142,9 @@ class Provisioner:
 
     def _call_with_shell(
         self, agent: Agent, mode: str, env: dict[str, str], **arguments: Any
-    ) -> Any:
+    ) -> None:
         limit_s = self._config.timeouts.launch_s
-        return agent.call(
+        agent.call(
             mode,
             3 * limit_s + PATIENCE_S,
             activate=self._config.activate,

@@ -169,10 +169,10 @@ class Session(io.RawIOBase):
         return self._channel.recv_exit_status()
 
     def _patiently(self, operation: Callable[[], Any]) -> Any:
-        give_up = min(self.deadline, time.monotonic() + self.patience_s)
+        give_up = time.monotonic() + self.patience_s
         while True:
             check_interrupt()
-            if time.monotonic() > give_up:
+            if time.monotonic() > min(give_up, self.deadline):  # another thread may set it
                 raise DeadlineError("it stopped answering; is its disk or network storage hung?")
             try:
                 return operation()

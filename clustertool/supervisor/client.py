@@ -10,6 +10,7 @@ import msgspec
 
 from clustertool.daemon import Daemon
 from clustertool.errors import ClusterToolError
+from clustertool.nodes.fleet import this_process
 from clustertool.ssh.logins import Keyring
 from clustertool.state import StateFolder
 from clustertool.supervisor.requests import PROTOCOL, Envelope, Reply, Request
@@ -41,7 +42,8 @@ class SupervisorClient:
     def ask(self, request: Request, answer: type[T]) -> T:
         """Every request is safe to repeat, so one that a dying supervisor dropped is sent again."""
         secrets = {name: os.environ[name] for name in self._secrets if name in os.environ}
-        line = msgspec.json.encode(Envelope(PROTOCOL, request, self._keyring.credentials, secrets))
+        envelope = Envelope(PROTOCOL, request, self._keyring.credentials, secrets, this_process())
+        line = msgspec.json.encode(envelope)
         for _ in range(TRIES):
             if text := self._exchange(line):
                 reply = msgspec.json.decode(text, type=Reply)

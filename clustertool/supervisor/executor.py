@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
 
-from clustertool.nodes.fleet import Fleet
+from clustertool.nodes.fleet import Caller, Fleet
 from clustertool.nodes.provision import Provisioner
-from clustertool.nodes.snapshots import Snapshots
 from clustertool.ssh.pool import Pool
-from clustertool.state import Deployment
+from clustertool.state import Deployment, StateFolder
 from clustertool.supervisor.keeper import Keeper, Observation
 from clustertool.supervisor.store import Store
 from clustertool.sweep import events as e
@@ -27,16 +26,18 @@ class AgentExecutor:
         self,
         deployment: Deployment,
         pool: Pool,
-        snapshots: Snapshots,
+        state: StateFolder,
         secrets: dict[str, str],
+        callers: Collection[Caller],
         store: Store,
         board: Board,
         post: Callable[[Keeper, Observation], None],
     ) -> None:
+        self._callers = callers
         self._store = store
         self._board = board
         self._config = deployment.config
-        self._provisioner = Provisioner(deployment, snapshots, secrets)
+        self._provisioner = Provisioner(deployment, state, secrets)
         fleet = Fleet(pool, deployment)
         occupied = {attempt.node for attempt in board.attempts.values()}
         leaving = [node for node in deployment.former if node.name in occupied]
@@ -60,7 +61,8 @@ class AgentExecutor:
             case e.Forget(attempt):
                 keeper.send("forget", key=attempt.key)
             case e.Inspect():
-                keeper.send("inspect", rules=msgspec.to_builtins(self._config.idle))
+                rules = msgspec.to_builtins(self._config.idle)
+                keeper.send("inspect", rules=rules, callers=list(self._callers))
             case e.Prepare(_, sweep):
                 keeper.prepare(msgspec.structs.replace(self._board.sweeps[sweep].record))
 

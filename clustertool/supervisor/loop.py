@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import logging
 import queue
@@ -11,7 +12,7 @@ from concurrent.futures import Future
 
 import msgspec
 
-from clustertool.nodes.snapshots import Snapshots
+from clustertool.nodes.fleet import Caller
 from clustertool.ssh.logins import Keyring
 from clustertool.ssh.pool import Pool
 from clustertool.state import Deployment, StateFolder
@@ -26,6 +27,7 @@ from clustertool.sweep.naming import place_in_family
 from clustertool.sweep.scheduler import step
 
 TICK_S = 0.5
+KNOWN_CALLERS = 32
 BATCH = 500  # messages that share one commit
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,8 @@ class Supervisor:
         timeouts = self._deployment.config.timeouts
         self._pool = Pool(Keyring(), timeouts.connect_s, timeouts.silence_s)
         self._secrets: dict[str, str] = {}
+        # A script that waits for its sweep on one of the nodes must not block that node.
+        self._callers = collections.deque[Caller](maxlen=KNOWN_CALLERS)
         # None until the first request: it brings the keys, and may forbid what would start.
         self._executor: AgentExecutor | None = None
         self._actions: list[e.Action] = []
@@ -108,6 +112,7 @@ class Supervisor:
         before = msgspec.json.encode(self._pool.keyring.credentials)
         self._pool.keyring.refresh(envelope.credentials)
         self._secrets.update(envelope.secrets)
+        self._callers.extend(c for c in envelope.callers if c not in self._callers)
         request = envelope.request
         if self._executor is None or isinstance(request, r.Configure):
             self._configure()
@@ -145,8 +150,9 @@ class Supervisor:
         self._executor = AgentExecutor(
             deployment,
             self._pool,
-            Snapshots(self._state.snapshots),
+            self._state,
             self._secrets,
+            self._callers,
             self._store,
             self._board,
             lambda keeper, observation: self._inbox.put((keeper, observation)),

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from clustertool.config.sweep_file import Plan
+from clustertool.nodes.fleet import Caller
 from clustertool.ssh.logins import Credentials
 from clustertool.sweep.model import Code, StopReason
 from clustertool.sweep.space import Setting
@@ -60,6 +61,7 @@ class Envelope(Struct):
     request: Request
     credentials: Credentials
     secrets: dict[str, str]
+    callers: list[Caller]
 
 
 class Reply(Struct):

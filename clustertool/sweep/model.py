@@ -102,9 +102,11 @@ class End(Struct, frozen=True):
     """What the node says of a finished attempt."""
 
     exit: int | None = None
-    stopped: bool = False
-    lost: str = ""
-    error: str = ""
+    stopped: bool = False  # by our signal
+    lost: str = ""  # something other than the program or us ended it
+    fault: str = ""  # the node could not start it
+    error: str = ""  # its output could not be kept
+    survivors: bool = False  # some of its processes may still run
     seconds: float = 0
     tail: str = ""
 

@@ -262,9 +262,8 @@ class _Turn:
         """Go on without them. They may be alive, so their trials never reuse their folders."""
         for attempt in [attempt for attempt in attempts if not attempt.abandoned]:
             attempt.abandoned = True
-            self.board.sweeps[attempt.sweep].trials[attempt.trial].fence += 1
             self.outcome.changes.append(attempt)
-            self._conclude(attempt, End(lost=f"{attempt.node} stopped answering"))
+            self._conclude(attempt, End(lost=f"{attempt.node} stopped answering", survivors=True))
 
     def _attempt_ended(self, event: e.AttemptEnded) -> list[NodeState]:
         attempt = self.board.attempts.get(event.key)
@@ -285,6 +284,9 @@ class _Turn:
         failed = is_own_failure(attempt, end)
         trial.failures += failed
         trial.losses += bool(end.lost)
+        trial.fence += end.survivors
+        if end.fault:  # or it would fail the whole queue, one trial after another
+            self.board.nodes[attempt.node].prepared[attempt.sweep] = end.fault
         state, reason = judge(trial, attempt, end, sweep.record.plan.retries)
         self._move(trial, state, reason, attempt.node)
         if sweep.record.early_failures is not None:

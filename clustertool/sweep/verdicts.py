@@ -20,7 +20,7 @@ AT_ONCE_S = 60  # long enough for heavy imports on a slow network disk
 
 
 def is_own_failure(attempt: Attempt, end: End) -> bool:
-    return not (attempt.stopping or end.stopped or end.lost or _succeeded(end))
+    return not (attempt.stopping or end.stopped or end.lost or end.fault or _succeeded(end))
 
 
 def judge(trial: Trial, attempt: Attempt, end: End, retries: int) -> tuple[TrialState, str]:
@@ -31,6 +31,8 @@ def judge(trial: Trial, attempt: Attempt, end: End, retries: int) -> tuple[Trial
         # With no record of ours, the stop came from a kill-python that ran without us.
         reason = attempt.stopping or StopReason.KILLED
         return STATE_AFTER_STOP[reason], REASON_TEXT[reason]
+    if end.fault:
+        return TrialState.QUEUED, end.fault
     if end.lost:
         if trial.losses >= MAX_LOSSES:
             return TrialState.FAILED, f"lost {trial.losses} times; the last time, {end.lost}"

@@ -43,22 +43,22 @@ def run_attempt(scope: Scope, spec: dict[str, Any]) -> None:
         (folder / "checkpoints").mkdir(exist_ok=True)
         borrow(node_path(spec["template"]), folder)
         end = _Runner(scope, spec, record, folder, log).run()
-        give_back(folder)
     except (AgentError, OSError) as error:
-        end = {"error": f"could not run in {folder}: {error}"}
+        end = {"fault": f"cannot start trials: {error}"}
     end["seconds"] = time.monotonic() - began
     with contextlib.suppress(OSError):  # the supervisor must hear of it even on a full disk
         end["tail"] = tail_of(log)
-        write_json(
-            folder / "result.json", {"format": FOLDER_FORMAT, "attempt": spec["number"], **end}
-        )
+        give_back(folder)
+        write_json(folder / f"result-{spec['number']}.json", {"format": FOLDER_FORMAT, **end})
     record.write_end(end)
 
 
 def clean_up_after_runner(scope: Scope, key: str) -> None:
     """The runner was killed or the node rebooted: stop what is left, and record the loss."""
-    terminate(lambda table: _processes_of(table, scope, key), grace_s=2)
-    Record(scope, key).write_end({"lost": "its runner was killed, or the node restarted"})
+    fates = terminate(lambda table: _processes_of(table, scope, key), grace_s=2)
+    survivors = any(fate == "survived" for _, fate in fates)
+    lost = "its runner was killed, or the node restarted"
+    Record(scope, key).write_end({"lost": lost, "survivors": survivors})
 
 
 class _Runner:
@@ -93,16 +93,20 @@ class _Runner:
         while not (self._exited.wait(POLL_S) or self._interrupted or self._record.stop_request()):
             pass
         request = self._record.stop_request()
-        finished = self._exited.is_set() and not (request and request["signalled"])
-        if not (finished and adopts_orphans and self._childless.wait(LEFTOVER_WAIT_S)):
-            self._stop_processes(finished, signalled=bool(request and request["signalled"]))
+        signalled = bool(request and request["signalled"])
+        # When a node shuts down, the program gets the same signal as we do, and may exit with 0.
+        interrupted = self._interrupted and not request
+        finished = self._exited.is_set() and not signalled and not interrupted
+        is_over = finished and adopts_orphans and self._childless.wait(LEFTOVER_WAIT_S)
+        survivors = not is_over and self._stop_processes(finished, signalled)
         self._exited.wait(LEFTOVER_WAIT_S)
         draining.join(timeout=10)
         self._output.flush()
 
-        if self._interrupted and not request and not (finished and self._exit == 0):
-            return {"lost": "its runner was told to stop by something else on the node"}
-        return {"exit": self._exit, "stopped": not finished, "error": self._output.error}
+        if interrupted:
+            return {"lost": "something else on the node stopped it", "survivors": survivors}
+        end = {"exit": self._exit, "stopped": not finished, "error": self._output.error}
+        return {**end, "survivors": survivors}
 
     def _environment(self) -> dict[str, str]:
         return {
@@ -125,7 +129,8 @@ class _Runner:
                     self._exited.set()
         self._childless.set()
 
-    def _stop_processes(self, finished: bool, signalled: bool) -> None:
+    def _stop_processes(self, finished: bool, signalled: bool) -> bool:
+        """True if any survived."""
         fates = terminate(
             lambda table: _processes_of(table, self._scope, self._spec["key"]),
             self._spec["stop_grace_s"],
@@ -134,6 +139,7 @@ class _Runner:
         for process, fate in fates:
             if finished or fate == "survived":
                 self._output.note(f"left running by the command, {fate}: {process.command}")
+        return any(fate == "survived" for _, fate in fates)
 
 
 def _processes_of(table: Table, scope: Scope, key: str) -> list[Process]:

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+import select
 import sys
 from pathlib import Path
 from typing import Any, Iterator
@@ -70,8 +71,18 @@ def locked(path: Path) -> Iterator[None]:
     """Keep other processes, and other nodes on the same storage, away from `path`."""
     make_private(path.parent)
     with path.with_name(path.name + ".lock").open("w") as lock:
-        # Some cluster file systems have no locks. Work may then be doubled, but it is
-        # published by rename.
-        with contextlib.suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        while not _try_lock(lock.fileno()):
+            # Input now can only be its end. Waiting on would use up one of sshd's few sessions.
+            if select.select([sys.stdin], [], [], 0.05)[0]:
+                raise EOFError
         yield
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # some cluster file systems have no locks; work may then be done twice
+    return True

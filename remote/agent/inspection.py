@@ -20,13 +20,12 @@ COMMAND_CHARACTERS = 300
 _VIRTUAL_INTERFACE = re.compile(r"lo$|docker|br-|virbr|veth|cni|flannel|lxcbr|lxdbr")
 
 
-def viewer_of(scope: Scope, caller: list[Any] | None = None) -> Viewer:
-    pid, birth = caller or (0, "")
-    return Viewer(scope.owner, os.getuid(), scope.token, (pid, birth))
+def viewer_of(scope: Scope, callers: list[Any]) -> Viewer:
+    return Viewer(scope.owner, os.getuid(), scope.token, tuple(callers))
 
 
 def inspect(
-    scope: Scope, rules: dict[str, Any], caller: list[Any] | None = None, addresses: bool = False
+    scope: Scope, rules: dict[str, Any], callers: list[Any], addresses: bool = False
 ) -> dict[str, Any]:
     live = live_attempts(scope)
     began, before = time.monotonic(), read_table()
@@ -42,7 +41,7 @@ def inspect(
         table,
         cpu_use(before, table, seconds),
         on_gpus,
-        viewer_of(scope, caller),
+        viewer_of(scope, callers),
         Rules(**rules),
         live | live_attempts(scope),
     )

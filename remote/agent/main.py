@@ -34,6 +34,7 @@ def main() -> None:
             result = handler(Scope(cluster, node), **read_message())
         except (AgentError, OSError) as error:
             send_message({"error": str(error)})
+            sys.exit(str(error))  # in the middle of a tar stream, only this is noticed
         else:
             send_message({"result": result})
     except (BrokenPipeError, EOFError):

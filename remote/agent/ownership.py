@@ -26,7 +26,7 @@ class Viewer(NamedTuple):
     owner: str
     uid: int
     token: str = ""
-    caller: tuple[int, str] = (0, "")  # the controller's pid and start, if it runs on this node
+    callers: tuple[tuple[int, str], ...] = ()  # controllers' pids and births; maybe on this node
 
 
 class Origin(NamedTuple):
@@ -93,11 +93,9 @@ def is_visible(process: Process, table: Table, viewer: Viewer) -> bool:
 
 
 def callers(table: Table, viewer: Viewer) -> set[int]:
-    """The program that drives us and its ancestors, such as a notebook and its server."""
-    pid, birth = viewer.caller
-    if pid not in table or table[pid].birth != birth:
-        return set()
-    return {process.pid for process in lineage(table[pid], table)}
+    """The programs that drive us and their ancestors, such as a notebook and its server."""
+    here = [table[p] for p, birth in viewer.callers if p in table and table[p].birth == birth]
+    return {process.pid for caller in here for process in lineage(caller, table)}
 
 
 def may_signal(table: Table, viewer: Viewer) -> list[Process]:

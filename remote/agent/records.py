@@ -8,6 +8,7 @@ end      how it ended; written once every process is gone
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
@@ -67,8 +68,10 @@ class Record:
                 lines = [line for line in file.readlines(POINTS_CHUNK_BYTES) if line[-1:] == b"\n"]
         except FileNotFoundError:
             return [], offset
-        # A power cut can leave zeros where a row was.
-        rows = [json.loads(line) for line in lines if b"\0" not in line]
+        rows = []
+        for line in lines:
+            with contextlib.suppress(ValueError):  # torn by a full disk or a power cut
+                rows.append(json.loads(line))
         return rows, offset + sum(map(len, lines))
 
     def forget(self) -> None:

@@ -80,9 +80,9 @@ class _Agent:
         self._offsets.pop(key, None)
         Record(self._scope, key).forget()
 
-    def _on_inspect(self, rules: dict[str, Any]) -> None:
+    def _on_inspect(self, rules: dict[str, Any], callers: list[Any]) -> None:
         self._fork(
-            lambda: inspect(self._scope, rules),
+            lambda: inspect(self._scope, rules, callers),
             lambda reply: send_message({"event": "inspected", **reply}),
         )
 
@@ -97,7 +97,9 @@ class _Agent:
         record = Record(self._scope, key)
         # In this order: a runner writes its points, then its end, then exits.
         running = key in self._with_child or record.runner_is_alive()
-        end = record.end() or ({"error": failure} if failure and not running else None)
+        end = record.end() or (
+            {"fault": f"cannot start trials: {failure}"} if failure and not running else None
+        )
         while True:
             offset = self._offsets[key]
             rows, self._offsets[key] = record.read_points(offset)

@@ -22,9 +22,8 @@ def check_storage(scope: Scope, folders: dict[str, str]) -> None:
             raise AgentError(f"{path} ({purpose}) does not exist on this node")
 
 
-def set_up(scope: Scope, folder: str, stages: list[dict[str, Any]], **shell: Any) -> bool:
-    """Run each stage that has not succeeded here in this version. True if any ran."""
-    ran = False
+def set_up(scope: Scope, folder: str, stages: list[dict[str, Any]], **shell: Any) -> None:
+    """Run each stage that has not succeeded here in this version."""
     with locked(scope.folder / "setup"):
         for stage in stages:
             stamp = scope.folder / f"{stage['name']}.done"
@@ -32,11 +31,9 @@ def set_up(scope: Scope, folder: str, stages: list[dict[str, Any]], **shell: Any
                 stamp.unlink(missing_ok=True)
                 run_lines(scope, stage["name"], stage["lines"], node_path(folder), **shell)
                 write_json(stamp, stage["version"])
-                ran = True
         if shell["activate"]:
             unactivated = {**shell, "activate": ""}
             run_lines(scope, "activate", [shell["activate"]], node_path(folder), **unactivated)
-    return ran
 
 
 def run_lines(

@@ -59,9 +59,9 @@ def terminate(
 
 
 def kill_python(
-    scope: Scope, trials_only: bool, dry_run: bool, grace_s: float, caller: list[Any]
+    scope: Scope, trials_only: bool, dry_run: bool, grace_s: float, callers: list[Any]
 ) -> list[dict[str, Any]]:
-    viewer = viewer_of(scope, caller)
+    viewer = viewer_of(scope, callers)
     table = read_table()
     victims = python_victims(table, viewer, trials_only)
     attempts = {(p.pid, p.birth): origin_of(p, table).attempt for p in victims}
@@ -76,10 +76,10 @@ def kill_python(
 
 
 def clean_node(
-    scope: Scope, grace_s: float, caller: list[Any], delete: list[str]
+    scope: Scope, grace_s: float, callers: list[Any], delete: list[str]
 ) -> list[dict[str, Any]]:
     """Stop all that the cluster runs here, forget the node's set-up and delete `delete`."""
-    viewer = viewer_of(scope, caller)
+    viewer = viewer_of(scope, callers)
 
     def ours(table: Table) -> list[Process]:
         agents = [

@@ -53,6 +53,8 @@ def finish_template(
         (root / work).mkdir(parents=True, exist_ok=True)
         for path, source in data.items():
             link = Path(os.path.normpath(root / work / path))
+            if root.resolve() not in (link.parent.resolve() / link.name).parents:
+                raise AgentError(f"the `data` path {path} lies behind a link, outside the trial")
             link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(node_path(source))
@@ -71,11 +73,11 @@ def borrow(template: Path, folder: Path) -> None:
     if listing is None:
         raise AgentError(f"the code in {template} is gone; `fab resume` ships it again")
     give_back(folder)
-    borrowed = []
-    for path, kind, size, modified in listing:
+    missing = [row for row in listing if not os.path.lexists(folder / row[0])]
+    # Listed first without their sizes: if we are cut short, all of them are taken back.
+    write_json(folder / BORROWED, [row[:2] for row in missing])
+    for path, kind, size, modified in missing:
         source, target = template / path, folder / path
-        if os.path.lexists(target):
-            continue
         if kind == "folder":
             target.mkdir()
         elif kind == "link":
@@ -84,16 +86,15 @@ def borrow(template: Path, folder: Path) -> None:
             raise AgentError(f"a trial wrote over {source}; `fab resume` ships it again")
         elif _is_copied(path, size) or not _link(source, target):
             shutil.copy2(source, target)
-        borrowed.append(_describe(folder, path))
-    write_json(folder / BORROWED, borrowed)
+    write_json(folder / BORROWED, [_describe(folder, row[0]) for row in missing])
 
 
 def give_back(folder: Path) -> None:
     """Remove what was borrowed and not changed, which leaves the trial's own output."""
-    for row in reversed(read_json(folder / BORROWED) or []):
-        if _is_unchanged(folder, *row):
+    for path, kind, *facts in reversed(read_json(folder / BORROWED) or []):
+        if not facts or _is_unchanged(folder, path, kind, *facts):
             with contextlib.suppress(OSError):  # a folder that holds output stays
-                (os.rmdir if row[1] == "folder" else os.unlink)(folder / row[0])
+                (os.rmdir if kind == "folder" else os.unlink)(folder / path)
     (folder / BORROWED).unlink(missing_ok=True)
 
 
@@ -126,7 +127,12 @@ def _link(source: Path, target: Path) -> bool:
 
 def _list(root: Path) -> Iterator[list[Any]]:
     """Folders come before their contents."""
-    for folder, folders, files in os.walk(root):
+
+    def fail(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise error
+
+    for folder, folders, files in os.walk(root, onerror=fail):
         for name in sorted(folders + files):
             # The bookkeeping of `receive`, beside the folder that it filled.
             if name in ("work.lock", "work.journal", "work.incoming") and "work" in folders:
