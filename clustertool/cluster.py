@@ -12,6 +12,7 @@ import msgspec
 from clustertool import killing, launching, submitting, teardown
 from clustertool.config.cluster_file import ClusterConfig, find_cluster
 from clustertool.config.command import read_node_command
+from clustertool.config.hosts import names_in
 from clustertool.config.sweep_file import SweepSource
 from clustertool.control import Control
 from clustertool.errors import ClusterToolError, InputError, NodeError, suggest
@@ -26,7 +27,7 @@ from clustertool.ssh import transfer
 from clustertool.ssh.forward import forward
 from clustertool.ssh.logins import Ask, Keyring
 from clustertool.state import RESULTS_FOLDER
-from clustertool.submitting import PlannedTrial
+from clustertool.submitting import Preview
 from clustertool.supervisor import requests as r
 from clustertool.sweeps import Sweep
 from clustertool.teardown import ShutdownReport
@@ -72,12 +73,13 @@ class Cluster:
         return launching.launch(self._control, workers, on_change or (lambda _: None))
 
     def shutdown(
-        self, *, delete_storage: bool = False, output: PathLike = RESULTS_FOLDER
+        self, *, delete_storage: bool = False, forget: str = "", output: PathLike = RESULTS_FOLDER
     ) -> ShutdownReport:
+        """`forget` names nodes that are gone for good, and so cannot be checked."""
         control, known = self._control, self._control.state.read()
         if known and known.config.provider != self.provider:
             control = Control(known.config, control.pool.keyring)
-        return teardown.shut_down(control, delete_storage, Path(output))
+        return teardown.shut_down(control, delete_storage, names_in(forget), Path(output))
 
     def nodes(self, hosts: Hosts = "all") -> list[NodeStatus]:
         """Each node as idle, busy or unreachable, from a look at its processes."""
@@ -184,7 +186,7 @@ class Cluster:
         hosts: Hosts | None = None,
         best_of: str | None = None,
         per: str | None = None,
-    ) -> list[PlannedTrial]:
+    ) -> Preview:
         """The trials that `submit` would queue. No node is contacted."""
         search = None if best_of is None else self.sweep(best_of)
         config = submitting.load(sweep, overrides, name, search, per)

@@ -26,12 +26,17 @@ class LoginError(NodeError):
     """The node answered, but refused our login, or we refused its host key."""
 
 
+def nearest(wrong: str, choices: list[str]) -> str | None:
+    near = difflib.get_close_matches(wrong, choices)
+    # Swapped letters are the likeliest slip, and difflib rates them poorly.
+    return min(near, key=lambda choice: sorted(choice) != sorted(wrong), default=None)
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or else lists them."""
     known = list(choices)
-    near = difflib.get_close_matches(wrong, known, n=1)
-    if near:
-        return f"Did you mean `{near[0]}`?"
+    if near := nearest(wrong, known):
+        return f"Did you mean `{near}`?"
     if not known:
         return "There are none."
     return "Choose from: " + ", ".join(known[:24]) + (", …" if len(known) > 24 else ".")

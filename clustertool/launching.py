@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 
@@ -33,6 +34,7 @@ def check_inputs(control: Control) -> list[Entry]:
     """All that can be refused before anything starts. Returns the files to ship."""
     config = control.config
     control.check_provider()
+    _check_not_anothers(control)
     for name in config.secrets:
         if name not in os.environ:
             raise InputError(f"{config.file}: `secrets` names {name}, which is not set. Export it.")
@@ -70,7 +72,7 @@ def launch(control: Control, workers: int | None, on_change: OnReadiness) -> lis
     control.provider.plan(workers)
     with control.state.locked():
         code = control.snapshots.take(control.config, files, None)
-        leaving = _deploy(control, control.provider.create(workers), code)
+        leaving = _deploy(control, control.provider.create(workers), code, update_data=True)
     problems = _retire(control, leaving)
     log_in_where_needed(control)
     return _wait_for_nodes(control, lambda node: node.settled, on_change) + problems
@@ -79,7 +81,7 @@ def launch(control: Control, workers: int | None, on_change: OnReadiness) -> lis
 def ensure_launched(control: Control, code: Code) -> None:
     """Hand the current files to the supervisor without waiting. The caller holds the lock.
 
-    A cluster that runs keeps its nodes: only `launch` removes any.
+    A cluster that runs keeps its nodes: only `launch` removes any, or changes data under trials.
     """
     known = control.state.read()
     nodes = control.nodes() or control.provider.create(None)
@@ -87,7 +89,9 @@ def ensure_launched(control: Control, code: Code) -> None:
     kept = (
         [node for node in known.nodes if node.name not in names] if known and known.launched else []
     )
-    _deploy(control, nodes + kept, code)
+    with control.store() as store:
+        in_use = bool(store.unfinished())
+    _deploy(control, nodes + kept, code, update_data=not in_use)
 
 
 def log_in_where_needed(control: Control) -> None:
@@ -103,7 +107,25 @@ def log_in_where_needed(control: Control) -> None:
             control.supervisor.tell(r.Configure())
 
 
-def _deploy(control: Control, nodes: list[Node], code: Code) -> list[Node]:
+def _check_not_anothers(control: Control) -> None:
+    """Its `env`, `activate` and `data` would be ours for the trials that it has waiting."""
+    known, file = control.state.read(), control.config.file
+    theirs = known.config.file if known else None
+    if (
+        file
+        and theirs
+        and os.path.exists(theirs)
+        and not Path(theirs).parent.samefile(Path(file).parent)
+    ):
+        with control.store() as store:
+            if store.unfinished():
+                raise InputError(
+                    f"{theirs} also names its cluster `{control.config.name}`, and has unfinished "
+                    "trials. Give this one another `name`, or use that file with --cluster."
+                )
+
+
+def _deploy(control: Control, nodes: list[Node], code: Code, update_data: bool) -> list[Node]:
     """Returns the nodes that are no longer wanted."""
     old = control.state.read_or_create(control.config)
     names = {node.name for node in nodes}
@@ -117,6 +139,7 @@ def _deploy(control: Control, nodes: list[Node], code: Code) -> list[Node]:
             nodes=nodes,
             former=list(former.values()),
             code=code,
+            data_round=old.data_round + update_data,
         )
     )
     control.supervisor.tell(r.Configure())
@@ -138,7 +161,9 @@ def _retire(control: Control, leaving: list[Node]) -> list[r.Readiness]:
         for name in [name for name, problem in problems.items() if not problem]:
             store.mark_cleaned(name)
     return [
-        r.Readiness(name, f"removed, but not cleaned: {problem}", True, False, False, False)
+        r.Readiness(
+            name, f"removed; `shutdown` will try to clean it: {problem}", True, False, False, False
+        )
         for name, problem in problems.items()
         if problem
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from importlib.metadata import version
 
 from fabric import Config, Executor
@@ -12,6 +13,9 @@ from clustertool import tasks
 
 
 def main() -> None:
+    if "--" in sys.argv:  # Fabric would run the rest by itself, with no check of host keys
+        print("`--` is not used. Give the command as: --command '...'", file=sys.stderr)
+        sys.exit(2)
     Fab(
         name="clustertool",
         version=version("clustertool"),

@@ -36,6 +36,7 @@ class Deployment(Struct, kw_only=True):
     nodes: list[Node] = []
     former: list[Node] = []  # no longer in the cluster, but they may hold trials' files
     code: Code | None = None
+    data_round: int = 0  # a node that has had this round of uploads is not sent changes
 
     @property
     def label(self) -> str:
@@ -122,6 +123,13 @@ class StateFolder:
                     "Let it finish, then try again."
                 )
             yield
+
+
+def launched_from(file: Path) -> ClusterConfig | None:
+    """What the file said when it launched a cluster that still runs, if there is just one."""
+    known = (StateFolder(path).read() for path in state_home().glob("clusters/*"))
+    found = [d.config for d in known if d and d.launched and d.config.file == str(file)]
+    return found[0] if len(found) == 1 else None
 
 
 def newer_format(path: Path) -> ClusterToolError:

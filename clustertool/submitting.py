@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from clustertool import launching
@@ -28,6 +29,11 @@ class PlannedTrial(Struct, frozen=True):
     command: str
 
 
+class Preview(Struct, frozen=True):
+    trials: list[PlannedTrial]
+    notices: list[str]
+
+
 def load(
     source: SweepSource, overrides: str, name: str | None, search: Sweep | None, per: str | None
 ) -> SweepConfig:
@@ -47,16 +53,26 @@ def load(
     # What the search held constant, such as a short `epochs`, is the new file's to change.
     searched = {*results.varying_parameters(), per}
     winners = [{n: v for n, v in result.setting.items() if n in searched} for result in best]
-    return read_sweep(source, overrides, name, winners, constants_of([t.setting for t in results]))
+    config = read_sweep(
+        source, overrides, name, winners, constants_of([t.setting for t in results])
+    )
+    tried = dict.fromkeys(t.setting[per].text for t in results if per and per in t.setting)
+    dropped = (
+        f"{per}={value} is left out: none of its trials succeeded and reported the metric."
+        for value in tried
+        if per and value not in results.best_per(per)
+    )
+    return msgspec.structs.replace(config, notices=(*config.notices, *dropped))
 
 
-def preview(control: Control, config: SweepConfig, hosts: Hosts | None) -> list[PlannedTrial]:
+def preview(control: Control, config: SweepConfig, hosts: Hosts | None) -> Preview:
     _check_hosts(control, hosts)
     command = config.plan.command
-    return [
+    trials = [
         PlannedTrial(trial, typed(setting), command.filled(texts(setting), {"trial": trial}))
         for trial, setting in config.space.settings().items()
     ]
+    return Preview(trials, list(config.notices))
 
 
 def submit(
@@ -86,12 +102,8 @@ def submit(
             f"{reply.name} has {len(settings) - reply.added} of these {len(settings)} trials "
             "already; they are not run again."
         )
-    notices += [
-        f"The command does not use {{{{{name}}}}}; it is only in $CLUSTERTOOL_PARAMS."
-        for name in config.unused_parameters
-    ]
     sweep = Sweep(control, reply.name, journal_start)
-    sweep.notices = notices
+    sweep.notices = [*notices, *config.notices]
     return sweep
 
 
@@ -108,7 +120,11 @@ def _what_changed(control: Control, config: SweepConfig, code: Code, replace: bo
     with control.store() as store:
         known, unfinished = store.sweeps(), store.unfinished()
     name, kin = place_in_family(config.name, config.plan, code, known)
-    if not kin or any(sweep.name == name for sweep in known):
+    for same in (sweep for sweep in known if sweep.name == name):
+        patterns = {plan.metric.pattern if plan.metric else "" for plan in (same.plan, config.plan)}
+        late = "The new `pattern` applies to trials that start from now. To run all again: --name"
+        return [late] if len(patterns) > 1 else []
+    if not kin:
         return []
     last = kin[0]
     changes = plan_changes(last.plan, config.plan) + control.snapshots.differences(last.code, code)

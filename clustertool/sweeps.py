@@ -24,6 +24,7 @@ from clustertool.sweep.results import Results, TrialResult, flatten
 from clustertool.trial_files import Fetched, LogChunk
 
 FOLLOW_S = 0.2
+_UNFINISHED = (TrialState.QUEUED, TrialState.RUNNING)
 
 
 class SweepStatus(Struct, frozen=True):
@@ -36,7 +37,7 @@ class SweepStatus(Struct, frozen=True):
 
     @property
     def unfinished(self) -> int:
-        return self.counts.get(TrialState.QUEUED, 0) + self.counts.get(TrialState.RUNNING, 0)
+        return sum(self.counts.get(state, 0) for state in _UNFINISHED)
 
 
 class Update(Struct, frozen=True):
@@ -126,7 +127,14 @@ class Sweep:
         return target
 
     def logs(self, trial: str | None = None, follow: bool = False) -> Iterator[LogChunk]:
-        return trial_files.read_logs(self._control, self._record(), self._find(trial), follow)
+        chosen = self._find(trial)
+
+        def goes_on() -> bool:
+            if not follow or (status := self.status()).stuck:
+                return False
+            return bool(self._count(chosen, *_UNFINISHED) if chosen else status.unfinished)
+
+        return trial_files.read_logs(self._control, self._record(), chosen, goes_on)
 
     def fetch(
         self,
@@ -145,7 +153,7 @@ class Sweep:
     def cancel(self, trial: str | None = None) -> int:
         """Stop what runs and drop what is queued. Returns how many trials that was."""
         chosen = self._find(trial)
-        count = self._count(chosen, TrialState.QUEUED, TrialState.RUNNING)
+        count = self._count(chosen, *_UNFINISHED)
         if count:
             self._control.supervisor.tell(r.Cancel(self.name, [chosen] if chosen else None))
             left = self._control.wait_until_stopped(
@@ -188,7 +196,10 @@ class Sweep:
 
     def _count(self, trial: str | None, *states: TrialState) -> int:
         with self._control.store() as store:
-            return sum(len(store.results(self.name, trial, state)) for state in states)
+            if trial:
+                return int(store.results(self.name, trial)[0].state in states)
+            counts = store.counts(self.name)
+        return sum(counts.get(state, 0) for state in states)
 
     def _best(self) -> TrialResult:
         results = self.results()

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from clustertool.control import Control
-from clustertool.errors import ClusterToolError
+from clustertool.errors import ClusterToolError, InputError, suggest
 from clustertool.nodes.fleet import problem_of
 from clustertool.nodes.node import Node
 from clustertool.report.export import write_tables
@@ -35,33 +35,41 @@ class ShutdownReport(msgspec.Struct, frozen=True):
         return not self.leftovers
 
 
-def shut_down(control: Control, delete_storage: bool, output: Path) -> ShutdownReport:
+def shut_down(
+    control: Control, delete_storage: bool, forget: list[str], output: Path
+) -> ShutdownReport:
     if not control.state.read():
         return ShutdownReport()
     with control.state.locked():
         deployment = control.state.read_or_create(control.config)
         was_running = deployment.launched
+        known = {node.name: node for node in deployment.former + deployment.nodes}
+        if delete_storage and control.config.provider == "ssh":
+            known |= {node.name: node for node in control.provider.plan(None)}
+        for name in forget:
+            if name not in known:
+                raise InputError(f"--forget: there is no node `{name}`. {suggest(name, known)}")
         warnings: list[str] = []
         cancelled = _stop_trials(control, warnings) if was_running else 0
         # From here on, no other command starts the supervisor again.
         deployment.launched = False
+        deployment.nodes = [node for node in deployment.nodes if node.name not in forget]
+        deployment.former = [node for node in deployment.former if node.name not in forget]
         control.state.write(deployment)
         control.supervisor.daemon.stop()
         control.state.socket.unlink(missing_ok=True)
 
         with control.store() as store:
             _cancel_the_rest(store)
+            for name in set(forget):
+                store.mark_cleaned(name)
+                del known[name]
             sweeps, reached = store.sweeps(), store.reached()
-        known = {node.name: node for node in deployment.former + deployment.nodes}
-        if delete_storage and control.config.provider == "ssh":
-            known |= {node.name: node for node in control.provider.plan(None)}
         # A node may have been reached an instant before that could be recorded.
         named = reached | {node.name for node in deployment.nodes if was_running}
         wanted = [node for name, node in known.items() if delete_storage or name in named]
         with control.provider.visit(wanted) as nodes:
             saved = _save(control, nodes, output, warnings) if nodes else []
-            if delete_storage and warnings:
-                warnings.append("Nothing was deleted, because not every record is safe yet.")
             deleting = delete_storage and not warnings
             folders = {deployment.home, deployment.storage, *(sweep.storage for sweep in sweeps)}
             leftovers = _clean(control, nodes, sorted(folders) if deleting else [])
@@ -69,7 +77,7 @@ def shut_down(control: Control, delete_storage: bool, output: Path) -> ShutdownR
         # If we never got in, nothing of ours is there.
         leftovers = {n: problem for n, problem in leftovers.items() if deleting or n in reached}
         if delete_storage and not deleting:
-            leftovers.setdefault("storage", "kept; run the command again once the above is mended")
+            leftovers.setdefault("storage", "not deleted, because not every log is saved yet")
         control.provider.release(deleting)
         _tidy_state(control, deployment, deleting)
     storage = None if deleting or not sweeps else control.provider.location(deployment.storage)

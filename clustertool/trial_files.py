@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -17,7 +17,7 @@ from clustertool.nodes.node import Node
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.session import Session
 from clustertool.ssh.transfer import PATIENCE_S, unpack
-from clustertool.sweep.model import Attempt, SweepRecord, TrialState
+from clustertool.sweep.model import Attempt, SweepRecord
 
 FOLLOW_S = 0.3
 CHUNK_BYTES = 1 << 20
@@ -70,20 +70,18 @@ def save_records(
 
 
 def read_logs(
-    control: Control, sweep: SweepRecord, trial: str | None, follow: bool
+    control: Control, sweep: SweepRecord, trial: str | None, goes_on: Callable[[], bool]
 ) -> Iterator[LogChunk]:
-    """Every attempt's log, in order. With `follow`, until the trials have ended."""
+    """Every attempt's log, in order. It looks for more for as long as `goes_on`."""
     offsets: dict[str, int] = {}
     finished: set[str] = set()
     with contextlib.ExitStack() as stack:
         nodes: list[Node] = []
         while True:
+            again = goes_on()  # asked first, so that the last round reads the last lines
             with control.store() as store:
-                # In this order, so that an attempt that starts in between is not missed.
-                waiting = store.results(sweep.name, trial, TrialState.QUEUED) if follow else []
                 attempts = [a for a in store.attempts(sweep.name, trial) if a.key not in finished]
                 saved = {attempt.key: store.saved_log(attempt.key) for attempt in attempts}
-                paused = any(s.paused for s in store.sweeps() if s.name == sweep.name)
             for attempt in attempts:
                 copy, offset = saved[attempt.key], offsets.get(attempt.key, 0)
                 if not copy and not nodes:
@@ -100,8 +98,7 @@ def read_logs(
                     yield LogChunk(attempt.trial, attempt.number, attempt.node, error=str(error))
                 if attempt.end or attempt.abandoned:
                     finished.add(attempt.key)
-            is_open = any(attempt.key not in finished for attempt in attempts)
-            if not follow or not (is_open or attempts or (waiting and not paused)):
+            if not again:
                 return
             time.sleep(FOLLOW_S)
 

@@ -32,6 +32,7 @@ FOUR_GPUS = (ROOT / "tests/data/nvidia-smi/four-gpus.csv").read_text()
         ("loss: 0.3, acc = 98.5%, lr=1e-5.", {"loss": 0.3, "acc": 98.5, "lr": 1e-5}),
         ("Epoch 3/10 - val/top1@5: -.5", {"epoch": 3, "val/top1@5": -0.5}),
         ("Step: 7 train loss: 2 val loss: 3", {"step": 7, "train loss": 2, "val loss": 3}),
+        ("Eval val_loss: 0.3 best val_acc: 1", {"val_loss": 0.3, "best val_acc": 1}),
         ("loss=tensor(0.25, grad_fn=<X>)", {"loss": 0.25}),
         ('{"eval": {"loss": 1}, "ok": true, "name": "x", "s": 2}', {"eval.loss": 1, "s": 2}),
         ("{'loss': '0.43', 'epoch': 0.3}", {"loss": 0.43, "epoch": 0.3}),

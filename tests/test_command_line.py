@@ -38,6 +38,11 @@ def test_help_never_runs_the_task(project, command, flag):
     assert not project.state.exists()
 
 
+def test_the_program_refuses_fabrics_remainder(project):
+    done = subprocess.run([PROGRAM, "run-command", "--", "ls"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("--command")) == (2, 1)
+
+
 def test_listing_the_tasks_imports_nothing_heavy():
     code = "import clustertool.tasks, sys; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

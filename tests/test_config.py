@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clustertool.config.cluster_file import find_cluster, read_cluster
-from clustertool.config.hosts import Host, expand, fold, split_list
+from clustertool.config.hosts import Host, expand, fold, names_in
 from clustertool.config.sweep_file import read_sweep
 from clustertool.sweep.space import texts, typed
 from tests.helpers import ROOT
@@ -126,4 +126,4 @@ def test_ranges_keep_their_padding():
 
 @given(st.sets(st.from_regex(r"(gpu|a-)[0-9]{0,3}(\.lab)?", fullmatch=True), max_size=30))
 def test_folded_names_expand_to_themselves(names):
-    assert sorted(n for word in split_list(fold(names)) for n in expand(word)) == sorted(names)
+    assert sorted(names_in(fold(names))) == sorted(names)

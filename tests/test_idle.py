@@ -120,7 +120,11 @@ def test_a_sweep_leaves_a_used_gpu_alone_and_takes_it_once_it_is_free(lab, proje
 def test_slots_share_the_listed_gpus_and_a_master_without_gpus_stands_back(lab, project):
     _, worker = lab.start(2)
     give_gpus(worker)
-    cluster = project.on(lab, ["node1", {"host": "node2", "gpus": [2, 3], "slots": 4}])
+    cluster = project.on(
+        lab,
+        ["node1", {"host": "node2", "gpus": [2, 3], "slots": 4}],
+        activate="export CUDA_VISIBLE_DEVICES=0",
+    )
     assert [node.slots for node in cluster.nodes()] == [0, 4]
     command = "echo gpu=$CUDA_VISIBLE_DEVICES; python3 waiter.py /srv/go {{n}}"
     sweep = cluster.submit({"command": command, "parameters": {"n": list(range(6))}})

@@ -230,6 +230,7 @@ def test_the_hold_is_in_place_even_if_the_supervisor_was_down(project):
     project.fab("kill-python", "--hosts", "master")
     assert "held since kill-python" in project.fab("run-grid-search", expect=1).stdout
     assert states(cluster.sweep()) == ["killed", "queued", "queued"]
+    assert "started" in project.fab("logs", "--follow").stdout
 
 
 def test_a_supervisor_that_cannot_start_keeps_nothing_alive(project):

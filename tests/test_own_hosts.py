@@ -286,3 +286,15 @@ def test_a_reconnection_does_not_undo_a_sync(lab, project):
     host.run(f"kill {host.runs(' serve test-')[0]}")
     wait_until(lambda: host.run("cat /srv/seen; true"))
     assert (lab.shared / "seen").read_text() == "synced"
+
+
+def test_a_host_that_is_gone_for_good_can_be_forgotten(lab, project):
+    kept, gone = lab.start(2)
+    assert project.on(lab).submit({"command": "true"}, hosts="node2").wait().ok
+    gone.power_off()
+    project.on(lab, ["node1"], timeouts={"connect": 1})
+    assert "--forget NODE" in project.fab("shutdown", expect=1).stdout
+    project.fab("shutdown", "--forget", "node3", expect=2)
+    project.fab("shutdown", "--forget", "node2", "--delete-storage", "--yes")
+    assert not list(kept.home.glob(".clustertool/test-*"))
+    project.fab("shutdown")

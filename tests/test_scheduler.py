@@ -111,6 +111,18 @@ def test_one_first_trial_that_runs_well_clears_the_suspicion():
     assert (rig.paused(), rig.counts()["running"]) == (False, 2)
 
 
+def test_a_node_that_fails_what_others_can_run_is_set_aside_until_resume():
+    rig = Rig(a=1, b=1)
+    rig.submit(20)
+    rig.end(OK, "s.0.1")
+    while on_b := [key for key, attempt in rig.alive.items() if attempt.node == "b"]:
+        rig.end(failure("command not found"), on_b[0])
+    assert rig.counts()["failed"] == 3
+    assert rig.board.progress("s", rig.now).waiting_for[0].startswith("b: set aside")
+    rig.send(e.Resumed("s"))
+    assert rig.counts()["running"] == 2
+
+
 def test_pause_after_zero_never_pauses():
     rig = Rig(a=1)
     rig.submit(6, pause_after=0)

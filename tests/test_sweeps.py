@@ -150,6 +150,10 @@ def test_running_a_sweep_again_adds_only_what_it_lacks(project):
     project.write("other-sweep.yaml", "command: ls\nparameters: {}")
     project.local(0, timeouts={"connect": 9})
     project.fab("fetch")
+    project.fab("fetch", "--output", "fetched")
+    project.fab("get-hosts", "--output", ".")
+    for form in ("csv", "json"):
+        project.write(f"out.{form}", project.fab("results", f"--{form}").stdout)
     assert "has 2 of these 3 trials already" in project.fab("run-grid-search").stdout
     project.fab("run-grid-search", "--set", "n=4")
     assert ran.read_text().split() == ["1", "2", "3", "4"]
@@ -266,23 +270,35 @@ def test_a_failing_before_is_shown_and_burns_no_trial(project):
     assert states(project.load().sweep()) == ["queued"]
 
 
-def test_code_and_large_files_are_linked_and_a_write_through_a_link_is_caught(project):
-    project.write("table.bin", "x" * 2_000_000)
+def test_code_and_data_sets_are_linked_and_a_write_through_a_link_is_caught(project):
+    project.write("data/table.bin", "x" * 2_000_000)
     project.write("a.sh", "echo version=1")
-    cluster = project.local(0)
-    command = "sh a.sh; echo links=$(stat -c %h table.bin waiter.py | sort | head -1); [ {{n}} = 1 ] || exit 0"
-    command += "; chmod u+w table.bin; echo >> table.bin"
-    sweep = cluster.submit({"command": command, "parameters": {"n": [1, 2]}})
+    project.write("links.py", "import os, sys\nprint('links:', os.stat(sys.argv[1]).st_nlink)")
+    command = "sh a.sh; python links.py data/table.bin; python links.py links.py; "
+    command += (
+        "[ {{n}}$CLUSTERTOOL_ATTEMPT != 11 ] || { chmod u+w data/*; echo >> data/table.bin; }"
+    )
+    sweep = project.local(0).submit({"command": command, "parameters": {"n": [1, 2]}})
     first, second = sweep.wait()
-    assert first.metrics["links"] == 2
-    assert second.state == "queued"
+    assert first.log_tail.count("links: 2") == 2
+    assert (first.state, second.state) == ("failed", "queued")
+    assert "data/table.bin, which all trials share, was written over" in first.reason
     assert "a trial wrote over" in sweep.status().waiting_for[0]
     project.write("a.sh", "echo version=2")
     sweep.resume(new_code=True)
-    assert [(r.state, r.metrics["version"]) for r in sweep.wait()] == [
-        ("succeeded", 1),
-        ("succeeded", 2),
-    ]
+    assert [(r.state, r.metrics["version"]) for r in sweep.wait()] == [("succeeded", 2)] * 2
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pth.tar", "out/pytorch_model.bin"])
+def test_a_large_file_from_an_earlier_run_may_be_written_over_by_each_trial(project, name):
+    project.write(name, "x" * 2_000_000)
+    sweep = project.waiting_sweep(2)
+    sweep["command"] = f"echo {{{{n}}}} > {name}; {sweep['command']}"
+    running = project.local(0, slots=2).submit(sweep)
+    wait_until_started(running, 2)
+    project.gate.touch()
+    assert running.wait().ok
+    assert sorted((f.folder / "work" / name).read_text() for f in running.fetch()) == ["0\n", "1\n"]
 
 
 @pytest.mark.parametrize("path", ["data", "a/b", "../../data", "../checkpoints"])
@@ -522,3 +538,53 @@ def test_a_data_path_behind_a_link_never_touches_what_the_link_leads_to(project)
     sweep.wait()
     assert "behind a link" in sweep.status().waiting_for[0]
     assert (labels.read_text(), labels.is_symlink()) == ("precious", False)
+
+
+def test_an_environment_that_setup_makes_in_the_workdir_serves_trials_and_commands(project):
+    keys = {"setup": "python3 -m venv --without-pip .venv", "activate": ". .venv/bin/activate"}
+    cluster = project.local(0, **keys)
+    command = "python -c 'import sys; print(sys.prefix[-10:])'"
+    assert (
+        cluster.submit({"command": command, "before": command}).wait()[0].log_tail == "code/.venv"
+    )
+    assert cluster.run(command)[0].stdout == "code/.venv\n"
+
+
+def test_data_does_not_change_under_unfinished_trials(project):
+    project.write("../sets/x", "1")
+    cluster = project.local(0, data={"d": "../sets"})
+    sweep = project.waiting_sweep(2)
+    sweep["command"] += "; echo x=$(cat d/x)"
+    wait_until_started(cluster.submit(sweep), 1)
+    project.write("../sets/x", "22")
+    again = cluster.submit(sweep)
+    project.gate.touch()
+    assert [result.metrics["x"] for result in again.wait()] == [1, 1]
+    assert cluster.submit({"command": "echo x=$(cat d/x)"}).wait()[0].metrics == {"x": 22}
+
+
+def test_another_project_with_the_same_cluster_name_cannot_change_waiting_trials(project):
+    project.local(0).submit(project.waiting_sweep(2))
+    with pytest.raises(InputError, match="Give this one another `name`"):
+        project.local(0, file="../elsewhere/cluster.yaml").launch()
+
+
+def test_shutdown_works_though_the_cluster_file_has_become_invalid(project):
+    cluster = project.local(0)
+    cluster.launch()
+    project.write("cluster.yaml", "name: [")
+    assert "not valid YAML" in project.fab("shutdown").stderr
+    assert not cluster.is_launched
+    project.fab("shutdown", expect=2)
+
+
+def test_what_a_submission_cannot_do_is_said(project):
+    cluster = project.local(0)
+    search = {"command": "echo loss=1; [ {{size}} = 1 ]", "parameters": {"size": [1, 512]}}
+    cluster.submit(search | {"metric": LOSS}).wait()
+    (notice,) = cluster.preview(search, best_of="sweep", per="size").notices
+    assert notice.startswith("size=512 is left out")
+    again = cluster.submit(search | {"metric": LOSS | {"pattern": "l(.)"}})
+    assert "applies to trials that start from now" in again.notices[0]
+    (notice,) = cluster.preview({"command": "echo {{ lr }}", "parameters": {"lr": 1}}).notices
+    assert "does not use {{lr}}" in notice

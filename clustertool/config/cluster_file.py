@@ -85,13 +85,17 @@ class ClusterConfig(Struct, frozen=True):
         return self.slots if own is None else own
 
 
+def named_cluster_file(file: str | os.PathLike[str] | None) -> Path:
+    named = file or os.environ.get("CLUSTERTOOL_CLUSTER") or "cluster.yaml"
+    return Path(named).expanduser().absolute()
+
+
 def find_cluster(file: str | os.PathLike[str] | None) -> ClusterConfig:
     """The named file, else $CLUSTERTOOL_CLUSTER, else ./cluster.yaml, else the built-in one."""
     if file == "":
         raise InputError("--cluster is empty. Name a cluster file, or leave the flag out.")
-    named = file or os.environ.get("CLUSTERTOOL_CLUSTER")
-    if named or os.path.lexists("cluster.yaml"):
-        return read_cluster(Path(named or "cluster.yaml").expanduser().absolute())
+    if file or os.environ.get("CLUSTERTOOL_CLUSTER") or os.path.lexists("cluster.yaml"):
+        return read_cluster(named_cluster_file(file))
     if os.path.exists("cluster.yml"):
         raise InputError("cluster.yml is not read by default. Rename it to cluster.yaml.")
     return built_in_cluster("local", Path.cwd())

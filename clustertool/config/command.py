@@ -88,7 +88,8 @@ def read_command(item: Item, parameters: Collection[str], built_ins: Collection[
         raise item.wrong("a command")
     parts: list[str | Placeholder] = []
     done = 0
-    for match, context in _Scanner(text).placeholders():
+    scanner = _Scanner(text)
+    for match, context in scanner.placeholders():
         name = match[1]
         problem = ""
         if name not in parameters and name not in built_ins:
@@ -98,9 +99,13 @@ def read_command(item: Item, parameters: Collection[str], built_ins: Collection[
         elif context and name in WORD_LISTS and name not in parameters:
             problem = "stands for several words. Take it out of the quotes."
         if problem:
-            raise item.error(f"{match[0]} {problem}", text.count("\n", 0, match.start()))
+            # Counted in the source, because YAML may have folded the lines.
+            earlier = item.source.split(match[0])[: text.count(match[0], 0, match.end())]
+            raise item.error(f"{match[0]} {problem}", "".join(earlier).count("\n"))
         parts += [text[done : match.start()], Placeholder(name, context)]
         done = match.end()
+    if scanner.open_quote:
+        raise item.error(f"the command has a {scanner.open_quote} that is never closed. Close it.")
     return Command(text, (*parts, text[done:]))
 
 
@@ -134,6 +139,11 @@ class _Scanner:
         while self._at < len(self._text):
             self._step()
         return self._found
+
+    @property
+    def open_quote(self) -> str:
+        """Only where nothing else is open, since in nested places we may be mistaken."""
+        return self._open[0] if self._open in (['"'], ["'"]) else ""
 
     def _step(self) -> None:
         text, at = self._text, self._at

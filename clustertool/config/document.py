@@ -118,8 +118,8 @@ class _Converter:
         self._count += 1
         if depth > MAX_DEPTH or self._count > MAX_ITEMS:
             raise InputError(f"{where}: nests or repeats too much. Does an alias refer to itself?")
+        source = self._text[node.start_mark.index : node.end_mark.index]
         if isinstance(node, SequenceNode | MappingNode):
-            source = self._text[node.start_mark.index : node.end_mark.index]
             source = source if node.flow_style and not node.anchor else ""
             if isinstance(node, MappingNode):
                 return Item(self._entries(node, key, depth), where, key, source=source)
@@ -127,11 +127,8 @@ class _Converter:
             return Item(items, where, key, source=source)
         if str(node.tag).startswith("!"):
             raise InputError(f"{where}: `{node.tag}` is read as a YAML tag. Put it in quotes.")
-        is_block = getattr(node, "style", None) in ("|", ">")
-        # The text of a block starts on the line after its indicator.
-        where = self._where(node, 1) if is_block else where
         quoted = bool(getattr(node, "style", None))
-        return Item(node.value.replace("\a", ""), where, key, quoted=quoted)
+        return Item(node.value.replace("\a", ""), where, key, quoted, source)
 
     def _entries(self, node: MappingNode, parent: str, depth: int) -> dict[str, Item]:
         own: dict[str, Item] = {}
@@ -152,5 +149,5 @@ class _Converter:
                     own[key].where = where
         return {**merged, **own}
 
-    def _where(self, node: Node, later: int = 0) -> str:
-        return f"{self._name}:{node.start_mark.line + 1 + later}"
+    def _where(self, node: Node) -> str:
+        return f"{self._name}:{node.start_mark.line + 1}"

@@ -35,9 +35,9 @@ class Host(Struct, frozen=True):
     gpus: tuple[int, ...] | None = None
 
 
-def split_list(text: str) -> list[str]:
-    """Split at the commas and spaces that are outside brackets."""
-    return re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text)
+def names_in(text: str) -> list[str]:
+    """Names and ranges, with commas or spaces between them."""
+    return [name for word in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text) for name in expand(word)]
 
 
 def expand(pattern: str) -> list[str]:

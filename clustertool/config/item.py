@@ -27,7 +27,7 @@ class Item:
     where: str
     key: str = ""
     quoted: bool = False
-    source: str = ""  # a list or mapping as it was written, if on one level of brackets
+    source: str = ""  # as it was written; empty for a list or mapping without brackets
     key_where: str = ""
 
     def __bool__(self) -> bool:

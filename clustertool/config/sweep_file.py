@@ -22,7 +22,7 @@ from clustertool.config.command import (
 from clustertool.config.document import from_python, read_yaml
 from clustertool.config.item import Item
 from clustertool.config.overrides import read_overrides
-from clustertool.errors import InputError
+from clustertool.errors import InputError, nearest
 from clustertool.sweep.space import Setting, Space, Value, trial_id
 
 MAX_TRIALS = 1_000_000
@@ -34,6 +34,7 @@ _KEYS = (
     *("name", "command", "parameters", "trials", "metric", "before", "env", "retries"),
     *("stop_signal", "stop_grace", "pause_after", "plot"),
 )
+_SEVERAL_NUMBERS = re.compile(r"[-+.\d][-+.\de]*(,? +[-+.\d][-+.\de]*)+")
 _SIGNALS = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "KILL")
 
 
@@ -61,11 +62,7 @@ class SweepConfig(Struct, frozen=True):
     name: str
     plan: Plan
     space: Space
-
-    @property
-    def unused_parameters(self) -> list[str]:
-        used = self.plan.command.names
-        return [] if used & WORD_LISTS.keys() else [n for n in self.space.names if n not in used]
+    notices: tuple[str, ...] = ()  # what looks wrong, but may be meant
 
 
 def default_sweep_file(name: str) -> Path:
@@ -98,18 +95,31 @@ def read_sweep(
     if winners is not None:
         space = space.starting_from(winners, inherited or {})
     changes = read_overrides(overrides)
+    known = space.names
     space = space.overridden(_axes(changes))
     if space.size > MAX_TRIALS:
         raise root.get("parameters").error(
             f"that makes {space.size:,} trials, and {MAX_TRIALS:,} is the most. List fewer values."
         )
-    config = SweepConfig(read_name(named) if named else stem, _plan(root, space), space)
-    _check_complete(root, config)
-    return config
+    plan = _plan(root, space)
+    _check_complete(root, plan, space)
+    used = plan.command.names
+    unused = [] if used & WORD_LISTS.keys() else [n for n in space.names if n not in used]
+    for added in (n for n in unused if n not in known):
+        if near := nearest(added, known):
+            raise changes[added].error(f"nothing uses `{added}`. Did you mean `{near}`?")
+    notices = (
+        f"The command does not use {{{{{parameter}}}}}; it is only in $CLUSTERTOOL_PARAMS."
+        for parameter in unused
+    )
+    return SweepConfig(read_name(named) if named else stem, plan, space, tuple(notices))
 
 
 def _plan(root: Item, space: Space) -> Plan:
     command = root.require("command", "python train.py --lr {{lr}}")
+    for value in root.get("env").entries().values():
+        for name in (name for name in space.names if f"{{{{{name}}}}}" in value.text()):
+            raise value.error(f"`env` is not filled in. Start `command` with VAR={{{{{name}}}}}.")
     built_ins = (*WORD_LISTS, *TRIAL_BUILT_INS, *NODE_BUILT_INS)
     signal = root.get("stop_signal")
     unprefixed = Item(re.sub("(?i)^SIG", "", signal.text("TERM")), signal.where, signal.key)
@@ -172,6 +182,10 @@ def _value(name: str, item: Item) -> Value:
         raise item.error(f"`{name}` cannot name a parameter. Use letters, digits, `_`, `.`, `-`.")
     if isinstance(item.value, str):
         text = item.text(default=item.value)
+        if not item.quoted and _SEVERAL_NUMBERS.fullmatch(text):
+            raise item.error(
+                f"`{text}` is one value of `{name}`. Write [a, b], or put it in quotes."
+            )
     else:
         text = item.source or json.dumps(item.typed())
     if len(text) > MAX_VALUE_CHARACTERS:
@@ -179,13 +193,12 @@ def _value(name: str, item: Item) -> Value:
     return Value(text, item.typed())
 
 
-def _check_complete(root: Item, config: SweepConfig) -> None:
+def _check_complete(root: Item, plan: Plan, space: Space) -> None:
     """Every listed setting gives what the command needs, and no name has two sources."""
-    space = config.space
     for name in root.get("parameters").entries().keys() & set(Space(space.listed, {}).names):
         if name in space.axes:
             raise root.get("parameters").get(name).error(f"`{name}` is in `trials` too. Keep one.")
-    needed = (config.plan.command.names & set(space.names)) - space.axes.keys()
+    needed = (plan.command.names & set(space.names)) - space.axes.keys()
     for member, setting in zip(root.get("trials").members(), space.listed, strict=False):
         for name in sorted(needed - setting.keys()):
             raise member.error(f"this setting lacks `{name}`, which the command uses. Add it.")

@@ -97,9 +97,11 @@ class Fleet:
         on_result: Callable[[CommandResult], None] | None,
     ) -> list[CommandResult]:
         # A failed `activate` is shown but is not fatal: the command may be what repairs it.
-        activate = f'{{ {self._config.activate}\n}}; cd "$HOME"\n' if self._config.activate else ""
-        workdir = f"export CLUSTERTOOL_WORKDIR={remote_path(self._deployment.workdir)}; "
-        script = f'cd "$HOME"; {workdir}{activate}{command.script({})[0]}'
+        activate = f"{{ {self._config.activate}\n}}; " if self._config.activate else ""
+        script = (
+            f"export CLUSTERTOOL_WORKDIR={remote_path(self._deployment.workdir)}\n"
+            f'cd "$CLUSTERTOOL_WORKDIR" 2>/dev/null; {activate}cd "$HOME"\n{command.script({})[0]}'
+        )
         limit = KEPT_STREAMED_BYTES if on_output else KEPT_OUTPUT_BYTES
         reporting = threading.Lock()
 

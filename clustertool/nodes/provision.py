@@ -96,6 +96,7 @@ class Provisioner:
             sweep.plan.env,
             template=template,
             work=self.work_path,
+            code=self._deployment.workdir,
             data=self._data_links,
             before=_scripts(sweep.plan.before),
         )
@@ -103,7 +104,8 @@ class Provisioner:
     def template(self, node: Node, sweep: SweepRecord, code: Code) -> str:
         # What `before` writes is the sweep's own, and it runs on every node.
         own = (sweep.name, node.name) if sweep.plan.before else None
-        return f"{sweep.storage}/templates/{digest([code.snapshot, self._data_links, own])}"
+        setup = (self._config.setup, self._config.master.setup, self._config.workers.setup)
+        return f"{sweep.storage}/templates/{digest([code.snapshot, self._data_links, setup, own])}"
 
     @functools.cached_property
     def work_path(self) -> str:
@@ -125,11 +127,14 @@ class Provisioner:
         return f"{self._deployment.storage}/data/{digest(data.source)}"
 
     def _upload(self, agent: Agent, data: DataFolder) -> None:
-        source = Path(data.source)
+        source, folder = Path(data.source), self._data_folder(data)
+        if agent.call("stamp", folder=folder) == self._deployment.data_round:
+            return
         with self._listing:
             entries = self._data(source)
         root = source.parent if source.is_file() else source
-        _mirror(agent, self._data_folder(data), entries, lambda entry: root / entry.path)
+        _mirror(agent, folder, entries, lambda entry: root / entry.path)
+        agent.call("stamp", folder=folder, value=self._deployment.data_round)
 
     def _stage(self, name: str, lines: tuple[Command, ...], code: Code) -> dict[str, Any]:
         # `pip install -r requirements.txt` must run again when that file changes.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from clustertool.config.hosts import expand, fold, split_list
+from clustertool.config.hosts import fold, names_in
 from clustertool.errors import InputError, suggest
 from clustertool.nodes.node import Node, NodeStatus
 
@@ -21,7 +21,7 @@ def select(
     Without it, the names are only checked, and either word may stand for any node.
     """
     text = hosts if isinstance(hosts, str) else ",".join(hosts)
-    words = [name for word in split_list(text) for name in expand(word)]
+    words = names_in(text)
     if not words:
         raise InputError("--hosts is empty. Name nodes, or write --hosts all.")
     names = {node.name for node in nodes}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -17,6 +19,8 @@ from clustertool.state import write_whole
 from clustertool.sweep.model import Code
 
 _NOT_CODE = (".ipynb", ".log", ".out", ".swp", "~", ".DS_Store")
+_HOST_FILES = ("hosts", "hosts_alias", "hosts_address", "hostfile")
+_RESULTS = (b"trial,state,attempts,node,", b'[\n  {\n    "trial": ', b"#    trial    ")
 _OUR_FILES = [
     (rb"^command\s*:", rb"^(parameters|trials|metric)\s*:"),
     (rb"^name\s*:", rb"^provider\s*:\s*['\"]?(local|ssh|aws|slurm)\b"),
@@ -93,7 +97,16 @@ class Snapshots:
     def _is_code(self, entry: Entry, path: Path, named: set[Path]) -> bool:
         if entry.path.endswith(_NOT_CODE) or ".ipynb_checkpoints/" in entry.path:
             return False
-        if entry.kind == "file" and entry.path.endswith((".yaml", ".yml")):
+        if entry.kind == "link":
+            return True
+        with self.content(entry).open("rb") as file:
+            if (
+                path.name in _HOST_FILES
+                or file.read(32).startswith(_RESULTS)
+                or _is_our_output(path)
+            ):
+                return False
+        if entry.path.endswith((".yaml", ".yml")):
             text = self.content(entry).read_bytes().removeprefix(b"\xef\xbb\xbf")
             ours = (all(re.search(key, text, re.M | re.I) for key in keys) for keys in _OUR_FILES)
             return not any(ours) and path.resolve() not in named
@@ -102,6 +115,13 @@ class Snapshots:
 
 def digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="deterministic")).hexdigest()[:12]
+
+
+def _is_our_output(path: Path) -> bool:
+    """As in `fab run-grid-search > notes.txt`."""
+    with contextlib.suppress(OSError):
+        return any(os.path.samestat(path.stat(), os.fstat(stream)) for stream in (1, 2))
+    return False
 
 
 def _file_digest(path: Path) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -110,8 +111,10 @@ class _Walk:
         is_folder = path.is_dir()
         if path.name in NEVER_SHIPPED or _is_ignored(path, is_folder, rules):
             return True
-        # An environment works only where it was made.
-        signs = ("pyvenv.cfg", "conda-meta") if is_folder else ()
+        # An environment works only where it was made, and a fetched trial is our own output.
+        signs: tuple[str, ...] = ("pyvenv.cfg", "conda-meta") if is_folder else ()
+        if is_folder and re.fullmatch("[0-9a-f]{12}", path.name):
+            signs = ("params.json",)
         return os.path.realpath(path) in self._apart or any((path / s).exists() for s in signs)
 
 

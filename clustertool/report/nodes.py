@@ -51,12 +51,13 @@ def shutdown_summary(name: str, report: ShutdownReport) -> str:
         trials = counted(report.cancelled, "unfinished trial")
         lines.append(f"Stopped {trials}. Running the sweep again picks them up.")
     lines += [f"Saved the results and logs in {folder}" for folder in report.saved]
-    if report.storage:
+    if report.storage and report.ok:
         lines.append(f"The trials' files are kept in {report.storage}")
         lines.append("To bring them here: fab fetch. To delete them: fab shutdown --delete-storage")
     if report.leftovers:
         lines += [problem(node, text) for node, text in report.leftovers.items()]
-        lines.append(f"`{name}` is not wholly shut down. Once that is mended: fab shutdown")
+        lines.append(f"`{name}` is not wholly shut down. Once that is mended, run this again.")
+        lines.append("If a node is gone for good, add: --forget NODE")
     else:
         lines.append(
             f"`{name}` is shut down." if report.was_running else f"`{name}` is not running."

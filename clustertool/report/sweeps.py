@@ -40,7 +40,7 @@ def ranking(results: Results, limit: int | None = None) -> str:
         lines.append(f"… and {len(results) - len(rows):,} more: fab results --name {results.sweep}")
     succeeded = any(result.state is TrialState.SUCCEEDED for result in results)
     if results.metric and succeeded and results.metric.name not in seen:
-        hint = suggest(results.metric.name, seen) if seen else "Print it as `name=0.5`."
+        hint = suggest(results.metric.name, seen) if seen else "Give `metric` a `pattern`."
         lines.append(plain(f"No trial printed `{results.metric.name}`, so none is ranked. {hint}"))
     return "\n".join(lines)
 
@@ -95,8 +95,9 @@ def next_steps(status: SweepStatus, results: Results) -> str:
         lines.append(f"The sweep is paused, because {status.paused}:")
         lines += [failure_detail(status.name, result) for result in failed[:1]]
         lines.append(f"After mending the script: fab resume {name} --new-code")
+        lines.append("After mending the sweep's `command`: run the sweep again, with --replace")
         lines.append(
-            f"After mending `setup:` or `activate:`, or to go on anyway: fab resume {name}"
+            f"After mending `setup:` or `activate:`, or to try the next trials: fab resume {name}"
         )
     elif status.unfinished:
         lines.append("No node can take its trials now:")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 from clustertool.errors import NodeError
 from clustertool.ssh.link import Link
-from clustertool.ssh.session import Cutter, DeadlineError, Session, new_marker
+from clustertool.ssh.session import START_S, Cutter, DeadlineError, Session, new_marker
 
 STOP_WAIT_S = 2.5
 STDERR_WAIT_S = 60.0
@@ -69,7 +69,7 @@ def run_command(
 
     exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in env.items())
     wrapper = _WRAPPER.format(exports=exports, script=shlex.quote(script), end=printed)
-    with Session(link, wrapper, on_stderr) as session:
+    with Session(link, wrapper, on_stderr, min(timeout_s or START_S, START_S)) as session:
         if timeout_s:
             session.deadline = time.monotonic() + timeout_s
         try:

@@ -87,7 +87,8 @@ class ParamikoLink:
             channel = self._transport.open_session()
             channel.exec_command(command)
         except (paramiko.SSHException, OSError, EOFError) as error:
-            raise UnreachableError(f"could not start a command: {error}") from None
+            reason = str(error) if self.is_alive else "the connection was lost"
+            raise UnreachableError(f"could not start a command: {reason}") from None
         return channel
 
     def tunnel(self, host: str, port: int) -> Stream:

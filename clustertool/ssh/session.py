@@ -22,6 +22,7 @@ from clustertool.ssh.link import Link
 # The same in sh, csh and fish. The script itself travels on standard input.
 SHELL = "exec bash --noprofile --norc -s"
 START_S = 60.0  # for the login shell's start-up files
+_START_UP_HINT = "Check that no start-up file there reads input or execs another shell"
 TICK_S = 0.5
 CHUNK_BYTES = 1 << 18
 KEPT_ERROR_BYTES = 2000
@@ -64,9 +65,13 @@ class Session(io.RawIOBase):
     """Reads the script's standard output and writes to its standard input, like a file."""
 
     def __init__(
-        self, link: Link, script: str, on_stderr: Callable[[bytes], None] | None = None
+        self,
+        link: Link,
+        script: str,
+        on_stderr: Callable[[bytes], None] | None = None,
+        start_s: float = START_S,
     ) -> None:
-        self.deadline = time.monotonic() + START_S
+        self.deadline = time.monotonic() + start_s
         self.patience_s = math.inf  # the longest wait for any one read or write
         self._errors = b""
         self._on_stderr = on_stderr
@@ -83,11 +88,13 @@ class Session(io.RawIOBase):
             while not start.found:
                 chunk = self.receive()
                 if not chunk:
-                    raise self.failure("could not start bash")
+                    raise self.failure(f"could not start bash. {_START_UP_HINT}. It said")
                 start.before(chunk)
         except DeadlineError:
             self.close()
-            raise UnreachableError(f"its login shell did not start in {START_S:g}s") from None
+            raise UnreachableError(
+                f"bash did not start in {start_s:g}s. {_START_UP_HINT}"
+            ) from None
         except BaseException:
             self.close()
             raise

@@ -56,7 +56,12 @@ def get(link: Link, source: str, folder: Path) -> list[Path]:
     parent, name = posixpath.split(posixpath.normpath(source))
     if name in ("", "~", ".", ".."):
         parent, name = source, "."
-    script = f"cd {remote_path(parent)} && exec tar -chf - {shlex.quote('./' + name)}"
+    hint = " (patterns are not expanded; name a folder)" * bool(set("*?") & set(source))
+    missing = shlex.quote(f"No such file or folder: {source}{hint}")
+    script = (
+        f"[ -e {remote_path(source)} ] || {{ echo {missing} >&2; exit 1; }}\n"
+        f"cd {remote_path(parent)} && exec tar -chf - {shlex.quote('./' + name)}"
+    )
     with Session(link, script) as session:
         session.patience_s = PATIENCE_S
         files = unpack(session, folder)
@@ -68,7 +73,7 @@ def unpack(session: Session, folder: Path) -> list[Path]:
     try:
         return extract(cast(IO[bytes], session), folder)
     except tarfile.TarError:
-        raise session.failure("the copy broke off") from None
+        raise session.failure("could not copy") from None
     except OSError as error:
         raise NodeError(f"could not write {error.filename or folder}: {error.strerror}") from None
 

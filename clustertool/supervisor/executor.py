@@ -79,8 +79,11 @@ class AgentExecutor:
         gpus = attempt.places[0].gpus
         if gpus is not None or node.gpus == ():
             # CUDA numbers GPUs fastest first unless told to count as nvidia-smi does.
-            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus or ()))
+            slot = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+            slot["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus or ()))
+            env |= slot
+            # Again after `activate`, which may choose GPUs of its own.
+            script = "".join(f"export {name}={value}; " for name, value in slot.items()) + script
         return {
             "key": attempt.key,
             "number": attempt.number,

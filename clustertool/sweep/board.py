@@ -24,6 +24,7 @@ class SweepState:
     queue: OrderedDict[str, None] = field(default_factory=OrderedDict)
     running: dict[str, Attempt] = field(default_factory=dict)  # by trial
     next_position: int = 0
+    proven: set[str] = field(default_factory=set)  # nodes on which a trial has run well
 
     @property
     def is_suspect(self) -> bool:
@@ -51,6 +52,7 @@ class NodeState:
     inspecting: bool = False
     last_start: float = -math.inf
     attempts: dict[str, Attempt] = field(default_factory=dict)  # open ones, abandoned too
+    failures: dict[str, list[str]] = field(default_factory=dict)  # signatures, by sweep
     prepared: dict[str, str | None] = field(default_factory=dict)  # problem; None if under way
 
     @property
@@ -107,6 +109,12 @@ class Board:
             if not other.removed and other.name in (sweep.record.hosts or self.nodes)
         )
 
+    def fails_alone(self, node: NodeState, sweep: SweepState) -> bool:
+        """Its first trials all failed alike, while trials run well elsewhere."""
+        failures = node.failures.get(sweep.record.name, [])
+        alike = 0 < sweep.record.plan.pause_after <= len(failures) and len(set(failures)) == 1
+        return alike and bool(sweep.proven) and node.name not in sweep.proven
+
     def is_lost(self, node: NodeState, now: float) -> bool:
         silent_s = 0 if node.silent_since is None else now - node.silent_since
         return not node.needs_user and silent_s >= self.node_lost_s
@@ -146,6 +154,11 @@ class Board:
             return f"held since kill-python, until: fab resume --name {name}", False
         if node.problem:
             return node.problem, not (node.needs_user or self.is_lost(node, now))
+        if self.fails_alone(node, sweep):
+            return (
+                f"set aside, as all its trials failed alike, until: fab resume --name {name}",
+                False,
+            )
         if problem := node.prepared.get(name):
             return problem, False
         if node.slots == [] or self.stands_back(node, sweep):

@@ -69,8 +69,13 @@ class _Turn:
         for node in nodes if waiting else ():
             if node.problem or node.removed:
                 continue
-            sweeps = [sweep for sweep in waiting if sweep.wants(node.name)]
-            sweeps = [s for s in sweeps if not self.board.stands_back(node, s, or_may=True)]
+            sweeps = [
+                sweep
+                for sweep in waiting
+                if sweep.wants(node.name)
+                and not self.board.stands_back(node, sweep, or_may=True)
+                and not self.board.fails_alone(node, sweep)
+            ]
             if not sweeps or node.slots == []:
                 continue
             unused = node.unused_slots()
@@ -181,8 +186,9 @@ class _Turn:
                 if self.board.is_lost(node, self.now):
                     self._abandon(node.attempts.values())
         for sweep in self.board.sweeps.values():
-            long_lived = (self.now - a.started > AT_ONCE_S for a in sweep.running.values())
-            if sweep.record.early_failures is not None and any(long_lived):
+            lasting = {a.node for a in sweep.running.values() if self.now - a.started > AT_ONCE_S}
+            sweep.proven |= lasting
+            if sweep.record.early_failures is not None and lasting:
                 self._end_probation(sweep)
 
     def _submit(self, event: e.Submitted) -> None:
@@ -205,7 +211,9 @@ class _Turn:
     def _resume(self, event: e.Resumed) -> None:
         sweep = self.board.sweeps[event.sweep]
         record = sweep.record
-        record.held, record.paused, record.early_failures = (), "", {}
+        has_worked = any(trial.state is TrialState.SUCCEEDED for trial in sweep.trials.values())
+        record.held, record.paused = (), ""
+        record.early_failures = None if has_worked and not event.code else {}
         record.code, record.files_deleted = event.code or record.code, False
         self.outcome.changes.append(record)
         # Those that never ran go first: the others may only fail again.
@@ -219,6 +227,7 @@ class _Turn:
         for node in self.board.nodes.values():
             node.inspected_at = -math.inf
             node.prepared.pop(sweep, None)
+            node.failures.pop(sweep, None)
 
     def _cancel(self, event: e.Cancelled) -> None:
         for sweep in self.board.sweeps.values():
@@ -289,6 +298,11 @@ class _Turn:
             self.board.nodes[attempt.node].prepared[attempt.sweep] = end.fault
         state, reason = judge(trial, attempt, end, sweep.record.plan.retries)
         self._move(trial, state, reason, attempt.node)
+        if state is TrialState.SUCCEEDED:
+            sweep.proven.add(attempt.node)
+        elif failed and attempt.node not in sweep.proven:
+            signatures = self.board.nodes[attempt.node].failures.setdefault(attempt.sweep, [])
+            signatures.append(failure_signature(end))
         if sweep.record.early_failures is not None:
             self._watch_first_trials(sweep, trial, end if failed else None)
 

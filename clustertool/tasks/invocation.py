@@ -41,12 +41,28 @@ class Invocation:
     def __init__(self, cluster_file: str | None) -> None:
         self._cluster_file = cluster_file
         self.on_terminal = sys.stdin is not None and sys.stdin.isatty()
+        self._ask = _ask_secret if self.on_terminal else None
 
     @functools.cached_property
     def cluster(self) -> Cluster:
         from clustertool.cluster import Cluster
 
-        return Cluster.load(self._cluster_file, ask=_ask_secret if self.on_terminal else None)
+        return Cluster.load(self._cluster_file, ask=self._ask)
+
+    def tolerate_a_broken_file(self) -> None:
+        """A slip in the cluster file must not keep a cluster running."""
+        from clustertool.cluster import Cluster
+        from clustertool.config.cluster_file import named_cluster_file
+        from clustertool.state import launched_from
+
+        try:
+            _ = self.cluster
+        except InputError as error:
+            config = launched_from(named_cluster_file(self._cluster_file))
+            if config is None:
+                raise
+            note(f"{error}\nUsing the file as it was when `{config.name}` was launched.")
+            self.cluster = Cluster(config, self._ask)
 
     def confirm(self, question: str, yes: bool) -> None:
         if self.on_terminal and not yes:

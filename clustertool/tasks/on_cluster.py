@@ -37,16 +37,22 @@ def launch(
     return ready
 
 
-@command(delete_storage="Also delete the trials' files, the code and the uploaded data.")
-def shutdown(run: Invocation, delete_storage: bool = False, yes: bool = False) -> bool:
+@command(
+    delete_storage="Also delete the trials' files, the code and the uploaded data.",
+    forget="Nodes that are gone for good: do not try to stop or delete anything on them.",
+)
+def shutdown(
+    run: Invocation, delete_storage: bool = False, forget: str = "", yes: bool = False
+) -> bool:
     """Save the results and logs here, stop all that the cluster runs, and verify it."""
+    run.tolerate_a_broken_file()
     if delete_storage and not (yes or run.on_terminal):
         raise InputError("--delete-storage needs --yes when there is no terminal to ask on.")
     if delete_storage:
         run.confirm(
             f"Delete every checkpoint and output of `{run.cluster.name}` on its nodes?", yes
         )
-    return _shut_down(run, delete_storage, yes)
+    return _shut_down(run, yes, delete_storage, forget)
 
 
 @command(workers=WORKERS_HELP, **SWEEP_HELP)
@@ -68,7 +74,7 @@ def clean_launch_and_run(
     # A mistake in either file must show before anything is stopped.
     run.cluster.preview(source, overrides=" ".join(set or ()), name=name)
     run.cluster.plan_launch(count)
-    clean = _shut_down(run, False, yes)
+    clean = _shut_down(run, yes)
     ready = _launch(run.cluster, count)
     return submit_and_follow(run, source, options, detach=detach) and clean and ready
 
@@ -166,16 +172,17 @@ def _launch(cluster: Cluster, workers: int | None) -> bool:
     ready = failures.pop("ready", [])
     for text, names in failures.items():
         note(problem(fold(names), text))
-    print(f"{len(ready)} of {counted(len(nodes), 'node')} ready.")
+    members = [node for node in nodes if not node.stage.startswith("removed")]
+    print(f"{len(ready)} of {counted(len(members), 'node')} ready.")
     return not failures
 
 
-def _shut_down(run: Invocation, delete_storage: bool, yes: bool) -> bool:
+def _shut_down(run: Invocation, yes: bool, delete_storage: bool = False, forget: str = "") -> bool:
     from clustertool.report.nodes import shutdown_summary
 
     if unfinished := sum(run.cluster.unfinished().values()):
         run.confirm(f"Stop {counted(unfinished, 'unfinished trial')} and shut down?", yes)
-    report = run.cluster.shutdown(delete_storage=delete_storage)
+    report = run.cluster.shutdown(delete_storage=delete_storage, forget=forget)
     print(shutdown_summary(run.cluster.name, report))
     return report.ok
 

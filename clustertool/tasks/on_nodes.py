@@ -120,7 +120,10 @@ def put(
     return _print_results(results, str)
 
 
-@task(remote="A file or folder on the nodes.", local="It goes in a folder a node under this one.")
+@task(
+    remote="A file or folder on the nodes; not a pattern.",
+    local="It goes in a folder a node under this one.",
+)
 def get(
     run: Invocation,
     remote: str | None = None,
@@ -138,9 +141,9 @@ def get(
 def ssh(run: Invocation, hosts: str | None = None, command: str | None = None) -> int:
     """Open a shell on a node."""
     program, *arguments = run.cluster.ssh_command("master" if hosts is None else hosts)
-    terminal = ["-t"] if command and run.on_terminal else []
+    options = ["-oRemoteCommand=none", *["-t"] * run.on_terminal] if command else []
     try:
-        return subprocess.call([program, *terminal, *arguments, *([command] if command else [])])
+        return subprocess.call([program, *options, *arguments, *([command] if command else [])])
     except FileNotFoundError:
         raise ClusterToolError(
             "There is no `ssh` program here. Install OpenSSH's client."

@@ -243,7 +243,10 @@ def _follow_interruptibly(sweep: Sweep, as_json: bool) -> bool:
 def _preview(run: Invocation, source: SweepSource, options: dict[str, Any], as_json: bool) -> bool:
     from clustertool.report.export import to_json
 
-    trials = run.cluster.preview(source, **options)
+    preview = run.cluster.preview(source, **options)
+    trials = preview.trials
+    for notice in preview.notices:
+        note(plain(notice))
     if as_json:
         print(to_json(trials))
         return True

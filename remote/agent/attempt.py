@@ -22,7 +22,7 @@ from .records import Record
 from .scope import ATTEMPT_KEY, OWNER, Scope
 from .shell import activated, start_bash
 from .stopping import terminate
-from .workspace import borrow, give_back
+from .workspace import borrow, give_back, overwritten_link
 
 FOLDER_FORMAT = 1
 POLL_S = 0.2
@@ -43,6 +43,11 @@ def run_attempt(scope: Scope, spec: dict[str, Any]) -> None:
         (folder / "checkpoints").mkdir(exist_ok=True)
         borrow(node_path(spec["template"]), folder)
         end = _Runner(scope, spec, record, folder, log).run()
+        if shared := overwritten_link(node_path(spec["template"]), folder):
+            end["error"] = (
+                f"{shared}, which all trials share, was written over. "
+                "Name it in .gitignore, so that each trial makes its own"
+            )
     except (AgentError, OSError) as error:
         end = {"fault": f"cannot start trials: {error}"}
     end["seconds"] = time.monotonic() - began

@@ -34,7 +34,7 @@ def node_path(text: str) -> Path:
 
 def write_json(path: Path, value: Any) -> None:
     """Publish by rename, so that a reader sees the whole file or none of it."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     draft.write_text(json.dumps(value) + "\n")
     draft.replace(path)
 

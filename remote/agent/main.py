@@ -16,6 +16,7 @@ MODES = {
     "kill": ("stopping", "kill_python"),
     "clean": ("stopping", "clean_node"),
     "receive": ("receive", "receive"),
+    "stamp": ("receive", "stamp"),
     "setup": ("setup", "set_up"),
     "storage": ("setup", "check_storage"),
     "template": ("workspace", "finish_template"),

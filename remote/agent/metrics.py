@@ -20,6 +20,7 @@ _PAIR = re.compile(
     rf"(?<![\w./@-])((?:{_SPLIT}){{0,2}}[A-Za-z_][\w./@-]*)['\"]? ?[=:][ \t]*"
     rf"(?:tensor\(|np\.float\d+\()?['\"]?({_NUMBER}){_END}"
 )
+_REPEATED_SPLIT = re.compile(r"(?i)^(train|val|test|eval)\w* (?=(train|val|test|eval)\w*[_/.])")
 _COUNTER = re.compile(r"(?i)(?<![\w./-])(epoch|step)[ :=\[]+(\d+)(?![\w]|\.\d)")
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _LINE_END = re.compile(rb"[\r\n\x08]+")
@@ -69,6 +70,7 @@ def parse_line(line: str) -> dict[str, float]:
     values = {name.lower(): float(count) for name, count in _COUNTER.findall(line)}
     if "=" in line or ":" in line:
         for name, number in _PAIR.findall(line):
+            name = _REPEATED_SPLIT.sub("", name)
             values[name.lower() if name.lower() in ("epoch", "step") else name] = float(number)
     return values
 

@@ -121,8 +121,10 @@ def from_proc(pid: int) -> Process | None:
     exe = ""
     with contextlib.suppress(OSError):
         exe = os.readlink(f"{folder}/exe")
-    command_line = _read(f"{folder}/cmdline").rstrip("\0") or head.partition("(")[2]
     variables = (entry.partition("=") for entry in _read(f"{folder}/environ").split("\0"))
+    command_line = _read(f"{folder}/cmdline").rstrip("\0")
+    if not command_line:  # it is exiting, and nothing tells any more whose Python it was
+        exe, command_line = "", f"[{head.partition('(')[2]}]"
     return Process(
         pid=pid,
         parent=int(fields[1]),

@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .files import locked, make_private, node_path, send_message
+from .files import locked, make_private, node_path, read_json, send_message, write_json
 from .scope import Scope
 
 
@@ -59,6 +59,15 @@ def receive(
         journal.compact()
     sent = sum(entry.size for entry in missing) - sum(offsets)
     return {"files": len(missing), "bytes": sent, "removed": removed}
+
+
+def stamp(scope: Scope, folder: str, value: int | None = None) -> Any:
+    """Set or read the controller's note of what a folder has received in full."""
+    root = node_path(folder)
+    note = root.with_name(root.name + ".stamp")
+    if value is not None:
+        write_json(note, value)
+    return read_json(note) if root.is_dir() else None
 
 
 def _download(draft: Path, remaining: int) -> None:

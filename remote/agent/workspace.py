@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import stat
 from pathlib import Path
@@ -22,12 +23,15 @@ from .setup import run_lines
 
 BORROWED = ".borrowed.json"
 
-# A write through a hard link would reach every trial, so links are read-only. Files that a
-# script may well write over, such as last week's model.pt, are copied instead.
-_SOURCE = {".py", ".pyc", ".pyi", ".pyx", ".so", ".sh", ".c", ".cc", ".cpp", ".cu", ".h", ".md"}
-_OUTPUT = {".pt", ".pth", ".ckpt", ".safetensors", ".h5", ".keras", ".pkl", ".log", ".jsonl"}
+# A write through a hard link would reach every trial, so only code and data sets are linked,
+# and read-only. Anything else may be written over, like last week's model.pt, and is copied.
+_SOURCE = re.compile(r"\.(pyc?|pyi|pyx|so|sh|c|cc|cpp|cu|h|md)$")
+_DATA_SET = re.compile(
+    r"(^|/)(data|datasets?)/|\.(zip|tgz|gz|bz2|xz|zst|parquet|arrow|tfrecords?|mp4|wav|flac)$",
+    re.IGNORECASE,
+)
 _COPY_ANY_BYTES = 1 << 20
-_COPY_OUTPUT_BYTES = 1 << 30
+_COPY_MOST_BYTES = 2 << 30
 
 Listing = List[List[Any]]  # path, kind, size, modification time
 
@@ -44,14 +48,20 @@ def unseal_if_damaged(scope: Scope, template: str) -> bool:
 
 
 def finish_template(
-    scope: Scope, template: str, work: str, data: dict[str, str], before: list[str], **shell: Any
+    scope: Scope,
+    template: str,
+    work: str,
+    code: str,
+    data: dict[str, str],
+    before: list[str],
+    **shell: Any,
 ) -> None:
     root = node_path(template)
     with locked(root):
         if _seal(root).exists():
             return
         (root / work).mkdir(parents=True, exist_ok=True)
-        for path, source in data.items():
+        for path, source in {**_environments_in(node_path(code)), **data}.items():
             link = Path(os.path.normpath(root / work / path))
             if root.resolve() not in (link.parent.resolve() / link.name).parents:
                 raise AgentError(f"the `data` path {path} lies behind a link, outside the trial")
@@ -89,6 +99,17 @@ def borrow(template: Path, folder: Path) -> None:
     write_json(folder / BORROWED, [_describe(folder, row[0]) for row in missing])
 
 
+def overwritten_link(template: Path, folder: Path) -> str:
+    """A shared file that changed while the trial ran. Read-only does not stop root."""
+    for path, kind, *facts in read_json(folder / BORROWED) or []:
+        if kind == "file" and not _is_unchanged(folder, path, kind, *facts):
+            with contextlib.suppress(OSError):
+                if (folder / path).samefile(template / path):
+                    (folder / path).unlink()  # a later attempt must not take it for its own
+                    return str(path)
+    return ""
+
+
 def give_back(folder: Path) -> None:
     """Remove what was borrowed and not changed, which leaves the trial's own output."""
     for path, kind, *facts in reversed(read_json(folder / BORROWED) or []):
@@ -107,14 +128,19 @@ def own_files(folder: Path) -> Iterator[str]:
             yield row[0]
 
 
+def _environments_in(code: Path) -> dict[str, str]:
+    """Those that `setup` made, so that `source .venv/bin/activate` works in a trial too."""
+    signs = [*code.glob("*/pyvenv.cfg"), *code.glob("*/conda-meta")]
+    return {sign.parent.name: str(sign.parent) for sign in signs}
+
+
 def _seal(template: Path) -> Path:
     return template.with_name(template.name + ".json")
 
 
 def _is_copied(path: str, size: int) -> bool:
-    suffix = os.path.splitext(path)[1].lower()
-    limit = _COPY_OUTPUT_BYTES if suffix in _OUTPUT else _COPY_ANY_BYTES
-    return suffix not in _SOURCE and size <= limit
+    limit = _COPY_ANY_BYTES if _DATA_SET.search(path) else _COPY_MOST_BYTES
+    return not _SOURCE.search(path) and size <= limit
 
 
 def _link(source: Path, target: Path) -> bool:
