@@ -50,8 +50,7 @@ class Occupant(Struct, frozen=True):
     attempt: str = ""
 
     def describe(self) -> str:
-        program, _, arguments = " ".join(self.command.split()).partition(" ")
-        command = f"{program.rpartition('/')[2]} {arguments}".strip()[:MAX_BLOCKER_CHARACTERS]
+        command = short_command(self.command)[:MAX_BLOCKER_CHARACTERS]
         if self.kind == "other-trial":
             command = "a trial of another cluster or node"
         return f"{self.user}: {command} (pid {self.pid})"
@@ -73,6 +72,12 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     gpus: tuple[Gpu, ...] = ()
     occupants: tuple[Occupant, ...] = ()
     error: str | None = None
+
+
+def short_command(command: str) -> str:
+    """On one line, and without the program's folder."""
+    program, _, arguments = " ".join(command.split()).partition(" ")
+    return f"{program.rpartition('/')[2]} {arguments}".strip()
 
 
 def node_variables(node: Node, nodes: list[Node]) -> dict[str, str]:

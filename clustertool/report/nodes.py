@@ -8,7 +8,7 @@ from typing import Any
 from clustertool.config.hosts import fold
 from clustertool.launching import LaunchPlan
 from clustertool.nodes.fleet import CommandResult, NodeResult, StoppedProcess
-from clustertool.nodes.node import NodeStatus, Occupant
+from clustertool.nodes.node import NodeStatus, Occupant, short_command
 from clustertool.nodes.workdir import size_text
 from clustertool.report.text import clipped, counted, plain, problem, table
 from clustertool.teardown import ShutdownReport
@@ -67,7 +67,14 @@ def shutdown_summary(name: str, report: ShutdownReport) -> str:
 
 def stopped_table(results: list[NodeResult[list[StoppedProcess]]]) -> str:
     rows = [
-        [result.node, p.pid, p.user, _trial_of(p.attempt), p.fate, clipped(_short(p.command), 60)]
+        [
+            result.node,
+            p.pid,
+            p.user,
+            _trial_of(p.attempt),
+            p.fate,
+            clipped(short_command(p.command), 60),
+        ]
         for result in results
         for p in result.value or ()
     ]
@@ -150,13 +157,8 @@ def _why(occupant: Occupant) -> str:
 def _what(occupant: Occupant) -> str:
     if occupant.attempt:
         return f"{occupant.attempt.rsplit('.', 2)[0]} {_trial_of(occupant.attempt)}"
-    return _short(occupant.command)
+    return short_command(occupant.command)
 
 
 def _trial_of(attempt_key: str) -> str:
     return attempt_key.split(".")[-2] if attempt_key else ""
-
-
-def _short(command: str) -> str:
-    program, _, arguments = " ".join(command.split()).partition(" ")
-    return f"{program.rpartition('/')[2]} {arguments}".strip()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from clustertool.errors import InputError
 from clustertool.report.text import counted, problem
@@ -69,10 +69,10 @@ def clean_launch_and_run(
     from clustertool.config.sweep_file import default_sweep_file
 
     source = default_sweep_file("grid-search.yaml") if sweep is None else sweep
-    options = {"overrides": " ".join(set or ()), "name": name}
+    options: dict[str, Any] = {"overrides": " ".join(set or ()), "name": name}
     count = whole_number("workers", workers)
     # A mistake in either file must show before anything is stopped.
-    run.cluster.preview(source, overrides=" ".join(set or ()), name=name)
+    run.cluster.preview(source, **options)
     run.cluster.plan_launch(count)
     clean = _shut_down(run, yes)
     ready = _launch(run.cluster, count)
