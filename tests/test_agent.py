@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent import gpus, processes
+from agent import gpus, processes, workspace
 from agent.activity import Rules, find_occupants
 from agent.metrics import MetricReader, parse_line
 from agent.output import ROWS_AT_FULL_RATE, Output
 from agent.ownership import Viewer
+from agent.scope import Scope
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.nodes.hostfiles import private_address
 from clustertool.nodes.node import Gpu, Inspection, Node, statuses
@@ -155,3 +156,17 @@ def test_the_agent_needs_only_python_3_8_and_its_standard_library(path):
     imported = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
     imported |= {n.module for n in nodes if isinstance(n, ast.ImportFrom) and not n.level}
     assert imported - sys.stdlib_module_names <= ({"psutil"} if path.stem == "processes" else set())
+
+
+def test_another_nodes_upload_in_progress_is_no_part_of_a_template(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    template, trial = tmp_path / "template", tmp_path / "trial"
+    draft = template / "work.incoming/journal"
+    for path in (draft, template / "work/train.py", trial / "params.json"):
+        path.parent.mkdir(parents=True)
+        path.touch()
+    shell = {"activate": "", "env": {}, "timeout_s": 60}
+    workspace.finish_template(Scope("c", "n"), str(template), "work", "code", {}, [], **shell)
+    draft.unlink()
+    workspace.borrow(template, trial)
+    assert sorted(os.listdir(trial)) == [workspace.BORROWED, "params.json", "work"]

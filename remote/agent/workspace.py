@@ -33,6 +33,9 @@ _DATA_SET = re.compile(
 _COPY_ANY_BYTES = 1 << 20
 _COPY_MOST_BYTES = 2 << 30
 
+# What `receive` keeps beside the folder that it fills. Another node may be busy with it.
+_BOOKKEEPING = {"work.lock", "work.journal", "work.incoming"}
+
 Listing = List[List[Any]]  # path, kind, size, modification time
 
 
@@ -159,10 +162,10 @@ def _list(root: Path) -> Iterator[list[Any]]:
             raise error
 
     for folder, folders, files in os.walk(root, onerror=fail):
+        if "work" in folders:
+            folders[:] = set(folders) - _BOOKKEEPING
+            files[:] = set(files) - _BOOKKEEPING
         for name in sorted(folders + files):
-            # The bookkeeping of `receive`, beside the folder that it filled.
-            if name in ("work.lock", "work.journal", "work.incoming") and "work" in folders:
-                continue
             with contextlib.suppress(FileNotFoundError):
                 yield _describe(root, os.path.relpath(os.path.join(folder, name), root))
 
