@@ -10,7 +10,7 @@ import msgspec
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError
-from clustertool.nodes.fleet import Fleet
+from clustertool.nodes.fleet import Fleet, problem_of
 from clustertool.nodes.node import Node, NodeStatus, statuses
 from clustertool.nodes.selection import Hosts, select
 from clustertool.nodes.snapshots import Snapshots
@@ -71,6 +71,18 @@ class Control:
             select(hosts, self.provider.plan(None), None)  # a wrong name is the first thing to say
             raise NotLaunchedError(f"`{self.config.name}` is not launched. Run: fab launch")
         return select(hosts, nodes, lambda: self.statuses(nodes))
+
+    def clean(self, nodes: list[Node], delete: list[str]) -> dict[str, str]:
+        """Stop all that the cluster runs on the nodes, and record it. Returns the problems."""
+        fleet = self.fleet()
+        problems = {result.node: problem_of(result) for result in fleet.clean(nodes, [])}
+        if delete:  # only now, because nodes may share the folders that their processes write in
+            stopped = [node for node in nodes if not problems[node.name]]
+            problems |= {result.node: problem_of(result) for result in fleet.clean(stopped, delete)}
+        with self.store() as store:
+            for name in [name for name, problem in problems.items() if not problem]:
+                store.mark_cleaned(name)
+        return {name: problem for name, problem in problems.items() if problem}
 
     def wait_until_stopped(self, matters: Callable[[Attempt], bool]) -> list[Attempt]:
         """Wait for those that were told to stop. Returns any that outlast their grace period."""

@@ -11,7 +11,6 @@ import msgspec
 
 from clustertool.control import POLL_S, Control
 from clustertool.errors import InputError
-from clustertool.nodes.fleet import problem_of
 from clustertool.nodes.node import Node
 from clustertool.nodes.workdir import Entry, list_workdir
 from clustertool.state import Deployment
@@ -156,16 +155,10 @@ def _retire(control: Control, leaving: list[Node]) -> list[r.Readiness]:
     control.wait_until_stopped(lambda attempt: attempt.node in names)
     control.supervisor.tell(r.Configure())  # now it lets go of them
     with control.provider.visit(leaving) as nodes:
-        problems = {result.node: problem_of(result) for result in control.fleet().clean(nodes, [])}
-    with control.store() as store:
-        for name in [name for name, problem in problems.items() if not problem]:
-            store.mark_cleaned(name)
+        problems = control.clean(nodes, [])
     return [
-        r.Readiness(
-            name, f"removed; `shutdown` will try to clean it: {problem}", True, False, False, False
-        )
+        r.Readiness(name, f"removed; `shutdown` will try to clean it: {problem}", removed=True)
         for name, problem in problems.items()
-        if problem
     ]
 
 

@@ -49,7 +49,8 @@ def load(
         raise InputError(f"--per: {search.name} has no parameter `{per}`. {hint}")
     if not results.best:
         raise ClusterToolError(f"No trial of {search.name} has succeeded and reported a metric.")
-    best = list(results.best_per(per).values()) if per else [results.best]
+    best_by_value = results.best_per(per) if per else {}
+    best = list(best_by_value.values()) if per else [results.best]
     # What the search held constant, such as a short `epochs`, is the new file's to change.
     searched = {*results.varying_parameters(), per}
     winners = [{n: v for n, v in result.setting.items() if n in searched} for result in best]
@@ -60,7 +61,7 @@ def load(
     dropped = (
         f"{per}={value} is left out: none of its trials succeeded and reported the metric."
         for value in tried
-        if per and value not in results.best_per(per)
+        if value not in best_by_value
     )
     return msgspec.structs.replace(config, notices=(*config.notices, *dropped))
 
@@ -120,7 +121,7 @@ def _what_changed(control: Control, config: SweepConfig, code: Code, replace: bo
     with control.store() as store:
         known, unfinished = store.sweeps(), store.unfinished()
     name, kin = place_in_family(config.name, config.plan, code, known)
-    for same in (sweep for sweep in known if sweep.name == name):
+    if same := next((sweep for sweep in known if sweep.name == name), None):
         patterns = {plan.metric.pattern if plan.metric else "" for plan in (same.plan, config.plan)}
         late = "The new `pattern` applies to trials that start from now. To run all again: --name"
         return [late] if len(patterns) > 1 else []

@@ -9,7 +9,6 @@ import msgspec
 
 from clustertool.control import Control
 from clustertool.errors import ClusterToolError, InputError, suggest
-from clustertool.nodes.fleet import problem_of
 from clustertool.nodes.node import Node
 from clustertool.report.export import write_tables
 from clustertool.state import Deployment
@@ -72,7 +71,7 @@ def shut_down(
             saved = _save(control, nodes, output, warnings) if nodes else []
             deleting = delete_storage and not warnings
             folders = {deployment.home, deployment.storage, *(sweep.storage for sweep in sweeps)}
-            leftovers = _clean(control, nodes, sorted(folders) if deleting else [])
+            leftovers = control.clean(nodes, sorted(folders) if deleting else [])
         control.pool.close()
         # If we never got in, nothing of ours is there.
         leftovers = {n: problem for n, problem in leftovers.items() if deleting or n in reached}
@@ -122,18 +121,6 @@ def _save(control: Control, nodes: list[Node], output: Path, warnings: list[str]
         for node, problem in save_records(control, sweep, nodes, folder).items():
             warnings.append(f"{node}: the logs of {sweep.name} were not saved: {problem}")
     return saved
-
-
-def _clean(control: Control, nodes: list[Node], delete: list[str]) -> dict[str, str]:
-    fleet = control.fleet()
-    problems = {result.node: problem_of(result) for result in fleet.clean(nodes, [])}
-    if delete:  # only now, because nodes may share the folders that their processes write in
-        stopped = [node for node in nodes if not problems[node.name]]
-        problems |= {result.node: problem_of(result) for result in fleet.clean(stopped, delete)}
-    with control.store() as store:
-        for name in [name for name, problem in problems.items() if not problem]:
-            store.mark_cleaned(name)
-    return {name: problem for name, problem in problems.items() if problem}
 
 
 def _tidy_state(control: Control, deployment: Deployment, deleted: bool) -> None:

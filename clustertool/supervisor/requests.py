@@ -77,7 +77,8 @@ class Submitted(Struct):
 class Readiness(Struct, frozen=True):
     node: str
     stage: str  # what it is doing, or "ready", or the problem
-    settled: bool
-    ready: bool
-    connected: bool
-    needs_login: bool
+    settled: bool = True
+    ready: bool = False
+    connected: bool = False
+    needs_login: bool = False
+    removed: bool = False

@@ -172,7 +172,7 @@ def _launch(cluster: Cluster, workers: int | None) -> bool:
     ready = failures.pop("ready", [])
     for text, names in failures.items():
         note(problem(fold(names), text))
-    members = [node for node in nodes if not node.stage.startswith("removed")]
+    members = [node for node in nodes if not node.removed]
     print(f"{len(ready)} of {counted(len(members), 'node')} ready.")
     return not failures
 
