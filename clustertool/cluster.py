@@ -259,10 +259,12 @@ class Cluster:
         method: str | None = None,
         metric: str | None = None,
         goal: str | None = None,
+        nodes: int | None = None,
+        launcher: str | None = None,
     ) -> Preview:
         """The trials that `submit` would queue. No node is contacted."""
         search = None if best_of is None else self.sweep(best_of)
-        flags = Flags(command, metric, goal, method, trials)
+        flags = Flags(command, metric, goal, method, trials, nodes, launcher)
         config = submitting.load(sweep, overrides, name, search, per, flags)
         return submitting.preview(self._control, config, hosts)
 
@@ -280,14 +282,16 @@ class Cluster:
         method: str | None = None,
         metric: str | None = None,
         goal: str | None = None,
+        nodes: int | None = None,
+        launcher: str | None = None,
         replace: bool = False,
     ) -> Sweep:
         """Queue a sweep file, or a dict with the same keys. Submitting it again reattaches.
 
-        `trials` (`run_cap`), `command`, `method`, `metric` and `goal` outrank the file's keys.
+        The arguments from `trials` (`run_cap`) to `launcher` outrank the file's keys.
         """
         search = None if best_of is None else self.sweep(best_of)
-        flags = Flags(command, metric, goal, method, trials)
+        flags = Flags(command, metric, goal, method, trials, nodes, launcher)
         config = submitting.load(sweep, overrides, name, search, per, flags)
         return submitting.submit(self._control, config, sweep, hosts, replace)
 

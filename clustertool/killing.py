@@ -33,5 +33,5 @@ def kill_python(
         held = held and tell(signalled=True)
     if held:
         reached = {result.node for result in results if not result.error}
-        control.wait_until_stopped(lambda attempt: attempt.node in reached)
+        control.wait_until_stopped(lambda attempt: not set(attempt.nodes).isdisjoint(reached))
     return results + troubles

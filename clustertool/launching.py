@@ -65,7 +65,7 @@ def plan_launch(control: Control, workers: int | None) -> LaunchPlan:
     present = [node.name for node in known.nodes] if known and known.launched else []
     removed = [name for name in present if name not in wanted]
     with control.store() as store:
-        moved = sum(attempt.node in removed for attempt in store.running())
+        moved = sum(not set(attempt.nodes).isdisjoint(removed) for attempt in store.running())
     added = [name for name in wanted if name not in present]
     return LaunchPlan(wanted, added, removed, moved, len(files), sum(f.size for f in files))
 
@@ -120,7 +120,7 @@ def _retire(control: Control, leaving: list[Node]) -> list[r.Readiness]:
     if not leaving:
         return []
     names = {node.name for node in leaving}
-    control.wait_until_stopped(lambda attempt: attempt.node in names)
+    control.wait_until_stopped(lambda attempt: not set(attempt.nodes).isdisjoint(names))
     control.supervisor.tell(r.Configure())  # now it lets go of them
     with control.provider.visit(leaving) as nodes:
         problems = control.clean(nodes, [])

@@ -11,9 +11,11 @@ import msgspec
 from msgspec import Struct
 
 from clustertool import launching
-from clustertool.config.sweep_file import Flags, SweepConfig, SweepSource, read_sweep
+from clustertool.config.sweep_file import Flags, Plan, SweepConfig, SweepSource, read_sweep
 from clustertool.control import Control
 from clustertool.errors import ClusterToolError, InputError, suggest
+from clustertool.nodes.fitting import misfit
+from clustertool.nodes.node import Node, NodeStatus
 from clustertool.nodes.selection import Hosts
 from clustertool.state import RESULTS_FOLDER
 from clustertool.supervisor import requests as r
@@ -99,6 +101,8 @@ def _load_winners(
 
 def preview(control: Control, config: SweepConfig, hosts: Hosts | None) -> Preview:
     _check_hosts(control, hosts)
+    if config.plan.gang and not control.is_launched:  # else `--workers` may have changed the count
+        _check_fit(config.plan, _planned_slots(control), [])
     method, notices = config.plan.method, [*config.notices, *_missing_program(control, config)]
     if method.distributions:
         from clustertool.sweep.drawing import FIRST_AT_RANDOM, first_trials  # imports Optuna
@@ -138,13 +142,18 @@ def submit(
     total = len(settings) or method.run_cap * len(method.bases)
     with control.state.locked():
         chosen = None
-        if hosts is not None and control.nodes():
+        was_running = (hosts is not None or config.plan.gang) and control.nodes()
+        if hosts is not None and was_running:
             chosen = control.select(hosts)
+        if config.plan.gang:
+            _check_nodes(control, config.plan, chosen)
         code = control.snapshots.take(control.config, files, sweep_file)
         control.hand_over(code)
         code = control.with_commit(code)
         if hosts is not None:
             chosen = chosen or control.select(hosts)
+        if config.plan.gang and not was_running:
+            _check_nodes(control, config.plan, chosen)
         with control.store() as store:
             journal_start = store.journal_end()
         notices = _what_changed(control, config, code, replace)
@@ -184,6 +193,29 @@ def _missing_program(control: Control, config: SweepConfig) -> list[str]:
 def _check_hosts(control: Control, hosts: Hosts | None) -> None:
     if hosts is not None:
         control.check_names(hosts)
+
+
+def _check_fit(plan: Plan, slots: dict[str, int | None], seen: list[NodeStatus]) -> None:
+    """A gang that can never start is refused, not queued."""
+    if why := misfit(plan, slots, seen):
+        raise InputError(f"{why} Ask for less, or add nodes to the cluster.")
+
+
+def _check_nodes(control: Control, plan: Plan, chosen: list[Node] | None) -> None:
+    nodes = chosen or control.nodes()
+    slots = {node.name: node.slots for node in nodes}
+    if not chosen and (control.config.aws or not nodes):  # some are still to come
+        slots = _planned_slots(control) | slots
+    _check_fit(plan, slots, [])
+    _check_fit(plan, slots, control.statuses(nodes))
+
+
+def _planned_slots(control: Control) -> dict[str, int | None]:
+    config = control.config
+    if not config.aws:
+        return {node.name: node.slots for node in control.provider.plan(None)}
+    ranks = range(config.worker_count + 1)
+    return {f"worker-{rank}" if rank else "master": config.slots_for(rank) for rank in ranks}
 
 
 def _what_changed(control: Control, config: SweepConfig, code: Code, replace: bool) -> list[str]:

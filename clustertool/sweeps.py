@@ -175,15 +175,19 @@ class Sweep:
         write_page(self._control, self._record(), results, self._curves(results), target)
         return target
 
-    def logs(self, trial: str | None = None, follow: bool = False) -> Iterator[LogChunk]:
+    def logs(
+        self, trial: str | None = None, follow: bool = False, rank: int = 0
+    ) -> Iterator[LogChunk]:
         chosen = self._find(trial)
+        if rank:
+            self._check_rank(rank)
 
         def goes_on() -> bool:
             if not follow or (status := self.status()).stuck:
                 return False
             return bool(self._count(chosen, *_UNFINISHED) if chosen else status.unfinished)
 
-        return trial_files.read_logs(self._control, self._record(), chosen, goes_on)
+        return trial_files.read_logs(self._control, self._record(), chosen, rank, goes_on)
 
     def fetch(
         self,
@@ -293,6 +297,13 @@ class Sweep:
                 return int(store.results(self.name, trial)[0].state in states)
             counts = store.counts(self.name)
         return sum(counts.get(state, 0) for state in states)
+
+    def _check_rank(self, rank: int) -> None:
+        with self._control.store() as store:
+            counts = [sum(a.pulse.ranks) for a in store.attempts(self.name) if a.pulse]
+        most = max(counts, default=0) if self.plan.gang else 1
+        if rank < 0 or 0 < most <= rank:
+            raise InputError(f"--rank: {self.name} has no rank {rank}. Its last is {most - 1}.")
 
     def _best(self) -> TrialResult:
         results = self.results()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from clustertool.control import Control
 from clustertool.errors import ClusterToolError, NodeError
@@ -122,7 +124,7 @@ def log_ends(control: Control, attempts: list[Attempt], size: int) -> dict[str, 
 
 
 def read_logs(
-    control: Control, sweep: SweepRecord, trial: str | None, goes_on: Callable[[], bool]
+    control: Control, sweep: SweepRecord, trial: str | None, rank: int, goes_on: Callable[[], bool]
 ) -> Iterator[LogChunk]:
     """Every attempt's log, in order. It looks for more for as long as `goes_on`."""
     offsets: dict[str, int] = {}
@@ -135,24 +137,49 @@ def read_logs(
                 attempts = [a for a in store.attempts(sweep.name, trial) if a.key not in finished]
                 saved = {attempt.key: store.saved_log(attempt.key) for attempt in attempts}
             for attempt in attempts:
-                copy, offset = saved[attempt.key], offsets.get(attempt.key, 0)
+                if (place := _place_of(attempt, rank)) is None:
+                    continue
+                node, part = attempt.nodes[place], _parts_apart(attempt).get(place, attempt)
+                name, offset = _log_name(attempt, rank), offsets.get(attempt.key, 0)
+                copy = saved[attempt.key]
+                copy = copy and copy.parent / part.trial.partition("/")[2] / name
+                copy = copy if copy and copy.exists() else None
                 if not copy and not nodes:
                     nodes = stack.enter_context(control.visit())
                 source = (
-                    _file(copy, offset) if copy else _log(control, sweep, attempt, nodes, offset)
+                    _file(copy, offset) if copy else _log(control, sweep, part, name, nodes, offset)
                 )
                 try:
                     for data in source:
                         offsets[attempt.key] = offsets.get(attempt.key, 0) + len(data)
-                        yield LogChunk(attempt.trial, attempt.number, attempt.node, data)
+                        yield LogChunk(attempt.trial, attempt.number, node, data)
                 except NodeError as error:
                     finished.add(attempt.key)
-                    yield LogChunk(attempt.trial, attempt.number, attempt.node, error=str(error))
+                    yield LogChunk(attempt.trial, attempt.number, node, error=str(error))
                 if attempt.end or attempt.abandoned:
                     finished.add(attempt.key)
             if not again:
                 return
             time.sleep(FOLLOW_S)
+
+
+def _place_of(attempt: Attempt, rank: int) -> int | None:
+    """Which of its nodes runs that rank."""
+    counts = (attempt.pulse and attempt.pulse.ranks) or (1,)
+    return next((n for n, end in enumerate(itertools.accumulate(counts)) if rank < end), None)
+
+
+def _parts_apart(attempt: Attempt) -> dict[int, Attempt]:
+    """By place: each node that has a folder of its own, as if it were an attempt there."""
+    return {
+        place: replace(
+            attempt,
+            trial=f"{attempt.trial}/node-{place}",
+            folder=f"{attempt.folder}.node-{place}",
+            places=attempt.places[place : place + 1],
+        )
+        for place in (attempt.pulse.apart if attempt.pulse else ())
+    }
 
 
 def _sources(sweep: SweepRecord, attempt: Attempt, nodes: list[Node]) -> list[Node]:
@@ -170,6 +197,8 @@ def _collect(
     outputs: bool,
 ) -> list[Fetched]:
     """A result for each attempt. What one node fails to give is asked of the next that has it."""
+    parts = {attempt.key: list(_parts_apart(attempt).values()) for attempt in attempts}
+    attempts = [*attempts, *itertools.chain(*parts.values())]
     results = {
         attempt.key: Fetched(attempt.trial, folder / attempt.trial, error="its node is unknown")
         for attempt in attempts
@@ -194,7 +223,12 @@ def _collect(
                 results |= {
                     a.key: Fetched(a.trial, folder / a.trial, [], error) for a in shares[node]
                 }
-    return list(results.values())
+    return [_with_parts(results[key], [results[p.key] for p in parts[key]]) for key in parts]
+
+
+def _with_parts(whole: Fetched, parts: list[Fetched]) -> Fetched:
+    """A node that is gone takes its own log with it, but the trial's results are the lead's."""
+    return replace(whole, files=[path for one in (whole, *parts) for path in one.files])
 
 
 def _download(
@@ -205,7 +239,8 @@ def _download(
     with agent.open("pack", PATIENCE_S, folders=folders, outputs=outputs) as talk:
         header = talk.hear()
         for path in unpack(talk, folder):
-            files.setdefault(path.relative_to(folder).parts[0], []).append(path)
+            names = path.relative_to(folder).parts
+            files.get("/".join(names[:2]), files.get(names[0], [])).append(path)
         talk.finish("read the trials' files")
     problems = dict.fromkeys(header["gone"], _GONE) | header["problems"]
     errors = {trial: f"{agent.node.name}: {problem}" for trial, problem in problems.items()}
@@ -215,8 +250,8 @@ def _download(
     }
 
 
-def _log_name(attempt: Attempt) -> str:
-    return f"attempt-{attempt.number}.log"
+def _log_name(attempt: Attempt, rank: int = 0) -> str:
+    return f"attempt-{attempt.number}{f'.rank-{rank}' * bool(rank)}.log"
 
 
 def _file(path: Path, offset: int) -> Iterator[bytes]:
@@ -226,10 +261,16 @@ def _file(path: Path, offset: int) -> Iterator[bytes]:
 
 
 def _log(
-    control: Control, sweep: SweepRecord, attempt: Attempt, nodes: list[Node], offset: int
+    control: Control,
+    sweep: SweepRecord,
+    attempt: Attempt,
+    name: str,
+    nodes: list[Node],
+    offset: int,
 ) -> Iterator[bytes]:
-    path = remote_path(f"{attempt.folder}/{_log_name(attempt)}")
-    has_log = attempt.end and attempt.end.tail  # else it may never have got as far as a log
+    path = remote_path(f"{attempt.folder}/{name}")
+    end = attempt.end  # without a tail, it may never have got as far as a log
+    has_log = end and end.tail and name == _log_name(attempt, end.rank)
     script = f"{'' if has_log else f'[ -e {path} ] || exit 0; '}exec tail -c +{offset + 1} {path}"
     problem = NodeError("its node is unknown")
     for node in _sources(sweep, attempt, nodes):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from clustertool.config import recovery, searching, wandb_file
+from clustertool.config import gang, recovery, searching, wandb_file
 from clustertool.config.cluster_file import read_name
 from clustertool.config.command import (
     HANDOVER_BUILT_INS,
@@ -21,6 +21,7 @@ from clustertool.config.command import (
     read_command,
 )
 from clustertool.config.document import from_python, read_yaml
+from clustertool.config.gang import Gang
 from clustertool.config.handover import Handover
 from clustertool.config.inventory import Inventory
 from clustertool.config.item import Item
@@ -37,6 +38,7 @@ _KEYS = (
     *("stop_signal", "stop_grace", "pause_after", "plot", "gpus", "max_parallel"),
     *searching.KEYS,
     *recovery.KEYS,
+    *gang.KEYS,
 )
 _TAKE_ALL = {*WORD_LISTS, "args_json", "args_json_file"}
 _SCRIPT = re.compile(r"([\w.-]+)\.(?:py|sh)\b")
@@ -71,6 +73,7 @@ class Plan(Struct, frozen=True):
     gpus: int = 1
     max_parallel: int = 0
     handover: Handover = Handover()
+    gang: Gang | None = None
 
     @property
     def names(self) -> set[str]:
@@ -98,6 +101,8 @@ class Flags(Struct, frozen=True):
     goal: str | None = None
     method: str | None = None
     trials: int | None = None
+    nodes: int | None = None
+    launcher: str | None = None
 
 
 class SweepConfig(Struct, frozen=True):
@@ -159,7 +164,9 @@ def read_sweep(
 
     handover = Handover(is_wandb, inventory.paths)
     passed_on = {n: word for n, word in changes.removals.items() if not _covers(n, known)}
-    plan = _for_hydra(_plan(root, inventory.names, method, handover), inventory, passed_on)
+    together = gang.read_gang(root, is_forced=flags.nodes is not None)
+    plan = _plan(root, inventory.names, method, handover, together)
+    plan = _for_hydra(plan, inventory, passed_on)
     _check_complete(root, plan, inventory)
     notices = [*reader.notices, *_unused(plan, inventory, known)]
     program = written.get("program").text()
@@ -198,6 +205,7 @@ def _with_flags(root: Item, flags: Flags) -> Item:
         }
 
     entries = {**root.entries(), **given(command="command", method="method", run_cap="trials")}
+    entries |= given(nodes="nodes", launcher="launcher")
     if changes := given(name="metric", goal="goal"):
         metric = root.get("metric")
         own = metric.entries() if isinstance(metric.value, dict) else {}
@@ -248,8 +256,11 @@ def _booleans(setting: Setting) -> set[str]:
     return {name for name, value in setting.items() if isinstance(value.typed, bool)}
 
 
-def _plan(root: Item, names: list[str], method: Method, handover: Handover) -> Plan:
+def _plan(
+    root: Item, names: list[str], method: Method, handover: Handover, together: Gang | None
+) -> Plan:
     built_ins = (*WORD_LISTS, *HANDOVER_BUILT_INS, *TRIAL_BUILT_INS, *NODE_BUILT_INS)
+    built_ins += ("hostfile",) * bool(together)
     command, resuming = recovery.read_commands(root, names, built_ins)
     for value in root.get("env").entries().values():
         for name in (name for name in names if f"{{{{{name}}}}}" in value.text()):
@@ -274,6 +285,7 @@ def _plan(root: Item, names: list[str], method: Method, handover: Handover) -> P
         max_parallel=root.get("max_parallel").integer(least=1),
         method=method,
         handover=handover,
+        gang=together,
     )
 
 

@@ -153,6 +153,10 @@ def _running(sweep: SweepScene) -> list[Text]:
         name = metric.name if metric and metric.name in others else "".join(others[-1:])
         return name and f"{clipped(name, MAX_NAME_WIDTH)}={short(result.metrics[name])}"
 
+    def others(result: TrialResult) -> str:
+        count = len(result.history[-1].nodes[1:]) if result.history else 0
+        return f" +{count}" * bool(count)
+
     def step(result: TrialResult) -> str:
         names = [name for name in COUNTERS if name in result.metrics][:1]
         return "".join(f"{name}={short(result.metrics[name])}" for name in names)
@@ -160,7 +164,7 @@ def _running(sweep: SweepScene) -> list[Text]:
     rows = [
         [
             Text(duration(elapsed.get(result.trial)), "dim"),
-            _line(clipped(result.node or "", MAX_NAME_WIDTH)),
+            _line(clipped(result.node or "", MAX_NAME_WIDTH) + others(result)),
             Text(result.trial),
             Text(step(result)),
             _line(latest(result), "bold"),

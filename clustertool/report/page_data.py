@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from clustertool.billing import Cost
 from clustertool.config.command import variable_of
+from clustertool.config.hosts import fold
 from clustertool.nodes.revision import DIRTY
 from clustertool.report.account import cost_line
 from clustertool.report.text import (
@@ -194,8 +195,8 @@ def _attempt(attempt: Attempt, now: float) -> Json:
     pulse = attempt.pulse
     return {
         "number": attempt.number,
-        "node": plain(attempt.node),
-        "slots": attempt.places[0].slots or (0,),
+        "node": plain(fold(attempt.nodes)),
+        "places": [{"node": plain(p.node), "slots": p.slots or (0,)} for p in attempt.places],
         "started": round(attempt.started, 3),
         "seconds": round(_seconds(attempt, now), 3),
         "kind": kind_of(attempt),
@@ -284,7 +285,7 @@ def _summary(facts: Facts) -> list[list[str]]:
     if facts.attempts:
         ends = (attempt.started + _seconds(attempt, facts.now) for attempt in facts.attempts)
         span = max(ends) - min(attempt.started for attempt in facts.attempts)
-        nodes = counted(len({attempt.node for attempt in facts.attempts}), "node")
+        nodes = counted(len({node for attempt in facts.attempts for node in attempt.nodes}), "node")
         cards.append(["Time", duration(span), f"on {nodes}"])
     if facts.cost:
         cards.append(["Spent", dollars(facts.cost.spent_usd), "by the whole cluster"])

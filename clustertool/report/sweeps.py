@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterable
 
+from clustertool.config.hosts import fold
 from clustertool.config.sweep_file import Metric
 from clustertool.control import Stale
 from clustertool.report.text import (
@@ -120,7 +121,8 @@ def histories(sweep: str, results: Iterable[TrialResult], every: bool = False) -
         for attempt in result.history:
             start = f"from {attempt.checkpoint}" if attempt.checkpoint else "from the start"
             took = "" if attempt.seconds is None else f", {duration(attempt.seconds)}"
-            lines.append(f"  {attempt.number}. {attempt.node}, {start}{took}: {attempt.outcome}")
+            where = fold(attempt.nodes or [attempt.node])
+            lines.append(f"  {attempt.number}. {where}, {start}{took}: {attempt.outcome}")
             lines += [f"     {note}" for note in attempt.notes]
     if more := len(told[SHOWN_HISTORIES:]):
         lines.append(f"… and {more:,} more: fab results --name {sweep} --trial ID, or --json")
@@ -175,6 +177,8 @@ def change_line(note: Note, result: TrialResult, metric: Metric | None) -> str:
         return plain(f"{head}: {note.reason}")
     if note.state is TrialState.RUNNING:
         again = f" (attempt {note.attempt})" if note.attempt > 1 else ""
+        nodes = next((a.nodes for a in result.history if a.number == note.attempt), ())
+        again += f" with {fold(nodes[1:])}" if nodes[1:] else ""
         return f"{head} started{again}: {setting_text(result)}".removesuffix(": ")
     if note.state is TrialState.SUCCEEDED:
         text = (
@@ -187,7 +191,8 @@ def change_line(note: Note, result: TrialResult, metric: Metric | None) -> str:
 
 def failure_detail(sweep: str, result: TrialResult) -> str:
     tail = indented(result.log_tail, SHOWN_TAIL_LINES) or "  (it printed nothing)"
-    return f"{tail}\nFull log: fab logs --name {sweep} --trial {result.trial}"
+    rank = f" --rank {result.log_rank}" * bool(result.log_rank)
+    return f"{tail}\nFull log: fab logs --name {sweep} --trial {result.trial}{rank}"
 
 
 def next_steps(status: SweepStatus, results: Results) -> str:

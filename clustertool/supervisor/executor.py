@@ -49,7 +49,7 @@ class AgentExecutor:
         self._fleet = Fleet(pool, deployment)
         self._pool = pool
         self._post = post
-        occupied = {attempt.node for attempt in board.attempts.values()}
+        occupied = {node for attempt in board.attempts.values() for node in attempt.nodes}
         leaving = [node for node in deployment.former if node.name in occupied]
         self.keepers = {node.name: self._keep(node, is_leaving=True) for node in leaving}
         self.keepers |= {n.name: kept.get(n.name) or self._keep(n) for n in deployment.nodes}
@@ -72,8 +72,8 @@ class AgentExecutor:
         if keeper is None:
             return
         match action:
-            case e.Start(attempt):
-                spec = self._spec(attempt, keeper.node)
+            case e.Start(attempt, place):
+                spec = self._spec(attempt, keeper.node, place)
                 keeper.send("start", spec=spec, offset=self._store.points_read(attempt.key))
             case e.Stop(attempt):
                 reason = (attempt.stopping or StopReason.MOVED).value
@@ -99,20 +99,19 @@ class AgentExecutor:
                 keeper.stop()
         return {name: keeper for name, keeper in self.keepers.items() if keeper.node in spared}
 
-    def _spec(self, attempt: Attempt, node: Node) -> dict[str, Any]:
+    def _spec(self, attempt: Attempt, node: Node, place: int) -> dict[str, Any]:
         sweep, provisioner = self._board.sweeps[attempt.sweep], self._provisioner
         trial, setting = (
             sweep.trials[attempt.trial],
             self._store.setting(attempt.sweep, attempt.trial),
         )
-        return spec_of(
-            attempt, trial, sweep.record, setting, node, provisioner.environment(node)
-        ) | {
+        env, patience_s = provisioner.environment(node), self._board.node_lost_s
+        return spec_of(attempt, trial, sweep.record, setting, node, env, place, patience_s) | {
             "template": provisioner.template(node, sweep.record, attempt.code),
             "mount": provisioner.mount_of(node),
             "work": provisioner.work_path,
             "activate": self._config.activate,
-            "unheard": self._unheard(attempt),
+            "unheard": [] if place else self._unheard(attempt),
         }
 
     def _unheard(self, attempt: Attempt) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from clustertool.config.gang import python_of
 from clustertool.nodes.node import Node
 from clustertool.nodes.snapshots import digest
 from clustertool.sweep.model import Attempt, Origin, SweepRecord, Trial, folder_of
@@ -22,10 +23,13 @@ def spec_of(
     setting: Setting,
     node: Node,
     node_env: dict[str, str],
+    place: int = 0,
+    patience_s: float = 120,
 ) -> dict[str, Any]:
+    """For the node at that `place`. Its nodes give each other up after `patience_s` of silence."""
     plan, params = sweep.plan, texts(setting)
     script, resume_script, values = plan.scripts(setting)
-    slot = _slot_variables(attempt, node)
+    slot = _slot_variables(attempt.places[place].gpus, node)
     names = {"CLUSTERTOOL_TRIAL": attempt.trial, "CLUSTERTOOL_SWEEP": attempt.sweep}
     # Again after `activate`, which may choose GPUs of its own.
     exports = "".join(f"export {name}={value}; " for name, value in slot.items())
@@ -34,7 +38,17 @@ def spec_of(
     is_plain_retry = trial.failures and not trial.home  # which has nothing to lose
     # A store that is restored from a copy may not know what was drawn since.
     ticket = replace(attempt, setting=setting) if plan.method.distributions else attempt
-    return {
+    gang = plan.gang and {
+        "rank": place,
+        "names": attempt.nodes,
+        "launcher": plan.gang.launcher,
+        "processes": plan.gang.processes,
+        "python": python_of(plan.command.text),
+        "join_timeout_s": plan.gang.join_timeout_s,
+        "patience_s": patience_s,
+        "invitation": attempt.pulse.invitation if attempt.pulse and place else None,
+    }
+    spec: dict[str, Any] = {
         "key": attempt.key,
         "trial": attempt.trial,
         "number": attempt.number,
@@ -42,8 +56,10 @@ def spec_of(
         "ticket": msgspec.to_builtins(ticket),
         "origin": msgspec.to_builtins(Origin(node.name, attempt.folder, attempt.fence)),
         "version": digest([attempt.code.version, plan.command.text]),
-        "script": exports + script,
-        "resume_script": exports + resume_script,
+        "gang": gang,
+        "exports": exports,
+        "script": script,
+        "resume_script": resume_script,
         "env": {**node_env, **plan.env, **values, **names, **slot},
         "params": typed(setting),
         "metric": plan.metric.name if plan.metric else "",
@@ -66,10 +82,21 @@ def spec_of(
             "has_reported": trial.has_reported,
         },
     }
+    return as_follower(spec) if place else spec
 
 
-def _slot_variables(attempt: Attempt, node: Node) -> dict[str, str]:
-    gpus = attempt.places[0].gpus
+def as_follower(spec: dict[str, Any]) -> dict[str, Any]:
+    """The lead has the metrics and the clocks. Another rank can stall, if it shows progress."""
+    limits = spec["limits"]
+    own = {
+        "stall_after_s": 0 if spec["gang"]["launcher"] == "ray" else limits["stall_after_s"],
+        "progress": [*limits["progress"], spec["metric"]],
+        "may_be_silent": True,
+    }
+    return spec | {"metric": "", "pattern": "", "limits": own}
+
+
+def _slot_variables(gpus: tuple[int, ...] | None, node: Node) -> dict[str, str]:
     if gpus is None and node.gpus != ():
         return {}
     # CUDA numbers GPUs fastest first unless told to count as nvidia-smi does.

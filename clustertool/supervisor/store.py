@@ -108,7 +108,7 @@ class Store:
                             change.sweep,
                             change.trial,
                             change.number,
-                            not change.end,
+                            change.is_open,
                             text,
                         ),
                     )
@@ -222,7 +222,7 @@ class Store:
 
     def running(self) -> list[Attempt]:
         opened = self._all(Attempt, "SELECT record FROM attempts WHERE is_open")
-        return [attempt for attempt in opened if not attempt.abandoned]
+        return [attempt for attempt in opened if not attempt.is_over]
 
     def points_read(self, key: str) -> int:
         query = "SELECT points_read FROM attempts WHERE key = ?"

@@ -24,7 +24,9 @@ def workload_of(board: Board, deployment: Deployment, active_at: float, staged: 
     machines = deployment.nodes + deployment.former
     noticed = {name for name, node in board.nodes.items() if node.notice}
     return Workload(
-        busy=frozenset(attempt.node for sweep in sweeps for attempt in sweep.running.values()),
+        busy=frozenset(
+            node for s in sweeps for attempt in s.running.values() for node in attempt.nodes
+        ),
         active_at=active_at,
         staged=staged,
         all_ready=all(node.connected and node.problem != SETTING_UP for node in nodes),

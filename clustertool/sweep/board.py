@@ -9,13 +9,16 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from clustertool.config.gang import Gang
 from clustertool.config.hosts import fold
 from clustertool.sweep.events import Slot
 from clustertool.sweep.model import RAN_WELL, Attempt, Stage, SweepRecord, Trial, TrialState
 
 CONNECTING = "connecting"
 SETTING_UP = "setting up"
-_NO_USE = ("has no slots", "has too few GPUs")  # worth saying only when no node is of use
+INSPECTION_VALID_S = 7.0  # nothing starts on the strength of an older one
+# Worth saying only when no node is of use.
+_NO_USE = ("has no slots", "has too few GPUs", "has no GPU")
 
 
 @dataclass
@@ -28,6 +31,9 @@ class SweepState:
     proven: set[str] = field(default_factory=set)  # nodes on which a trial has run well
     kept: set[tuple[str, int]] = field(default_factory=set)  # trials to come: node, first slot
     last_turn: int = 0
+    came_at_turn: int = 0
+    gathering: tuple[str, ...] = ()  # the nodes that are kept for its next gang
+    lacks_setting: bool = False  # they are all free
     # Any success may have reached the target, and so may one from before this board.
     successes: int = 1
     reviewed: int = 0  # of those
@@ -50,6 +56,20 @@ class SweepState:
         return max(1, self.record.plan.gpus)
 
     @property
+    def gang(self) -> Gang | None:
+        return self.record.plan.gang
+
+    @property
+    def slots_held(self) -> int:
+        if not self.gang:
+            return (len(self.running) + len(self.kept)) * self.width
+        return sum(len(place.slots) for one in self.running.values() for place in one.places)
+
+    @property
+    def waits_since(self) -> int:
+        return max(self.last_turn, self.came_at_turn)
+
+    @property
     def awaits_review(self) -> bool:
         metric = self.record.plan.metric
         return bool(metric and metric.target is not None) and self.reviewed < self.successes
@@ -61,6 +81,8 @@ class SweepState:
     @property
     def draws_wanted(self) -> int:
         """Trials for which slots are standing free."""
+        if self.gang:
+            return min(self.undrawn, self.lacks_setting and not self.queue)
         ready = len(self.queue) if self.awaits_review or self.width > 1 else 0
         return max(0, min(self.undrawn, len(self.kept) - ready))
 
@@ -126,7 +148,7 @@ class NodeState:
         return len({slot.gpu for slot in self.slots or ()} - {None})
 
     def is_too_small(self, sweep: SweepState) -> bool:
-        if sweep.width == 1 or not self.slots:
+        if sweep.width == 1 or not self.slots or (sweep.gang and sweep.gang.is_served):
             return False
         may_hide_gpus = any(slot.gpu is None and slot.blocker for slot in self.slots)
         return self.gpu_count() < sweep.width and not may_hide_gpus
@@ -135,6 +157,13 @@ class NodeState:
         places = (p for a in self.attempts.values() for p in a.places if p.node == self.name)
         used = {slot for place in places for slot in place.slots}
         return [index for index in range(len(self.slots or ())) if index not in used]
+
+    def unblocked_slots(self) -> list[int]:
+        return [index for index, slot in enumerate(self.slots or ()) if not slot.blocker]
+
+    def free_slots(self, now: float) -> list[int]:
+        known = self.slots if now - self.inspected_at <= INSPECTION_VALID_S else None
+        return [slot for slot in self.unused_slots() if known and not known[slot].blocker]
 
 
 class Progress(Struct):
@@ -167,21 +196,42 @@ class Board:
             elif trial.state in RAN_WELL and sweep.record.early_failures is None:
                 sweep.proven.add(trial.last_node)
         for attempt in open_attempts:
-            self.nodes.setdefault(attempt.node, NodeState(attempt.node, silent_since=now))
+            for name in attempt.nodes:
+                self.nodes.setdefault(name, NodeState(name, silent_since=now))
             self.add(attempt)
 
     def add(self, attempt: Attempt) -> None:
-        self.attempts[attempt.key] = self.nodes[attempt.node].attempts[attempt.key] = attempt
-        if not attempt.abandoned:
+        self.attempts[attempt.key] = attempt
+        for place, name in enumerate(attempt.nodes):
+            if attempt.holds(place):
+                self.nodes[name].attempts[attempt.key] = attempt
+        if not attempt.is_over:
             self.sweeps[attempt.sweep].running[attempt.trial] = attempt
 
-    def remove(self, attempt: Attempt) -> None:
-        del self.attempts[attempt.key], self.nodes[attempt.node].attempts[attempt.key]
+    def vacate(self, attempt: Attempt) -> list[int]:
+        """Take it off the nodes that it holds no longer. Returns their places."""
+        if not attempt.is_open:
+            self.attempts.pop(attempt.key, None)
+        booked = [
+            p for p, name in enumerate(attempt.nodes) if attempt.key in self.nodes[name].attempts
+        ]
+        left = [place for place in booked if not attempt.holds(place)]
+        for place in left:
+            del self.nodes[attempt.places[place].node].attempts[attempt.key]
+        return left
 
     def stands_back(self, node: NodeState, sweep: SweepState, or_may: bool = False) -> bool:
-        """A spare node leaves the trials to nodes with GPUs, or to those that `or_may` have any."""
-        return node.is_spare and any(
-            other.has_gpus or (or_may and other.problem == CONNECTING)
+        """A spare node leaves the trials to nodes with GPUs, or to those that `or_may` have any.
+
+        So does any node without one, for a gang whose nodes must be alike.
+        """
+        gang = sweep.gang
+        is_odd = node.is_spare or bool(gang and sweep.record.plan.gpus and not node.has_gpus)
+        if not is_odd or (gang and gang.is_served):
+            return False
+        return any(
+            (other.has_gpus and not (gang and other.slots == []))
+            or (or_may and other.problem == CONNECTING)
             for other in self.nodes.values()
             if not other.removed and other.name in (sweep.record.hosts or self.nodes)
         )
@@ -231,11 +281,11 @@ class Board:
         if sweep.record.ending.stage is Stage.HOOKS:
             return self._progress_of_hooks(now)
         obstacles: dict[str, list[str]] = {}
-        hopeful = False
+        hopes = 0
         for node in self.nodes.values() if sweep.waiting and not sweep.record.paused else ():
             if not node.removed and node.name in (sweep.record.hosts or self.nodes):
                 obstacle, passing = self._obstacle(sweep, node, now)
-                hopeful |= passing
+                hopes += passing
                 if obstacle:
                     obstacles.setdefault(obstacle, []).append(node.name)
         silent = [self.nodes[attempt.node] for attempt in sweep.running.values()]
@@ -252,14 +302,17 @@ class Board:
             for node in silent
         )
         idle = len(sweep.running) == unwatched
-        stuck = sweep.is_unfinished and idle and not hopeful
+        needed = sweep.gang.nodes if sweep.gang else 1
+        stuck = sweep.is_unfinished and idle and hopes < needed
         if not stuck:
             obstacles = {k: v for k, v in obstacles.items() if not k.startswith(_NO_USE)}
-        return Progress(
-            paused=sweep.record.paused,
-            waiting_for=[f"{fold(names)}: {text}" for text, names in obstacles.items()],
-            stuck=stuck,
-        )
+        waiting_for = [f"{fold(names)}: {text}" for text, names in obstacles.items()]
+        if needed > 1 and sweep.waiting and not (sweep.running or sweep.record.paused):
+            if hopes < needed:
+                waiting_for.append(f"{needed} nodes at once: only {hopes} can serve")
+            elif busy := [name for name in sweep.gathering if self.nodes[name].attempts]:
+                waiting_for.append(f"{fold(busy)}: trials to end, for {needed} nodes at once")
+        return Progress(sweep.record.paused, waiting_for, stuck)
 
     def _progress_of_hooks(self, now: float) -> Progress:
         master = self.master()
@@ -287,7 +340,8 @@ class Board:
         if problem := node.prepared.get(name):
             return problem, False
         if node.slots == [] or self.stands_back(node, sweep):
-            return "has no slots", False
+            is_odd = node.slots != [] and not node.is_spare
+            return "has no GPU, while other nodes have some" if is_odd else "has no slots", False
         if node.is_too_small(sweep):
             have = f"its slots are on {node.gpu_count()}"
             return f"has too few GPUs: a trial needs {sweep.width} (`gpus`), and {have}", False

@@ -178,14 +178,17 @@ class Start(Struct):
     """Start the attempt, or adopt it if it runs already."""
 
     attempt: Attempt
+    place: int = 0  # which of its nodes is meant
 
 
 class Stop(Struct):
     attempt: Attempt
+    place: int = 0
 
 
 class Forget(Struct):
     attempt: Attempt
+    place: int = 0
 
 
 class Inspect(Struct):
@@ -216,7 +219,7 @@ Change = SweepRecord | Trial | Attempt | Note
 
 
 def node_of(action: Action) -> str:
-    return action.node if isinstance(action, OnNode) else action.attempt.node
+    return action.node if isinstance(action, OnNode) else action.attempt.places[action.place].node
 
 
 class Outcome(Struct):

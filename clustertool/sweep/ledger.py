@@ -66,15 +66,22 @@ class Ledger:
         trial = sweep.trials[trial_id] = Trial(sweep.record.name, trial_id, 0)
         self.enqueue(sweep, trial)
 
-    def start(self, sweep: SweepState, trial: Trial, node: NodeState, slots: list[int]) -> None:
-        gpus = tuple(gpu for slot in slots if (gpu := (node.slots or [])[slot].gpu) is not None)
-        place = Place(node.name, tuple(slots), (gpus or None) if sweep.record.plan.gpus else ())
+    def start(
+        self, sweep: SweepState, trial: Trial, booked: list[tuple[NodeState, list[int]]]
+    ) -> None:
+        """On the first node. The others follow when that one invites them."""
+
+        def place(node: NodeState, slots: list[int]) -> Place:
+            gpus = dict.fromkeys((node.slots or [])[slot].gpu for slot in slots)
+            found = tuple(gpu for gpu in gpus if gpu is not None)
+            return Place(node.name, tuple(slots), (found or None) if sweep.record.plan.gpus else ())
+
         self.board.turns = sweep.last_turn = self.board.turns + 1
         attempt = Attempt(
             sweep=sweep.record.name,
             trial=trial.id,
             number=trial.attempts + 1,
-            places=(place,),
+            places=tuple(place(*one) for one in booked),
             folder=folder_of(sweep.record, trial.id, trial.fence),
             fence=trial.fence,
             code=sweep.record.code,
@@ -86,6 +93,8 @@ class Ledger:
     def adopt(self, node: NodeState, attempt: Attempt) -> bool:
         """One that an earlier supervisor started after this store was copied. False if too late."""
         sweep = self.board.sweeps.get(attempt.sweep)
+        if len(attempt.places) > 1:  # the other nodes may have dropped it. It resumes instead.
+            return False
         if sweep and attempt.setting and attempt.trial not in sweep.trials and sweep.undrawn:
             self.add_trial(sweep, attempt.trial)
             sweep.record.search.undrawn -= 1
@@ -96,8 +105,7 @@ class Ledger:
             return False
         if earlier := sweep.running.get(trial.id):
             self._give_up(earlier, End(lost="a later attempt had begun already", is_blameless=True))
-            if self.board.nodes[earlier.node].connected and earlier.node != node.name:
-                self.act(e.Stop(earlier))
+            self._stop_everywhere(earlier, but=node.name)
         if trial.state is not TrialState.QUEUED:
             return False
         # It may share its folder with one that was started here in ignorance of it.
@@ -115,48 +123,77 @@ class Ledger:
         news = [note for note in pulse.notes if note not in known]
         if pulse.checkpoint and not (attempt.pulse and attempt.pulse.checkpoint):
             news.append(f"resumes from {pulse.checkpoint}")
+        is_inviting = pulse.invitation and not (attempt.pulse and attempt.pulse.invitation)
         attempt.pulse = pulse
         self.record(attempt)
+        for place, name in enumerate(attempt.nodes) if is_inviting else ():
+            if place and self.board.nodes[name].connected:
+                self.remind(attempt, name)
         for text in () if attempt.abandoned else news:
             state = TrialState.RUNNING
             self.record(
                 Note(attempt.sweep, attempt.trial, state, attempt.node, text, attempt.number)
             )
 
+    def remind(self, attempt: Attempt, node: str) -> None:
+        """Tell the node what it should be doing about the attempt."""
+        place = attempt.nodes.index(node)
+        if not attempt.runs_at(place):
+            return
+        # The lead stops the others, in the order that its launcher needs.
+        if attempt.is_over or (attempt.stopping and not place):
+            self.act(e.Stop(attempt, place))
+        elif attempt.pulse or not place:
+            self.act(e.Start(attempt, place))
+
     def stop(self, attempt: Attempt, reason: StopReason, detail: str = "") -> None:
         if attempt.stopping in (None, StopReason.MOVED):
             attempt.stopping, attempt.stop_detail = reason, detail
         self.record(attempt)
-        node = self.board.nodes[attempt.node]
-        if node.connected:
+        nodes = [self.board.nodes[name] for name in attempt.nodes]
+        if nodes[0].connected and attempt.runs_at(0):
             self.act(e.Stop(attempt))
-        elif node.problem != CONNECTING:
-            self.abandon([attempt])
+        for node in nodes:
+            if not node.connected and node.problem != CONNECTING:
+                self.abandon(node, [attempt])
 
-    def abandon(self, attempts: Iterable[Attempt]) -> None:
+    def abandon(self, node: NodeState, attempts: Iterable[Attempt]) -> None:
         """Go on without them. They may be alive, so their trials never reuse their folders."""
-        for attempt in [attempt for attempt in attempts if not attempt.abandoned]:
-            node = self.board.nodes[attempt.node]
-            what = "'s shared storage" if node.connected else ""
-            end = End(
-                lost=f"{node.name}{what} stopped answering",
-                survivors=True,
-                is_blameless=node.connected or bool(node.notice),
-            )
-            self._give_up(attempt, end)
-            if node.connected:
-                self.act(e.Stop(attempt))
+        for attempt in [a for a in attempts if a.runs_at(a.nodes.index(node.name))]:
+            if not attempt.is_over:
+                what = "'s shared storage" if node.connected else ""
+                end = End(
+                    lost=f"{node.name}{what} stopped answering",
+                    survivors=True,
+                    is_blameless=node.connected or bool(node.notice),
+                    node=node.name,
+                )
+                self._give_up(attempt, end)
+                self._stop_everywhere(attempt)
 
-    def close(self, attempt: Attempt, end: End) -> None:
-        attempt.end = end
-        self.board.remove(attempt)
+    def close(self, attempt: Attempt, node: str, end: End) -> None:
+        """It has ended on that node."""
+        place, was_over = attempt.nodes.index(node), attempt.is_over
+        if not attempt.runs_at(place):
+            return
+        if place:
+            attempt.gone += (place,)
+        else:
+            attempt.end = end
         self.record(attempt)
-        self.act(e.Forget(replace(attempt)))
-        if end.origin:  # it ran before this store knew of it
-            attempt.places = (replace(attempt.places[0], node=end.origin.node),)
-            attempt.folder, attempt.fence = end.origin.folder, end.origin.fence
-        if not attempt.abandoned:
+        self._vacate(attempt)
+        if was_over:
+            return
+        if not place:
+            self._stop_everywhere(attempt)
+            if end.origin:  # it ran before this store knew of it
+                attempt.folder, attempt.fence = end.origin.folder, end.origin.fence
+                if len(attempt.places) == 1:
+                    attempt.places = (replace(attempt.places[0], node=end.origin.node),)
             self._conclude(attempt, end)
+        elif end.lost or end.fault or end.error or end.stopped:  # of which the lead knows nothing
+            self._give_up(attempt, replace(end, survivors=True, node=node))
+            self._stop_everywhere(attempt)
 
     def review_nodes(self, sweep: SweepState) -> None:
         """Set aside each node that is to blame, and give back what it cost."""
@@ -184,12 +221,22 @@ class Ledger:
     def _give_up(self, attempt: Attempt, end: End) -> None:
         attempt.abandoned = True
         self.record(attempt)
+        self._vacate(attempt)
         self._conclude(attempt, end)
+
+    def _vacate(self, attempt: Attempt) -> None:
+        for place in self.board.vacate(attempt):
+            self.act(e.Forget(replace(attempt), place))
+
+    def _stop_everywhere(self, attempt: Attempt, but: str = "") -> None:
+        for place, name in enumerate(attempt.nodes):
+            if attempt.runs_at(place) and name != but and self.board.nodes[name].connected:
+                self.act(e.Stop(attempt, place))
 
     def _conclude(self, attempt: Attempt, end: End) -> None:
         sweep = self.board.sweeps[attempt.sweep]
         record, trial = sweep.record, sweep.trials[attempt.trial]
-        node = self.board.nodes.get(attempt.node)
+        node = self.board.nodes.get(end.node or attempt.node)
         del sweep.running[trial.id]
         last_seen = self.now if not node or node.silent_since is None else node.silent_since
         has_run = end.lost and attempt.pulse
@@ -205,6 +252,9 @@ class Ledger:
             sweep.proven.add(attempt.node)
             if record.streaks.pop(attempt.node, None):
                 self.record(record)
+        elif failed and len(attempt.places) > 1:  # no node can be tried alone
+            trial.avoid = end.node
+            self.record(trial)
         elif failed:
             suspicion.note_failure(sweep, attempt.node, trial, failure_signature(end))
             self.record(trial, record)

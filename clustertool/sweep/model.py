@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -201,6 +202,9 @@ class Pulse(Struct, frozen=True):
     has_reported: bool = False
     is_under_way: bool = False  # past its start-up
     quiet_since: float | None = None  # set while it is unusually quiet
+    invitation: dict[str, Any] | None = None  # for its other nodes, until they have joined
+    ranks: tuple[int, ...] = ()  # how many run on each of its nodes
+    apart: tuple[int, ...] = ()  # the places of nodes that cannot see its folder
 
 
 class Origin(Struct, frozen=True):
@@ -224,6 +228,8 @@ class End(Struct, frozen=True):
     detail: str = ""
     is_blameless: bool = False  # the trial cannot have caused this loss
     origin: Origin | None = None  # where it had run, if it was not run again
+    node: str = ""  # of several, the one on which it went wrong
+    rank: int = 0  # whose log tells of that
 
 
 class Attempt(Struct, kw_only=True):
@@ -242,6 +248,7 @@ class Attempt(Struct, kw_only=True):
     outcome: str = ""  # why it ended
     seconds: float | None = None
     stop_detail: str = ""  # more of why we stop it
+    gone: tuple[int, ...] = ()  # the places on whose nodes it has ended, less the first
     setting: Setting | None = None  # only in a node's ticket, where a search drew the trial
 
     @property
@@ -250,7 +257,28 @@ class Attempt(Struct, kw_only=True):
 
     @property
     def node(self) -> str:
+        """The lead, if it has several. That one speaks for all."""
         return self.places[0].node
+
+    @property
+    def nodes(self) -> list[str]:
+        return [place.node for place in self.places]
+
+    @property
+    def is_over(self) -> bool:
+        """Its trial has gone on, whatever may still run of it."""
+        return self.abandoned or self.end is not None
+
+    @property
+    def is_open(self) -> bool:
+        return any(map(self.runs_at, range(len(self.places))))
+
+    def runs_at(self, place: int) -> bool:
+        return place not in self.gone if place else self.end is None
+
+    def holds(self, place: int) -> bool:
+        """A node that has finished stays booked: mpirun on the lead may be using it."""
+        return self.runs_at(place) or not self.is_over
 
 
 class Note(Struct, frozen=True):

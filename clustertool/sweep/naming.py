@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+from clustertool.config.gang import Gang
 from clustertool.config.sweep_file import Plan
 from clustertool.sweep.model import Code, SweepRecord
 from clustertool.sweep.space import texts
@@ -14,8 +15,14 @@ def plan_changes(old: Plan, new: Plan) -> list[str]:
     keys = ("command", "before", "env")
     changed = [key for key in keys if getattr(old, key) != getattr(new, key)]
     changed += ["resume_from"] * (old.resuming.start != new.resuming.start)
+    changed += [key for key, value in _gang(old).items() if value != _gang(new)[key]]
     changed += _search_changes(old, new)
     return [f"`{key}` was changed" for key in changed]
+
+
+def _gang(plan: Plan) -> dict[str, object]:
+    gang = plan.gang or Gang(1)
+    return {"nodes": gang.nodes, "launcher": gang.launcher, "processes": gang.processes}
 
 
 def _search_changes(old: Plan, new: Plan) -> list[str]:

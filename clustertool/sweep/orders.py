@@ -77,6 +77,7 @@ def _resume(ledger: Ledger, event: e.Resumed) -> None:
 def _reopen(ledger: Ledger, sweep: SweepState, has_new_hooks: bool) -> None:
     record, ending = sweep.record, sweep.record.ending
     record.streaks = {}
+    sweep.came_at_turn, sweep.gathering = ledger.board.turns, ()
     for node in ledger.board.nodes.values():
         node.inspected_at = -math.inf
         node.prepared.pop(record.name, None)
@@ -114,7 +115,7 @@ def _kill(ledger: Ledger, event: e.NodesKilled) -> None:
         if not event.signalled and sweep.is_unfinished:
             sweep.record.held = tuple(dict.fromkeys([*sweep.record.held, *event.nodes]))
             ledger.record(sweep.record)
-        for attempt in [a for a in sweep.running.values() if a.node in event.nodes]:
+        for attempt in [a for a in sweep.running.values() if set(a.nodes) & set(event.nodes)]:
             if not event.signalled and not attempt.stopping:
                 attempt.stopping = StopReason.KILLED
                 ledger.record(attempt)

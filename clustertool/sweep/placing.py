@@ -53,5 +53,5 @@ def _fits(board: Board, sweep: SweepState, trial: Trial, node: NodeState, now: f
     return trial.losses < SUSPECT_LOSSES or not any(
         board.sweeps[attempt.sweep].trials[attempt.trial].losses >= SUSPECT_LOSSES
         for attempt in node.attempts.values()
-        if not attempt.abandoned
+        if not attempt.is_over
     )

@@ -24,6 +24,7 @@ class AttemptSummary(Struct, frozen=True):
     checkpoint: str  # what it resumed from, within the trial's folder; empty for a fresh start
     outcome: str  # why it ended, or "running"
     notes: tuple[str, ...]
+    nodes: tuple[str, ...] = ()  # by rank; `node` is the first
 
 
 class TrialResult(Struct, frozen=True, kw_only=True):
@@ -37,6 +38,7 @@ class TrialResult(Struct, frozen=True, kw_only=True):
     seconds: float | None = None
     code: str | None = None
     log_tail: str = ""
+    log_rank: int = 0  # whose log that is the end of
     history: list[AttemptSummary] = []
     quiet_since: float | None = None  # set while it runs and is unusually quiet
     reading: Reading | None = None  # of the sweep's metric: its last or its best value
@@ -102,7 +104,13 @@ def result_of(
         outcome = attempt.outcome or "running"
         history.append(
             AttemptSummary(
-                attempt.number, attempt.node, seconds, pulse.checkpoint, outcome, pulse.notes
+                attempt.number,
+                attempt.node,
+                seconds,
+                pulse.checkpoint,
+                outcome,
+                pulse.notes,
+                tuple(attempt.nodes),
             )
         )
     last = attempts[-1][0] if attempts else None
@@ -123,6 +131,7 @@ def result_of(
         node=last.node if last else None,
         metrics=metrics,
         reason=trial.reason,
+        log_rank=last.end.rank if last and last.end else 0,
         seconds=round(sum(a.seconds or 0 for a in history), 3) if last and not is_running else None,
         code=last.code.version if last else None,
         log_tail=last.end.tail if last and last.end else "",

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from clustertool.sweep import events as e
 from clustertool.sweep.board import CONNECTING, SETTING_UP, Board, NodeState, SweepState
+from clustertool.sweep.gathering import keep_nodes, use_leftovers
 from clustertool.sweep.ledger import Ledger
-from clustertool.sweep.model import Attempt, End, Stage, StopReason
+from clustertool.sweep.model import End, Stage, StopReason
 from clustertool.sweep.orders import obey
 from clustertool.sweep.placing import may_serve
 from clustertool.sweep.reviews import forget_rungs, heed
@@ -17,7 +20,6 @@ from clustertool.sweep.verdicts import AT_ONCE_S
 
 INSPECT_EVERY_S = 1.5
 INSPECT_FULL_S = 5.0  # a full node too, so that a freed slot never waits for a look
-INSPECTION_VALID_S = 7.0  # nothing starts on the strength of an older one
 
 
 def step(board: Board, event: e.Event, now: float) -> e.Outcome:
@@ -36,14 +38,15 @@ class _Turn(Ledger):
         nodes = self.board.nodes
         match event:
             case e.AttemptEnded():
-                attempt = self._attempt(event.key, event.node)
-                freed = [nodes[attempt.node]] if attempt else []
-                if attempt:
-                    self.close(attempt, event.end)
+                attempt = self.board.attempts.get(event.key)
+                if not attempt or event.node not in ("", *attempt.nodes):
+                    return []
+                freed = [nodes[name] for name in attempt.nodes]
+                self.close(attempt, event.node or attempt.node, event.end)
                 return freed
             case e.AttemptPulsed():
-                attempt = self._attempt(event.key, event.node)
-                if attempt and attempt.pulse != event.pulse:
+                attempt = self.board.attempts.get(event.key)
+                if attempt and event.node in ("", attempt.node) and attempt.pulse != event.pulse:
                     self.take_pulse(attempt, event.pulse)
                 return []
             case e.Tick():
@@ -77,6 +80,7 @@ class _Turn(Ledger):
         """Start what can start, and ask for what is needed before more can."""
         waiting = [sweep for sweep in self.board.sweeps.values() if sweep.waiting]
         is_any_kept = any(sweep.kept for sweep in self.board.sweeps.values())
+        kept = keep_nodes(self, waiting)
         for node in nodes if waiting or is_any_kept else ():
             keepers = release(self.board, node) if node.kept else []
             if node.obstacle or node.removed:
@@ -87,13 +91,16 @@ class _Turn(Ledger):
             if not sweeps or node.slots == []:
                 continue
             age = self.now - node.inspected_at
-            known = node.slots if node.slots and age <= INSPECTION_VALID_S else None
-            free = [slot for slot in node.unused_slots() if known and not known[slot].blocker]
-            self._use_slots(node, free, sweeps, keepers)
+            free = node.free_slots(self.now)
+            self._prepare(node, sweeps if free or node.attempts else [])
+            if free and node.name not in kept:
+                ready = [s for s in sweeps if node.prepared[s.record.name] == "" and not s.gang]
+                share_out(self, node, free, ready, keepers)
             is_full = node.slots is not None and not node.unused_slots()
             if age >= (INSPECT_FULL_S if is_full else INSPECT_EVERY_S) and not node.inspecting:
                 node.inspecting = True
                 self.act(e.Inspect(node.name))
+        use_leftovers(self, waiting, kept)
 
     def finish_sweeps(self) -> None:
         for sweep in self.board.sweeps.values():
@@ -119,21 +126,12 @@ class _Turn(Ledger):
             record.ending.shuts_down = record.plan.finish.shutdown
             self.record(record)
 
-    def _use_slots(
-        self, node: NodeState, free: list[int], sweeps: list[SweepState], keepers: list[str]
-    ) -> None:
-        # Not on a node that is wholly someone else's: `before` may be heavy.
-        for sweep in sweeps if free or node.attempts else ():
+    def _prepare(self, node: NodeState, sweeps: list[SweepState]) -> None:
+        """Not for a node that is wholly someone else's: `before` may be heavy."""
+        for sweep in sweeps:
             if sweep.record.name not in node.prepared:
                 node.prepared[sweep.record.name] = None
                 self.act(e.Prepare(node.name, sweep.record.name))
-        if free:
-            ready = [sweep for sweep in sweeps if node.prepared[sweep.record.name] == ""]
-            share_out(self, node, free, ready, keepers)
-
-    def _attempt(self, key: str, node: str) -> Attempt | None:
-        attempt = self.board.attempts.get(key)
-        return attempt if attempt and node in ("", attempt.node) else None
 
     def _observe(self, node: NodeState, event: e.Event) -> None:
         match event:
@@ -143,7 +141,7 @@ class _Turn(Ledger):
                 if node.connected or node.needs_user or node.awaited:
                     node.silent_since, node.awaited = self.now, False
                 node.problem, node.needs_user = event.problem, event.needs_login
-                self.abandon(a for a in node.attempts.values() if a.stopping)
+                self.abandon(node, (a for a in node.attempts.values() if a.stopping))
             case e.NodeSetUp() if node.connected:
                 node.problem, node.needs_user = event.problem, bool(event.problem)
             case e.NodeInspected():
@@ -175,7 +173,7 @@ class _Turn(Ledger):
                 node.strays.add(key)
                 self.act(e.Discard(node.name, key))
         for attempt in node.attempts.values():
-            self.act(e.Stop(attempt) if attempt.stopping or attempt.abandoned else e.Start(attempt))
+            self.remind(attempt, node.name)
         if not had_witness:  # it may be our own network that was down: the others get their time
             for other in self.board.nodes.values():
                 other.silent_since = None if other.connected else self.now
@@ -217,13 +215,14 @@ class _Turn(Ledger):
             survivors=not event.confirmed_dead,
             is_blameless=is_reclaimed,
         )
+        among_others = replace(end, survivors=True)
         for attempt in list(old.attempts.values()) if old else ():
-            self.close(attempt, end)
+            self.close(attempt, event.node, end if len(attempt.places) == 1 else among_others)
         if old:
             release(self.board, old)
-        self.board.nodes[event.node] = NodeState(
-            event.node, self.now, event.problem, event.needs_user, awaited=True
-        )
+        node = NodeState(event.node, self.now, event.problem, event.needs_user, awaited=True)
+        node.attempts = old.attempts if old else {}  # gangs whose part there had finished
+        self.board.nodes[event.node] = node
         for sweep in self.board.sweeps.values():  # the next machine starts with a clean record
             sweep.proven.discard(event.node)
             if sweep.record.streaks.pop(event.node, None):
@@ -235,9 +234,9 @@ class _Turn(Ledger):
         for node in nodes:
             is_cut_off = has_witness and board.is_lost(node, self.now)
             if is_cut_off or (has_storage and board.is_hung(node, self.now)):
-                self.abandon(node.attempts.values())
+                self.abandon(node, node.attempts.values())
             elif node.hung_since is not None:  # it cannot write an end record
-                self.abandon(a for a in node.attempts.values() if a.stopping)
+                self.abandon(node, (a for a in node.attempts.values() if a.stopping))
         if board.is_reconciling and any(node.connected for node in nodes):
             board.is_reconciling = not all(
                 (n.connected or n.removed or n.needs_user or board.is_lost(n, self.now))

@@ -40,7 +40,7 @@ def share_out(
 
 
 def _claim(sweep: SweepState) -> tuple[int, int]:
-    return (len(sweep.running) + len(sweep.kept)) * sweep.width, sweep.last_turn
+    return sweep.slots_held, sweep.last_turn
 
 
 def _take(ledger: Ledger, node: NodeState, sweep: SweepState, slots: list[int]) -> bool:
@@ -49,7 +49,7 @@ def _take(ledger: Ledger, node: NodeState, sweep: SweepState, slots: list[int]) 
         return False
     trial = next_trial(ledger.board, sweep, node, ledger.now)
     if trial and len(slots) == sweep.width and not sweep.awaits_review:
-        ledger.start(sweep, trial, node, slots)
+        ledger.start(sweep, trial, [(node, slots)])
         return True
     has_room = not 0 < sweep.record.plan.max_parallel <= len(sweep.running) + len(sweep.kept)
     if has_room and len(sweep.kept) < (sweep.waiting if trial else sweep.undrawn):

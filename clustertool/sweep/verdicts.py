@@ -55,6 +55,7 @@ def judge(trial: Trial, attempt: Attempt, end: End, plan: Plan) -> Verdict:
     if end.lost:
         return _after_loss(trial, end)
     cause = end.error or f"{_exit_text(end.exit)} after {end.seconds:.0f}s"
+    cause = _culprit(attempt, end) + cause
     has_choked = pulse.stamp and not pulse.is_under_way and not end.error
     if has_choked and len(trial.rejected) < MAX_REJECTED:
         trial.rejected, trial.avoid = (*trial.rejected, pulse.stamp), attempt.node
@@ -72,6 +73,8 @@ def _after_stop(trial: Trial, attempt: Attempt, end: End, plan: Plan) -> Verdict
     )
     detail = (end.detail if reason is end.cause else "") or attempt.stop_detail
     text = REASON_TEXT[reason] + (f": {detail}" if detail else "")
+    if end.node and reason is end.cause and reason in (StopReason.STALLED, StopReason.NOTICED):
+        text += f" ({_culprit(attempt, end).removesuffix(': ')})"
     clocks = plan.clocks
     if reason is StopReason.STALLED and clocks.on_stall == "retry":
         trial.stalls += 1
@@ -108,6 +111,11 @@ def failure_signature(end: End) -> str:
 def blurred(line: str) -> str:
     """Without the numbers and trial ids that set two reports of one error apart."""
     return re.sub(r"[0-9a-f]{12}|[0-9][0-9.e-]*", "#", line)
+
+
+def _culprit(attempt: Attempt, end: End) -> str:
+    has_ranks = attempt.pulse and attempt.pulse.ranks
+    return end.node and (f"rank {end.rank} on {end.node}: " if has_ranks else f"{end.node}: ")
 
 
 def _succeeded(end: End) -> bool:

@@ -27,7 +27,13 @@ from clustertool.tasks.on_nodes import (
 )
 from clustertool.tasks.on_report import report
 from clustertool.tasks.on_results import fetch, logs, metrics, results
-from clustertool.tasks.on_sweeps import cancel, resume, run_grid_search, run_loss_curve
+from clustertool.tasks.on_sweeps import (
+    cancel,
+    resume,
+    run_distributed,
+    run_grid_search,
+    run_loss_curve,
+)
 
 __all__ = [
     "attach",
@@ -53,6 +59,7 @@ __all__ = [
     "results",
     "resume",
     "run_command",
+    "run_distributed",
     "run_grid_search",
     "run_loss_curve",
     "setup_nfs",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from clustertool.errors import InputError
 from clustertool.report.text import counted, plain, problem
-from clustertool.tasks.invocation import Invocation, command, note, required
+from clustertool.tasks.invocation import Invocation, command, note, required, whole_number
 
 if TYPE_CHECKING:
     from clustertool.config.sweep_file import Metric
@@ -128,21 +128,26 @@ def _metric(
     return replace(metric or Metric("metric"), pattern=pattern)
 
 
-@command(follow="Go on printing until the trials end.")
+@command(
+    follow="Go on printing until the trials end.",
+    rank="Of a trial on several nodes or under torchrun: whose output. Default: 0.",
+)
 def logs(
     run: Invocation,
     name: str | None = None,
     trial: str | None = None,
     follow: bool = False,
+    rank: str | None = None,
     collect: bool = False,
 ) -> bool:
     """Print a trial's output, or every trial's with its id before each line."""
     from clustertool.report.nodes import LinePrinter, write_bytes
 
+    chosen = whole_number("rank", rank, least=0, most=1 << 20)
     printer, complete, attempt = LinePrinter(), True, 1
     with collecting(run, collect, needs_files=False):
         pass  # which saves the logs here
-    for chunk in run.cluster.sweep(name).logs(trial, follow):
+    for chunk in run.cluster.sweep(name).logs(trial, follow, chosen or 0):
         if chunk.error:
             complete = False
             note(problem(chunk.node, f"no log of trial {chunk.trial}: {chunk.error}"))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from clustertool.errors import ClusterToolError
 from clustertool.report.text import counted, plain
-from clustertool.tasks.invocation import Invocation, command, note, whole_number
+from clustertool.tasks.invocation import Invocation, command, note, required, whole_number
 
 if TYPE_CHECKING:
     from clustertool.config.sweep_file import SweepSource
@@ -91,6 +91,44 @@ def run_loss_curve(
     if dry_run:
         return _preview(run, source, options, json)
     return submit_and_follow(run, source, options, detach, replace, yes, json, then=draw)
+
+
+@command(
+    **{key: SWEEP_HELP[key] for key in ("set", "metric", "goal", "name", "detach", "replace")},
+    command="What each node runs; with --launcher torchrun, each GPU; with ray, the head.",
+    nodes="How many nodes it needs at once.",
+    launcher="torchrun or ray. With none, the command gets RANK, WORLD_SIZE and MASTER_ADDR.",
+    sweep="A sweep file, for keys such as resume_args and stall_after. The flags outrank it.",
+)
+def run_distributed(
+    run: Invocation,
+    command: str | None = None,
+    nodes: str | None = None,
+    launcher: str | None = None,
+    sweep: str | None = None,
+    set: list[str] | None = None,
+    metric: str | None = None,
+    goal: str | None = None,
+    name: str | None = None,
+    hosts: str | None = None,
+    detach: bool = False,
+    replace: bool = False,
+    dry_run: bool = False,
+    yes: bool = False,
+    json: bool = False,
+) -> bool:
+    """Run one command on several nodes at once, and follow it."""
+    from clustertool.config.gang import MAX_NODES
+
+    if sweep is None:
+        required("command", command, "'python train.py'")
+        required("nodes", nodes, "2")
+    options = sweep_options(set, None, command, None, metric, goal)
+    count = whole_number("nodes", nodes, least=1, most=MAX_NODES)
+    options |= {"name": name, "hosts": hosts, "nodes": count, "launcher": launcher}
+    if dry_run:
+        return _preview(run, sweep, options, json)
+    return submit_and_follow(run, sweep, options, detach, replace, yes, json)
 
 
 @command()

@@ -13,6 +13,7 @@ from typing import Any
 
 from . import AgentError
 from .claims import claim_or_recall
+from .crew import Crew
 from .files import make_private, node_path, require_mount, tail_of, write_json
 from .layouts import CHECKPOINT_DIR
 from .records import Record
@@ -37,6 +38,11 @@ def run_attempt(scope: Scope, spec: dict[str, Any]) -> bool:
     try:
         record.write_ticket(spec["ticket"])
         require_mount(spec.get("mount", ""))
+        if spec["gang"] and spec["gang"]["rank"]:
+            from .following import follow  # which a trial on one node never needs
+
+            record.write_end(follow(scope, spec, record))
+            return False
         _fetch_unheard(spec, record)
         if recalled := claim_or_recall(spec, record):
             record.write_end(recalled)
@@ -49,12 +55,12 @@ def run_attempt(scope: Scope, spec: dict[str, Any]) -> bool:
     with contextlib.suppress(OSError):  # the supervisor must hear of it even on a full disk
         if is_ours:
             result = {"format": FOLDER_FORMAT, **end, "pulse": record.pulse() or {}}
-            end["tail"] = tail_of(log)
+            end.setdefault("tail", tail_of(log))
             give_back(folder, borrowed_rows(folder))
             write_json(f"{folder}/result-{spec['number']}.json", result)
     record.write_end(end)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    is_plain = "exit" in end and not (end["stopped"] or end["survivors"])
+    is_plain = "exit" in end and not (end["stopped"] or end["survivors"] or spec["gang"])
     return is_plain and threading.active_count() == 1
 
 
@@ -63,7 +69,9 @@ def clean_up_after_runner(scope: Scope, key: str) -> None:
     fates = terminate(lambda table: processes_of(table, scope, key), grace_s=2)
     survivors = any(fate == "survived" for _, fate in fates)
     lost = "its runner was killed, or the node restarted"
-    Record(scope, key).write_end({"lost": lost, "survivors": survivors})
+    record = Record(scope, key)
+    survivors |= len((record.ticket() or {}).get("places", ())) > 1  # on its other nodes
+    record.write_end({"lost": lost, "survivors": survivors})
 
 
 def _run(
@@ -76,29 +84,42 @@ def _run(
     with contextlib.suppress(FileExistsError):
         os.mkdir(f"{folder}/{CHECKPOINT_DIR}")
     borrowed = borrow(template, folder)
-    runner = Runner(scope, spec, record, folder, log)
-    for note in found.notes:
-        runner.note(note)
-    checkpoint = None
+    pulse: dict[str, Any] = {"began": time.time(), "notes": list(found.notes)}
+    start = ""  # from the trial's folder, unless it starts with / or ~
     if own := found.checkpoint:
-        checkpoint = folder / own.path
-        runner.pulse.update(checkpoint=own.path, stamp=own.stamp, saved_at=own.saved_at)
-    elif spec["resume_from"]:
-        checkpoint = folder / spec["work"] / os.path.expanduser(spec["resume_from"])
-        runner.pulse["checkpoint"] = spec["resume_from"]
+        start = own.path
+        pulse.update(checkpoint=own.path, stamp=own.stamp, saved_at=own.saved_at)
+    elif given := spec["resume_from"]:
+        start = given if given.startswith("~") else os.path.join(spec["work"], given)
+        pulse["checkpoint"] = given
     if not own and spec["left_behind"]:
-        runner.note(f"it starts over: {spec['left_behind']} shares no folder with this node")
+        pulse["notes"].append(
+            f"it starts over: {spec['left_behind']} shares no folder with this node"
+        )
+    checkpoint = folder / os.path.expanduser(start) if start else None
 
-    if checkpoint and not checkpoint.exists():
-        end: dict[str, Any] = {
-            "error": f"`resume_from`: {spec['resume_from']} does not exist on this node"
-        }
+    def run_with(crew: Crew) -> dict[str, Any]:
+        runner = Runner(scope, spec, record, folder, log, crew)
+        for note in pulse.pop("notes"):
+            runner.note(note)
+        runner.pulse.update(pulse)
+        if checkpoint and not checkpoint.exists():
+            end = {"error": f"`resume_from`: {spec['resume_from']} does not exist on this node"}
+        else:
+            end = runner.run(checkpoint)
+        runner.publish()
+        return end
+
+    if spec["gang"] and not (checkpoint and not checkpoint.exists()):
+        from .leading import lead
+
+        end = lead(scope, spec, record, folder, start, pulse, run_with)
     else:
-        end = runner.run(checkpoint)
-    runner.publish()
-    if not runner.vigil.is_under_way and end.get("exit") != 0 and not end.get("survivors"):
+        end = run_with(Crew())
+    if found.doubted and not (end.get("exit") == 0 or end.get("survivors")):
         with contextlib.suppress(OSError):
-            put_back(folder, spec["number"], found.doubted)
+            if not (record.pulse() or {}).get("is_under_way"):
+                put_back(folder, spec["number"], found.doubted)
     if shared := overwritten_link(template, folder, borrowed):
         end["error"] = (
             f"{shared}, which all trials share, was written over. "

@@ -184,3 +184,16 @@ class Custodian:
             with contextlib.suppress(FileNotFoundError):
                 (shelf.root / checkpoint.path).rename(doomed)
                 remove(doomed)
+
+
+class Onlooker(Custodian):
+    """For a rank that works in the lead's folder, which must have one keeper."""
+
+    def watch(self, done: threading.Event) -> None:
+        pass
+
+    def look(self, is_at_rest: bool = False, guard: bool = True, prune: bool = True) -> float:
+        return 0
+
+    def drop_copies(self) -> None:
+        pass

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
-import subprocess
 import time
 from typing import Any
 
@@ -17,7 +15,6 @@ from .scope import Scope
 
 SAMPLE_S = 0.3
 COMMAND_CHARACTERS = 300
-_VIRTUAL_INTERFACE = re.compile(r"lo$|docker|br-|virbr|veth|cni|flannel|lxcbr|lxdbr")
 
 
 def viewer_of(scope: Scope, callers: list[Any]) -> Viewer:
@@ -73,13 +70,6 @@ def _cpu_ticks() -> list[int]:
 
 
 def _addresses() -> list[str]:
-    """The address that SSH came in on, then those of the real interfaces."""
-    found = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-    try:
-        listing = subprocess.check_output(["ip", "-o", "-4", "address"], text=True, timeout=5)
-    except (OSError, subprocess.SubprocessError):
-        return found
-    for interface, address in re.findall(r"^\d+: (\S+)\s+inet ([\d.]+)", listing, re.MULTILINE):
-        if not _VIRTUAL_INTERFACE.match(interface):
-            found.append(address)
-    return found
+    from .networks import read_interfaces, real_addresses  # seldom asked for
+
+    return real_addresses(read_interfaces())

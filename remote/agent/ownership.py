@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from .processes import Process, Table, lineage, with_descendants
-from .scope import ATTEMPT_KEY, COMMAND, NODE_TOKEN, OWNER
+from .scope import ATTEMPT_KEY, COMMAND, ENGINE, NODE_TOKEN, OWNER, PART
 
 _AGENT = re.compile(r"/\.clustertool/agent-[0-9a-f]+$")
 _TOOL_PROGRAM = re.compile(r"(^|/)(fab|clustertool)$|^(fabric|clustertool\.[\w.]+)$")
@@ -149,6 +149,12 @@ def servants(processes: list[Process]) -> set[int]:
         return has_python and os.path.basename(process.argv[0]) == "tee"
 
     return {process.pid for process in processes if serves(process)}
+
+
+def is_engine(process: Process, table: Table) -> bool:
+    """It belongs to torchrun or Ray, not to the user's program."""
+    parts = (member.marks[PART] for member in lineage(process, table) if PART in member.marks)
+    return next(parts, "") == ENGINE
 
 
 def _is_helper_of_tool(process: Process, table: Table) -> bool:

@@ -15,13 +15,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .custody import Custodian
+from .crew import PEER, Crew
+from .custody import Custodian, Onlooker
 from .files import write_bytes
 from .layouts import CHECKPOINT_DIR, is_part_of_one
 from .logbooks import Logbooks
 from .metrics import MetricReader
 from .notices import notice_of
 from .output import Output
+from .ownership import is_engine
 from .processes import Process, Table, read_table, with_descendants
 from .records import Record
 from .saving import files_being_written, freeze_between_saves
@@ -44,22 +46,23 @@ class Runner:
     """While the command runs, the main thread touches no shared storage: it can always stop it."""
 
     def __init__(
-        self, scope: Scope, spec: dict[str, Any], record: Record, folder: Path, log: str
+        self, scope: Scope, spec: dict[str, Any], record: Record, folder: Path, log: str, crew: Crew
     ) -> None:
         self._scope, self._spec, self._record, self._folder = scope, spec, record, folder
+        self._crew, self._log = crew, log
         self._real_folder = f"{_real_path(os.path.dirname(folder))}/{folder.name}"
         self.pulse: dict[str, Any] = {"began": time.time(), "notes": []}
         self.vigil = Vigil(Limits(**spec["limits"]), spec["metric"], time.monotonic())
         metrics = f"{folder}/metrics-{spec['number']}.jsonl"
         reader = MetricReader(spec["metric"], spec["pattern"])
-        self._output = Output(log, [record.points, metrics], reader, self.vigil)
+        self._output = Output(log, [record.points, metrics] * crew.leads, reader, self.vigil)
         shelf = Shelf(folder, spec["checkpoints"])
-        self._custodian = Custodian(
+        self._custodian = (Custodian if crew.keeps_folder else Onlooker)(
             shelf,
             spec["keep_checkpoints"],
             self._open_files,
             self.note,
-            is_first=spec["number"] == 1,
+            is_first=spec["number"] == 1 or not crew.keeps_folder,
         )
         self._logbooks = Logbooks(shelf, self._output, spec["metric"])
         self._published = ""
@@ -83,7 +86,9 @@ class Runner:
 
     def run(self, checkpoint: Path | None) -> dict[str, Any]:
         if request := self._reason_to_stop():
-            return {"stopped": True, "cause": request["reason"], "detail": request["detail"]}
+            self._crew.halt((request["reason"], request["detail"]))
+            unbegun = {"stopped": True, "cause": request["reason"], "detail": request["detail"]}
+            return self._crew.settle(unbegun, True)[0]
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_interrupted", True))
         adopts_orphans = _adopt_orphans()
         draining = self._start(checkpoint)
@@ -94,6 +99,8 @@ class Runner:
         interrupted = self._interrupted and not request
         was_hung = time.monotonic() - self._hung_at < 2 * HUNG_S
         is_clear = False
+        if request or interrupted or self._exit:
+            self._crew.halt((request["reason"], request["detail"]) if request else (PEER, ""))
         if request and not signalled and not self._exited.is_set():
             is_clear = self._pick_a_moment(request["reason"])
         finished = self._exited.is_set() and not signalled and not interrupted
@@ -118,7 +125,10 @@ class Runner:
         if signalled:  # by kill-python, which says until when it sends no KILL
             is_clear = time.monotonic() < request["gentle_until"]
         succeeded = finished and self._exit == 0
-        self._wind_up(succeeded, is_at_rest=succeeded or (is_clear and fates <= {"terminated"}))
+        end, is_at_rest = self._crew.settle(
+            end, succeeded or (is_clear and fates <= {"terminated"})
+        )
+        self._wind_up(end.get("exit") == 0 and not end.get("stopped"), is_at_rest)
         for thread in (self._reaping, self._looking) if is_over else ():
             if thread:
                 thread.join(POLL_S)
@@ -138,6 +148,7 @@ class Runner:
         spec = self._spec
         read_end, write_end = os.pipe()
         script = spec["resume_script"] if checkpoint else spec["script"]
+        script = spec["exports"] + self._crew.launched(script)
         if "CLUSTERTOOL_WANDB_CONFIG" in spec["env"]:  # a W&B sweep file's trial
             script = on_python_path("wandbecho") + script
         if spec["limits"]["stall_after_s"]:
@@ -163,9 +174,9 @@ class Runner:
     def _watch(self) -> None:
         """Until it exits or is to be stopped."""
         before = time.monotonic()
-        if self.pulse["notes"] or "checkpoint" in self.pulse:
+        if self.pulse["notes"] or "checkpoint" in self.pulse or self._spec["gang"]:
             self.publish()
-        while not (self._exited.wait(POLL_S) or self._interrupted):
+        while not (self._is_over() or self._interrupted):
             if not self._looking:
                 watch = self._custodian.watch
                 self._looking = threading.Thread(target=watch, args=(self._stopping,), daemon=True)
@@ -179,13 +190,20 @@ class Runner:
                 self._hung_at = now
             before = now
             self._note_checkpoints()
-            self._logbooks.follow()
+            if self._crew.leads:
+                self._logbooks.follow()
+            if self._crew.exchange_progress(self.vigil.events) and self._exited.is_set():
+                self.vigil.saw_movement(now)
             quiet_s = self.vigil.quiet_s(now)
             since = self.pulse.get("quiet_since") or time.time() - quiet_s
             self.pulse["quiet_since"] = since if quiet_s else None
             self.publish()
             if self._reason_to_stop():
                 return
+
+    def _is_over(self) -> bool:
+        """Waits for a moment."""
+        return self._exited.wait(POLL_S) and bool(self._exit or self._crew.may_end(POLL_S))
 
     def _note_checkpoints(self) -> None:
         if self._changes != self._custodian.changes:
@@ -197,6 +215,7 @@ class Runner:
             return request
         notice = notice_of(self._scope)
         verdict = ("noticed", notice) if notice else self.vigil.verdict(time.monotonic())
+        verdict = self._crew.halted() or verdict
         if not verdict:
             return None
         with contextlib.suppress(OSError):  # a full disk must not keep it running
@@ -220,14 +239,15 @@ class Runner:
 
     def _wind_up(self, succeeded: bool, is_at_rest: bool) -> None:
         self._custodian.look(is_at_rest, guard=not succeeded)
-        self._logbooks.finish()
+        if self._crew.leads:
+            self._logbooks.finish()
         self._note_checkpoints()
         self.pulse["quiet_since"] = None
         with contextlib.suppress(OSError):
             if succeeded:
                 self._custodian.drop_copies()
             if self._stacks:
-                name = f"stack-{self._spec['number']}.txt"
+                name = os.path.basename(self._log)[:-3].replace("attempt", "stack") + "txt"
                 (self._folder / name).write_bytes(self._stacks.encode(errors="replace"))
                 self._output.note(f"its Python stacks:\n{self._stacks.rstrip()}")
                 self.note(f"its Python stacks are in {name}, and in the log")
@@ -246,6 +266,7 @@ class Runner:
     def _environment(self) -> dict[str, str]:
         return {
             **self._spec["env"],
+            **self._crew.variables({**os.environ, **self._spec["env"]}),
             ATTEMPT_KEY: self._spec["key"],
             "CLUSTERTOOL_ATTEMPT": str(self._spec["number"]),
             "CLUSTERTOOL_PARAMS": json.dumps(self._spec["params"]),
@@ -269,13 +290,14 @@ class Runner:
 
     def _stop_processes(self, finished: bool, signalled: bool) -> set[str]:
         """Returns the fates that they met."""
+        table = read_table() if finished else {}
         fates = terminate(
             lambda table: processes_of(table, self._scope, self._spec["key"]),
             self._spec["stop_grace_s"],
             None if signalled else signal.Signals["SIG" + self._spec["stop_signal"]],
         )
         for process, fate in fates:
-            if finished or fate == "survived":
+            if (finished and not is_engine(process, table)) or fate == "survived":
                 self._output.note(f"left running by the command, {fate}: {process.command}")
         return {fate for _, fate in fates}
 

@@ -17,6 +17,7 @@ from .ownership import (
     Viewer,
     cluster_victims,
     is_agent,
+    is_engine,
     may_signal,
     origin_of,
     python_victims,
@@ -40,13 +41,15 @@ def terminate(
 
     Only those found at first get `first_signal`: a later one may be the helper that a program
     started in order to save its work. Those that serve another get it once that one is gone, or
-    after half the grace: a program whose data loader dies crashes before it can save.
+    after half the grace: a program whose data loader dies crashes before it can save. A launcher
+    gets TERM when nothing else is left, or it would end the program in its own way.
     """
     fates: dict[tuple[int, str], tuple[Process, str]] = {}
     kill_at = time.monotonic() + grace_s
     unsignalled: set[tuple[int, str]] = set()
     while True:
-        alive = select(read_table())
+        table = read_table()
+        alive = select(table)
         now = time.monotonic()
         if not alive or now > kill_at + KILL_WAIT_S:
             break
@@ -54,6 +57,8 @@ def terminate(
         if is_first_round and first_signal:
             unsignalled = {(process.pid, process.birth) for process in alive}
         serving = servants(alive) if unsignalled and now < kill_at - grace_s / 2 else set()
+        engines = {process.pid for process in alive if is_engine(process, table)}
+        serving = serving | engines if len(engines) < len(alive) else set()
         for process in alive:
             key, killing = (process.pid, process.birth), now >= kill_at and not is_first_round
             fates[key] = (process, "killed" if killing else "terminated")
@@ -61,7 +66,7 @@ def terminate(
                 send_signal(process, signal.SIGKILL)
             elif first_signal and key in unsignalled and process.pid not in serving:
                 unsignalled.remove(key)
-                send_signal(process, first_signal)
+                send_signal(process, signal.SIGTERM if process.pid in engines else first_signal)
         for process in alive if is_first_round and first_signal else ():
             send_signal(process, signal.SIGCONT)  # a suspended process handles no signal
         time.sleep(POLL_S)

@@ -27,6 +27,7 @@ class Limits(NamedTuple):
     timeout_s: float = 0
     progress: Sequence[str] = ()  # names that count besides the usual ones
     has_reported: bool = False  # in an earlier attempt
+    may_be_silent: bool = False  # it cannot stall until it has shown progress
 
 
 class Vigil:
@@ -36,7 +37,7 @@ class Vigil:
         self.has_diverged = False
         self._limits, self._metric = limits, metric
         self._began = self._excused_began = self._last = now
-        self._events = self._not_finite = 0
+        self.events = self._not_finite = 0
         self._logged_not_finite: dict[str, int] = {}
         self._longest_gap_s = 0.0
         self._values: dict[str, str] = {}
@@ -48,9 +49,9 @@ class Vigil:
             self.saw_movement(now)
 
     def saw_movement(self, now: float) -> None:
-        if self._events:
+        if self.events:
             self._longest_gap_s = max(self._longest_gap_s, now - self._last)
-        self._events += 1
+        self.events += 1
         self._last = now
 
     def saw_checkpoint(self, now: float) -> None:
@@ -108,8 +109,9 @@ class Vigil:
             return "diverged", f"{self._metric} was NaN or infinite {NOT_FINITE_RUN} times running"
         if 0 < limits.timeout_s <= now - self._began:
             return "timeout", ""
-        if limits.stall_after_s and now >= self._stalls_at():
-            phase = "" if self.is_under_way or self._events else " after its start"
+        is_watched = limits.stall_after_s and (self.is_under_way or not limits.may_be_silent)
+        if is_watched and now >= self._stalls_at():
+            phase = "" if self.is_under_way or self.events else " after its start"
             return "stalled", f"no progress for {now - self._last:.0f}s{phase}"
         if 0 < limits.slice_s <= now - self._excused_began:
             return "sliced", ""
@@ -117,7 +119,7 @@ class Vigil:
 
     def quiet_s(self, now: float) -> float:
         """For how long it has made no progress, if that is unusual for it; else 0."""
-        has_rhythm = self._events >= RHYTHM_EVENTS and self.is_under_way
+        has_rhythm = self.events >= RHYTHM_EVENTS and self.is_under_way
         has_rhythm |= not self.has_reported and self._last - self._began > QUIET_LEAST_S
         usual_s = max(
             QUIET_LEAST_S if has_rhythm else QUIET_UNKNOWN_S, QUIET_GAPS * self._longest_gap_s
@@ -130,7 +132,7 @@ class Vigil:
         if self.is_under_way:
             return after_last
         allowance = self._excused_began + (limits.startup_s or limits.stall_after_s)
-        return max(allowance, after_last) if self._events else allowance
+        return max(allowance, after_last) if self.events else allowance
 
     def _counts(self, name: str) -> bool:
         return self._is_plainly_progress(name) or bool(_LOSS.search(name))

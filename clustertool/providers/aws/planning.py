@@ -62,7 +62,7 @@ def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> Plan
     machines = ours.machines if ours and not after_shutdown else []
     live = {machine.rank: machine for machine in machines if machine.is_live}
     with control.store() as store:
-        occupied = [attempt.node for attempt in store.running()]
+        occupied = [node for attempt in store.running() for node in attempt.nodes]
     busy = [rank for rank in live if name_of(rank) in occupied]
     ranks = [0, *placement.wanted_ranks(count, [rank for rank in live if rank], busy)]
     removed = [name_of(rank) for rank in sorted(live) if rank not in ranks]

@@ -15,7 +15,8 @@ async function drawTimeline(data) {
   const [unit, unitSeconds] = span > 3 * 3600 ? ["hours", 3600] : span > 300 ? ["minutes", 60] : ["seconds", 1];
   const at = (seconds) => (seconds - start) / unitSeconds;
   const slots = new Map();
-  for (const run of runs) slots.set(run.node, new Set([...(slots.get(run.node) ?? []), ...run.slots]));
+  const parts = runs.flatMap((run) => run.places.map((place) => ({ ...run, ...place })));
+  for (const run of parts) slots.set(run.node, new Set([...(slots.get(run.node) ?? []), ...run.slots]));
   const nodes = [...slots.keys()].sort(NATURAL.compare);
   const rows = new Map(nodes.map((node, row) => [node, { row, lanes: [...slots.get(node)].sort((a, b) => a - b) }]));
   const laneCounts = [...slots.values()].map((set) => set.size);
@@ -31,7 +32,7 @@ async function drawTimeline(data) {
   const marks = new Map(MARKS.map(([kind, name, symbol]) =>
     [kind, { ...pointTrace(), name, mode: "markers", marker: { symbol, size: 10, color: "black", line: { color: "white", width: 1 } } }]));
 
-  for (const run of runs) {
+  for (const run of parts) {
     const { row, lanes } = rows.get(run.node);
     const [left, right] = [at(run.started), at(run.started + Math.max(run.seconds, isOutlined * span / 400))];
     const hover = `<b>${label(run.node)}: attempt ${run.number}, ${duration(run.seconds)}</b>` +

@@ -1,0 +1,40 @@
+"""A runner's part among the others of its attempt. This one is for an attempt on one node."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, Mapping, Tuple
+
+End = Dict[str, Any]
+Halt = Tuple[str, str]  # the reason, and the details
+
+PEER = "peer"  # a reason to stop: another rank has failed, or is gone
+
+
+class Crew:
+    leads = True  # its metrics count, and it has the clocks
+    keeps_folder = True  # it looks after the checkpoints there
+
+    def launched(self, script: str) -> str:
+        return script
+
+    def variables(self, given: Mapping[str, str]) -> dict[str, str]:
+        return {}
+
+    def halted(self) -> Halt | None:
+        """Why the others want it to stop."""
+        return None
+
+    def halt(self, why: Halt) -> None:
+        """It is stopping, or has failed."""
+
+    def exchange_progress(self, events: int) -> bool:
+        """Given its own count. True if another rank has moved since the last call."""
+        return False
+
+    def may_end(self, wait_s: float) -> bool:
+        """Its own program has succeeded."""
+        return True
+
+    def settle(self, end: End, is_at_rest: bool) -> tuple[End, bool]:
+        """Its processes are gone. Returns the same for the whole attempt."""
+        return end, is_at_rest

@@ -1,0 +1,153 @@
+"""The runners of an attempt on several nodes, once they have met: one stops, and all stop.
+
+They talk to each other, so that this needs no supervisor. The lead ends last, for all of them.
+"""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any, Mapping
+
+from . import ray_cluster, torchrun
+from .blame import joint_end
+from .crew import PEER, Crew, End, Halt
+from .files import tail_of
+from .meeting import Meeting, log_name
+from .wire import Wire, await_any
+
+POLL_S = 0.2
+STOP_MARGIN_S = 30.0
+
+
+class _Rank(Crew):
+    def __init__(self, spec: dict[str, Any], meeting: Meeting, folder: Path) -> None:
+        self._spec, self._meeting, self._folder = spec, meeting, folder
+        self._launcher = spec["gang"]["launcher"]
+        self._halt: Halt | None = None
+        self.log = str(folder / log_name(spec["number"], meeting.first_rank(meeting.rank)))
+
+    def launched(self, script: str) -> str:
+        if self._launcher == "torchrun":
+            return torchrun.wrap(script, self._meeting, self._spec)
+        return ray_cluster.wrap(script, self._meeting) if self._launcher else script
+
+    def variables(self, given: Mapping[str, str]) -> dict[str, str]:
+        return self._meeting.variables(self._launcher, given)
+
+    def _signed(self, end: End) -> End:
+        meeting = self._meeting
+        end = {**end, "rank": meeting.first_rank(meeting.rank), "tail": tail_of(self.log)}
+        if self._launcher == "torchrun" and end.get("exit") and not end.get("stopped"):
+            end.update(torchrun.failure(self._folder, meeting, self._spec["number"]))
+        return {**end, "node": meeting.names[meeting.rank]}
+
+
+class Lead(_Rank):
+    def __init__(
+        self, spec: dict[str, Any], meeting: Meeting, folder: Path, wires: dict[int, Wire]
+    ) -> None:
+        super().__init__(spec, meeting, folder)
+        self._wires = wires  # of those that have not ended
+        self._ends: dict[int, End] = {}
+        self._order: list[int] = []  # in which they stopped
+        self._is_at_rest = True
+        self._has_moved = False
+
+    def halted(self) -> Halt | None:
+        self._listen(0)
+        return self._halt
+
+    def halt(self, why: Halt) -> None:
+        self._listen(0)
+        self._note_halt(0, why)
+
+    def exchange_progress(self, events: int) -> bool:
+        has_moved, self._has_moved = self._has_moved, False
+        return has_moved
+
+    def may_end(self, wait_s: float) -> bool:
+        if self._wires and not self._is_served:
+            self._listen(wait_s)
+        return self._is_served or not self._wires
+
+    def settle(self, end: End, is_at_rest: bool) -> tuple[End, bool]:
+        self._note_halt(0, (PEER, ""))
+        self._spread()
+        # Once for a save that is under way, and once after the signal.
+        deadline = time.monotonic() + 2 * self._spec["stop_grace_s"] + STOP_MARGIN_S
+        while self._wires and time.monotonic() < deadline:
+            self._listen(POLL_S)
+        for rank in list(self._wires):
+            self._lose(rank)
+        ends = {0: self._signed(end), **self._ends}
+        in_order = {rank: ends[rank] for rank in [*self._order, *ends]}
+        return joint_end(in_order, self._is_served), is_at_rest and self._is_at_rest
+
+    @property
+    def _is_served(self) -> bool:
+        """The others run none of the user's command, and stay for as long as it does."""
+        return bool(self._launcher == "ray")
+
+    def _listen(self, wait_s: float) -> None:
+        await_any(self._wires.values(), wait_s)
+        for rank, wire in list(self._wires.items()):
+            while message := wire.hear():
+                self._has_moved |= "moved" in message
+                if "halt" in message:
+                    self._note_halt(rank, tuple(message["halt"]))
+                if "end" in message:
+                    self._ends[rank] = message["end"]
+                    self._is_at_rest &= message["is_at_rest"]
+                    self._wires.pop(rank).close()
+            if not wire.is_open and rank in self._wires:
+                self._lose(rank)
+
+    def _lose(self, rank: int) -> None:
+        self._wires.pop(rank).close()
+        node, self._is_at_rest = self._meeting.names[rank], False
+        self._ends[rank] = {"lost": f"{node} stopped answering", "survivors": True, "node": node}
+        self._note_halt(rank, (PEER, ""))
+
+    def _note_halt(self, rank: int, why: Halt) -> None:
+        self._order.append(rank)
+        if not self._halt:
+            self._halt = why
+            if not self._is_served:
+                self._spread()
+
+    def _spread(self) -> None:
+        for wire in self._wires.values():
+            wire.say(halt=self._halt)
+
+
+class Follower(_Rank):
+    leads = False
+
+    def __init__(
+        self, spec: dict[str, Any], meeting: Meeting, folder: Path, wire: Wire, is_apart: bool
+    ) -> None:
+        super().__init__(spec, meeting, folder)
+        self.keeps_folder = is_apart
+        self._wire = wire
+        self._events = 0
+
+    def halted(self) -> Halt | None:
+        while message := self._wire.hear():
+            self._halt = self._halt or tuple(message["halt"])
+        return self._halt or (None if self._wire.is_open else (PEER, ""))
+
+    def halt(self, why: Halt) -> None:
+        self._wire.say(halt=why)
+
+    def exchange_progress(self, events: int) -> bool:
+        if events != self._events:
+            self._events = events
+            self._wire.say(moved=True)
+        return False
+
+    def settle(self, end: End, is_at_rest: bool) -> tuple[End, bool]:
+        self._wire.say(end=self._signed(end), is_at_rest=is_at_rest)
+        self.halted()  # closing with something unread would reset the line, and might lose that
+        self._wire.close()
+        return end, is_at_rest
