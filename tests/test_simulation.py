@@ -110,8 +110,8 @@ def giving_up_an_attempt_frees_its_slot(real, node):
 
 
 @bug(ledger.Ledger, "close", breaks="one accepted result")
-def a_late_result_is_accepted(real, turn, attempt, end):
-    real(turn, attempt, end)
+def a_late_result_is_accepted(real, turn, attempt, node, end):
+    real(turn, attempt, node, end)
     if attempt.abandoned and end.exit == 0 and not end.stopped:
         attempt.outcome = "succeeded"
         turn.record(attempt)

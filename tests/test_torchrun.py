@@ -73,7 +73,9 @@ def test_ddp_survives_a_power_off_and_matches_a_single_process(lab, project, tmp
     alone = [sys.executable, script, "--epochs", str(EPOCHS), "--output-dir", tmp_path / "alone"]
     printed = subprocess.run(alone, check=True, capture_output=True, text=True).stdout
     losses = [float(line.split("val_loss=")[1].split()[0]) for line in printed.splitlines()]
-    assert [row["val_loss"] for row in sweep.history()] == pytest.approx(losses, abs=1e-3)
+    assert [row["val_loss"] for row in sweep.history() if "epoch" in row] == pytest.approx(
+        losses, abs=1e-3
+    )
     (fetched,) = sweep.fetch()
     ours = torch.load(fetched.folder / f"work/checkpoints/epoch-{EPOCHS}.pt")["model"]
     theirs = torch.load(tmp_path / f"alone/epoch-{EPOCHS}.pt")["model"]

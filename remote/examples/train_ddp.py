@@ -43,7 +43,8 @@ def train_epoch(
     total = torch.zeros((), device=data.labels.device)
     for batch in batches:
         share = batch[rank::ranks]
-        scores = model(data.images[share])
+        # With one channel, they might pass for channels-last, and DDP would warn of that.
+        scores = model(data.images[share].clone(memory_format=torch.contiguous_format))
         loss = nn.CrossEntropyLoss(reduction="sum")(scores, data.labels[share])
         optimizer.zero_grad()
         (loss * ranks / len(batch)).backward()  # the gradients are averaged, and shares may differ
