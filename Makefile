@@ -9,6 +9,7 @@ demo: .venv/installed
 test: .venv/installed
 	scripts/lab-packages.sh
 	scripts/guest-packages.sh
+	scripts/slurm-packages.sh
 	scripts/browser-packages.sh
 	scripts/run-tests.sh $(ARGS)
 

@@ -8,6 +8,7 @@ from clustertool.control import Control
 from clustertool.errors import ClusterToolError
 from clustertool.launching import check_inputs
 from clustertool.nodes.workdir import size_text
+from clustertool.providers.slurm import try_a_job
 from clustertool.report.text import counted
 
 OK, WARNING, FAILED = "ok", "warning", "failed"
@@ -35,4 +36,8 @@ def check_nodes(control: Control) -> list[Check]:
         return [Check("nodes", FAILED, str(error))]
     failed = [Check(node.name, FAILED, node.error) for node in nodes if node.error]
     well = len(nodes) - len(failed)
-    return [*[Check("nodes", OK, f"{well} of {len(nodes)} answer")] * bool(well), *failed]
+    checks = [*[Check("nodes", OK, f"{well} of {len(nodes)} answer")] * bool(well), *failed]
+    if control.config.slurm and well:
+        is_taken, words = try_a_job(control.config, control.fleet(), control.nodes()[0])
+        checks.append(Check("slurm", OK if is_taken else FAILED, words))
+    return checks

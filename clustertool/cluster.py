@@ -27,6 +27,7 @@ from clustertool.nodes.nfs import Mount
 from clustertool.nodes.node import Inspection, Node, NodeStatus
 from clustertool.nodes.provision import Provisioner
 from clustertool.nodes.selection import Hosts
+from clustertool.providers.slurm import refuse_on_slurm
 from clustertool.ssh import transfer
 from clustertool.ssh.forward import forward
 from clustertool.ssh.logins import Ask, Keyring
@@ -150,6 +151,7 @@ class Cluster:
 
     def setup_nfs(self, hosts: Hosts = "all") -> list[NodeResult[Mount]]:
         """Mount the shared storage where it is missing, and check that the nodes share it."""
+        refuse_on_slurm(self.provider, "setup-nfs")
         return mounting.setup_nfs(self._control, hosts)
 
     def nodes(self, hosts: Hosts = "all") -> list[NodeStatus]:
@@ -183,6 +185,7 @@ class Cluster:
         self, hosts: Hosts, *, trials_only: bool = False, dry_run: bool = False, grace_s: float = 10
     ) -> list[NodeResult[list[StoppedProcess]]]:
         """Stop the login user's Python, and our trials, on these nodes and no others."""
+        refuse_on_slurm(self.provider, "kill-python")
         nodes = self._control.select(hosts)
         if dry_run:
             return self._control.fleet().kill_python(nodes, trials_only, True, grace_s)
@@ -235,6 +238,7 @@ class Cluster:
         self, output: PathLike = RESULTS_FOLDER
     ) -> tuple[list[Path], dict[str, str]]:
         """Returns the files, and why each node that is not in them is not."""
+        refuse_on_slurm(self.provider, "get-hosts")
         nodes = self._control.select("all")
         seen = self._control.fleet().inspect(nodes, addresses=True)
         files = host_files([(node, look) for node, look in seen if isinstance(look, Inspection)])

@@ -14,6 +14,7 @@ from clustertool.errors import InputError
 from clustertool.mounting import with_sharing_checked
 from clustertool.nodes.node import Node
 from clustertool.nodes.workdir import Entry, list_workdir
+from clustertool.providers.slurm import try_a_job
 from clustertool.supervisor import requests as r
 
 OnReadiness = Callable[[r.Readiness], None]
@@ -79,6 +80,10 @@ def launch(control: Control, workers: int | None, on_change: OnReadiness) -> lis
     problems = _retire(control, leaving)
     log_in_where_needed(control)
     nodes = _wait_for_nodes(control, lambda node: node.settled, on_change)
+    if control.config.slurm and nodes[0].ready:
+        is_taken, words = try_a_job(control.config, control.fleet(), control.nodes()[0])
+        if not is_taken:
+            return [msgspec.structs.replace(nodes[0], stage=words, ready=False)]
     return with_sharing_checked(control, nodes) + problems
 
 

@@ -101,9 +101,10 @@ def _load_winners(
 
 def preview(control: Control, config: SweepConfig, hosts: Hosts | None) -> Preview:
     _check_hosts(control, hosts)
-    if config.plan.gang and not control.is_launched:  # else `--workers` may have changed the count
+    # Once it is launched, `--workers` may have changed the count.
+    if _needs_our_nodes(control, config.plan) and not control.is_launched:
         _check_fit(config.plan, _planned_slots(control), [])
-    method, notices = config.plan.method, [*config.notices, *_missing_program(control, config)]
+    method, notices = config.plan.method, [*config.notices, *_doubts(control, config)]
     if method.distributions:
         from clustertool.sweep.drawing import FIRST_AT_RANDOM, first_trials  # imports Optuna
 
@@ -140,19 +141,20 @@ def submit(
     method = config.plan.method
     settings = {} if method.distributions else config.space.settings()  # the supervisor draws
     total = len(settings) or method.run_cap * len(method.bases)
+    is_placed = _needs_our_nodes(control, config.plan)
     with control.state.locked():
         chosen = None
         was_running = (hosts is not None or config.plan.gang) and control.nodes()
         if hosts is not None and was_running:
             chosen = control.select(hosts)
-        if config.plan.gang:
+        if is_placed:
             _check_nodes(control, config.plan, chosen)
         code = control.snapshots.take(control.config, files, sweep_file)
         control.hand_over(code)
         code = control.with_commit(code)
         if hosts is not None:
             chosen = chosen or control.select(hosts)
-        if config.plan.gang and not was_running:
+        if is_placed and not was_running:
             _check_nodes(control, config.plan, chosen)
         with control.store() as store:
             journal_start = store.journal_end()
@@ -176,10 +178,17 @@ def submit(
             "With no `shared` folder, `on_finish` sees the tables of results, but only the "
             "folders of trials that ran on the master."
         )
-    notices += _missing_program(control, config)
+    notices += _doubts(control, config)
     sweep.notices = [*notices, *config.notices, *filter(None, [reply.warning, control.unapplied()])]
     sweep.read_again()
     return sweep
+
+
+def _doubts(control: Control, config: SweepConfig) -> list[str]:
+    clocks, notices = config.plan.clocks, _missing_program(control, config)
+    if clocks.max_slices and not (clocks.slice_s or control.config.slurm):
+        notices.append("`max_slices` does nothing without `time_slice`, except on Slurm.")
+    return notices
 
 
 def _missing_program(control: Control, config: SweepConfig) -> list[str]:
@@ -193,6 +202,11 @@ def _missing_program(control: Control, config: SweepConfig) -> list[str]:
 def _check_hosts(control: Control, hosts: Hosts | None) -> None:
     if hosts is not None:
         control.check_names(hosts)
+
+
+def _needs_our_nodes(control: Control, plan: Plan) -> bool:
+    """Slurm has nodes of its own, and refuses what cannot fit."""
+    return bool(plan.gang and not control.config.slurm)
 
 
 def _check_fit(plan: Plan, slots: dict[str, int | None], seen: list[NodeStatus]) -> None:

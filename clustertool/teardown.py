@@ -9,6 +9,7 @@ import msgspec
 from clustertool.control import Control
 from clustertool.errors import ClusterToolError, InputError, suggest
 from clustertool.nodes.node import Node
+from clustertool.providers.slurm import dismiss_jobs
 from clustertool.report.export import write_tables
 from clustertool.state import Deployment
 from clustertool.supervisor import requests as r
@@ -49,7 +50,7 @@ def shut_down(
                 if not (was_running and store.board(0).is_done()):
                     return ShutdownReport()
         known = {node.name: node for node in deployment.former + deployment.nodes}
-        if delete_storage and control.config.provider == "ssh":
+        if delete_storage and control.config.provider in ("ssh", "slurm"):
             known |= {node.name: node for node in control.provider.plan(None)}
         for name in forget:
             if name not in known:
@@ -74,15 +75,19 @@ def shut_down(
         named = reached | {node.name for node in deployment.nodes if was_running}
         wanted = [node for name, node in known.items() if delete_storage or name in named]
         with control.provider.visit(wanted) as nodes:
-            saved = save_results(control, nodes, output, warnings) if nodes else []
-            deleting = delete_storage and not warnings
+            with_jobs = dismiss_jobs(control.fleet(), nodes) if control.config.slurm else {}
+            # One that is cleaned is not visited again, and its jobs would be left for good.
+            nodes = [node for node in nodes if node.name not in with_jobs]
+            saved = save_results(control, nodes, output, warnings) if nodes or with_jobs else []
+            deleting = delete_storage and not (warnings or with_jobs)
             folders = {deployment.home, deployment.storage, *(sweep.storage for sweep in sweeps)}
-            leftovers = control.clean(nodes, sorted(folders) if deleting else [])
+            leftovers = with_jobs | control.clean(nodes, sorted(folders) if deleting else [])
         control.pool.close()
         # If we never got in, nothing of ours is there.
         leftovers = {n: problem for n, problem in leftovers.items() if deleting or n in reached}
         if delete_storage and not deleting:
-            leftovers.setdefault("storage", "not deleted, because not every log is saved yet")
+            why = "jobs may still write there" if with_jobs else "not every log is saved yet"
+            leftovers.setdefault("storage", f"not deleted, because {why}")
         control.provider.release(deleting)
         tidy_state(control, deployment, deleting)
     storage = None if deleting or not sweeps else control.provider.location(deployment.storage)

@@ -139,7 +139,7 @@ def read_logs(
             for attempt in attempts:
                 if (place := _place_of(attempt, rank)) is None:
                     continue
-                node, part = attempt.nodes[place], _parts_apart(attempt).get(place, attempt)
+                node, part = attempt.hosts[place], _parts_apart(attempt).get(place, attempt)
                 name, offset = _log_name(attempt, rank), offsets.get(attempt.key, 0)
                 copy = saved[attempt.key]
                 copy = copy and copy.parent / part.trial.partition("/")[2] / name
@@ -176,7 +176,7 @@ def _parts_apart(attempt: Attempt) -> dict[int, Attempt]:
             attempt,
             trial=f"{attempt.trial}/node-{place}",
             folder=f"{attempt.folder}.node-{place}",
-            places=attempt.places[place : place + 1],
+            places=attempt.places[place : place + 1] or attempt.places,  # a job has only one
         )
         for place in (attempt.pulse.apart if attempt.pulse else ())
     }

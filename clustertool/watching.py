@@ -95,6 +95,7 @@ class Monitor:
                 result.trial: max(0, now - started.get((status.name, result.trial), now))
                 + sum(attempt.seconds or 0 for attempt in result.history)
                 for result in status.running
+                if not result.is_waiting
             }
             outlook = outlooks.get(status.name, Outlook())
             return SweepScene(status, metrics.get(status.name), outlook, elapsed)

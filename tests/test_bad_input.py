@@ -17,7 +17,7 @@ RUN = "command: python t.py {{lr}}\nparameters: {lr: [1]}\n"
         ("name: a b\nprovider: local", 1, "letters, digits"),
         ("name: ../up\nprovider: local", 1, "letters, digits"),
         ("name: a\nprovider: locl", 2, "Did you mean `local`"),
-        ("name: a\nprovider: slurm\nslurm: {}", 2, "`local`, `ssh` or `aws`"),
+        ("name: a\nprovider: slurm\nslurm: {}", 1, "`hosts` is missing"),
         (LOCAL + "limits: {budget_usd: 5}", 3, "no meaning on `local`"),
         (LOCAL + "workers: {market: spot}", 3, "no meaning on `local`"),
         (AWS + "hosts: [a]", 3, "no meaning on `aws`"),

@@ -189,7 +189,6 @@ def test_where_resume_args_go(command, resumed):
         ({"keep_checkpoints": 0}, "from 1"),
         ({"on_stall": "retry"}, "without `stall_after`"),
         ({"stall_after": "1m", "on_stall": "restart"}, "retry"),
-        ({"max_slices": 2}, "without `time_slice`"),
         ({"on_finish": "echo {{trial}}"}, "is unknown"),
     ],
 )

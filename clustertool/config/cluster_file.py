@@ -10,12 +10,14 @@ import re
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from clustertool.config import cloud
 from clustertool.config.command import NODE_BUILT_INS, Command, read_command
 from clustertool.config.document import read_yaml
 from clustertool.config.hosts import MAX_SLOTS, Host, read_hosts, read_hosts_file
 from clustertool.config.item import Item
+from clustertool.config.slurm import SlurmOptions, read_slurm
 from clustertool.errors import InputError
 
 MAX_LOCAL_WORKERS = 256
@@ -24,12 +26,16 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _KEYS = (
     *("name", "provider", "master", "workers", "hosts", "hosts_file", "ssh", "slots", "shared"),
     *("workdir", "max_workdir_mb", "data", "activate", "setup", "env", "secrets", "python"),
-    *("idle", "timeouts", "aws", "limits"),
+    *("idle", "timeouts", "aws", "limits", "slurm"),
 )
 # The keys that only some providers have.
 _PROVIDERS_OF = {
-    **dict.fromkeys(("hosts", "hosts_file", "ssh.key"), ("ssh",)),
-    **dict.fromkeys(("ssh", "shared.nfs"), ("ssh", "aws")),
+    **dict.fromkeys(("hosts", "ssh.key"), ("ssh", "slurm")),
+    **dict.fromkeys(("slots", "master", "workers", "idle"), ("local", "ssh", "aws")),
+    "hosts_file": ("ssh",),
+    "ssh": ("ssh", "aws", "slurm"),
+    "shared.nfs": ("ssh", "aws"),
+    "slurm": ("slurm",),
     **dict.fromkeys(("aws", "limits", "shared.efs"), ("aws",)),
     **{f"{role}.{key}": ("aws",) for role in ("master", "workers") for key in cloud.MACHINE_KEYS},
     "workers.count": ("local", "aws"),
@@ -100,6 +106,7 @@ class ClusterConfig(Struct, frozen=True):
     python: str | None = None
     idle: IdleRules = IdleRules()
     timeouts: Timeouts = Timeouts()
+    slurm: SlurmOptions | None = None
 
     def slots_for(self, rank: int) -> int | None:
         own = (self.workers if rank else self.master).slots
@@ -137,16 +144,16 @@ def cluster_to_attach(name: str, region: str | None, file: Path) -> ClusterConfi
 
 def read_cluster(path: Path) -> ClusterConfig:
     root, folder = read_yaml(path), path.parent
-    if root.get("provider").text().lower() == "slurm":
-        raise root.get("provider").wrong("`local`, `ssh` or `aws`: this version has no other")
     root.with_keys(*_KEYS)
     name = read_name(root.require("name", "lab"))
-    provider = root.require("provider", "local").choice(("local", "ssh", "aws"), "")
+    provider = root.require("provider", "local").choice(("local", "ssh", "aws", "slurm"), "")
     master = root.get("master").with_keys("slots", "setup", *cloud.MACHINE_KEYS)
     workers = root.get("workers").with_keys("count", "slots", "setup", *cloud.MACHINE_KEYS)
     shared = root.get("shared").with_keys("path", "nfs", "efs")
     _refuse_foreign_keys(root, provider)
     aws = cloud.read_aws(root.get("aws")) if provider == "aws" else None
+    slurm = read_slurm(root.get("slurm")) if provider == "slurm" else None
+    hosts = _hosts(root, folder) if provider == "ssh" else ()
     most_workers = cloud.MAX_WORKERS if aws else MAX_LOCAL_WORKERS
     if aws:
         cloud.refuse_credentials(root)
@@ -158,7 +165,7 @@ def read_cluster(path: Path) -> ClusterConfig:
         provider=provider,
         workdir=str(workdir),
         file=str(path),
-        hosts=_hosts(root, folder) if provider == "ssh" else (),
+        hosts=(_login_node(root, slurm),) if slurm else hosts,
         worker_count=workers.get("count").integer(1 if aws else 2, most=most_workers),
         master=_role(master),
         workers=_role(workers),
@@ -178,6 +185,7 @@ def read_cluster(path: Path) -> ClusterConfig:
         python=root.get("python").text() or None,
         idle=_idle(root.get("idle")),
         timeouts=_timeouts(root.get("timeouts")),
+        slurm=slurm,
     )
 
 
@@ -209,6 +217,15 @@ def _hosts(root: Item, folder: Path) -> tuple[Host, ...]:
     if not hosts:
         raise (file or listed).error("there are no hosts. List them, as in `hosts: [gpu1, gpu2]`.")
     return hosts
+
+
+def _login_node(root: Item, slurm: SlurmOptions) -> Host:
+    """Its name is fixed, so that another login node of the site finds the same jobs."""
+    listed = root.require("hosts", "[login.example.edu]")
+    hosts = read_hosts(listed.members())
+    if len(hosts) != 1 or hosts[0].slots is not None or hosts[0].gpus is not None:
+        raise listed.error("on `slurm`, `hosts` names one login node, with no `slots` or `gpus`.")
+    return replace(hosts[0], name="login", slots=slurm.max_jobs)
 
 
 def _setup(item: Item) -> tuple[Command, ...]:

@@ -93,7 +93,7 @@ def read_commands(
 
 
 def read_clocks(root: Item) -> Clocks:
-    needs = {"stall_startup": "stall_after", "on_stall": "stall_after", "max_slices": "time_slice"}
+    needs = {"stall_startup": "stall_after", "on_stall": "stall_after"}
     for key, needed in needs.items():
         if root.get(key) and not root.get(needed):
             raise root.get(key).error(f"`{key}` does nothing without `{needed}`. Add that.")

@@ -215,7 +215,8 @@ class Fleet:
 
     def _inspection(self, addresses: bool) -> dict[str, Any]:
         rules = msgspec.to_builtins(self._config.idle)
-        return {"rules": rules, "callers": this_process(), "addresses": addresses}
+        extra = {"is_login": True} if self._config.slurm else {}
+        return {"rules": rules, "callers": this_process(), "addresses": addresses, **extra}
 
     def ask_each(
         self,

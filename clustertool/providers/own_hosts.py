@@ -1,4 +1,4 @@
-"""The `ssh` provider: machines that the user already has."""
+"""Machines that the user already has: the hosts of `ssh`, or the login node of `slurm`."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ class OwnHosts:
         self._pool = pool
 
     def plan(self, workers: int | None) -> list[Node]:
+        if workers is not None and self._config.slurm:
+            raise InputError("--workers has no meaning on `slurm`. Edit `slurm.max_jobs`.")
         if workers is not None:
             raise InputError("--workers has no meaning on `ssh`. Edit `hosts` in the cluster file.")
         return self._nodes({})
@@ -66,4 +68,4 @@ class OwnHosts:
         """The machines are the user's, and stay as they are."""
 
     def location(self, path: str) -> str:
-        return f"{path} on the nodes"
+        return f"{path} on the {'login node' if self._config.slurm else 'nodes'}"

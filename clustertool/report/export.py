@@ -62,6 +62,11 @@ def status_json(
         ]
         return {field: getattr(sweep, field) for field in fields} | {
             "trials": trials,
+            "jobs": [
+                {"trial": one.trial, "waiting": one.is_waiting, **msgspec.structs.asdict(one.job)}
+                for one in sweep.running
+                if one.job
+            ],
             "warnings": sweep.warnings,
         }
 

@@ -120,7 +120,7 @@ def _time_left(sweep: SweepScene) -> str:
         return ", running on_finish"
     if not status.running or status.paused or status.stuck:
         return ""
-    queued = status.counts.get(TrialState.QUEUED, 0)
+    queued = status.counts.get(TrialState.QUEUED, 0) + len(status.running) - len(sweep.elapsed)
     left_s = sweep.outlook.time_left_s(queued, list(sweep.elapsed.values()))
     if left_s is None:
         return ", time left unknown" + " until a trial ends" * (sweep.outlook.mean_s is None)
@@ -145,7 +145,9 @@ def _best(sweep: SweepScene) -> Text | None:
 def _running(sweep: SweepScene) -> list[Text]:
     """Quiet trials first, as they need a look; the rest keep their order."""
     metric, elapsed = sweep.metric, sweep.elapsed
-    results = sorted(sweep.status.running, key=lambda result: result.quiet_since is None)
+    results = sorted(
+        sweep.status.running, key=lambda one: (one.quiet_since is None, one.is_waiting)
+    )
     constants = set(_constants(sweep))
 
     def latest(result: TrialResult) -> str:
@@ -163,12 +165,14 @@ def _running(sweep: SweepScene) -> list[Text]:
 
     rows = [
         [
-            Text(duration(elapsed.get(result.trial)), "dim"),
+            Text("waiting" if result.is_waiting else duration(elapsed.get(result.trial)), "dim"),
             _line(clipped(result.node or "", MAX_NAME_WIDTH) + others(result)),
+            Text(f"job {result.job.id}" if result.job and result.job.id else "", "dim"),
             Text(result.trial),
             Text(step(result)),
             _line(latest(result), "bold"),
             Text(quiet_text(result).removeprefix("unusually "), "yellow")
+            or _line(result.job.note if result.job else "", "yellow")
             or _setting_less(result.setting, constants),
         ]
         for result in results

@@ -73,7 +73,7 @@ def watch(cluster: Cluster, name: str | None, out: TextIO) -> None:
 
     if name is not None:
         cluster.sweep(name)
-    if cluster.provider == "ssh" and not cluster.is_launched:
+    if cluster.provider in ("ssh", "slurm") and not cluster.is_launched:
         cluster.nodes()  # there is no supervisor, so any passphrase is asked for now
     watched = {name} if name else set()
 
@@ -184,6 +184,10 @@ class _Narrator:
                 self._say(show.failure_detail(note.sweep, result))
         for warning in update.warnings:
             self._say(plain(f"Warning: {warning}"))
+        for job in () if self._live else filter(None, (one.job for one in update.status.running)):
+            if job.note and job.note not in self._causes:
+                self._causes.add(job.note)
+                self._say(plain(f"{f'job {job.id}' if job.id else 'a job'} waits: {job.note}"))
         # When it is stuck, the closing words give the causes.
         for obstacle in () if update.status.stuck else update.status.waiting_for:
             cause = obstacle.partition(": ")[2].partition("\n")[0]

@@ -61,7 +61,7 @@ def _trials_table(results: Results, limit: int | None, width: int) -> str:
             result.trial,
             *(_value(result.setting, name) for name in params),
             *values(result),
-            result.state,
+            "waiting" if result.is_waiting else result.state,
             result.node,
             duration(result.seconds),
             *(getattr(result, name) for name in extra),
@@ -117,7 +117,7 @@ def histories(sweep: str, results: Iterable[TrialResult], every: bool = False) -
     told = [result for result in results if result.history and (every or _has_a_story(result))]
     lines = []
     for result in told[:SHOWN_HISTORIES]:
-        lines.append(f"trial {result.trial}, {result.state}:")
+        lines.append(f"trial {result.trial}, {'waiting' if result.is_waiting else result.state}:")
         for attempt in result.history:
             start = f"from {attempt.checkpoint}" if attempt.checkpoint else "from the start"
             took = "" if attempt.seconds is None else f", {duration(attempt.seconds)}"
@@ -146,7 +146,12 @@ def latest_metrics(result: TrialResult, metric: Metric | None) -> str:
 
 
 def counts_text(status: SweepStatus) -> str:
-    counts = ", ".join(f"{count:,} {state}" for state, count in status.counts.items())
+    parts: dict[str, int] = {}
+    for state, count in status.counts.items():
+        waiting = sum(one.is_waiting for one in status.running) * (state is TrialState.RUNNING)
+        parts |= {str(state): max(0, count - waiting)} if count > waiting or not waiting else {}
+        parts |= {"waiting in Slurm": waiting} if waiting else {}
+    counts = ", ".join(f"{count:,} {state}" for state, count in parts.items())
     return f"{status.name}: {counts}"
 
 
@@ -156,6 +161,7 @@ def status_text(status: SweepStatus) -> str:
         lines.append(f"  paused: {status.paused}. To go on: fab resume --name {status.name}")
     lead = "stuck: " if status.stuck else "waiting for "
     lines += [indented(lead + obstacle) for obstacle in status.waiting_for]
+    lines += [f"  {plain(text)}" for text in job_lines(status)]
     quiet = [result for result in status.running if result.quiet_since is not None]
     lines += [f"  {result.node}: trial {result.trial} is {quiet_text(result)}" for result in quiet]
     lines += map(indented, status.hook_failures)
@@ -163,6 +169,24 @@ def status_text(status: SweepStatus) -> str:
     lines += [f"  warning: {plain(warning)}" for warning in status.warnings]
     lines += [f"  {line}" for line in histories(status.name, status.eventful).splitlines()]
     return "\n".join(lines)
+
+
+def job_lines(status: SweepStatus) -> list[str]:
+    """Slurm's jobs: each that runs, then those that wait, by their reason."""
+    lines: list[str] = []
+    waiting: dict[tuple[bool, str], list[str]] = {}
+    for result in status.running:
+        if (job := result.job) and result.is_waiting:
+            waiting.setdefault((bool(job.id), job.note), []).append(job.id)
+        elif job:
+            remark = f" ({job.note})" * bool(job.note)
+            lines.append(f"job {job.id} runs trial {result.trial} on {job.hosts}{remark}")
+    for (is_submitted, note), ids in waiting.items():
+        many = len(ids) > 1
+        jobs = f"job{'s' * many} {', '.join(ids)} wait{'s' * (not many)}"
+        subject = jobs if is_submitted else f"{counted(len(ids), 'job')} to submit"
+        lines.append(f"{subject}: {note}".removesuffix(": "))
+    return lines
 
 
 def stale_text(stale: Stale) -> str:

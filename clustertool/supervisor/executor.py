@@ -150,6 +150,7 @@ class AgentExecutor:
             "storage": config.shared or "",
             "hung_s": config.timeouts.silence_s,
             "metadata": settings if node.watches_notices else None,
+            "slurm_poll_s": config.slurm.poll_s if config.slurm else 0,
         }
         provisioner = None if is_leaving else self._provisioner
         retry_s = longest_retry_s(config.timeouts.node_lost_s)

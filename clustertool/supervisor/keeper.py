@@ -22,7 +22,7 @@ from clustertool.nodes.node import Inspection, Node, gpus_of, is_spare, slots_of
 from clustertool.nodes.provision import Provisioner
 from clustertool.ssh.fanout import interrupt_on
 from clustertool.sweep import events as e
-from clustertool.sweep.model import Attempt, End, Pulse, SweepRecord
+from clustertool.sweep.model import Attempt, End, Job, Pulse, SweepRecord
 from clustertool.sweep.tally import Row
 
 FIRST_RETRY_S = 0.5
@@ -246,6 +246,8 @@ class Keeper:
                 )
             case "ended":
                 return e.AttemptEnded(message["key"], msgspec.convert(message["end"], End), name)
+            case "job":
+                return e.JobObserved(message["key"], msgspec.convert(message["job"], Job))
             case "discarded":
                 return e.StrayDiscarded(name, message["key"])
             case "notice":

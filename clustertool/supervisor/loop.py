@@ -28,6 +28,7 @@ from clustertool.supervisor.executor import AgentExecutor
 from clustertool.supervisor.keeper import Keeper, Observation, Points, longest_retry_s
 from clustertool.supervisor.reviewer import Reviewer, Reviewers
 from clustertool.supervisor.roll import events_of
+from clustertool.supervisor.slurm_executor import SlurmExecutor
 from clustertool.supervisor.store import Store
 from clustertool.sweep import events as e
 from clustertool.sweep.board import Progress
@@ -286,8 +287,11 @@ class Supervisor:
         names = [node.name for node in deployment.nodes]
         # A node that is back just in time must not be lost to the pause before our next try.
         margin_s = longest_retry_s(timeouts.node_lost_s) + RECONNECT_S
-        self._decide(e.NodesConfigured(names, timeouts.node_lost_s + margin_s, list(kept)))
-        self._executor = AgentExecutor(
+        is_slurm = bool(deployment.config.slurm)
+        self._decide(
+            e.NodesConfigured(names, timeouts.node_lost_s + margin_s, list(kept), is_slurm)
+        )
+        self._executor = (SlurmExecutor if is_slurm else AgentExecutor)(
             deployment,
             self._pool,
             self._state,
@@ -343,7 +347,7 @@ class Supervisor:
             plan=request.plan,
             code=request.code,
             storage=self._deployment.storage,
-            shared=bool(self._deployment.config.shared),
+            shared=bool(self._deployment.config.shared or self._deployment.config.slurm),
             submitted=time.time(),
             hosts=request.hosts,
             output=request.output,

@@ -37,6 +37,7 @@ class SweepState:
     # Any success may have reached the target, and so may one from before this board.
     successes: int = 1
     reviewed: int = 0  # of those
+    takes_jobs: bool = False  # Slurm finds a trial's GPUs and nodes, so it takes one slot here
 
     @property
     def undrawn(self) -> int:
@@ -53,11 +54,11 @@ class SweepState:
     @property
     def width(self) -> int:
         """The slots that a trial takes."""
-        return max(1, self.record.plan.gpus)
+        return 1 if self.takes_jobs else max(1, self.record.plan.gpus)
 
     @property
     def gang(self) -> Gang | None:
-        return self.record.plan.gang
+        return None if self.takes_jobs else self.record.plan.gang
 
     @property
     def slots_held(self) -> int:
@@ -183,6 +184,7 @@ class Board:
         self.node_lost_s = math.inf
         self.is_retired = False  # another supervisor is about to take over
         self.is_reconciling = False  # the store may be behind, and not every node has reported
+        self.takes_jobs = False
         self.turns = 0
         self.sweeps = {record.name: SweepState(record) for record in sweeps}
         self.nodes: dict[str, NodeState] = {}

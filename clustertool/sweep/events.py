@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from clustertool.sweep.model import Attempt, Code, End, Note, Pulse, StopReason, SweepRecord, Trial
+from clustertool.sweep.model import (
+    Attempt,
+    Code,
+    End,
+    Job,
+    Note,
+    Pulse,
+    StopReason,
+    SweepRecord,
+    Trial,
+)
 from clustertool.sweep.space import Setting
 
 
@@ -23,6 +33,7 @@ class NodesConfigured(Struct):
     names: list[str]
     node_lost_s: float
     kept: list[str] = []  # these stay connected, and are only set up again
+    takes_jobs: bool = False  # the one node is Slurm's login node
 
 
 class NodeAwaited(Struct):
@@ -99,6 +110,11 @@ class AttemptPulsed(Struct):
     node: str = ""
 
 
+class JobObserved(Struct):
+    key: str
+    job: Job
+
+
 class HooksRan(Struct):
     sweep: str
     round: int
@@ -164,6 +180,7 @@ Event = (
     | StrayDiscarded
     | AttemptEnded
     | AttemptPulsed
+    | JobObserved
     | HooksRan
     | Submitted
     | Reviewed

@@ -14,6 +14,7 @@ from clustertool.sweep.model import (
     TRANSITIONS,
     Attempt,
     End,
+    Job,
     Note,
     Place,
     Pulse,
@@ -86,6 +87,7 @@ class Ledger:
             fence=trial.fence,
             code=sweep.record.code,
             started=self.now,
+            job=Job() if sweep.takes_jobs else None,
         )
         self._open(trial, attempt)
         self.act(e.Start(attempt))
@@ -124,16 +126,22 @@ class Ledger:
         if pulse.checkpoint and not (attempt.pulse and attempt.pulse.checkpoint):
             news.append(f"resumes from {pulse.checkpoint}")
         is_inviting = pulse.invitation and not (attempt.pulse and attempt.pulse.invitation)
+        if attempt.is_waiting:
+            attempt.started = min(self.now, max(attempt.started, pulse.began))
+            news.insert(0, "")  # it has started
         attempt.pulse = pulse
         self.record(attempt)
         for place, name in enumerate(attempt.nodes) if is_inviting else ():
             if place and self.board.nodes[name].connected:
                 self.remind(attempt, name)
-        for text in () if attempt.abandoned else news:
-            state = TrialState.RUNNING
-            self.record(
-                Note(attempt.sweep, attempt.trial, state, attempt.node, text, attempt.number)
-            )
+        for text in news:
+            self._tell(attempt, attempt.hosts[0], text)
+
+    def take_job(self, attempt: Attempt, job: Job) -> None:
+        if job.id and not (attempt.job and attempt.job.id == job.id):
+            self._tell(attempt, attempt.node, f"submitted as job {job.id}")
+        attempt.job = job
+        self.record(attempt)
 
     def remind(self, attempt: Attempt, node: str) -> None:
         """Tell the node what it should be doing about the attempt."""
@@ -215,8 +223,13 @@ class Ledger:
     def _open(self, trial: Trial, attempt: Attempt) -> None:
         trial.attempts = attempt.number
         self.board.add(attempt)
-        self.move(trial, TrialState.RUNNING, "", attempt.node)
+        self.move(trial, TrialState.RUNNING, "", "" if attempt.is_waiting else attempt.node)
         self.record(attempt)
+
+    def _tell(self, attempt: Attempt, node: str, text: str) -> None:
+        if not attempt.abandoned:
+            state = TrialState.RUNNING
+            self.record(Note(attempt.sweep, attempt.trial, state, node, text, attempt.number))
 
     def _give_up(self, attempt: Attempt, end: End) -> None:
         attempt.abandoned = True
@@ -236,7 +249,7 @@ class Ledger:
     def _conclude(self, attempt: Attempt, end: End) -> None:
         sweep = self.board.sweeps[attempt.sweep]
         record, trial = sweep.record, sweep.trials[attempt.trial]
-        node = self.board.nodes.get(end.node or attempt.node)
+        node = self.board.nodes.get(attempt.node if attempt.job else end.node or attempt.node)
         del sweep.running[trial.id]
         last_seen = self.now if not node or node.silent_since is None else node.silent_since
         has_run = end.lost and attempt.pulse
@@ -245,7 +258,7 @@ class Ledger:
             node.prepared[attempt.sweep] = end.fault
         state, reason = judge(trial, attempt, end, record.plan)
         attempt.outcome = reason or str(state)
-        self.move(trial, state, reason, attempt.node)
+        self.move(trial, state, reason, attempt.hosts[0])
         failed = is_own_failure(attempt, end)
         sweep.successes += state is TrialState.SUCCEEDED
         if state in RAN_WELL or (end.cause is StopReason.SLICED):

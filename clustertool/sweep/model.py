@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from clustertool.config.hosts import names_in
 from clustertool.config.sweep_file import Metric, Plan
 from clustertool.sweep.space import Setting
 
@@ -62,6 +63,7 @@ class StopReason(str, Enum):
     DIVERGED = "diverged"
     SLICED = "sliced"
     TIMEOUT = "timeout"
+    PREEMPTED = "preempted"
 
 
 STATE_AFTER_STOP = {
@@ -75,6 +77,7 @@ STATE_AFTER_STOP = {
     StopReason.DIVERGED: TrialState.DIVERGED,
     StopReason.SLICED: TrialState.QUEUED,
     StopReason.TIMEOUT: TrialState.FAILED,
+    StopReason.PREEMPTED: TrialState.QUEUED,
 }
 
 REASON_TEXT = {
@@ -88,6 +91,7 @@ REASON_TEXT = {
     StopReason.DIVERGED: "it diverged",
     StopReason.SLICED: "its time slice ended",
     StopReason.TIMEOUT: "it ran into its `timeout`",
+    StopReason.PREEMPTED: "it was preempted",
 }
 
 
@@ -207,6 +211,14 @@ class Pulse(Struct, frozen=True):
     apart: tuple[int, ...] = ()  # the places of nodes that cannot see its folder
 
 
+class Job(Struct, frozen=True):
+    """What the login node says of an attempt's Slurm job."""
+
+    id: str = ""  # empty until sbatch has taken it
+    hosts: str = ""  # as Slurm folds them; empty until it starts
+    note: str = ""  # why it waits, or what else is amiss, in Slurm's words
+
+
 class Origin(Struct, frozen=True):
     node: str
     folder: str
@@ -249,6 +261,7 @@ class Attempt(Struct, kw_only=True):
     seconds: float | None = None
     stop_detail: str = ""  # more of why we stop it
     gone: tuple[int, ...] = ()  # the places on whose nodes it has ended, less the first
+    job: Job | None = None  # on Slurm, where its one place is on the login node
     setting: Setting | None = None  # only in a node's ticket, where a search drew the trial
 
     @property
@@ -263,6 +276,16 @@ class Attempt(Struct, kw_only=True):
     @property
     def nodes(self) -> list[str]:
         return [place.node for place in self.places]
+
+    @property
+    def hosts(self) -> list[str]:
+        """Where its program runs."""
+        return names_in(self.job.hosts) if self.job and self.job.hosts else self.nodes
+
+    @property
+    def is_waiting(self) -> bool:
+        """In Slurm's queue, which is no running time. `started` is set anew when that ends."""
+        return bool(self.job and not self.pulse)
 
     @property
     def is_over(self) -> bool:

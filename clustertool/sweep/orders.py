@@ -34,7 +34,7 @@ def obey(ledger: Ledger, event: e.Submitted | e.Resumed | e.Cancelled | e.NodesK
 def _submit(ledger: Ledger, event: e.Submitted) -> None:
     record = event.sweep
     sweep = ledger.board.sweeps.setdefault(record.name, SweepState(record))
-    known = sweep.record
+    known, sweep.takes_jobs = sweep.record, ledger.board.takes_jobs
     has_new_hooks = record.plan.finish.hooks != known.plan.finish.hooks
     former = known.plan
     known.plan, known.hosts, known.submitted = record.plan, record.hosts, record.submitted

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from clustertool.config.sweep_file import Metric
 from clustertool.sweep.doubts import doubts
-from clustertool.sweep.model import RAN_WELL, Attempt, Pulse, Trial, TrialState
+from clustertool.sweep.model import RAN_WELL, Attempt, Job, Pulse, Trial, TrialState
 from clustertool.sweep.space import Setting, constants_of, texts, typed
 from clustertool.sweep.tally import Reading, Tally, best_of, fields_of
 
@@ -25,6 +25,7 @@ class AttemptSummary(Struct, frozen=True):
     outcome: str  # why it ended, or "running"
     notes: tuple[str, ...]
     nodes: tuple[str, ...] = ()  # by rank; `node` is the first
+    job: str | None = None  # Slurm's id
 
 
 class TrialResult(Struct, frozen=True, kw_only=True):
@@ -43,6 +44,8 @@ class TrialResult(Struct, frozen=True, kw_only=True):
     quiet_since: float | None = None  # set while it runs and is unusually quiet
     reading: Reading | None = None  # of the sweep's metric: its last or its best value
     kinds: tuple[str, ...] = ()  # of the lines that gave that metric, such as train and test
+    job: Job | None = None  # on Slurm, while it runs or waits
+    is_waiting: bool = False  # its state is `running`, but that job has not started
     unread: str = ""  # why some of what it reported is not known
 
     @classmethod
@@ -101,16 +104,17 @@ def result_of(
             metrics |= values
             tallies.append(tally)
         seconds = None if attempt.seconds is None else round(attempt.seconds, 3)
-        outcome = attempt.outcome or "running"
+        outcome = attempt.outcome or ("waiting" if attempt.is_waiting else "running")
         history.append(
             AttemptSummary(
                 attempt.number,
-                attempt.node,
+                attempt.hosts[0],
                 seconds,
                 pulse.checkpoint,
                 outcome,
                 pulse.notes,
-                tuple(attempt.nodes),
+                tuple(attempt.hosts),
+                (attempt.job and attempt.job.id) or None,
             )
         )
     last = attempts[-1][0] if attempts else None
@@ -128,7 +132,7 @@ def result_of(
         setting=setting,
         state=trial.state,
         attempts=trial.attempts,
-        node=last.node if last else None,
+        node=last.hosts[0] if last and not last.is_waiting else None,
         metrics=metrics,
         reason=trial.reason,
         log_rank=last.end.rank if last and last.end else 0,
@@ -139,6 +143,8 @@ def result_of(
         quiet_since=last.pulse.quiet_since if last and last.pulse and is_running else None,
         reading=reading,
         kinds=tuple(dict.fromkeys(kinds)),
+        job=last.job if last and is_running else None,
+        is_waiting=bool(last and is_running and last.is_waiting),
         unread=unread,
     )
 

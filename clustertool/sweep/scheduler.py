@@ -49,6 +49,11 @@ class _Turn(Ledger):
                 if attempt and event.node in ("", attempt.node) and attempt.pulse != event.pulse:
                     self.take_pulse(attempt, event.pulse)
                 return []
+            case e.JobObserved():
+                attempt = self.board.attempts.get(event.key)
+                if attempt and attempt.job != event.job:
+                    self.take_job(attempt, event.job)
+                return []
             case e.Tick():
                 self._tick()
             case e.NodesConfigured():
@@ -188,7 +193,9 @@ class _Turn(Ledger):
                 other.hung_since = None if other.hung_since is None else self.now
 
     def _configure(self, event: e.NodesConfigured) -> None:
-        self.board.node_lost_s = event.node_lost_s
+        self.board.node_lost_s, self.board.takes_jobs = event.node_lost_s, event.takes_jobs
+        for sweep in self.board.sweeps.values():
+            sweep.takes_jobs = event.takes_jobs
         for name in event.names:
             self.board.nodes.setdefault(name, NodeState(name, silent_since=self.now))
         names, kept = set(event.names), set(event.kept)
@@ -244,7 +251,8 @@ class _Turn(Ledger):
                 for n in nodes
             )
         for sweep in board.sweeps.values():
-            lasting = [a for a in sweep.running.values() if self.now - a.started > AT_ONCE_S]
+            begun = (attempt for attempt in sweep.running.values() if not attempt.is_waiting)
+            lasting = [a for a in begun if self.now - a.started > AT_ONCE_S]
             sweep.proven |= {attempt.node for attempt in lasting}
             if sweep.record.early_failures is not None and lasting:
                 self.end_probation(sweep)

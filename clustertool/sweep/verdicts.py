@@ -81,14 +81,16 @@ def _after_stop(trial: Trial, attempt: Attempt, end: End, plan: Plan) -> Verdict
         most = plan.retries or STALL_RETRIES
         state = TrialState.QUEUED if trial.stalls <= most else TrialState.STALLED
         return state, f"{text} (try {trial.stalls} of {most + 1})"
-    if reason is StopReason.SLICED:
+    if reason in (StopReason.SLICED, StopReason.PREEMPTED):
         trial.slices += 1
-        trial.barren_slices += not (attempt.pulse and attempt.pulse.has_saved)
+        has_saved = attempt.pulse and attempt.pulse.has_saved
+        trial.barren_slices += reason is StopReason.SLICED and not has_saved
         if trial.slices >= (clocks.max_slices or MAX_SLICES):
             return TrialState.FAILED, f"it is unfinished after {trial.slices} slices (`max_slices`)"
         if trial.barren_slices >= MAX_BARREN_SLICES and not clocks.max_slices:
             barren = f"{trial.barren_slices} slices running left no new checkpoint"
-            return TrialState.FAILED, f"{barren}. Save more often, or lengthen `time_slice`"
+            limit = "slurm.time" if attempt.job and end.detail else "time_slice"
+            return TrialState.FAILED, f"{barren}. Save more often, or lengthen `{limit}`"
     return STATE_AFTER_STOP[reason], text
 
 

@@ -113,6 +113,9 @@ def list_running_instances(run: Invocation, hosts: str | None = None, json: bool
 @command()
 def list_idle_instances(run: Invocation, hosts: str | None = None, json: bool = False) -> bool:
     """List the nodes on which nobody trains or computes, by looking at their processes."""
+    from clustertool.providers.slurm import refuse_on_slurm
+
+    refuse_on_slurm(run.cluster.provider, "list-idle-instances")
     nodes = run.cluster.nodes(or_all(hosts))
     idle = [node for node in nodes if node.state == "idle"]
     if nodes and not idle and not json:
@@ -159,7 +162,8 @@ def status(
             parts[0] += "\nIf it was launched from another machine: fab attach"
         if cost and cost.stopped and not stale:
             parts[0] += f"\nIt shut itself down, because {cost.stopped}. To go on: fab launch"
-        parts += [node_table(nodes, with_occupants=True)] if nodes else []
+        has_processes = cluster.provider != "slurm"  # its jobs are listed with their sweeps
+        parts += [node_table(nodes, with_occupants=has_processes)] if nodes else []
         parts += ["\n".join(by_problem(missing))] if missing else []
         parts += [_cost_line(cost)] if is_rented else []
         print("\n\n".join([*parts, *map(status_text, progress)]))

@@ -22,8 +22,14 @@ def viewer_of(scope: Scope, callers: list[Any]) -> Viewer:
 
 
 def inspect(
-    scope: Scope, rules: dict[str, Any], callers: list[Any], addresses: bool = False
+    scope: Scope,
+    rules: dict[str, Any],
+    callers: list[Any],
+    addresses: bool = False,
+    is_login: bool = False,
 ) -> dict[str, Any]:
+    if is_login:
+        return _inspect_login(scope)
     live = live_attempts(scope)
     began, before, ticks = time.monotonic(), read_table(), _cpu_ticks()
     try:
@@ -57,6 +63,19 @@ def inspect(
         "cpu_percent": machine_use(ticks, _cpu_ticks(), cpu, os.cpu_count() or 1),
         "sessions": count_sessions(table),
         "addresses": _addresses() if addresses else [],
+    }
+
+
+def _inspect_login(scope: Scope) -> dict[str, Any]:
+    """Slurm's login node is busy with our jobs, and what else runs there is not our concern."""
+    from .slurm_records import job_records
+
+    jobs = {record.key: record.job()["id"] for record in job_records(scope) if not record.verdict()}
+    trial = {"pid": 0, "kind": "trial", "user": user_name(os.getuid())}
+    return {
+        "occupants": [
+            {**trial, "command": f"job {job}", "attempt": key} for key, job in jobs.items() if job
+        ]
     }
 
 

@@ -38,6 +38,7 @@ POLL_S = 0.2
 LEFTOVER_WAIT_S = 1.0  # lets a `tee` or a data loader's workers finish by themselves
 BLOCKED_S = 2.0  # storage that takes this long over a look or a line holds the program up too
 HUNG_S = 30.0  # after this, NFS may fail the writes that waited, for its lease has run out
+SUSPENDED_S = 5.0  # between two looks: Slurm may hold a job still while another runs
 MAX_NOTES = 20
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -103,10 +104,12 @@ class Runner:
             self._crew.halt((request["reason"], request["detail"]) if request else (PEER, ""))
         if request and not signalled and not self._exited.is_set():
             is_clear = self._pick_a_moment(request["reason"])
-        finished = self._exited.is_set() and not signalled and not interrupted
+        finished = self._exited.is_set() and not signalled and not self._interrupted
         self._stopping.set()
         is_over = finished and adopts_orphans and self._childless.wait(LEFTOVER_WAIT_S)
-        fates = set() if is_over else self._stop_processes(finished, signalled)
+        # A second signal could break into the save that the first one began.
+        has_its_signal = signalled or (interrupted and self._spec.get("shares_signals", False))
+        fates = set() if is_over else self._stop_processes(finished, has_its_signal)
         self._exited.wait(LEFTOVER_WAIT_S)
         draining.join(timeout=10)
         self._output.flush()
@@ -184,7 +187,7 @@ class Runner:
             now = time.monotonic()
             waits = (self._output.busy_since, self._custodian.busy_since)
             blocked_s = max(now - since if since else 0 for since in waits)
-            if blocked_s > BLOCKED_S:
+            if blocked_s > BLOCKED_S or now - before > SUSPENDED_S:
                 self.vigil.excuse(now - before, now)
             if blocked_s > HUNG_S:
                 self._hung_at = now

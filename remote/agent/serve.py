@@ -39,6 +39,7 @@ def serve(
     storage: str = "",
     hung_s: float = 0,
     metadata: dict[str, str] | None = None,
+    slurm_poll_s: float = 0,
 ) -> None:
     """`metadata` is given where spot notices are watched: the cluster file's AWS variables."""
     _admit(scope, generation)
@@ -47,7 +48,12 @@ def serve(
     machine = [socket.gethostname(), boot_id()]
     notice = "" if metadata is None else notice_of(scope)
     send_message({"event": "serving", "tickets": tickets, "machine": machine, "notice": notice})
-    agent = _Agent(scope)
+    if slurm_poll_s:
+        from .slurm_serve import Broker
+
+        agent: Resident = Broker(scope, slurm_poll_s)
+    else:
+        agent = Resident(scope)
     if storage:
         agent.watch_storage(storage, hung_s)
     if endpoint := metadata is not None and endpoint_in({**os.environ, **metadata}):
@@ -55,7 +61,7 @@ def serve(
     agent.run()
 
 
-class _Agent:
+class Resident:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._selector = selectors.DefaultSelector()
@@ -90,13 +96,16 @@ class _Agent:
 
     def _poll(self) -> None:
         self._report_node("notice", "storage")
-        for key in list(self._offsets):
-            self._report(key)
+        self._report_attempts()
         for errand in [
             e for e, began in self._looking.items() if time.monotonic() - began > SLOW_S
         ]:
             del self._looking[errand]
             send_message({"errand": errand, "event": "working"})
+
+    def _report_attempts(self) -> None:
+        for key in list(self._offsets):
+            self._report(key)
 
     def watch_notices(self, endpoint: str) -> None:
         self._lookouts["notice"] = lambda: notice_of(self._scope)
@@ -221,11 +230,7 @@ class _Agent:
         if key not in self._offsets:
             return
         record = Record(self._scope, key)
-        # In this order: a runner writes its points, then its end, then exits.
-        running = key in self._with_child or record.runner_is_alive()
-        end = record.end() or (
-            {"fault": f"cannot start trials: {failure}"} if failure and not running else None
-        )
+        running, end = self._state_of(key, failure)
         if key not in self._strays:
             self._send_news(record, bool(end))
         if end:
@@ -241,6 +246,15 @@ class _Agent:
                 send_message({"event": "ended", "key": key, "end": end})
         elif not running:
             self._fork(lambda: clean_up_after_runner(self._scope, key), self._hearing(key))
+
+    def _state_of(self, key: str, failure: str) -> tuple[bool, Any]:
+        """Whether it runs, and its end."""
+        record = Record(self._scope, key)
+        # In this order: a runner writes its points, then its end, then exits.
+        running = key in self._with_child or record.runner_is_alive()
+        return running, record.end() or (
+            {"fault": f"cannot start trials: {failure}"} if failure and not running else None
+        )
 
     def _send_news(self, record: Record, has_ended: bool) -> None:
         key, pulse = record.key, record.pulse()

@@ -71,7 +71,7 @@ class Machine:
             self.current = parent
 
 
-class Agent(serve._Agent):
+class Agent(serve.Resident):
     said = None  # the list of whichever agent is speaking
 
     def __init__(self, machine):

@@ -1,0 +1,184 @@
+"""Inside a Slurm job: run the attempt as any node would.
+
+The batch script's own process stays beside the runner. It hears Slurm's warning, and does for a
+trial on several nodes what a supervisor does elsewhere: it passes the lead's invitation on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from .attempt import clean_up_after_runner, run_attempt
+from .files import node_path, refresh
+from .records import Record
+from .scope import Scope
+from .slurm import words_of
+from .slurm_records import JobRecord
+from .slurm_verdicts import TERMINATED, UNMET, WARNED
+
+POLL_S = 0.1
+LOOK_S = 2.0
+STEP_END_S = 10.0
+# TERM comes to this process alone or to every one, as cgroup.conf's SignalChildrenProcesses says.
+# The wait is for the second case, in which the runner must not signal its program again.
+_ON_SIGNAL = {
+    signal.SIGUSR1: (0.0, "sliced", WARNED),
+    signal.SIGTERM: (1.0, "preempted", TERMINATED),
+}
+
+
+def run_job(scope: Scope, key: str) -> None:
+    record, job = JobRecord(scope, key), os.environ["SLURM_JOB_ID"]
+    hosts = os.environ["SLURM_JOB_NODELIST"]
+    signalled_at: dict[int, float] = {}
+    for number in _ON_SIGNAL:
+        signal.signal(number, lambda number, _: signalled_at.setdefault(number, time.monotonic()))
+    refresh(Path(record.folder))
+    spec = record.take_order(job, hosts)
+    if not spec:
+        return
+    if spec["gang"]:
+        spec["gang"]["names"] = _lead_first(hosts) if spec["follower"] else [_own_name()]
+    runner, others = _fork_runner(scope, spec), _Others(scope, spec, record)
+    look_at = 0.0
+    while not os.waitpid(runner, os.WNOHANG)[0]:
+        for number, (wait_s, reason, what) in _ON_SIGNAL.items():
+            if time.monotonic() >= signalled_at.get(number, math.inf) + wait_s:
+                with contextlib.suppress(OSError):
+                    record.ask_to_stop(reason, detail=f"job {job} {what}")
+                    signalled_at[number] = math.inf
+        if time.monotonic() >= look_at:
+            refresh(Path(record.folder))  # or NFS hides a request to stop for up to a minute
+            look_at = time.monotonic() + LOOK_S
+        others.tend()
+        time.sleep(POLL_S)
+    if not record.end():
+        clean_up_after_runner(scope, key)
+    others.finish()
+
+
+def run_rank(scope: Scope, spec: dict[str, Any]) -> Any:
+    """On each other node of the job. Returns why it never joined, if it did not."""
+    rank = spec["gang"]["rank"] = spec["gang"]["names"].index(_own_name())
+    own = Scope(scope.cluster, f"job-{os.environ['SLURM_JOB_ID']}-{rank}")
+    try:
+        _run_here(own, spec)
+        end = Record(own, spec["key"]).end()
+        return end and {**end, "node": _own_name()}
+    finally:
+        shutil.rmtree(own.folder, ignore_errors=True)
+
+
+def _fork_runner(scope: Scope, spec: dict[str, Any]) -> int:
+    """A process of its own, since a runner stops all its descendants."""
+    if pid := os.fork():
+        return pid
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _run_here(scope, {**spec, "shares_signals": True})
+    except BaseException:
+        traceback.print_exc()
+    os._exit(0)
+
+
+def _run_here(scope: Scope, spec: dict[str, Any]) -> None:
+    # With these, Lightning expects srun to have started its workers, and requeues the job itself.
+    for variable in ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"):
+        os.environ.pop(variable, None)
+    name = _own_name()
+    spec["env"].update(CLUSTERTOOL_NODE=name, CLUSTERTOOL_ROLE="worker", CLUSTERTOOL_HOSTS=name)
+    refresh(node_path(spec["template"]).parent)
+    run_attempt(scope, spec)
+
+
+def _own_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def _lead_first(hosts: str) -> list[str]:
+    names = subprocess.check_output(["scontrol", "show", "hostnames", hosts], text=True).split()
+    return sorted(names, key=lambda name: name != _own_name())
+
+
+class _Others:
+    """The runners on the job's other nodes, as one step of srun."""
+
+    def __init__(self, scope: Scope, spec: dict[str, Any], record: JobRecord) -> None:
+        self._scope, self._spec, self._record = scope, spec, record
+        self._step: subprocess.Popen[bytes] | None = None
+        self._heard = b""
+        self._trouble: dict[str, Any] = {}
+
+    def tend(self) -> None:
+        if not self._spec["follower"] or self._trouble:
+            return
+        if self._step:
+            self._trouble = self._listen(self._step)
+            if self._trouble and self._invitation():  # later, the lead notices by itself
+                self._record.ask_to_stop("moved", detail=UNMET)
+        elif invitation := self._invitation():
+            self._step = self._start(invitation)
+
+    def finish(self) -> None:
+        if not self._step:
+            return
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._step.wait(STEP_END_S)
+        end = self._record.end() or {}
+        has_survivors = end.get("survivors") or self._step.returncode != 0
+        end = self._trouble if end.get("detail") == UNMET else end
+        self._record.write_end({**end, "survivors": has_survivors})
+
+    def _invitation(self) -> Any:
+        return (self._record.pulse() or {}).get("invitation")
+
+    def _start(self, invitation: Any) -> subprocess.Popen[bytes]:
+        gang = {**self._spec["gang"], "invitation": invitation}
+        others = gang["names"][1:]
+        step = subprocess.Popen(
+            [
+                "srun",
+                f"--nodelist={','.join(others)}",
+                *(f"--{count}={len(others)}" for count in ("nodes", "ntasks")),
+                *("--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=all"),
+                *("--kill-on-bad-exit=0", "--wait=0", "--job-name=ranks"),
+                *(sys.executable, "-I", str(Path(__file__).parent.parent), "rank", *self._scope),
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        assert step.stdin
+        spec = {**self._spec, **self._spec["follower"], "gang": gang}
+        with contextlib.suppress(BrokenPipeError), step.stdin:  # the secrets stay off its command
+            step.stdin.write(json.dumps({"spec": spec}).encode() + b"\n")
+        return step
+
+    def _listen(self, step: subprocess.Popen[bytes]) -> dict[str, Any]:
+        assert step.stdout
+        status = step.poll()
+        while select.select([step.stdout], [], [], 0)[0]:
+            if not (chunk := os.read(step.stdout.fileno(), 1 << 16)):
+                break
+            self._heard += chunk
+        *lines, self._heard = self._heard.split(b"\n")
+        for line in lines:
+            with contextlib.suppress(ValueError, AttributeError):  # a site's prolog may print
+                if end := json.loads(line).get("result"):
+                    return dict(end)
+        if not status:
+            return {}
+        words = words_of(self._record.slurm_output()) or f"exit {status}"
+        return {"fault": f"srun cannot start a trial's other nodes: {words}"}

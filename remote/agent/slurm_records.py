@@ -1,0 +1,101 @@
+"""The record of an attempt that runs as a Slurm job. Both sides see it in the home folder.
+
+Beside what its runner keeps there:
+
+order      the attempt's spec, secrets and all; owner-only, and removed when the job takes it
+docket     what the login node knows of its submission
+site       the job that took the order, and its nodes; whoever creates it runs the attempt
+slurm.out  what Slurm said in the job
+verdict    the runner's end, in the light of the job's; written once no job of it is left
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from typing import Any
+
+from .files import make_private, read_bytes, read_json, write_bytes, write_json
+from .records import Record
+from .scope import Scope
+
+OUTPUT = "slurm.out"
+OUTPUT_BYTES = 8000
+ENDING_S = 30.0
+
+
+class JobRecord(Record):
+    def place_order(self, spec: dict[str, Any]) -> None:
+        """Once: a job may be reading it."""
+        if not (self.docket() or self.is_claimed()):
+            make_private(self.folder)
+            mask = os.umask(0o077)
+            try:
+                write_json(f"{self.folder}/order", spec)
+            finally:
+                os.umask(mask)
+
+    def order(self) -> Any:
+        return read_json(f"{self.folder}/order")
+
+    def take_order(self, job: str, hosts: str) -> Any:
+        """None for a job that Slurm has started again, or that it had accepted without a word."""
+        site = json.dumps({"id": job, "hosts": hosts}).encode()
+        try:
+            write_bytes(f"{self.folder}/site", site, os.O_EXCL)
+        except (FileExistsError, FileNotFoundError):
+            return None
+        spec = self.order()
+        self.drop_order()
+        return spec
+
+    def drop_order(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{self.folder}/order")
+
+    def withdraw(self, end: dict[str, Any]) -> None:
+        """If it has not started, it now never will."""
+        if self.claim():
+            self.write_end(end)
+            self.drop_order()
+
+    def site(self) -> Any:
+        return read_json(f"{self.folder}/site")
+
+    def docket(self) -> dict[str, Any]:
+        return read_json(f"{self.folder}/docket") or {}
+
+    def write_docket(self, docket: dict[str, Any]) -> None:
+        write_json(f"{self.folder}/docket", docket)
+
+    def slurm_output(self) -> str:
+        return read_bytes(f"{self.folder}/{OUTPUT}", OUTPUT_BYTES).decode(errors="replace")
+
+    def verdict(self) -> Any:
+        return read_json(f"{self.folder}/verdict")
+
+    def write_verdict(self, end: dict[str, Any]) -> None:
+        self.drop_order()
+        write_json(f"{self.folder}/verdict", end)
+
+    def is_about_to_end(self) -> bool:
+        """Its runner has ended just now, so its job will."""
+        try:
+            return time.time() - os.stat(f"{self.folder}/end").st_mtime < ENDING_S
+        except OSError:
+            return False
+
+    def job(self) -> dict[str, str]:
+        """As the supervisor is told of it."""
+        docket, site = self.docket(), self.site() or {}
+        return {
+            "id": site.get("id") or docket.get("id", ""),
+            "hosts": site.get("hosts", ""),
+            "note": "" if site and docket.get("state") == "PENDING" else docket.get("note", ""),
+        }
+
+
+def job_records(scope: Scope) -> list[JobRecord]:
+    return [JobRecord(scope, folder.name) for folder in (scope.folder / "attempts").glob("*")]

@@ -1,0 +1,241 @@
+"""On the login node: one squeue for all our jobs, then whatever each attempt needs.
+
+A round keeps nothing in memory, so it may be killed at any instant.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any, Iterator
+
+from . import AgentError, slurm
+from .files import make_private, node_path, refresh
+from .scope import Scope
+from .slurm import Job, SlurmError
+from .slurm_records import OUTPUT, JobRecord, job_records
+from .slurm_verdicts import ending_text, fate_of, is_hopeless, verdict_of
+
+DOUBT_POLLS = 3  # for a job to show up that sbatch gave no answer about
+MAX_DUDS = 3  # jobs of one attempt that end before they start it
+STOP_MARGIN_S = 20.0
+COMPLETING_S = 300.0  # a job on a dead node stays so until someone attends to the node
+DISMISS_S = 120.0
+DISMISS_POLL_S = 2.0
+_SUPERVISORS_REASONS = ("cancelled", "shutdown", "moved", "pruned", "killed")
+
+
+def make_round(scope: Scope, keys: list[str], poll_s: float) -> str:
+    """Returns why Slurm could not be asked, if it could not."""
+    with _turn(scope) as lock:
+        try:
+            if lock is not None:
+                _Round(scope, poll_s, lock).run(keys)
+        except SlurmError as error:
+            if slurm.is_installed():
+                return str(error)
+            for key in keys:
+                _refuse_unsubmitted(JobRecord(scope, key), str(error))
+    return ""
+
+
+def rehearse(scope: Scope, arguments: list[str]) -> str:
+    """What sbatch says of such a job, unless it refuses it."""
+    answer = slurm.submit([*arguments, "--test-only"], "#!/bin/sh\n", False, ())
+    if answer.kind == slurm.REFUSED:
+        raise AgentError(_refusal(answer.words))
+    return answer.words
+
+
+def dismiss_jobs(scope: Scope) -> None:
+    """Cancel every job of the cluster, and see each one gone."""
+    give_up = time.monotonic() + DISMISS_S
+    records = job_records(scope)
+    for record in records:
+        record.ask_to_stop("shutdown")  # which needs no controller
+        record.withdraw({"stopped": True, "cause": "shutdown"})
+    while records or slurm.is_installed():
+        with _turn(scope) as lock:
+            try:
+                left = [job.id for job in slurm.list_jobs(scope.cluster) if job.is_live]
+            except SlurmError as error:
+                raise AgentError(f"its jobs could not be checked: {error}") from None
+            if not left and lock is not None:
+                return
+            slurm.cancel(left)
+        if time.monotonic() > give_up:
+            raise AgentError(f"Slurm still has job {', '.join(left) or 'submissions under way'}")
+        time.sleep(DISMISS_POLL_S)
+
+
+def batch_script(scope: Scope, key: str) -> str:
+    """It holds nothing of the trial, since others may read it."""
+    agent = shlex.join(["-I", str(Path(__file__).parent.parent), "job", *scope])
+    return (
+        "#!/bin/sh\n"
+        "trap '' USR1\n"  # which would end Python before it can listen for it
+        f"python={shlex.quote(sys.executable)}\n"
+        '[ -x "$python" ] || python=python3\n'
+        f"exec \"$python\" {agent} >/dev/null <<'END'\n{json.dumps({'key': key})}\nEND\n"
+    )
+
+
+class _Round:
+    def __init__(self, scope: Scope, poll_s: float, lock: int) -> None:
+        self._scope, self._poll_s, self._lock = scope, poll_s, lock
+        self._jobs: dict[str, list[Job]] = {}
+        # Before any record is read: what a job has written by its end is then there.
+        for job in slurm.list_jobs(scope.cluster):
+            self._jobs.setdefault(job.key, []).append(job)
+        self._has_jobs = any(job.is_live for jobs in self._jobs.values() for job in jobs)
+        self._unwanted: set[str] = set()
+        self._requeued: set[str] = set()
+        self._rebuffs: dict[tuple[str, ...], slurm.Answer] = {}  # by sbatch's arguments
+
+    def run(self, keys: list[str]) -> None:
+        for key in keys:
+            record = JobRecord(self._scope, key)
+            refresh(Path(record.folder))
+            if os.path.isdir(record.folder) and not record.verdict():
+                docket = record.docket()
+                before = dict(docket)
+                end = self._tend(record, docket)
+                if docket != before:
+                    record.write_docket(docket)
+                if end:
+                    _look_afresh(docket)
+                    record.write_verdict(end)
+        slurm.cancel(self._unwanted)
+        slurm.cancel(self._requeued, "--state=PENDING")  # or it has only just started
+
+    def _tend(self, record: JobRecord, docket: dict[str, Any]) -> dict[str, Any] | None:
+        """Returns the attempt's end, once no job of it is left."""
+        site, now = record.site(), time.time()
+        jobs = [j for j in self._jobs.get(record.key, ()) if j.id not in docket.get("duds", ())]
+        live = [job for job in jobs if job.is_live]
+        if site:
+            docket["id"] = site["id"]
+        elif not docket.get("id") and (live or (jobs and docket.get("tried_at"))):
+            # Not any that has ended: Slurm also lists some that it has refused.
+            docket["id"] = (live or jobs)[0].id
+        number = docket.get("id", "")
+        job = next((job for job in jobs if job.id == number), Job(number, ""))
+        self._unwanted |= {other.id for other in live if other is not job}
+
+        if job.state and job.is_live:
+            if job.state != docket.get("state"):
+                docket.update(state=job.state, since=now)
+                _look_afresh(docket)
+            docket["note"] = _note_of(job)
+            self._watch(record, docket, job, now)
+            if job.state != "COMPLETING" or now - docket["since"] < COMPLETING_S:
+                return None
+        elif not number and now < docket.get("tried_at", 0) + DOUBT_POLLS * self._poll_s:
+            return None
+
+        end, output = record.end(), record.slurm_output()
+        if site:
+            return verdict_of(job, output, end, record.stop_request())
+        if end:  # it was withdrawn
+            return dict(end)
+        if number:
+            if fate_of(job, output) == "CANCELLED":
+                return verdict_of(job, output, {"survivors": False}, None)
+            docket.update(id="", tried_at=0, duds=[*docket.get("duds", ()), number])
+            if len(docket["duds"]) >= MAX_DUDS:
+                return {"fault": _dud_text(job, output)}
+        return self._submit(record, docket)
+
+    def _watch(self, record: JobRecord, docket: dict[str, Any], job: Job, now: float) -> None:
+        if is_hopeless(job):
+            record.withdraw({"fault": _refusal(f"job {job.id} could never start: {job.reason}")})
+        request = record.stop_request()
+        if record.end() and not record.site():
+            self._unwanted.add(job.id)
+        elif job.state == "PENDING" and record.site():
+            self._requeued.add(job.id)
+        elif request and request["reason"] in _SUPERVISORS_REASONS and not record.end():
+            patience_s = 2 * docket.get("stop_grace_s", 0) + STOP_MARGIN_S
+            is_overdue = now > docket.setdefault("asked_at", now) + patience_s
+            if is_overdue or job.state in ("SUSPENDED", "STOPPED"):
+                self._unwanted.add(job.id)
+
+    def _submit(self, record: JobRecord, docket: dict[str, Any]) -> dict[str, Any] | None:
+        spec = record.order()
+        if not spec:
+            return {"lost": "its job's order is gone", "is_blameless": True}
+        arguments = tuple(spec["sbatch"])
+        answer = self._rebuffs.get(arguments)
+        if not answer:
+            # First, so that whoever comes after us looks for the job before submitting another.
+            docket.update(tried_at=time.time(), state="", folder=spec["folder"])
+            docket["stop_grace_s"] = spec["stop_grace_s"]
+            record.write_docket(docket)
+            ours = [
+                f"--job-name={slurm.job_name(self._scope.cluster, record.key)}",
+                f"--chdir={record.folder}",
+                f"--output={OUTPUT}",
+                "--open-mode=append",
+                "--no-requeue",
+            ]
+            script = batch_script(self._scope, record.key)
+            answer = slurm.submit([*arguments, *ours], script, self._has_jobs, [self._lock])
+            docket["tried_at"] = time.time() if answer.kind == slurm.UNANSWERED else 0
+        if answer.kind == slurm.ACCEPTED:
+            self._has_jobs = True
+            docket.update(id=answer.job, note="")
+            return None
+        self._rebuffs[arguments] = answer
+        docket["note"] = answer.words
+        return {"fault": _refusal(answer.words)} if answer.kind == slurm.REFUSED else None
+
+
+def _note_of(job: Job) -> str:
+    if job.state == "PENDING":
+        return job.reason
+    return "" if job.state in ("RUNNING", "COMPLETING") else job.state.lower()
+
+
+def _refusal(words: str) -> str:
+    return f"Slurm refuses the job: {words}. Mend `slurm` in the cluster file"
+
+
+def _dud_text(job: Job, output: str) -> str:
+    return (
+        f"{MAX_DUDS} jobs in a row ended before their trial began; job {job.id} "
+        f"{ending_text(job, output)}. The compute nodes need your home folder, and Python 3.8+"
+    )
+
+
+def _refuse_unsubmitted(record: JobRecord, problem: str) -> None:
+    if os.path.isdir(record.folder) and not record.docket():
+        record.write_verdict({"fault": problem})
+
+
+def _look_afresh(docket: dict[str, Any]) -> None:
+    """Whoever asked for the log too early has taught NFS that it is not there."""
+    if "folder" in docket:
+        folder = node_path(docket["folder"])
+        for place in (folder.parents[2], folder.parents[1], folder.parent, folder):
+            refresh(place)
+
+
+@contextlib.contextmanager
+def _turn(scope: Scope) -> Iterator[int | None]:
+    """None while another round is under way, or the sbatch of one that was killed."""
+    make_private(scope.folder)
+    with open(scope.folder / "slurm.lock", "a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield None
+            return
+        except OSError:
+            pass  # some cluster file systems have no locks
+        yield lock.fileno()

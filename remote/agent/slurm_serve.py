@@ -1,0 +1,80 @@
+"""The resident agent on Slurm's login node. It runs no attempt, but has each submitted as a job."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from .files import refresh, send_message
+from .scope import Scope
+from .serve import Resident
+from .slurm_records import JobRecord
+from .slurm_rounds import make_round
+
+HURRIED = 5  # times as often as `poll`, while a job is about to begin or end
+
+
+class Broker(Resident):
+    def __init__(self, scope: Scope, poll_s: float) -> None:
+        super().__init__(scope)
+        self._poll_s = poll_s
+        self._round_at = self._look_at = -math.inf  # when each last ended
+        self._is_in_round = self._is_hurried = False
+        self._outage = ""
+        self._jobs: dict[str, dict[str, str]] = {}
+
+    def _on_start(self, spec: dict[str, Any], offset: int) -> None:
+        key = spec["key"]
+        self._offsets.setdefault(key, offset)
+        self._unheard[key] = spec["unheard"]
+        self._is_hurried = True
+        try:
+            JobRecord(self._scope, key).place_order(spec)
+        except OSError as error:
+            self._report(key, str(error))
+
+    def _on_stop(self, key: str, reason: str, offset: int) -> None:
+        self._is_hurried = True
+        super()._on_stop(key, reason, offset)
+
+    def _signal_runner(self, record: Any) -> None:
+        """It is on another machine, and the request will be made again."""
+
+    def _report_attempts(self) -> None:
+        """Seldom, since each look goes to the file server."""
+        now, soon_s = time.monotonic(), self._poll_s / HURRIED
+        if now >= self._look_at + soon_s:
+            for key in list(self._offsets):
+                refresh(Path(JobRecord(self._scope, key).folder))
+                self._report(key)
+            self._look_at = time.monotonic()
+        wait_s = soon_s if self._is_hurried and not self._outage else self._poll_s
+        if self._offsets and not self._is_in_round and now >= self._round_at + wait_s:
+            keys = list(self._offsets)
+            self._is_in_round, self._is_hurried = True, False
+            self._fork(lambda: make_round(self._scope, keys, self._poll_s), self._after_round)
+
+    def _after_round(self, reply: dict[str, Any]) -> None:
+        self._is_in_round, self._round_at, self._look_at = False, time.monotonic(), -math.inf
+        self._outage = reply.get("result") or reply.get("error", "")
+
+    def _state_of(self, key: str, failure: str) -> tuple[bool, Any]:
+        record = JobRecord(self._scope, key)
+        verdict = record.verdict()
+        job = record.job()
+        if self._outage:
+            job["note"] = f"Slurm cannot be asked: {self._outage}"
+        if job != self._jobs.get(key) and key not in self._strays:
+            self._jobs[key] = job
+            send_message({"event": "job", "key": key, "job": job})
+        if failure:
+            verdict = {"fault": f"cannot submit jobs: {failure}"}
+        elif not os.path.isdir(record.folder):
+            verdict = {"lost": "its record on the login node was deleted", "survivors": True}
+        if verdict:
+            self._jobs.pop(key, None)
+        self._is_hurried |= not verdict and record.is_about_to_end()
+        return True, verdict
