@@ -66,10 +66,13 @@ def run_attempt(scope: Scope, spec: dict[str, Any]) -> bool:
 
 def clean_up_after_runner(scope: Scope, key: str) -> None:
     """The runner was killed or the node rebooted: stop what is left, and record the loss."""
+    from .ray_cluster import remove_scratch  # which would slow every runner's start
+
     fates = terminate(lambda table: processes_of(table, scope, key), grace_s=2)
     survivors = any(fate == "survived" for _, fate in fates)
     lost = "its runner was killed, or the node restarted"
     record = Record(scope, key)
+    remove_scratch(record.folder)
     survivors |= len((record.ticket() or {}).get("places", ())) > 1  # on its other nodes
     record.write_end({"lost": lost, "survivors": survivors})
 

@@ -16,6 +16,15 @@ OUR_NOTE = "clustertool: "  # in a saved log, these lines are not the program's
 WANDB_ECHO = '{"_from": "wandb"'
 
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\(B")
+# Which of Ray's workers printed a line. Its driver's threads can run their lines together.
+_PID = r"pid=\d+(?:, ip=[^\s()]+)?\)"
+_RAY_WORKER = re.compile(rf"^\(.{{0,200}}?\b{_PID}|\((?:\w+ )?{_PID}")
+_RAY_LOG = re.compile(r"\d{4}-\d\d-\d\d [\d:,]{12}\t[A-Z]+ \w+\.py:\d+ -- ")
+_ENGINES_OWN = re.compile(
+    r"\((?:raylet|gcs_server|autoscaler)\b[^()]*\) |Trial status: \d+ [A-Z]|SystemExit: "
+    r"|\[\d{4}-\d\d-\d\d [\d:,]+ [DIWEC] \d+ \d+\] "  # Ray's C++, and then torch's
+    r"|(?:\[rank\d+\]: ?)?\[(?:[IWE](?:\d{4} [\d:.]+)? \w+\.(?:cpp|hpp|cc|h):\d+|Gloo)\] "
+)
 _EPOCH = re.compile(rb"(?:poch|POCH)\D{0,3}\d+")
 _DIGITS_ALIKE = bytes.maketrans(b"023456789", b"111111111")
 
@@ -124,7 +133,11 @@ class MetricReader:
             return []
         line = _COLOUR.sub("", raw.decode(errors="replace")).lstrip("\ufeff").strip()
         line = line.replace("\N{MINUS SIGN}", "-")
-        if line.startswith(OUR_NOTE):
+        if "pid=" in line:
+            line = _RAY_WORKER.sub(" ", line).strip()
+        if " -- " in line:
+            line = _RAY_LOG.split(line)[0]
+        if not line or line.startswith(OUR_NOTE) or _ENGINES_OWN.match(line):
             return []
         is_ended = raw[-1:] == b"\n"
         bar = bar_in(line)

@@ -30,7 +30,9 @@ class _Rank(Crew):
     def launched(self, script: str) -> str:
         if self._launcher == "torchrun":
             return torchrun.wrap(script, self._meeting, self._spec)
-        return ray_cluster.wrap(script, self._meeting) if self._launcher else script
+        if self._launcher == "ray":
+            return ray_cluster.wrap(script, self._meeting, self._spec["gang"]["python"])
+        return script
 
     def variables(self, given: Mapping[str, str]) -> dict[str, str]:
         return self._meeting.variables(self._launcher, given)
@@ -72,6 +74,7 @@ class Lead(_Rank):
         return self._is_served or not self._wires
 
     def settle(self, end: End, is_at_rest: bool) -> tuple[End, bool]:
+        ray_cluster.remove_scratch(self._meeting.folder)
         self._note_halt(0, (PEER, ""))
         self._spread()
         # Once for a save that is under way, and once after the signal.
@@ -147,6 +150,7 @@ class Follower(_Rank):
         return False
 
     def settle(self, end: End, is_at_rest: bool) -> tuple[End, bool]:
+        ray_cluster.remove_scratch(self._meeting.folder)
         self._wire.say(end=self._signed(end), is_at_rest=is_at_rest)
         self.halted()  # closing with something unread would reset the line, and might lose that
         self._wire.close()

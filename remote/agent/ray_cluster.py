@@ -1,17 +1,91 @@
-"""Run a command beside a Ray cluster of its own."""
+"""`launcher: ray`: the shell around a driver. Ray itself is kept by raynode/keep.py."""
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import json
+import os
 import shlex
+import shutil
+from pathlib import Path
 
+from .files import write_bytes
 from .meeting import Meeting
 from .scope import ENGINE, PART, PROGRAM
 
+KEEPER = Path(__file__).parent.parent / "raynode" / "keep.py"
+SCRATCH_LINK = "ray-scratch"
 
-def wrap(script: str, meeting: Meeting) -> str:
-    head = f"{meeting.addresses[0]}:{meeting.port}"
-    start = f"{PART}={ENGINE} ray start --node-ip-address {meeting.address}"
+# With clusters "off", a Ray process that has not joined yet takes loopback for its address,
+# and does not look for a route to 8.8.8.8. Only `ray start` would refuse to join.
+# Ray's folding of lines that differ only in their numbers would swallow metrics.
+# Without SPT_NOENV, a worker that renames itself may wipe our marks from its environment.
+# Its Prometheus metrics would be served to anyone, with no token.
+_EVERY_NODE = """\
+unset RAY_AUTH_TOKEN RAY_REDIS_ADDRESS
+export RAY_ADDRESS={head} RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH={token}
+export RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
+export RAY_DEDUP_LOGS="${{RAY_DEDUP_LOGS:-0}}" SPT_NOENV=1
+export RAY_enable_metrics_collection="${{RAY_enable_metrics_collection:-0}}"
+for clustertool_python in {python} python python3 ''; do
+  "$clustertool_python" {keeper} 2>/dev/null && break
+done
+if [ -z "$clustertool_python" ]; then
+  echo {missing} >&2; exit 1
+fi
+clustertool_ray() {{ {engine} exec "$clustertool_python" {keeper} {orders}; }}
+"""
+_WORKER = "clustertool_ray >/dev/null"
+# The keeper writes a line once all have joined, and the pipe ends when Ray is gone.
+_HEAD = """\
+exec 9< <(clustertool_ray)
+read -r clustertool_keeper <&9 || exit 1
+({program}; eval {script}) 9<&-
+clustertool_status=$?
+set +e
+kill "$clustertool_keeper" 2>/dev/null
+read -r _ <&9
+exit $clustertool_status"""
+
+
+def wrap(script: str, meeting: Meeting, python: str = "") -> str:
+    """`python` is shell for the interpreter, if the command names it by its path."""
+    token = f"{meeting.folder}/ray-token"  # in a file, since `ps` shows the script to everyone
+    write_bytes(token, meeting.secret.encode())
+    os.chmod(token, 0o600)
+    head = meeting.addresses[0]
+    orders = {
+        "rank": meeting.rank,
+        "names": meeting.names,
+        "addresses": meeting.addresses,
+        "port": meeting.port,
+        "gpus": meeting.gpus,
+        "timeout_s": meeting.join_timeout_s,
+        "name": hashlib.sha256(meeting.secret.encode()).hexdigest()[:12],
+        "scratch_link": f"{meeting.folder}/{SCRATCH_LINK}",
+    }
+    missing = (
+        f"clustertool: neither `python` nor `python3` has Ray on {meeting.names[meeting.rank]}. "
+        "Add `pip install ray` under `setup:` in the cluster file, or name its environment "
+        "in `activate:`."
+    )
+    start = _EVERY_NODE.format(
+        head=shlex.quote(f"[{head}]:{meeting.port}" if ":" in head else f"{head}:{meeting.port}"),
+        token=shlex.quote(token),
+        keeper=shlex.quote(str(KEEPER)),
+        python=python,
+        engine=f"{PART}={ENGINE}",
+        missing=shlex.quote(missing),
+        orders=shlex.quote(json.dumps(orders)),
+    )
     if meeting.rank:
-        return f"{start} --address {head} --block"
-    driver = f"RAY_ADDRESS={head} {PART}={PROGRAM} bash --noprofile --norc -c {shlex.quote(script)}"
-    return f"{start} --head --port {meeting.port} && {driver}"
+        return start + _WORKER
+    return start + _HEAD.format(program=f"export {PART}={PROGRAM}", script=shlex.quote(script))
+
+
+def remove_scratch(folder: str) -> None:
+    """A keeper that was killed could not. `folder` is the meeting's, and its processes are gone."""
+    link = f"{folder}/{SCRATCH_LINK}"
+    with contextlib.suppress(OSError):  # most attempts have none
+        shutil.rmtree(os.readlink(link), ignore_errors=True)

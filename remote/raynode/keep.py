@@ -1,0 +1,288 @@
+"""Keep one node's part of a trial's Ray, under the user's Python: keep.py ORDERS.
+
+It runs until it is signalled or Ray fails, and leaves nothing. On the head, it prints its pid once
+all nodes have joined. With no orders, its exit status says whether this Python has Ray.
+
+`ray start` would not do. It always starts the dashboard's process, which probes three clouds'
+metadata and reports to Ray's makers, and a client server on a fixed port.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import platform
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NamedTuple
+
+POLL_S = 0.1
+ASK_S = 5.0
+GONE_S = 5.0
+HEAD_FIRST_S = 5.0  # a worker waits this much longer, since the head can say who is missing
+LONGEST_BASE = 35  # bytes; Ray's sockets lie about 70 further down, and may have 107 in all
+LOG_BYTES = 1 << 20
+LOGS = ("*.err", "*_agent.log", "raylet.out", "gcs_server.out")
+STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_GREETING = (b"clustertool-head", b"clustertool")  # a key in Ray's store, and its namespace
+
+
+class Orders(NamedTuple):
+    rank: int
+    names: list[str]
+    addresses: list[str]
+    port: int
+    gpus: int
+    timeout_s: float
+    name: str  # of this attempt's Ray
+    scratch_link: str
+
+    def node(self, rank: int) -> str:
+        return f"{self.names[rank]} ({self.addresses[rank]})"
+
+
+class Trouble(Exception):
+    """Its text is all that the user needs."""
+
+
+class Member:
+    """Ray's calls can block for minutes, so `join` runs in a thread that may be left behind."""
+
+    def __init__(self, orders: Orders, scratch: Path) -> None:
+        self._orders, self._scratch = orders, scratch
+        self._node: Any = None
+        self.has_joined = False
+        self.has_token = True
+        self.failure = ""
+        self.lateness = f"Ray did not start on {orders.node(orders.rank)}"
+
+    def join(self) -> None:
+        try:
+            (self._follow if self._orders.rank else self._lead)()
+            self.has_joined = True
+        except Trouble as trouble:
+            self.failure = str(trouble)
+        except BaseException as error:
+            traceback.print_exc()
+            here, text = self._orders.node(self._orders.rank), " ".join(str(error).split())
+            self.failure = f"Ray did not start on {here}: {type(error).__name__}: {text}"
+
+    def death(self) -> str:
+        """Ray goes on without its other processes."""
+        for name, process in self._node.dead_processes() if self._node else ():
+            if name in ("raylet", "gcs_server"):
+                here = self._orders.node(self._orders.rank)
+                return f"Ray's {name} on {here} ended, with status {process.returncode}."
+        return ""
+
+    def _lead(self) -> None:
+        orders = self._orders
+        kind = _quiet_node()
+        self.has_token = bool(importlib.util.find_spec("ray._private.authentication"))
+        if self._head_listens():  # Ray would take whatever answers there for its own
+            raise Trouble(f"Another program took port {orders.port} on {orders.node(0)}.")
+        self._start(kind, gcs_server_port=orders.port, session_name=f"session_{orders.name}")
+        store = self._node.get_gcs_client()
+        # Until a dashboard is named, the agents of ray[default] log an error every second.
+        store.internal_kv_put(b"dashboard", b"127.0.0.1:1", True, b"dashboard")
+        greeting = json.dumps({"name": orders.name, "versions": _versions(), "folder": _folder()})
+        store.internal_kv_put(_GREETING[0], greeting.encode(), True, _GREETING[1])
+        while True:
+            nodes = store.get_all_node_info().values()
+            here = {node.node_name for node in nodes if node.state == node.ALIVE}
+            missing = [n for n in range(len(orders.addresses)) if f"rank-{n}" not in here]
+            if not missing:
+                return
+            self.lateness = f"{', '.join(map(orders.node, missing))} did not join Ray"
+            time.sleep(POLL_S)
+
+    def _follow(self) -> None:
+        orders, address = self._orders, os.environ["RAY_ADDRESS"]
+        kind, late_start = _quiet_node(), self.lateness
+        self.lateness = f"{orders.node(orders.rank)} did not reach Ray's head at {address}"
+        while not self._head_listens():
+            time.sleep(POLL_S)
+        store = importlib.import_module("ray._raylet").GcsClient(address=address)
+        while not (text := store.internal_kv_get(*_GREETING)):
+            time.sleep(POLL_S)
+        head = json.loads(text)
+        if head["name"] != orders.name:
+            raise Trouble(f"The Ray at {address} is not this trial's.")
+        self.lateness = late_start
+        apart = {
+            "worker_path": str(Path(__file__).with_name("default_worker.py")),
+            "env_vars": {"CLUSTERTOOL_HEAD_DIR": head["folder"]},
+        }
+        try:
+            self._start(kind, gcs_address=address, **({} if head["folder"] == _folder() else apart))
+        except RuntimeError as error:
+            if "Version mismatch" not in str(error):
+                raise
+            raise Trouble(
+                f"{orders.node(orders.rank)} has {_versions()}, but {orders.node(0)} has "
+                f"{head['versions']}. Ray needs the same on every node: pin them under `setup:`."
+            ) from None
+
+    def _head_listens(self) -> bool:
+        try:
+            socket.create_connection((self._orders.addresses[0], self._orders.port), ASK_S).close()
+        except OSError:
+            return False
+        return True
+
+    def _start(self, kind: Any, **settings: Any) -> None:
+        from ray._private.parameter import RayParams
+
+        orders = self._orders
+        # Every port but the head's is the kernel's choice, so that Rays can share a machine.
+        parameters = RayParams(
+            node_ip_address=orders.addresses[orders.rank],
+            node_name=f"rank-{orders.rank}",
+            num_gpus=orders.gpus,
+            resources={"TPU": 0},  # or a device that looks like one makes Ray ask Google
+            temp_dir=f"{self._scratch}/ray",  # Ray opens this folder to everyone, but not ours
+            include_dashboard=False,
+            dashboard_agent_listen_port=0,
+            no_monitor=True,
+            **settings,
+        )
+        self._node = kind(
+            parameters, head=not orders.rank, shutdown_at_exit=False, spawn_reaper=False
+        )
+
+
+def _quiet_node() -> Any:
+    from ray._private.node import Node
+
+    if not hasattr(Node, "start_api_server"):
+        raise Trouble(f"{_versions()}: this Ray's dashboard cannot be kept off. Use Ray 2.61.")
+    return type("QuietNode", (Node,), {"start_api_server": lambda *_, **__: None})
+
+
+def _folder() -> str:
+    return os.path.realpath(os.environ["CLUSTERTOOL_TRIAL_DIR"])
+
+
+def _versions() -> str:
+    import ray
+
+    return f"Ray {ray.__version__} on Python {platform.python_version()}"
+
+
+def make_scratch(link: str) -> Path:
+    """By the link, the runner removes the folder if we are killed."""
+    chosen = os.environ.get("RAY_TMPDIR")
+    base = os.path.abspath(chosen or os.environ.get("TMPDIR") or "/tmp")
+    if len(os.fsencode(base)) > LONGEST_BASE:
+        if chosen:
+            raise Trouble(f"RAY_TMPDIR is over {LONGEST_BASE} bytes, too long for Ray's sockets.")
+        base = "/tmp"
+    folder = Path(base, f"ray-trial-{os.urandom(4).hex()}")
+    try:
+        folder.mkdir(0o700, parents=True)
+        os.symlink(folder, link)
+    except OSError as error:
+        raise Trouble(f"Ray's temporary folder could not be made: {error}") from None
+    return folder
+
+
+def keep_logs(scratch: Path, rank: int) -> str:
+    """Returns where they are now, in words for the user."""
+    name = f"ray-logs/attempt-{os.environ['CLUSTERTOOL_ATTEMPT']}-rank-{rank}"
+    folder = Path(os.environ["CLUSTERTOOL_TRIAL_DIR"], name)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        rays = [log for name in LOGS for log in scratch.glob(f"ray/session_latest/logs/{name}")]
+        for log in [scratch / "keeper.log", *rays]:
+            if not log.name.startswith("worker-"):  # the driver has shown those
+                with log.open("rb") as file:
+                    file.seek(max(0, log.stat().st_size - LOG_BYTES))
+                    (folder / log.name).write_bytes(file.read())
+    except OSError:
+        return ""
+    return f" Ray's logs are in {folder}."
+
+
+def kill_descendants() -> None:
+    """Never `ray stop`, which ends all of the user's Rays. Nothing in this one needs saving."""
+    psutil = sys.modules.get("psutil")  # Ray brings it, and loads it before it starts anything
+    if psutil is None or not hasattr(psutil, "STATUS_ZOMBIE") or not hasattr(psutil, "Process"):
+        return
+    family = psutil.Process().children(recursive=True)
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + GONE_S
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(POLL_S / 10)
+
+
+class Keeper:
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
+        self._is_stopped = False
+        # Copies that Ray's processes do not inherit: nothing they print reaches the trial's log.
+        self._ready, self._log = os.dup(1), os.dup(2)
+
+    def run(self) -> int:
+        for name in STOP_SIGNALS:
+            signal.signal(signal.Signals[name], lambda *_: setattr(self, "_is_stopped", True))
+        try:
+            scratch = make_scratch(self._orders.scratch_link)
+        except Trouble as trouble:
+            self._say(str(trouble))
+            return 1
+        try:
+            chatter = os.open(scratch / "keeper.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            for descriptor in (1, 2):
+                os.dup2(chatter, descriptor)
+            if failure := self._watch(Member(self._orders, scratch)):
+                self._say(failure + keep_logs(scratch, self._orders.rank))
+            return 1 if failure else 128 + signal.SIGTERM  # 0 would let the trial go on without us
+        finally:
+            kill_descendants()
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _watch(self, member: Member) -> str:
+        """Returns what went wrong, or nothing once we are told to stop."""
+        orders = self._orders
+        deadline = time.monotonic() + orders.timeout_s + (HEAD_FIRST_S if orders.rank else 0)
+        threading.Thread(target=member.join, daemon=True).start()
+        is_announced = False
+        while not self._is_stopped:
+            if failure := member.failure or member.death():
+                time.sleep(POLL_S)  # a stop may have reached Ray's processes before us
+                return "" if self._is_stopped else failure
+            if not member.has_joined and time.monotonic() > deadline:
+                return (
+                    f"{member.lateness} within {orders.timeout_s:g}s. The nodes must reach each "
+                    "other on every TCP port. If they are only slow, raise `join_timeout`."
+                )
+            if member.has_joined and not is_announced:
+                is_announced = True
+                if not member.has_token:
+                    self._say(f"{_versions()} has no tokens: whoever reaches it can run code.")
+                os.write(self._ready, f"{os.getpid()}\n".encode())
+            time.sleep(POLL_S)
+        return ""
+
+    def _say(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # the runner may be gone
+            os.write(self._log, f"clustertool: {text}\n".encode(errors="replace"))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        found = importlib.util.find_spec("ray")
+        sys.exit(0 if found and found.origin else 1)  # a bare folder of that name has no origin
+    os._exit(Keeper(Orders(**json.loads(sys.argv[1]))).run())  # past Ray's threads and exit hooks

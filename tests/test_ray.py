@@ -1,0 +1,311 @@
+"""`launcher: ray`, with real Ray. It runs only in the lab, where nothing may even try to leave."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from agent.metrics import MetricReader
+from tests import lab as lab_module
+from tests.helpers import ROOT, log_of, said, states, wait_until
+from tests.test_chaos import kill_one
+from tests.test_idle import give_gpus
+
+BIN = Path(sys.prefix).resolve() / "bin"
+ACTIVATE = f"PATH={shlex.quote(str(BIN))}:$PATH"
+EXAMPLE = "remote/examples/tune_digits.py"
+
+# Asks every node about itself, through a module of the user's. With an argument, it then waits
+# for that file, and on TERM asks again, as a driver does that saves.
+DRIVER = """
+import json, os, signal, sys, time
+import ray
+import asked
+
+def ask():
+    nodes = sorted(ray.nodes(), key=lambda node: node["NodeName"])
+    pinned = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+    task = ray.remote(asked.whoami)
+    homes = [task.options(scheduling_strategy=pinned(n["NodeID"], False)).remote() for n in nodes]
+    return [[home, node["Resources"].get("GPU", 0)] for home, node in zip(ray.get(homes), nodes)]
+
+ray.init()
+stops = []
+signal.signal(signal.SIGTERM, lambda *_: stops.append(1))
+print("nodes", json.dumps(ask()), "started")
+while sys.argv[1:] and not os.path.exists(sys.argv[1]) and not stops:
+    time.sleep(0.05)
+print("saved" if stops else "score=1", len(ask()))
+"""
+ASKED = "import socket\ndef whoami():\n    return socket.gethostname()\n"
+
+# The user's own Ray, which does not go through clustertool. It answers each request once.
+OTHER_RAY = """
+import os, pathlib, time
+pathlib.Path.home().joinpath("ray_bootstrap_config.yaml").write_text("{}")  # or it probes clouds
+os.environ.update(
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+)
+import ray
+ray.init(address="local", num_cpus=1, resources={"TPU": 0}, include_dashboard=False)
+for name in ("first", "second"):
+    while not os.path.exists(f"/srv/{name}"):
+        time.sleep(0.05)
+    answer = f"{ray.get(ray.remote(lambda: 'alive').remote())} {len(ray.nodes())}"
+    pathlib.Path(f"/srv/{name}-answer").write_text(answer)
+time.sleep(999)
+"""
+
+
+def stray_packets(snmp):
+    """Tries at an address outside the lab, and at a name, since names are asked for by UDP."""
+    lines = [line.split() for line in snmp.splitlines()]
+    pairs = zip(lines[::2], lines[1::2], strict=True)
+    counts = {row[0] + n: int(v) for row, values in pairs for n, v in zip(row[1:], values[1:])}  # noqa: B905
+    return counts["Ip:OutNoRoutes"], counts["Udp:OutDatagrams"]
+
+
+@pytest.fixture
+def hosts(lab):
+    hosts = lab.start(2)
+    yield hosts
+    for host in hosts:
+        assert stray_packets(host.run("cat /proc/net/snmp")) == (0, 0)
+        assert not re.search(r"Ip6OutNoRoutes\s+[1-9]", host.run("cat /proc/net/snmp6; true"))
+
+
+def cluster_of(lab, project, activate=ACTIVATE, **keys):
+    project.write("src/driver.py", DRIVER)
+    project.write("src/asked.py", ASKED)
+    # Ray starts a Python for each core, and the machine may have many.
+    env = {"OMP_NUM_THREADS": 1, "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
+    return project.on(lab, activate=activate, env=env, **keys)
+
+
+def on_ray(name, command="python src/driver.py", **keys):
+    return {"name": name, "command": command, "nodes": 2, "launcher": "ray", **keys}
+
+
+def traces(host):
+    """Of a trial's Ray. The user's own keeps to /tmp/ray."""
+    marked = "grep -alE '^CLUSTERTOOL_PART=' -z /proc/[0-9]*/environ 2>/dev/null"
+    files = "find /tmp/ray-* /dev/shm/* -maxdepth 0 2>/dev/null"
+    return host.run(f"{marked}; {files}; true").split() + host.runs("/tmp/ray-trial-")
+
+
+def wait_until_ready(sweep, times=1):
+    wait_until(lambda: "failed" in states(sweep) or log_of(sweep).count("] started") >= times)
+    assert states(sweep) == ["running"], log_of(sweep)
+
+
+def epochs_of(sweep):
+    return [row["epoch"] for row in sweep.history() if "val_loss" in row]
+
+
+def test_what_ray_and_torch_print_of_their_own_is_no_metric():
+    log = (
+        "2026-12-25 18:48:38,271\tINFO worker.py:1831 -- Connecting to existing Ray cluster...\n"
+        "\x1b[33m(raylet, ip=10.0.0.2)\x1b[0m Spilled 30 MiB, objects: 4\n"
+        "\x1b[36m(learn pid=239)\x1b[0m [2026-12-25 18:48:41,001 E 239 251] core.cc:88: code: 14\n"
+        "Trial status: 1 RUNNING | 2 PENDING\n"
+        "\x1b[36m(learn pid=239, ip=10.0.0.2)\x1b[0m epoch=2 loss=0.5\n"
+        '(pid=240) {"top1": 0.9}\n'
+        "(of the run) pid=7\n"
+        "top5=0.8\x1b[36m(learn pid=239)\x1b[0m saved2026-12-25 18:48:38,271\tINFO a.py:1 -- b\n"
+        "(Learner(rank=1) pid=241) SystemExit: 1\n"
+        "[rank0]:[W1225 18:59:29.031574367 socket.cpp:207] [c10d] No hostname. err=-3\n"
+        "[Gloo] Rank 0 is connected to 1 peer ranks. Expected number of peer ranks is : 1\n"
+        "I1225 18:59:29.031574 139 train.py:9] loss=1\n"
+    )
+    rows = MetricReader().feed(log.encode())
+    assert rows[:-1] == [{"epoch": 2, "loss": 0.5}, {"top1": 0.9}, {"pid": 7}, {"top5": 0.8}]
+    assert rows[-1]["loss"] == 1
+
+
+def test_a_gpu_head_and_a_cpu_worker_form_a_closed_ray_that_goes_with_its_driver(
+    lab, project, hosts
+):
+    worker, head = hosts
+    give_gpus(head)
+    cluster = cluster_of(lab, project, activate=f"set -eu; {ACTIVATE}; gate=/srv/gate")
+    stranger = "RAY_AUTH_TOKEN=wrong python -c 'import ray; ray.init()' 2>&1 | tail -n 9"
+    command = f"python src/driver.py $gate; {stranger} >/srv/refusal; exit 7"
+    sweep = cluster.submit(on_ray("closed", command))
+    wait_until_ready(sweep)
+    assert 'nodes [["node2", 4.0], ["node1", 0]]' in log_of(sweep)
+    token = head.run("cat $(find .clustertool -name ray-token)")
+    for host in hosts:
+        assert traces(host)
+        assert not host.runs(token)
+        assert host.run("stat -c %a /tmp/ray-trial-*").split() == ["700"]
+        # Each of these asks for the token. No dashboard or client server is among them.
+        for name in re.findall(r'\(\("([^"]+)"', host.run("ss -Hltnp")):
+            assert re.match(r"raylet|gcs_server|python$|ray::(IDLE|RuntimeEnv|whoami)", name)
+        assert not host.runs("dashboard.py") + host.runs("ray.util.client")
+    (lab.shared / "gate").touch()
+    (result,) = sweep.wait()
+    assert (result.state, result.metrics) == ("failed", {"score": 1})
+    assert "exit 7" in result.reason
+    assert "AuthenticationError" in (lab.shared / "refusal").read_text()
+    assert "clustertool:" not in log_of(sweep)
+    for host in hosts:
+        assert not traces(host)
+        assert not host.run("ls -A | grep -i ray; ls -d /tmp/ray 2>/dev/null; true")
+    assert not worker.runs("ray::")
+
+
+def test_however_a_trial_is_stopped_its_ray_is_gone_and_the_users_own_is_not(lab, project, hosts):
+    head, worker = hosts
+    (lab.shared / "other.py").write_text(OTHER_RAY)
+    head.spawn(f"{BIN}/python /srv/other.py")
+    idle = {"ignore": ["ray", "other"]}  # or it would block the slot
+    cluster = cluster_of(lab, project, shared={"path": "/srv"}, idle=idle)
+
+    def other_answers(name):
+        (lab.shared / name).touch()
+        answer = lab.shared / f"{name}-answer"
+        return wait_until(lambda: answer.exists() and answer.read_text())
+
+    assert other_answers("first") == "alive 1"
+    sweep = cluster.submit(on_ray("stopped", "python src/driver.py /srv/gate"))
+    wait_until_ready(sweep)
+    sweep.cancel()
+    assert "saved 2" in log_of(sweep)  # both nodes still served it
+    assert not traces(head) + traces(worker)
+
+    sweep.resume()
+    wait_until_ready(sweep, 2)
+    assert kill_one(head, "attempts/*/claim")
+    wait_until_ready(sweep, 3)  # a lost runner is no failure of the trial's
+    for host in hosts:
+        wait_until(lambda host=host: len(host.run("ls -d /tmp/ray-trial-*").split()) == 1)
+    cluster.kill_python(head.name, trials_only=True)
+    assert [result.state for result in sweep.wait()] == ["killed"]
+    assert not traces(head) + traces(worker)
+
+    sweep.resume()
+    wait_until_ready(sweep, 4)
+    for host in hosts:  # as the kernel might, for want of memory
+        host.run(f"kill -KILL {' '.join(map(str, host.runs('raynode/keep.py {')))}; true")
+    sweep.wait()
+    assert not traces(head) + traces(worker)
+    assert other_answers("second") == "alive 1"
+
+
+def test_a_ray_that_cannot_form_or_breaks_says_where_and_why(lab, project, hosts):
+    import ray._version
+
+    head, worker = hosts
+    # On the worker, Ray is absent, stuck or another, as /srv/fault says.
+    activate = (
+        f"clustertool_path=$PATH; {ACTIVATE}; case $(hostname)-$(cat /srv/fault) in "
+        "node2-absent) PATH=$clustertool_path;; node2-stuck) python() { sleep 999; };; esac"
+    )
+    (lab.shared / "fault").touch()
+    cluster = cluster_of(lab, project, activate=activate)
+
+    def failure(fault, meanwhile=lambda sweep: None, **keys):
+        (lab.shared / "fault").write_text(fault)
+        sweep = cluster.submit(on_ray(fault, "python src/driver.py /srv/gate", **keys))
+        meanwhile(sweep)
+        (result,) = sweep.wait()
+        assert result.state == "failed"
+        assert fault == "killed" or not result.metrics  # there, the driver has run
+        assert not traces(head) + traces(worker)
+        return result.log_tail
+
+    def kill_raylet(sweep):
+        wait_until_ready(sweep)
+        worker.run(f"kill -KILL {worker.runs('--raylet_socket_name')[0]}")
+
+    assert "has Ray on node2. Add `pip install ray`" in failure("absent")
+    late = failure("stuck", join_timeout=20)
+    assert f"clustertool: node2 ({worker.address}) did not join Ray within 20s" in late
+    death = failure("killed", kill_raylet)
+    assert f"Ray's raylet on node2 ({worker.address}) ended" in death
+    assert "raylet.out" in worker.run(f"ls {re.search('logs are in (.*)[.]', death)[1]}")
+
+    version = Path(ray._version.__file__).resolve()
+    (lab.shared / "version").write_text(version.read_text().replace(ray.__version__, "2.60.0"))
+    # Its compiled form is covered too, and only this host sees either.
+    worker.run(
+        f"mount --bind /srv/version {version}; mount -t tmpfs none {version.parent}/__pycache__",
+        "root",
+    )
+    mismatch = failure("another")
+    assert re.search(
+        f"node2 .* has Ray 2.60.0 .*, but node1 .* has Ray {ray.__version__}", mismatch
+    )
+
+
+def test_two_rays_of_two_local_nodes_each_share_one_machine(lab, project, tmp_path):
+    assert os.environ[lab_module.INSIDE]
+    before = stray_packets(Path("/proc/net/snmp").read_text())
+    project.write("src/driver.py", DRIVER)
+    project.write("src/asked.py", ASKED)
+    deep = tmp_path / ("long" * 20)  # no socket of Ray's would fit in it
+    deep.mkdir()
+    env = {"TMPDIR": str(deep), "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
+    cluster = project.local(workers=3, env=env)
+    command = f"python src/driver.py '{project.gate}' {{{{n}}}}"
+    sweep = cluster.submit(on_ray("pair", command, parameters={"n": [1, 2]}))
+    wait_until(lambda: "failed" in states(sweep) or log_of(sweep).count("] started") == 2)
+    assert states(sweep) == ["running"] * 2, log_of(sweep)
+    project.gate.touch()
+    assert sweep.wait().ok
+    assert log_of(sweep).count("score=1 2") == 2
+    assert stray_packets(Path("/proc/net/snmp").read_text())[0] == before[0]
+
+
+def test_the_tune_example_takes_overrides_is_restored_and_exports_its_end(lab, project, hosts):
+    import torch
+
+    project.write(EXAMPLE, (ROOT / EXAMPLE).read_text())
+    cluster = cluster_of(lab, project, shared={"path": "/srv"})
+    text = (ROOT / "configs/ray-tune.yaml").read_text()
+    # It has no end until the test gives it one.
+    endless = text.replace("{{overrides}}", "{{overrides}} training.epochs=$(cat /srv/epochs)")
+    (lab.shared / "epochs").write_text("1000000")
+    lr = "training.config.lr=0.01 training.save_every=30"
+    broken = cluster.submit(project.write("broken.yaml", endless), overrides=lr, name="broken")
+    wait_until(lambda: "epoch=31 " in log_of(broken) or "failed" in states(broken))
+    broken.cancel()
+    assert "Stop signal received" in log_of(broken)
+    epochs = int(broken.results()[0].metrics["epoch"]) + 3
+    (lab.shared / "epochs").write_text(str(epochs))
+    broken.resume()
+    (resumed,) = broken.wait()
+    assert (resumed.state, resumed.attempts) == ("succeeded", 2), log_of(broken)
+    assert log_of(broken).count("epoch=1 ") == 1
+    assert epochs_of(broken) == list(range(1, epochs + 1))
+
+    def run(name, text, overrides):
+        file = project.write(f"{name}.yaml", text)
+        words = ["--sweep", str(file), "--name", name, "--set", overrides]
+        (row,) = project.json("run-grid-search", *words)
+        assert not {"pid", "worker.py"} & set(row["metrics"])
+        assert "checkpoints/final/params.json" in said(project.fab("fetch", "--best"))
+        return row, project.results / name / row["trial"]
+
+    row, folder = run("whole", text, f"{lr} training.epochs={epochs}")
+    assert row["metrics"]["val_loss"] == resumed.metrics["val_loss"]
+    assert json.loads((folder / "params.json").read_text())["training.config.lr"] == 0.01
+    (fetched,) = broken.fetch(best=True)
+    ends = [torch.load(f / "checkpoints/final/state.pt") for f in (folder, fetched.folder)]
+    torch.testing.assert_close(ends[0]["model"], ends[1]["model"], rtol=0, atol=0)
+
+    (final,) = lab.shared.glob("**/whole/*/checkpoints/final")
+    start = f"resume_from: /srv/{final.relative_to(lab.shared)}\n"
+    row, folder = run("more", text + start, f"training.config.lr=1e-3 training.epochs={epochs + 1}")
+    assert epochs_of(cluster.sweep("more")) == [epochs, epochs + 1]
+    settings = json.loads((folder / "checkpoints/final/params.json").read_text())
+    state = torch.load(folder / "checkpoints/final/state.pt")
+    assert (
+        settings["training"]["config"]["lr"] == state["optimizer"]["param_groups"][0]["lr"] == 1e-3
+    )
