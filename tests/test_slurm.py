@@ -123,7 +123,11 @@ def test_a_trial_goes_on_past_preemption_a_failed_node_a_requeue_and_the_time_li
     job = running_job(sweep, 5)
     # Slurm looks at time limits every 30 s, and warns those that end within the next look.
     slurm.administer(f"update job={job.id} EndTime=now+45")
-    running_job(sweep, 6)
+
+    job = running_job(sweep, 6)
+    slurm.administer("update partition=main gracetime=3000")
+    slurm.run(f"sbatch -p urgent -w {job.hosts} -c 4 --wrap true")
+    running_job(sweep, 7)
     open_gate(slurm)
     (result,) = sweep.wait()
     assert outcomes(result) == [
@@ -131,10 +135,11 @@ def test_a_trial_goes_on_past_preemption_a_failed_node_a_requeue_and_the_time_li
         "a node of job N failed",
         "cancelled: job N was ended by someone's scancel",
         "its time slice ended: job N neared its time limit",
+        "it was preempted: job N had to make way",
         "succeeded",
     ]
     began, ended = (re.findall(rf"{words} (\d+)", log_of(sweep)) for words in ("from", "ended at"))
-    assert began[1:3] + began[4:] == ended[:2] + ended[-3:-1]
+    assert began[1:3] + began[4:] == ended[:2] + ended[-4:-1]
     assert int(began[3]) >= int(began[2])  # the failed node may not have finished its save
     wait_until(lambda: not slurm.jobs())
 

@@ -19,7 +19,7 @@ from clustertool.sweeps import SweepStatus
 from clustertool.watching import Scene, SweepScene
 from tests.test_scheduler import Rig, failure
 
-# Recorded from Slurm 22.05.8, but for the jobs' names.
+# Recorded from Slurm 22.05.8. The jobs' names, the last three rows and POLICY are written.
 LISTING = """\
 16|CANCELLED|N/A|node3|None|grid.a.1@lab-1f|
 1|FAILED|N/A||BadConstraints|grid.b.1@lab-1f|

@@ -20,7 +20,7 @@ from .files import make_private, node_path, refresh
 from .scope import Scope
 from .slurm import Job, SlurmError
 from .slurm_records import OUTPUT, JobRecord, job_records
-from .slurm_verdicts import ending_text, fate_of, is_hopeless, verdict_of
+from .slurm_verdicts import MADE_WAY, ending_text, fate_of, is_hopeless, verdict_of
 
 DOUBT_POLLS = 3  # for a job to show up that sbatch gave no answer about
 MAX_DUDS = 3  # jobs of one attempt that end before they start it
@@ -155,6 +155,9 @@ class _Round:
     def _watch(self, record: JobRecord, docket: dict[str, Any], job: Job, now: float) -> None:
         if is_hopeless(job):
             record.withdraw({"fault": _refusal(f"job {job.id} could never start: {job.reason}")})
+        if job.is_preempted and job.state == "RUNNING" and record.site():
+            # Its `GraceTime` has begun, of which Slurm tells only srun's steps.
+            record.ask_to_stop("preempted", detail=f"job {job.id} {MADE_WAY}")
         request = record.stop_request()
         if record.end() and not record.site():
             self._unwanted.add(job.id)

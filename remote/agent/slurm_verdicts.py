@@ -7,6 +7,8 @@ from typing import Any
 
 from .slurm import Job, words_of
 
+MADE_WAY = "had to make way"
+
 # Slurm forgets a job after some minutes, but its last words stay in the job's output.
 _LAST_WORDS = (
     (r"oom.kill|Out Of Memory|[Ee]xceeded (job |virtual )?memory limit", "OUT_OF_MEMORY"),
@@ -18,7 +20,7 @@ _LAST_WORDS = (
 _STOPS = {
     "TIMEOUT": ("sliced", "reached its time limit"),
     "DEADLINE": ("sliced", "reached its deadline"),
-    "PREEMPTED": ("preempted", "had to make way"),
+    "PREEMPTED": ("preempted", MADE_WAY),
     "CANCELLED": ("cancelled", "was ended by someone's scancel"),
 }
 _SPECIFIC = {"OUT_OF_MEMORY", "NODE_FAIL", *_STOPS}
