@@ -253,7 +253,7 @@ class _Turn(Ledger):
         for sweep in board.sweeps.values():
             begun = (attempt for attempt in sweep.running.values() if not attempt.is_waiting)
             lasting = [a for a in begun if self.now - a.started > AT_ONCE_S]
-            sweep.proven |= {attempt.node for attempt in lasting}
+            sweep.proven |= {name for attempt in lasting for name in attempt.nodes}
             if sweep.record.early_failures is not None and lasting:
                 self.end_probation(sweep)
             if sweep.is_unfinished:

@@ -35,14 +35,15 @@ def is_convicted(board: Board, sweep: SweepState, node: str) -> bool:
 
 
 def has_witness(board: Board, sweep: SweepState, node: str) -> bool:
-    """Another node runs this sweep well, and can take over."""
+    """Other nodes run this sweep well, and are enough to take over."""
     streaks = sweep.record.streaks
     own = set(streaks[node].failures.values())
-    return any(
+    witnesses = sum(
         board.can_serve(board.nodes[name], sweep)
         and not (name in streaks and own & set(streaks[name].failures.values()))
         for name in (sweep.proven - {node}) & board.nodes.keys()
     )
+    return witnesses >= (sweep.gang.nodes if sweep.gang else 1)
 
 
 def is_on_probation(board: Board, sweep: SweepState, node: NodeState, now: float) -> bool:
