@@ -13,6 +13,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from clustertool.errors import ClusterToolError
@@ -38,9 +39,10 @@ class Daemon:
         except FileNotFoundError:
             return False
 
-    def start(self, env: dict[str, str] | None = None) -> None:
-        """Returns once it is ready; at once if it runs already."""
+    def start(self, env: dict[str, str], check: Callable[[], None] = lambda: None) -> None:
+        """Returns once it is ready; at once if it runs already. `check` may forbid it."""
         with self._state.locked(self._name):
+            check()
             if self.is_running():
                 self._pid()
                 return
@@ -63,6 +65,12 @@ class Daemon:
                     raise ClusterToolError(f"The {self._name} did not start. See {self.log}")
 
     def stop(self) -> None:
+        """One that another command is starting just now is stopped too."""
+        if self._state.path.exists():
+            with self._state.locked(self._name):
+                self._stop()
+
+    def _stop(self) -> None:
         for number in (signal.SIGTERM, signal.SIGKILL):
             if not self.is_running():
                 return

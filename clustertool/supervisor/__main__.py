@@ -6,7 +6,6 @@ It can be killed at any instant, so it needs no orderly exit.
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from pathlib import Path
 
@@ -23,8 +22,7 @@ def main(state: StateFolder) -> None:
     daemon.become()
     set_up_process()
     supervisor = Supervisor(state, on_done=functools.partial(start_closing, state))
-    to_upgrade = f"End it: kill {os.getpid()}"
-    listen(state.socket, Envelope[Request], supervisor.handle, to_upgrade, supervisor.dispatch)
+    listen(state.socket, Envelope[Request], supervisor.handle, supervisor.dispatch)
     daemon.announce_ready()
     supervisor.run(should_end=daemon.is_orphaned)
 

@@ -13,7 +13,8 @@ from clustertool.errors import ClusterToolError
 from clustertool.nodes.fleet import this_process
 from clustertool.ssh.logins import Keyring
 from clustertool.state import StateFolder
-from clustertool.supervisor.requests import PROTOCOL, Envelope, Reply, Request
+from clustertool.supervisor.requests import PROTOCOL, Configure, Envelope, Reply, Request, Submit
+from clustertool.supervisor.versions import OtherVersionError, fingerprint, negotiate
 
 T = TypeVar("T")
 
@@ -35,8 +36,7 @@ class Client(Protocol):
     def ask(self, request: Request, answer: type[T]) -> T: ...
 
 
-def read_reply(text: bytes, answer: type[T]) -> T:
-    reply = msgspec.json.decode(text, type=Reply)
+def read_reply(reply: Reply, answer: type[T]) -> T:
     if reply.error:
         raise ClusterToolError(reply.error)
     return msgspec.convert(reply.value, answer)
@@ -56,26 +56,38 @@ class SupervisorClient:
         """Every request is safe to repeat, so one that a dying supervisor dropped is sent again."""
         secrets = {name: os.environ[name] for name in self._secrets if name in os.environ}
         envelope = Envelope(PROTOCOL, request, self._keyring.credentials, secrets, this_process())
-        line = msgspec.json.encode(envelope)
+        has_secrets = secrets.keys() >= set(self._secrets)  # which a successor would need
+        if isinstance(request, Submit) or (isinstance(request, Configure) and has_secrets):
+            envelope.fingerprint = fingerprint()
+        try:
+            return read_reply(negotiate(envelope, self._insist), answer)
+        except OtherVersionError:
+            self.daemon.stop()  # its trials run on, and the next one adopts them
+            return read_reply(negotiate(envelope, self._insist), answer)
+
+    def _insist(self, line: bytes) -> bytes:
         for tried in range(TRIES):
             if text := self._exchange(line):
-                return read_reply(text, answer)
+                return text
             self._start(wait_s=DYING_S if tried else 0)
         raise ClusterToolError(f"The supervisor does not answer. See {self.daemon.log}")
 
     def _start(self, wait_s: float) -> None:
         self.daemon.is_running(wait_s)
+        env = {name: value for name, value in os.environ.items() if name not in self._secrets}
+        self.daemon.start(env, self._check_launched)
+
+    def _check_launched(self) -> None:
         deployment = self._state.read()
         if not deployment or not deployment.launched:
             raise NotLaunchedError(f"`{self._state.path.name}` is not launched. Run: fab launch")
-        self.daemon.start({n: value for n, value in os.environ.items() if n not in self._secrets})
 
     def _exchange(self, line: bytes) -> bytes:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(ANSWER_S)
             try:
                 connection.connect(str(self._state.socket))
-                connection.sendall(line + b"\n")
+                connection.sendall(line)
                 with connection.makefile("rb") as replies:
                     reply = replies.readline()
             except TimeoutError:

@@ -16,7 +16,7 @@ from clustertool.sweep.space import Setting
 
 T = TypeVar("T")
 
-PROTOCOL = 2  # raised when an older supervisor would misread a request without a word
+PROTOCOL = 3  # raised when an older `fab` or supervisor would misread the other; see `versions`
 STEPS = ("requested", "running", "status checks", "SSH", "mounted", "set up")
 
 
@@ -96,6 +96,7 @@ class Envelope(Struct, Generic[T]):
     credentials: Credentials = field(default_factory=Credentials)
     secrets: dict[str, str] = {}
     callers: list[Caller] = []
+    fingerprint: str = ""  # of the code that the supervisor must have, if that matters
 
 
 class Reply(Struct):

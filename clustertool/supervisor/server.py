@@ -15,13 +15,15 @@ from typing import TypeVar
 import msgspec
 
 from clustertool.nodes.errands import Errand
-from clustertool.supervisor.requests import PROTOCOL, Reply
+from clustertool.supervisor.requests import Reply
+from clustertool.supervisor.versions import fingerprint, refusal
 
 T = TypeVar("T")
 
 
 class _Versioned(msgspec.Struct):
     protocol: int
+    fingerprint: str = ""
     errand: Errand | None = None
 
 
@@ -35,10 +37,10 @@ def listen(
     socket: Path,
     kind: type[T],
     answer: Callable[[T], Reply],
-    to_upgrade: str,
     dispatch: Callable[[Errand, Socket], None],
 ) -> None:
     """In threads of its own, for as long as the process lives."""
+    own = fingerprint()  # now, since an upgrade will change the files
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
@@ -46,8 +48,8 @@ def listen(
             if not line.endswith(b"\n"):
                 return
             head = msgspec.json.decode(line, type=_Versioned)
-            if head.protocol != PROTOCOL:
-                reply = Reply(error=f"The supervisor is of another version. {to_upgrade}")
+            if why := refusal(head.protocol, head.fingerprint, own):
+                reply = Reply(error=why)
             elif head.errand:
                 dispatch(head.errand, self.connection)
                 return

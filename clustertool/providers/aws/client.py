@@ -29,7 +29,8 @@ from clustertool.ssh.pool import Pool
 from clustertool.ssh.session import as_socket
 from clustertool.state import StateFolder
 from clustertool.supervisor.client import ANSWER_S, NotLaunchedError, read_reply
-from clustertool.supervisor.requests import PROTOCOL, Envelope, GetProgress
+from clustertool.supervisor.requests import PROTOCOL, Envelope, GetProgress, Submit
+from clustertool.supervisor.versions import OtherVersionError, fingerprint, negotiate
 from clustertool.sweep.board import Progress
 
 T = TypeVar("T")
@@ -37,6 +38,10 @@ T = TypeVar("T")
 SOCKET = f"{STATE}/socket"
 RESTART_S = 30.0
 BELIEF_S = 15.0  # how long a failure stands, so that one command does not time out many times
+OTHER_VERSION = (
+    "The master runs another version of clustertool. To give it this one: fab launch. "
+    "Running trials go on meanwhile."
+)
 
 
 class NoMasterError(NotLaunchedError):
@@ -112,10 +117,12 @@ class MasterClient:
         return Agent(self._pool, deployment, self.node(machine))
 
     def _ask(self, request: q.Request, answer: type[T]) -> T:
-        line = msgspec.json.encode(Envelope(PROTOCOL, request)) + b"\n"
+        wanted = fingerprint() if isinstance(request, q.Deploy | Submit) else ""
         with self._lock:
             try:
-                reply = self._insist(line)
+                reply = negotiate(Envelope(PROTOCOL, request, fingerprint=wanted), self._insist)
+            except OtherVersionError:
+                raise ClusterToolError(OTHER_VERSION) from None
             except NotLaunchedError as error:
                 self._hang_up()
                 if not self._failure or self._failure[1] is not error:

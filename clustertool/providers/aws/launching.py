@@ -36,6 +36,7 @@ from clustertool.state import Deployment
 from clustertool.supervisor import replica
 from clustertool.supervisor.requests import Readiness
 from clustertool.supervisor.store import opened
+from clustertool.supervisor.versions import NewerVersionError
 from clustertool.sweep.model import Code
 
 SURVEY_S = 0.5
@@ -146,6 +147,8 @@ class _Launch:
         """None if no supervisor has been given one yet, or none of this version answers."""
         try:
             return self._control.deployed()
+        except NewerVersionError:  # ours could not read its store
+            raise
         except ClusterToolError:
             self._control.master.use(machine)
             return None

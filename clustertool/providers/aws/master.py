@@ -289,9 +289,7 @@ def main(state: StateFolder) -> None:
         door.resume()
     except ClusterToolError as error:
         sys.exit(str(error))
-    listen(
-        state.socket, r.Envelope[q.Request], door.answer, "To replace it: fab launch", door.dispatch
-    )
+    listen(state.socket, r.Envelope[q.Request], door.answer, door.dispatch)
     door.run()
 
 
