@@ -106,12 +106,13 @@ class StateFolder:
             return deployment
 
     def write(self, deployment: Deployment) -> None:
-        write_whole(self._deployment, msgspec.json.encode(deployment))
+        write_whole(self._deployment, msgspec.json.encode(deployment), mode=0o600)
 
     @contextlib.contextmanager
     def locked(self, purpose: str = "change", wait_s: float = 120) -> Iterator[None]:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.mkdir(mode=0o700, exist_ok=True)
+        make_private(self.path)
+        if self.path.stat().st_mode & 0o077:  # as after a copy, or a restored backup
+            self.path.chmod(0o700)
         with (self.path / f"{purpose}.lock").open("a") as lock:
             if not take_lock(lock.fileno(), wait_s):
                 raise ClusterToolError(
@@ -147,6 +148,13 @@ def launched_from(file: Path) -> ClusterConfig | None:
 
 def newer_format(path: Path) -> ClusterToolError:
     return ClusterToolError(f"{path} was written by a newer clustertool. Upgrade this one.")
+
+
+def make_private(folder: Path) -> None:
+    """Those that are missing on the way too: whoever can write in one can swap what it holds."""
+    if not folder.parent.is_dir():
+        make_private(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
 
 
 def take_lock(descriptor: int, wait_s: float, kind: int = fcntl.LOCK_EX) -> bool:

@@ -124,6 +124,10 @@ class Fleet:
         self._deployment = deployment
         self._config = deployment.config
 
+    @property
+    def knows_secrets(self) -> bool:
+        return self._pool.keyring.secrets.keys() >= set(self._config.secrets)
+
     def agent(self, node: Node) -> Agent:
         return Agent(self._pool, self._deployment, node)
 

@@ -6,6 +6,7 @@ One server on a loopback port serves them all, and the login name says which nod
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import secrets
 import shutil
@@ -21,7 +22,7 @@ from clustertool.daemon import Daemon
 from clustertool.errors import InputError
 from clustertool.nodes.node import Node
 from clustertool.ssh.settings import Target
-from clustertool.state import Deployment, StateFolder
+from clustertool.state import Deployment, StateFolder, make_private, take_lock, write_whole
 
 ADDRESS = "127.0.0.1"
 HOST_KEY_ALIAS = "clustertool-local"
@@ -37,6 +38,7 @@ class LocalFolder:
         self.client_key = self.path / "client_key"
         self.known_hosts = self.path / "known_hosts"
         self.nodes = self.path / "nodes"
+        self.visitors = self.path / "visitors.lock"
 
     def home(self, node: str) -> Path:
         return self.nodes / node
@@ -81,12 +83,17 @@ class LocalProvider:
 
     @contextlib.contextmanager
     def visit(self, nodes: list[Node]) -> Iterator[list[Node]]:
-        try:
-            yield self._serve(nodes) if nodes else []
-        finally:
-            deployment = self._state.read()
-            if not (deployment and deployment.launched):
-                self._folder.daemon.stop()
+        """After `shutdown`, the last visitor to leave stops the server."""
+        make_private(self._folder.path)
+        with self._folder.visitors.open("a") as visitors:
+            fcntl.flock(visitors, fcntl.LOCK_SH)
+            try:
+                yield self._serve(nodes) if nodes else []
+            finally:
+                fcntl.flock(visitors, fcntl.LOCK_UN)
+                deployment = self._state.read()
+                if not (deployment and deployment.launched) and take_lock(visitors.fileno(), 0):
+                    self._folder.daemon.stop()
 
     def release(self, delete_storage: bool) -> None:
         self._folder.daemon.stop()
@@ -99,9 +106,9 @@ class LocalProvider:
     def _serve(self, nodes: list[Node]) -> list[Node]:
         folder = self._folder
         for node in nodes:
-            folder.home(node.name).mkdir(parents=True, exist_ok=True)
+            make_private(folder.home(node.name))
             if not folder.token(node.name).exists():
-                folder.token(node.name).write_text(secrets.token_hex(16))
+                write_whole(folder.token(node.name), secrets.token_hex(16).encode(), mode=0o600)
         folder.daemon.start(_node_environment(self._config))
         port = int(folder.port.read_text())
 

@@ -59,7 +59,8 @@ async def _serve(folder: LocalFolder) -> None:
 
 def _key(path: Path) -> asyncssh.SSHKey:
     if not path.exists():
-        write_whole(path, asyncssh.generate_private_key("ssh-ed25519").export_private_key())
+        key = asyncssh.generate_private_key("ssh-ed25519")
+        write_whole(path, key.export_private_key(), mode=0o600)
     path.chmod(0o600)
     return asyncssh.read_private_key(path)
 

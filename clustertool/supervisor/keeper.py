@@ -245,7 +245,10 @@ class Keeper:
                     message["key"], msgspec.convert(message["pulse"], Pulse), name
                 )
             case "ended":
-                return e.AttemptEnded(message["key"], msgspec.convert(message["end"], End), name)
+                end = msgspec.convert(message["end"], End)
+                if not self._fleet.knows_secrets:  # and so could not hide them
+                    end = msgspec.structs.replace(end, tail="")
+                return e.AttemptEnded(message["key"], end, name)
             case "job":
                 return e.JobObserved(message["key"], msgspec.convert(message["job"], Job))
             case "discarded":

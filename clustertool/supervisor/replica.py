@@ -13,9 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
-from clustertool.supervisor.store import BUSY_S, Store
+from clustertool.errors import ClusterToolError
+from clustertool.supervisor.store import BUSY_S, FORMAT, Store
+from clustertool.sweep.model import Code
 
 PAGE_ROWS = 5000
 _TABLES = ("sweeps", "settings", "trials", "attempts", "points", "journal")
@@ -26,6 +29,11 @@ Position = dict[str, int]
 class Page(Struct):
     rows: dict[str, list[list[Any]]]  # by table; each starts with its rowid
     is_last: bool
+
+
+class _Named(Struct):
+    name: str
+    code: Code
 
 
 def position_of(path: Path) -> Position:
@@ -60,9 +68,12 @@ def catch_up(path: Path, source: str, next_page: Callable[[Position], Page]) -> 
             db.execute(f"PRAGMA application_id = {mark}")
         while True:
             page = next_page(_position(db))
+            for row in page.rows["sweeps"]:
+                _check_names(msgspec.json.decode(row[-1], type=_Named))
             for row in page.rows["attempts"]:  # where a log was saved is this machine's to know
                 known = db.execute("SELECT saved_log FROM attempts WHERE key = ?", row[1:2])
                 saved_logs.update((row[1], log) for (log,) in known if log)
+            page.rows["attempts"] = [[*row[:-1], None] for row in page.rows["attempts"]]
             for table in _TABLES:
                 _insert(db, table, page.rows[table])
             if page.is_last:
@@ -71,6 +82,8 @@ def catch_up(path: Path, source: str, next_page: Callable[[Position], Page]) -> 
             "UPDATE attempts SET saved_log = ? WHERE key = ?",
             [(v, k) for k, v in saved_logs.items()],
         )
+        if db.total_changes:
+            db.execute(f"PRAGMA user_version = {FORMAT}")
 
 
 def copy_whole(path: Path, target: Path) -> None:
@@ -80,6 +93,13 @@ def copy_whole(path: Path, target: Path) -> None:
         db.backup(copy)
         copy.execute("UPDATE attempts SET saved_log = NULL WHERE saved_log IS NOT NULL")
         copy.commit()
+
+
+def _check_names(sweep: _Named) -> None:
+    """Files and folders here are named after them."""
+    for name in (sweep.name, sweep.code.snapshot):
+        if name == ".." or "/" in name:
+            raise ClusterToolError(f"The master's store has a path where a name belongs: {name!r}")
 
 
 def _connect(path: Path) -> contextlib.closing[sqlite3.Connection]:

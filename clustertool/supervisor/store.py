@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from clustertool.config.sweep_file import Metric
 from clustertool.errors import ClusterToolError
-from clustertool.state import newer_format
+from clustertool.state import newer_format, take_lock
 from clustertool.sweep.board import Board
 from clustertool.sweep.curves import Curve, Stretch, curve_of
 from clustertool.sweep.events import Change
@@ -27,7 +27,7 @@ from clustertool.sweep.tally import Row, Tally, best_of
 
 T = TypeVar("T")
 
-FORMAT = 2
+FORMAT = 3
 BUSY_S = 60
 _NETWORK_DISKS = ("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "ceph", "beegfs", "fuse", "9p")
 
@@ -71,24 +71,28 @@ class Store:
         self._db = sqlite3.connect(path, timeout=BUSY_S)
         version = self._db.execute("PRAGMA user_version").fetchone()[0]
         if version > FORMAT:
+            self._db.close()
             raise newer_format(path)
         if version == 0:
-            if not _is_on_network(path):  # WAL needs memory that every client shares
-                self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.executescript(_SCHEMA)
-        elif version < FORMAT:  # its rows are read as they are, and take the new form when written
-            self._db.execute(f"PRAGMA user_version = {FORMAT}")
+            _create(self._db, path)
+        self._is_older = 0 < version < FORMAT
         self._db.execute("PRAGMA synchronous = FULL")
 
     def commit(self) -> None:
+        # Older rows are read as they are. Only a write raises the format, because the older
+        # release's supervisor may still be using the store.
+        is_raised = self._is_older and self._db.in_transaction
+        if is_raised:
+            self._db.execute(f"PRAGMA user_version = {FORMAT}")
         self._db.commit()
+        self._is_older &= not is_raised
 
     def roll_back(self) -> None:
         self._db.rollback()
 
     def record(self, changes: Iterable[Change]) -> None:
         for change in changes:
-            text = _encode(change)
+            text = _encode(_without_secret(change))
             match change:
                 case SweepRecord():
                     self._note_metric(change)
@@ -380,13 +384,30 @@ def opened(path: Path) -> Iterator[Store]:
         raise ClusterToolError(f"Cannot use the store {path}: {error}") from None
 
 
+def _create(db: sqlite3.Connection, path: Path) -> None:
+    if path.name == ":memory:":
+        db.executescript(_SCHEMA)
+        return
+    # In turn: of two that switch to WAL at once, SQLite fails one without waiting.
+    with path.with_suffix(".lock").open("a") as lock:
+        take_lock(lock.fileno(), BUSY_S)
+        if not _is_on_network(path):  # WAL needs memory that every client shares
+            db.execute("PRAGMA journal_mode = WAL")
+        db.executescript(_SCHEMA)
+
+
+def _without_secret(change: Change) -> Change:
+    """An invitation stays in memory. The lead repeats it to a supervisor that has restarted."""
+    if isinstance(change, Attempt) and change.pulse and change.pulse.invitation:
+        return replace(change, pulse=replace(change.pulse, invitation=None))
+    return change
+
+
 def _encode(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
 def _is_on_network(path: Path) -> bool:
-    if path.name == ":memory:":
-        return False
     import psutil
 
     mounts = [

@@ -125,7 +125,7 @@ class Ledger:
         news = [note for note in pulse.notes if note not in known]
         if pulse.checkpoint and not (attempt.pulse and attempt.pulse.checkpoint):
             news.append(f"resumes from {pulse.checkpoint}")
-        is_inviting = pulse.invitation and not (attempt.pulse and attempt.pulse.invitation)
+        is_inviting = pulse.calls_others and not (attempt.pulse and attempt.pulse.calls_others)
         if attempt.is_waiting:
             attempt.started = min(self.now, max(attempt.started, pulse.began))
             news.insert(0, "")  # it has started
@@ -151,7 +151,7 @@ class Ledger:
         # The lead stops the others, in the order that its launcher needs.
         if attempt.is_over or (attempt.stopping and not place):
             self.act(e.Stop(attempt, place))
-        elif attempt.pulse or not place:
+        elif not place or (attempt.pulse and attempt.pulse.calls_others):
             self.act(e.Start(attempt, place))
 
     def stop(self, attempt: Attempt, reason: StopReason, detail: str = "") -> None:

@@ -206,9 +206,16 @@ class Pulse(Struct, frozen=True):
     has_reported: bool = False
     is_under_way: bool = False  # past its start-up
     quiet_since: float | None = None  # set while it is unusually quiet
-    invitation: dict[str, Any] | None = None  # for its other nodes, until they have joined
+    invitation: dict[str, Any] | None = (
+        None  # for its other nodes, until they have joined; not stored
+    )
     ranks: tuple[int, ...] = ()  # how many run on each of its nodes
     apart: tuple[int, ...] = ()  # the places of nodes that cannot see its folder
+
+    @property
+    def calls_others(self) -> bool:
+        """Its other nodes can join with this, or have joined."""
+        return bool(self.invitation or self.ranks)
 
 
 class Job(Struct, frozen=True):

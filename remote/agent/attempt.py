@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import AgentError
+from . import FOLDER_FORMAT, AgentError
 from .claims import claim_or_recall
 from .crew import Crew
 from .files import make_private, node_path, require_mount, tail_of, write_json
@@ -22,8 +22,6 @@ from .runner import Runner, processes_of
 from .scope import Scope
 from .stopping import terminate
 from .workspace import borrow, borrowed_rows, give_back, overwritten_link
-
-FOLDER_FORMAT = 1
 
 
 def run_attempt(scope: Scope, spec: dict[str, Any]) -> bool:
@@ -55,6 +53,7 @@ def run_attempt(scope: Scope, spec: dict[str, Any]) -> bool:
     with contextlib.suppress(OSError):  # the supervisor must hear of it even on a full disk
         if is_ours:
             result = {"format": FOLDER_FORMAT, **end, "pulse": record.pulse() or {}}
+            result["pulse"].pop("invitation", None)  # a secret, if the meeting broke off
             end.setdefault("tail", tail_of(log))
             give_back(folder, borrowed_rows(folder))
             write_json(f"{folder}/result-{spec['number']}.json", result)

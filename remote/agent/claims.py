@@ -13,6 +13,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from . import FOLDER_FORMAT, AgentError
 from .files import make_private, node_path, read_json, refresh, write_bytes
 from .records import Record
 
@@ -27,10 +28,12 @@ def claim_or_recall(spec: dict[str, Any], record: Record) -> dict[str, Any] | No
     if spec["number"] > 1:
         refresh(claims)
     numbers = [int(name) for name in os.listdir(claims) if name.isdigit()]
+    if numbers:
+        _refuse_newer(claims, max(numbers))
     if spec["number"] not in numbers and max(numbers, default=0) > spec["number"]:
         return {"lost": "a later attempt had begun already", "is_blameless": True}
     try:
-        claim = {"origin": spec["origin"], "version": spec["version"]}
+        claim = {"format": FOLDER_FORMAT, "origin": spec["origin"], "version": spec["version"]}
         write_bytes(mine, json.dumps(claim).encode(), os.O_EXCL)
     except FileExistsError:
         claim = read_json(mine) or {}
@@ -39,6 +42,15 @@ def claim_or_recall(spec: dict[str, Any], record: Record) -> dict[str, Any] | No
         _take_over(claim, spec["number"], result, record, spec["version"])
         return {**(result or {**lost, "survivors": True}), "origin": claim.get("origin")}
     return _unheard_success(claims, spec, record)
+
+
+def _refuse_newer(claims: Path, number: int) -> None:
+    claim = read_json(claims / str(number))
+    if claim:
+        folder = node_path(claim["origin"]["folder"]) if "origin" in claim else claims
+        result = read_json(folder / f"result-{number}.json") or {}
+        if max(claim.get("format", 1), result.get("format", 1)) > FOLDER_FORMAT:
+            raise AgentError(f"{folder} was written by a newer clustertool. Upgrade this one")
 
 
 def _unheard_success(claims: Path, spec: dict[str, Any], record: Record) -> dict[str, Any] | None:

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import select
 import sys
 from pathlib import Path
@@ -96,7 +97,11 @@ def try_link(source: AnyPath, target: AnyPath) -> bool:
 
 
 def tail_of(path: AnyPath) -> str:
-    text = read_bytes(path, last=TAIL_BYTES).decode(errors="replace")
+    data = read_bytes(path, last=TAIL_BYTES)
+    if len(data) == TAIL_BYTES:  # the cut may have left half of a secret, which nobody could hide
+        cut = re.search(rb"[\r\n](?=\s*\S)", data) or re.search(rb"[^\w+/=.-](?=\s*\S)", data)
+        data = data[cut.end() :] if cut else data
+    text = data.decode(errors="replace")
     # A progress bar redraws its line with carriage returns; only the last drawing counts.
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")]
     return "\n".join(lines[-TAIL_LINES:])
