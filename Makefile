@@ -1,17 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-boot simulate bench lint lock
+.PHONY: demo test test-labs test-pythons test-boot labs simulate bench lint lock
 
 demo: .venv/installed
 	@$(BIN)/clustertool demo
 
 test: .venv/installed
+	@scripts/run-tests.sh quick $(ARGS)
+
+test-labs: labs
+	@scripts/run-tests.sh labs $(ARGS)
+
+test-pythons: .venv/installed
+	@scripts/test-pythons.sh $(ARGS)
+
+labs: .venv/installed
 	scripts/lab-packages.sh
 	scripts/guest-packages.sh
 	scripts/slurm-packages.sh
 	scripts/browser-packages.sh
-	scripts/run-tests.sh $(ARGS)
 
 test-boot: .venv/installed
 	scripts/lab-packages.sh

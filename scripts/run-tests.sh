@@ -1,22 +1,40 @@
 #!/usr/bin/env bash
-# Run the tests, with these options for pytest. With none, two halves run side by side, each in a
-# lab of its own: most of their time is spent waiting for hosts.
+# run-tests.sh quick|labs [options for pytest]
+# With no options, lanes run side by side (tests/lanes.py), since the tests mostly wait for hosts.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-pytest=(.venv/bin/python -m pytest)
-[ $# -eq 0 ] || exec "${pytest[@]}" "$@"
+case ${1-} in
+quick) marks='not slow' lanes=2 ;;
+labs) marks=slow lanes=3 ;;
+*) echo "usage: $0 quick|labs [options for pytest]" >&2 && exit 2 ;;
+esac
+shift
+[ $# -eq 0 ] || lanes=1
+lanes=${LANES:-$lanes}
+pytest=("${VENV:-.venv}/bin/python" -m pytest -m "$marks" --durations 10 "$@")
+[ "$lanes" -gt 1 ] || exec "${pytest[@]}"
 
-on_aws=(tests/test_aws_*.py tests/test_stand_in.py)
-log=$(mktemp)
-set -m # or the half in the background would ignore SIGINT, which some tests send
-"${pytest[@]}" "${on_aws[@]}" </dev/null >"$log" 2>&1 &
-half=$!
+claims=$(mktemp -d)
+jobs=()
+finish() {
+    for job in $(jobs -pr); do kill -INT -- "-$job" 2>/dev/null || true; done
+    wait
+    rm -rf "$claims"
+}
+trap finish EXIT
+
+set -m # or jobs in the background would ignore SIGINT, which some tests send
+for lane in $(seq "$lanes"); do
+    (
+        "${pytest[@]}" --lane="$lane" --claims="$claims" --no-header \
+            -o console_output_style=times 2>&1 |
+            { trap '' INT && while IFS= read -r line; do echo "[$lane] $line"; done; }
+    ) </dev/null &
+    jobs+=($!)
+done
 set +m
-trap 'kill -KILL -- "-$half" 2>/dev/null || true; rm -f "$log"' EXIT
 
 status=0
-"${pytest[@]}" "${on_aws[@]/#/--ignore=}" || status=$?
-echo "Waiting for the tests on the EC2 stand-in."
-wait "$half" || status=$?
-cat "$log"
-exit "$status"
+for job in "${jobs[@]}"; do wait "$job" || status=$?; done
+[ $status = 0 ] && echo "All lanes passed in $SECONDS s." || echo "A lane failed: look for FAILED above."
+exit $status

@@ -11,6 +11,8 @@ from tests import lab as lab_module
 from tests.cloud import environment
 from tests.helpers import Project
 
+pytest_plugins = ["tests.sorting", "tests.lanes"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -81,6 +83,14 @@ def cloud(cloud_server, tmp_path, monkeypatch):
     yield cloud
     cloud.close()
     assert not cloud.problems, "\n".join(cloud.problems)
+
+
+@pytest.fixture
+def wheelhouse():
+    """Wheels of our dependencies for Debian's Python, since the lab reaches no index."""
+    if reason := cloud_module.why_unavailable():
+        pytest.skip(reason)
+    return cloud_module.UNPACKED / "wheelhouse"
 
 
 def _remove_cluster(state, output):

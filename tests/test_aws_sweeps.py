@@ -46,6 +46,7 @@ for step in (2, 1):
 """
 
 
+@pytest.mark.heavy
 def test_five_lines_launch_run_a_pytorch_grid_search_and_leave_only_the_storage(cloud, project):
     project.write("cluster.yaml", FIVE_LINES)
     project.write(

@@ -126,6 +126,7 @@ def audit_of(folder):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.heavy
 def test_a_hundred_trials_come_through_28_faults_with_one_right_result_each(lab, project):
     seed, began, audit = (
         int(os.environ.get("CHAOS_SEED", 0)),

@@ -55,6 +55,7 @@ def wait_for_ranks(sweep, count):
     return [int(rank_log(sweep, n).split("has pid ")[1].split()[0]) for n in range(count)]
 
 
+@pytest.mark.quick
 def test_each_node_is_told_its_rank_and_keeps_its_own_log(project):
     project.local(workers=2)
     command = "echo $RANK/$WORLD_SIZE {{rank}} $MASTER_ADDR:$MASTER_PORT; cat {{hostfile}}; "

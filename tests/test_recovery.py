@@ -176,6 +176,7 @@ def test_our_signal_waits_for_the_save_and_exit_0_after_it_is_no_success(
     assert int(zipfile.ZipFile(file).read("step")) >= 3
 
 
+@pytest.mark.quick
 def test_a_checkpoint_that_crashes_the_program_gives_way_to_the_one_before(project, counting):
     cluster = project.local(workers=2)
     flags = (

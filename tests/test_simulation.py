@@ -25,6 +25,7 @@ from tests.test_scheduler import CODE, Rig
 SEEDS = range(300)
 
 
+@pytest.mark.heavy
 def test_the_promises_hold_through_every_kind_of_fault():
     tally = sum(map(simulate, SEEDS), collections.Counter())
     kinds = {*faults.ON_AWS, *faults.ON_OWN_HOSTS} - {faults.supervisor_kill, faults.lost_message}
@@ -37,6 +38,7 @@ def test_the_promises_hold_through_every_kind_of_fault():
     assert expected - tally.keys() == set()
 
 
+@pytest.mark.heavy
 def test_the_promises_hold_for_searches_too():
     tally = sum(map(simulate, SEARCH_SEEDS[:100]), collections.Counter())
     expected = {
@@ -185,6 +187,7 @@ def a_second_instance_for_a_node_is_kept(real, record, holder, *rest):
 
 
 @pytest.mark.parametrize("name", BUGS)
+@pytest.mark.heavy
 def test_a_planted_bug_is_caught_and_the_seed_is_named(name, monkeypatch):
     owner, attribute, wrong, promise = BUGS[name]
     monkeypatch.setattr(owner, attribute, wrong)

@@ -16,6 +16,7 @@ LOSS = {"name": "loss", "goal": "minimize"}
 ARGUMENTS = "import json, sys; print(json.dumps(sys.argv[1:]))"
 
 
+@pytest.mark.quick
 def test_the_four_commands_work_with_no_cluster_file(project):
     project.write(
         "grid-search.yaml",
@@ -57,6 +58,7 @@ def test_the_four_commands_work_with_no_cluster_file(project):
     assert not [p for p in psutil.process_iter(["cmdline"]) if str(project.state) in str(p.info)]
 
 
+@pytest.mark.quick
 def test_values_reach_the_program_as_written_and_are_never_run(project):
     project.write("show.py", ARGUMENTS)
     file = project.write(
@@ -170,6 +172,7 @@ def test_replace_cancels_the_sweep_that_it_succeeds(project):
     assert "`command` was changed" in new.notices[0]
 
 
+@pytest.mark.quick
 def test_retries_and_resume_rerun_only_the_failures(project):
     project.write("flaky.sh", 'echo "ran $1"; [ "$CLUSTERTOOL_ATTEMPT" -ge "$1" ]')
     project.write("s.yaml", "command: bash flaky.sh {{n}}\nparameters: {n: [1, 2, 3]}\nretries: 1")
@@ -214,6 +217,7 @@ def test_results_show_which_code_each_came_from(project):
     assert project.fab("results").stdout.split("\n")[0].split()[-1] == "code"
 
 
+@pytest.mark.quick
 def test_cancel_stops_every_descendant_before_it_returns(project):
     command = "trap '' TERM; env -i python3 -c 'import os, time; os.setsid(); os.fork() and exit()"
     command += '; print("started", os.getpid(), flush=True); time.sleep(999)\'; sleep 999 # {{n}}'
@@ -312,6 +316,7 @@ def test_data_appears_at_its_path_and_is_not_fetched(project, path):
 
 
 @pytest.mark.parametrize("victim", ["supervisor", "local-server", "agent"])
+@pytest.mark.quick
 def test_trials_outlive_our_own_processes_and_are_adopted(project, victim):
     cluster = project.local(0)
     project.write("grid-search.yaml", project.waiting_sweep(2))

@@ -83,6 +83,7 @@ def test_ddp_survives_a_power_off_and_matches_a_single_process(lab, project, tmp
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
 
 
+@pytest.mark.heavy
 def test_each_rank_has_its_log_may_finish_its_save_and_is_named_when_it_fails(project):
     project.write("ranks.py", RANKS)
     keys = {"nodes": 2, "launcher": "torchrun", "processes": 2, "stop_signal": "USR1"}

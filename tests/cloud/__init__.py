@@ -17,4 +17,4 @@ def why_unavailable():
         return reason
     needed = [UNPACKED / name for name in ("usr/sbin/sshd", "usr/bin/sudo", "wheelhouse/filled")]
     missing = [str(path) for path in (*needed, Path("/usr/bin/python3")) if not path.exists()]
-    return missing and f"the EC2 stand-in needs {', '.join(missing)}; `make test` gets them"
+    return missing and f"the EC2 stand-in needs {', '.join(missing)}; `make labs` gets them"

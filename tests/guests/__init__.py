@@ -1,6 +1,6 @@
 """Guests with kernels of their own (User-Mode Linux), and a real NFS 4.1 server (nfs-ganesha).
 
-They run on the lab's bridge, in 10.77.9.0/24. The packages that `make test` unpacked are laid
+They run on the lab's bridge, in 10.77.9.0/24. The packages that `make labs` unpacked are laid
 over /usr in each one's own mount namespace, so nothing is installed on this machine.
 """
 
@@ -32,7 +32,7 @@ def require_packages():
     if reason := lab.why_unavailable():
         pytest.skip(reason)
     if not (PACKAGES / "packages").exists():
-        pytest.skip("this needs the packages that `make test` unpacks on Debian for x86")
+        pytest.skip("this needs the packages that `make labs` unpacks on Debian for x86")
 
 
 def require_guests():

@@ -35,7 +35,7 @@ _numbers = itertools.count(258)
 
 
 def sshd_root():
-    """The tree that holds sshd: the one `make test` unpacked, else this machine's."""
+    """The tree that holds sshd: the one `make labs` unpacked, else this machine's."""
     return next((r for r in (ROOT / ".lab", Path("/")) if (r / "usr/sbin/sshd").exists()), None)
 
 
@@ -43,7 +43,7 @@ def why_not_isolated():
     if sys.platform != "linux" or os.geteuid() != 0:
         return "the SSH lab needs root on Linux"
     if not (shutil.which("unshare") and shutil.which("ip")):
-        return "the SSH lab needs unshare and ip; `make test` installs them on Debian"
+        return "the SSH lab needs unshare and ip; `make labs` installs them on Debian"
     if subprocess.run([*UNSHARE, "sh", "-c", _OUTER, "sh", "true"], capture_output=True).returncode:
         return "this machine does not allow the namespaces and the bridge that the SSH lab needs"
     return None
@@ -55,7 +55,7 @@ def why_unavailable():
     missing = [p for p in ("ssh", "nc", "tcsh", "fish", "openssl") if not shutil.which(p)]
     missing += [] if sshd_root() else ["sshd"]
     return (
-        missing and f"the SSH lab needs {', '.join(missing)}; `make test` installs them on Debian"
+        missing and f"the SSH lab needs {', '.join(missing)}; `make labs` installs them on Debian"
     )
 
 

@@ -59,7 +59,7 @@ install -m 600 /srv/slurm/key /run/munge/key
 class Slurm:
     def __init__(self, lab):
         if not (PACKAGES / "packages").exists():
-            pytest.skip("this needs the Slurm that `make test` unpacks on Debian")
+            pytest.skip("this needs the Slurm that `make labs` unpacks on Debian")
         (self.login,) = lab.start(1)
         self.computers = lab.start(2, home=self.login)
         self.lab = lab
