@@ -15,7 +15,7 @@ from clustertool.config.sweep_file import Flags, Plan, SweepConfig, SweepSource,
 from clustertool.control import Control
 from clustertool.errors import ClusterToolError, InputError, suggest
 from clustertool.nodes.fitting import misfit
-from clustertool.nodes.node import Node, NodeStatus
+from clustertool.nodes.node import Node, NodeStatus, name_of
 from clustertool.nodes.selection import Hosts
 from clustertool.state import RESULTS_FOLDER
 from clustertool.supervisor import requests as r
@@ -165,7 +165,7 @@ def submit(
         reply = control.supervisor.ask(request, r.Submitted)
     launching.log_in_where_needed(control)
     sweep = Sweep(control, reply.name, journal_start)
-    if not reply.added and method.distributions and (why := sweep._record().search.ended):
+    if not reply.added and method.distributions and (why := sweep.status().search_ended):
         notices.append(f"{reply.name} draws no more trials: {why}.")
     elif reply.added < total:
         notices.append(
@@ -229,7 +229,7 @@ def _planned_slots(control: Control) -> dict[str, int | None]:
     if not config.aws:
         return {node.name: node.slots for node in control.provider.plan(None)}
     ranks = range(config.worker_count + 1)
-    return {f"worker-{rank}" if rank else "master": config.slots_for(rank) for rank in ranks}
+    return {name_of(rank): config.slots_for(rank) for rank in ranks}
 
 
 def _what_changed(control: Control, config: SweepConfig, code: Code, replace: bool) -> list[str]:

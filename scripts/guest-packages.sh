@@ -1,43 +1,4 @@
 #!/bin/sh
-# Unpack into .lab/guests the Debian packages that the NFS and user-data tests need. Without root
-# or apt it does nothing, and those tests are skipped with the reason.
-#
-# Nothing is installed: that would add accounts and start servers on this machine. The tests lay
-# the folder over /usr in namespaces of their own.
-set -eu
-[ "$(id -u)" = 0 ] && command -v apt-get >/dev/null || exit 0
-cd "$(dirname "$0")/.."
-umask 022
-
-packages='user-mode-linux busybox-static nfs-ganesha nfs-ganesha-vfs nfs-common sudo cloud-init debootstrap'
-[ "$(cat .lab/guests/packages 2>/dev/null)" != "$packages" ] || exit 0
-
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
-chmod 755 "$scratch"
-mkdir -p "$scratch/lists/partial" "$scratch/cache/archives/partial"
-# With lists and a cache of its own, apt needs none of the locks that another apt may hold.
-private_apt() {
-    apt-get -qq -o Dir::State::Lists="$scratch/lists" -o Dir::Cache="$scratch/cache" \
-        -o Debug::NoLocking=true "$@"
-}
-private_apt update
-if ! private_apt --simulate install user-mode-linux >/dev/null 2>&1; then
-    echo 'apt has no user-mode-linux for this machine; the NFS and user-data tests will be skipped' >&2
-    exit 0
-fi
-# shellcheck disable=SC2086
-private_apt install -y --download-only --reinstall --no-install-recommends $packages >/dev/null
-
-tree=.lab/guests.new
-rm -rf $tree
-for folder in bin sbin lib; do
-    mkdir -p $tree/usr/$folder
-    ln -s usr/$folder $tree/$folder
-done
-for archive in "$scratch"/cache/archives/*.deb; do
-    dpkg-deb --fsys-tarfile "$archive" | tar -x --keep-directory-symlink -C $tree
-done
-echo "$packages" >$tree/packages
-rm -rf .lab/guests
-mv $tree .lab/guests
+# What the NFS and user-data tests need.
+exec "$(dirname "$0")/unpack-packages.sh" guests \
+    'user-mode-linux busybox-static nfs-ganesha nfs-ganesha-vfs nfs-common sudo cloud-init debootstrap'

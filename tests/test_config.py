@@ -22,7 +22,7 @@ def test_every_example_file_loads(path):
         assert read_cluster(path).name
     else:
         sweep = read_sweep(path)
-        assert sweep.space.size > 1 or sweep.plan.method.distributions
+        assert sweep.space.size > 1 or sweep.plan.method.distributions or sweep.plan.gang
         assert not sweep.notices
 
 

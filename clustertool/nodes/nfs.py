@@ -28,21 +28,27 @@ class Mount(Struct, frozen=True):
 
 
 def mount(link: Link, deployment: Deployment, node: Node, may_cover: bool) -> Mount:
+    assert node.nfs
+    text = mount_script(deployment, node.nfs, may_cover)
+    doing = f"mount {node.nfs} at {deployment.config.shared}"
+    said = run_script(link, text, doing, INSTALL_S).split()
+    return Mount("kept" in said, "covered" in said)
+
+
+def mount_script(deployment: Deployment, export: str, may_cover: bool, is_new: bool = False) -> str:
+    """With `is_new`, the server gets as long to answer as EFS always does."""
     config = deployment.config
     assert config.shared
-    assert node.nfs
-    text = f"point={remote_path(config.shared)}\n" + script(
+    return f"point={remote_path(config.shared)}\n" + script(
         "system.sh",
         "mount_nfs.sh",
-        source=node.nfs,
+        source=export,
         options=OPTIONS,
         folder=deployment.label,
         may_cover=may_cover,
         owns_root=config.efs == "create",
-        patience_s=NEW_SERVER_S if config.efs else OLD_SERVER_S,
+        patience_s=NEW_SERVER_S if config.efs or is_new else OLD_SERVER_S,
     )
-    said = run_script(link, text, f"mount {node.nfs} at {config.shared}", INSTALL_S).split()
-    return Mount("kept" in said, "covered" in said)
 
 
 def check_sharing(fleet: Fleet, deployment: Deployment, nodes: list[Node]) -> dict[str, str]:

@@ -89,6 +89,15 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     cpu_percent: float | None = None  # of all its cores
 
 
+def name_of(rank: int) -> str:
+    """Where we make the nodes, and so name them."""
+    return f"worker-{rank}" if rank else "master"
+
+
+def role_of(rank: int) -> str:
+    return "worker" if rank else "master"
+
+
 def short_command(command: str) -> str:
     """On one line, and without the program's folder."""
     program, _, arguments = " ".join(command.split()).partition(" ")

@@ -113,8 +113,7 @@ class Provisioner:
         self, agent: Agent, sweep: SweepRecord, round: int, tables: dict[str, str], best_dir: str
     ) -> dict[str, str]:
         """Run the sweep's `on_finish`. Returns the failures, by hook."""
-        finish, failed = sweep.plan.finish, sweep.ending.failures
-        hooks = [hook for hook in finish.hooks if hook.text in failed] or finish.hooks
+        finish, hooks = sweep.plan.finish, sweep.hooks_due
         failures: dict[str, str] = agent.call(
             "finish",
             2 * len(hooks) * finish.timeout_s + PATIENCE_S,  # an earlier call may still be at it

@@ -20,7 +20,7 @@ import msgspec
 from clustertool.config.cluster_file import MAX_LOCAL_WORKERS, ClusterConfig
 from clustertool.daemon import Daemon
 from clustertool.errors import InputError
-from clustertool.nodes.node import Node
+from clustertool.nodes.node import Node, name_of, role_of
 from clustertool.ssh.settings import Target
 from clustertool.state import Deployment, StateFolder, make_private, take_lock, write_whole
 
@@ -61,8 +61,8 @@ class LocalProvider:
         dealt = [rank for rank in [*range(1, count + 1), 0] if self._config.slots_for(rank) != 0]
         return [
             Node(
-                name=f"worker-{rank}" if rank else "master",
-                role="worker" if rank else "master",
+                name=name_of(rank),
+                role=role_of(rank),
                 rank=rank,
                 address=ADDRESS,
                 target=Target(ADDRESS),

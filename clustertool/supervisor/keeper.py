@@ -128,7 +128,7 @@ class Keeper:
             failures.update(provisioner.finish(agent, sweep, round, tables, best_dir))
 
         def done(problem: str) -> e.Event:
-            hooks = sweep.ending.failures or [hook.text for hook in sweep.plan.finish.hooks]
+            hooks = [hook.text for hook in sweep.hooks_due]
             unrun = dict.fromkeys(hooks, f"`on_finish` could not run: {problem}")
             return e.HooksRan(sweep.name, round, unrun if problem else failures)
 

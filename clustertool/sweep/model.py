@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from clustertool.config.command import Command
 from clustertool.config.hosts import names_in
 from clustertool.config.sweep_file import Metric, Plan
 from clustertool.sweep.space import Setting
@@ -153,6 +154,12 @@ class SweepRecord(Struct, kw_only=True):
     ending: Ending = field(default_factory=Ending)
     output: str = ""  # where `shutdown_when_done` saves the results, on the user's machine
     search: Search = field(default_factory=Search)
+
+    @property
+    def hooks_due(self) -> list[Command]:
+        """Those that failed last time, or else all."""
+        hooks = list(self.plan.finish.hooks)
+        return [hook for hook in hooks if hook.text in self.ending.failures] or hooks
 
 
 def folder_of(sweep: SweepRecord, trial: str, fence: int) -> str:

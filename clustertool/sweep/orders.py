@@ -95,8 +95,7 @@ def _cancel(ledger: Ledger, event: e.Cancelled) -> None:
         if event.trials is None:
             if ending.stage is Stage.HOOKS and event.reason is StopReason.SHUTDOWN:
                 cut = "`on_finish` was cut short by a shutdown: "
-                hooks = [hook.text for hook in record.plan.finish.hooks]
-                ending.failures = {text: cut + text for text in ending.failures or hooks}
+                ending.failures = {hook.text: cut + hook.text for hook in record.hooks_due}
             ending.stage, ending.shuts_down, record.streaks = Stage.OVER, False, {}
             if sweep.undrawn:
                 record.search.withheld = event.reason

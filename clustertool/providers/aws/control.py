@@ -20,7 +20,7 @@ from clustertool.errors import ClusterToolError, InputError, NodeError
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.data import DataStager
 from clustertool.nodes.mirror import from_files, mirror
-from clustertool.nodes.node import Node
+from clustertool.nodes.node import Node, name_of, role_of
 from clustertool.nodes.scripts import run_script
 from clustertool.nodes.selection import Hosts, select
 from clustertool.providers.aws import inventory
@@ -33,7 +33,6 @@ from clustertool.providers.aws.client import (
     NoAnswerError,
     NoMasterError,
 )
-from clustertool.providers.aws.machines import name_of, role_of
 from clustertool.providers.aws.orders import backup_folder
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.logins import Keyring

@@ -48,18 +48,7 @@ def install_supervisor(link: Link, patience_s: float) -> None:
 
 def bootstrap(deployment: Deployment, export: str, summons: Summons) -> str:
     """What a successor runs, as the login user, to do for itself what `launch` would do."""
-    config = deployment.config
-    assert config.shared
-    mount = f"point={remote_path(config.shared)}\n" + script(
-        "system.sh",
-        "mount_nfs.sh",
-        source=export,
-        options=nfs.OPTIONS,
-        folder=deployment.label,
-        may_cover=True,
-        owns_root=config.efs == "create",
-        patience_s=nfs.NEW_SERVER_S,
-    )
+    mount = nfs.mount_script(deployment, export, may_cover=True, is_new=True)
     text = (
         f"(\n{mount}) || exit\n{_KIT_PATH}{_MAKE_STATE} || exit\n"
         + script(summons=msgspec.json.encode(summons).decode())

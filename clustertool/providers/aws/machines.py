@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from clustertool.config.cloud import ON_DEMAND, SPOT
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.nodes.node import Instance, Node
+from clustertool.nodes.node import Instance, Node, name_of, role_of
 from clustertool.providers.aws import site as tags
 from clustertool.providers.aws.site import Site
 from clustertool.ssh.settings import Target
@@ -71,14 +71,6 @@ class Machine(Struct, frozen=True, kw_only=True):
     @property
     def instance(self) -> Instance:
         return Instance(self.id, self.type, self.market, self.zone)
-
-
-def name_of(rank: int) -> str:
-    return f"worker-{rank}" if rank else "master"
-
-
-def role_of(rank: int) -> str:
-    return "worker" if rank else "master"
 
 
 def read_machine(described: dict[str, Any], marks: dict[str, str] | None = None) -> Machine:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from clustertool.nodes.node import Node
-from clustertool.providers.aws.machines import Machine, name_of
+from clustertool.nodes.node import Node, name_of
+from clustertool.providers.aws.machines import Machine
 from clustertool.providers.aws.progress import stage_of
 from clustertool.providers.aws.review import Record
 from clustertool.providers.aws.roster import Seat

@@ -7,9 +7,9 @@ import time
 
 from clustertool.control import Control
 from clustertool.launching import LaunchPlan, OnReadiness, check_inputs
+from clustertool.nodes.node import name_of
 from clustertool.providers.aws import attaching, collecting, costs, doctor, launching, teardown
 from clustertool.providers.aws.control import AwsControl
-from clustertool.providers.aws.machines import name_of
 from clustertool.providers.aws.planning import Plan, plan
 from clustertool.providers.aws.progress import stage_of
 from clustertool.providers.aws.requests import closing_text

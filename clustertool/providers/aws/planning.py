@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from clustertool.config.cloud import MAX_WORKERS
 from clustertool.config.hosts import fold
 from clustertool.errors import ClusterToolError, InputError
+from clustertool.nodes.node import name_of, role_of
 from clustertool.providers.aws import efs, placement, prices, spend
 from clustertool.providers.aws.attaching import attach
 from clustertool.providers.aws.control import AwsControl
 from clustertool.providers.aws.inventory import Found
-from clustertool.providers.aws.machines import Machine, name_of, role_of
+from clustertool.providers.aws.machines import Machine
 from clustertool.providers.aws.placement import SpotPrices
 from clustertool.providers.aws.quotas import Quota, allowed_vcpus, quota_of
 from clustertool.providers.aws.resolving import resolve

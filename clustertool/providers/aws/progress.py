@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from clustertool.providers.aws.machines import name_of
+from clustertool.nodes.node import name_of
 from clustertool.providers.aws.roster import Seat
 from clustertool.supervisor.requests import STEPS, Readiness
 

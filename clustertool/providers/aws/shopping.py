@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from clustertool.nodes.node import role_of
 from clustertool.providers.aws import placement, spend
 from clustertool.providers.aws.api import AwsError
 from clustertool.providers.aws.keys import Keys
-from clustertool.providers.aws.machines import Machine, role_of
+from clustertool.providers.aws.machines import Machine
 from clustertool.providers.aws.placement import Offer, Shunned, SpotPrices
 from clustertool.providers.aws.quotas import Quota, quota_of
 from clustertool.providers.aws.site import Site

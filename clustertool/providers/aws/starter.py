@@ -16,11 +16,12 @@ from typing import Any
 from msgspec import Struct
 
 from clustertool.config.cloud import SPOT
+from clustertool.nodes.node import role_of
 from clustertool.providers.aws import site as tags
 from clustertool.providers.aws.api import Api, AwsError
 from clustertool.providers.aws.install import bootstrap
 from clustertool.providers.aws.keys import Keys
-from clustertool.providers.aws.machines import Machine, read_machine, role_of
+from clustertool.providers.aws.machines import Machine, read_machine
 from clustertool.providers.aws.orders import Summons, backup_folder
 from clustertool.providers.aws.placement import Offer
 from clustertool.providers.aws.site import Site, tags_of

@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import ClusterToolError
-from clustertool.nodes.node import Node
+from clustertool.nodes.node import Node, name_of
 from clustertool.providers.aws import placement
 from clustertool.providers.aws.keys import INSIDE, Keys
-from clustertool.providers.aws.machines import Machine, name_of, node_of
+from clustertool.providers.aws.machines import Machine, node_of
 from clustertool.providers.aws.muster import roll_of
 from clustertool.providers.aws.roster import LOGIN_S, Roster, Seat
 from clustertool.providers.aws.site import Site
