@@ -10,6 +10,7 @@ from clustertool.supervisor.unattended import cancel_the_rest
 from tests.helpers import ROOT, log_of, said, states, wait_until, wait_until_started
 from tests.lab.slurm import Slurm
 from tests.lab.trainee import digest_after
+from tests.test_ray import ACTIVATE, ASKED, DRIVER, on_ray, stray_packets, traces
 
 GATE = "/srv/gate"
 
@@ -252,3 +253,16 @@ def test_a_trial_on_two_nodes_is_one_job_that_stops_and_resumes_as_a_whole(proje
     too_many = cluster.submit({"name": "three", "command": "true", "nodes": 3})
     too_many.wait()
     assert "PartitionNodeLimit" in "".join(too_many.status().waiting_for)
+
+
+def test_ray_forms_across_a_jobs_nodes_and_goes_with_it(project, slurm):
+    project.write("src/driver.py", DRIVER)
+    project.write("src/asked.py", ASKED)
+    env = {"OMP_NUM_THREADS": 1, "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
+    cluster = slurm.cluster(project, {"memory": "7G"}, activate=ACTIVATE, env=env)
+    sweep = cluster.submit(on_ray("ray"))
+    assert sweep.wait().ok, log_of(sweep)
+    assert all(f'["{host.name}", 0]' in log_of(sweep) for host in slurm.computers)
+    for host in slurm.computers:
+        assert not traces(host)
+        assert stray_packets(host.run("cat /proc/net/snmp"))[0] == 0
