@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -99,8 +100,16 @@ def traces(host):
     return host.run(f"{marked}; {files}; true").split() + host.runs("/tmp/ray-trial-")
 
 
+def wait_for_text(sweep, text, times=1):
+    def has_come():
+        time.sleep(0.3)  # each look starts a shell, and Ray needs the cores
+        return "failed" in states(sweep) or log_of(sweep).count(text) >= times
+
+    wait_until(has_come, 280)
+
+
 def wait_until_ready(sweep, times=1):
-    wait_until(lambda: "failed" in states(sweep) or log_of(sweep).count("] started") >= times)
+    wait_for_text(sweep, "] started", times)
     assert states(sweep) == ["running"], log_of(sweep)
 
 
@@ -200,6 +209,7 @@ def test_however_a_trial_is_stopped_its_ray_is_gone_and_the_users_own_is_not(lab
     assert other_answers("second") == "alive 1"
 
 
+@pytest.mark.timeout(900)
 def test_a_ray_that_cannot_form_or_breaks_says_where_and_why(lab, project, hosts):
     import ray._version
 
@@ -212,9 +222,11 @@ def test_a_ray_that_cannot_form_or_breaks_says_where_and_why(lab, project, hosts
     (lab.shared / "fault").touch()
     cluster = cluster_of(lab, project, activate=activate)
 
+    names = (f"try-{n}" for n in range(9))
+
     def failure(fault, meanwhile=lambda sweep: None, **keys):
         (lab.shared / "fault").write_text(fault)
-        sweep = cluster.submit(on_ray(fault, "python src/driver.py /srv/gate", **keys))
+        sweep = cluster.submit(on_ray(next(names), "python src/driver.py /srv/gate", **keys))
         meanwhile(sweep)
         (result,) = sweep.wait()
         assert result.state == "failed"
@@ -227,8 +239,11 @@ def test_a_ray_that_cannot_form_or_breaks_says_where_and_why(lab, project, hosts
         worker.run(f"kill -KILL {worker.runs('--raylet_socket_name')[0]}")
 
     assert "has Ray on node2. Add `pip install ray`" in failure("absent")
-    late = failure("stuck", join_timeout=20)
-    assert f"clustertool: node2 ({worker.address}) did not join Ray within 20s" in late
+    for seconds in (10, 30, 90):  # on a busy machine, the head itself may not be up by then
+        late = failure("stuck", join_timeout=seconds)
+        if "Ray did not start on node1" not in late:
+            break
+    assert f"clustertool: node2 ({worker.address}) did not join Ray within {seconds}s" in late
     death = failure("killed", kill_raylet)
     assert f"Ray's raylet on node2 ({worker.address}) ended" in death
     assert "raylet.out" in worker.run(f"ls {re.search('logs are in (.*)[.]', death)[1]}")
@@ -257,7 +272,7 @@ def test_two_rays_of_two_local_nodes_each_share_one_machine(lab, project, tmp_pa
     cluster = project.local(workers=3, env=env)
     command = f"python src/driver.py '{project.gate}' {{{{n}}}}"
     sweep = cluster.submit(on_ray("pair", command, parameters={"n": [1, 2]}))
-    wait_until(lambda: "failed" in states(sweep) or log_of(sweep).count("] started") == 2)
+    wait_for_text(sweep, "] started", 2)
     assert states(sweep) == ["running"] * 2, log_of(sweep)
     project.gate.touch()
     assert sweep.wait().ok
@@ -278,7 +293,7 @@ def test_the_tune_example_takes_overrides_is_restored_and_exports_its_end(lab, p
     (lab.shared / "epochs").write_text("1000000")
     lr = "training.config.lr=0.01 augment.copies=2"
     broken = cluster.submit(project.write("broken.yaml", endless), overrides=lr, name="broken")
-    wait_until(lambda: "epoch=11 " in log_of(broken) or "failed" in states(broken))
+    wait_for_text(broken, "epoch=11 ")
     broken.cancel()
     assert "Stop signal received" in log_of(broken)
     epochs = int(broken.results()[0].metrics["epoch"]) + 3

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 POLL_S = 0.1
 ASK_S = 5.0
-GONE_S = 5.0
+GONE_S = 20.0
 HEAD_FIRST_S = 5.0  # a worker waits this much longer, since the head can say who is missing
 LONGEST_BASE = 35  # bytes; Ray's sockets lie about 70 further down, and may have 107 in all
 LOG_BYTES = 1 << 20
@@ -223,7 +223,10 @@ def kill_descendants() -> None:
     deadline = time.monotonic() + GONE_S
     for process in family:
         with contextlib.suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            # It shows as a zombie while its other threads are still going.
+            while time.monotonic() < deadline and (
+                process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+            ):
                 time.sleep(POLL_S / 10)
 
 
