@@ -38,6 +38,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=remote $(BIN)/lint-imports --no-logo
 
 lock:
 	scripts/lock.sh

@@ -27,6 +27,7 @@ from clustertool.nodes.nfs import Mount
 from clustertool.nodes.node import Inspection, Node, NodeStatus
 from clustertool.nodes.provision import Provisioner
 from clustertool.nodes.selection import Hosts
+from clustertool.providers import open_bucket
 from clustertool.providers.slurm import refuse_on_slurm
 from clustertool.ssh import transfer
 from clustertool.ssh.forward import forward
@@ -325,7 +326,7 @@ class Cluster:
     def _provisioner(self) -> Provisioner:
         control = self._control
         deployment = msgspec.structs.replace(control.deployment(), nodes=control.nodes())
-        return Provisioner(deployment, control.state, control.secrets())
+        return Provisioner(deployment, control.state, control.secrets(), open_bucket)
 
     def _one(self, host: str) -> Node:
         nodes = self._control.select(host)

@@ -14,7 +14,7 @@ from clustertool import launching
 from clustertool.config.sweep_file import Flags, Plan, SweepConfig, SweepSource, read_sweep
 from clustertool.control import Control
 from clustertool.errors import ClusterToolError, InputError, suggest
-from clustertool.nodes.fitting import misfit
+from clustertool.fitting import misfit
 from clustertool.nodes.node import Node, NodeStatus, name_of
 from clustertool.nodes.selection import Hosts
 from clustertool.state import RESULTS_FOLDER

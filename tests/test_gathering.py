@@ -7,7 +7,7 @@ import pytest
 from agent.blame import joint_end
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
-from clustertool.nodes.fitting import misfit
+from clustertool.fitting import misfit
 from clustertool.nodes.node import Gpu, NodeStatus
 from clustertool.sweep import events as e
 from clustertool.sweep.model import End, Pulse

@@ -7,6 +7,7 @@ import functools
 import os
 import posixpath
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from clustertool.config.cluster_file import DataFolder
@@ -17,13 +18,18 @@ from clustertool.nodes.snapshots import digest
 from clustertool.nodes.workdir import Entry, list_data
 from clustertool.state import Deployment
 
+# The files, their reader, and the name of the file if the source is just one.
+Source = tuple[list[Entry], Reader, str]
+
 
 class DataStager:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, open_bucket: Callable[[str], Source]) -> None:
         self._deployment = deployment
         self._config = deployment.config
         self._listing, self._staging = threading.Lock(), threading.Lock()
-        self._source = functools.cache(_open_source)
+        self._source = functools.cache(
+            lambda source: (open_bucket if source.startswith("s3://") else _open_path)(source)
+        )
 
     @property
     def links(self) -> dict[str, str]:
@@ -79,12 +85,7 @@ def _is_elsewhere(data: DataFolder) -> bool:
     return data.is_here and not os.path.exists(data.source)
 
 
-def _open_source(source: str) -> tuple[list[Entry], Reader, str]:
-    """Its files, their reader, and the name of the file if the source is just one."""
-    if source.startswith("s3://"):
-        from clustertool.providers.aws.s3 import open_s3
-
-        return open_s3(source)
+def _open_path(source: str) -> Source:
     path = Path(source)
     root, file = (path.parent, path.name) if path.is_file() else (path, "")
     return list_data(path), from_files(lambda entry: root / entry.path), file

@@ -13,7 +13,7 @@ from clustertool.config.command import Command
 from clustertool.errors import NodeError
 from clustertool.nodes import nfs
 from clustertool.nodes.agent import PATIENCE_S, Agent, masked
-from clustertool.nodes.data import DataStager
+from clustertool.nodes.data import DataStager, Source
 from clustertool.nodes.mirror import Patch, Shipped, from_files, mirror
 from clustertool.nodes.node import Node, node_variables
 from clustertool.nodes.snapshots import Snapshots, digest
@@ -25,7 +25,11 @@ MOUNTING = "mounting"
 
 class Provisioner:
     def __init__(
-        self, deployment: Deployment, state: StateFolder, secrets: Mapping[str, str]
+        self,
+        deployment: Deployment,
+        state: StateFolder,
+        secrets: Mapping[str, str],
+        open_bucket: Callable[[str], Source],
     ) -> None:
         self._deployment = deployment
         self._config = deployment.config
@@ -35,7 +39,7 @@ class Provisioner:
         self.nodes = deployment.nodes
         self.staged = threading.Event()  # some node has the storage, and the data is in it
         self._snapshot = functools.lru_cache(4)(self._snapshots.read)
-        self._data = DataStager(deployment)
+        self._data = DataStager(deployment, open_bucket)
         self._read = from_files(self._snapshots.content)
 
     def environment(self, node: Node) -> dict[str, str]:

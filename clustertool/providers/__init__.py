@@ -6,6 +6,7 @@ import contextlib
 from typing import Protocol
 
 from clustertool.config.cluster_file import ClusterConfig
+from clustertool.nodes.data import Source
 from clustertool.nodes.node import Node
 from clustertool.providers.local import LocalProvider
 from clustertool.providers.own_hosts import OwnHosts
@@ -35,3 +36,10 @@ class Provider(Protocol):
 
 def provider_for(config: ClusterConfig, state: StateFolder, pool: Pool) -> Provider:
     return LocalProvider(config, state) if config.provider == "local" else OwnHosts(config, pool)
+
+
+def open_bucket(url: str) -> Source:
+    """`data` may lie in S3 whatever the provider."""
+    from clustertool.providers.aws.s3 import open_s3  # slow to import
+
+    return open_s3(url)

@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from clustertool.config.hosts import fold
 from clustertool.config.sweep_file import Metric
@@ -24,7 +25,9 @@ from clustertool.sweep.curves import COUNTERS
 from clustertool.sweep.model import RAN_WELL, RESUMABLE, Note, TrialState
 from clustertool.sweep.results import Results, TrialResult
 from clustertool.sweep.space import Setting
-from clustertool.sweeps import SweepStatus
+
+if TYPE_CHECKING:
+    from clustertool.sweeps import SweepStatus
 
 MAX_VALUE_WIDTH = 40
 OTHER_METRICS = 3

@@ -12,6 +12,7 @@ import msgspec
 from clustertool.nodes.fleet import Caller, Fleet
 from clustertool.nodes.node import Node
 from clustertool.nodes.provision import Provisioner
+from clustertool.providers import open_bucket
 from clustertool.report.export import tables_of
 from clustertool.ssh.pool import Pool
 from clustertool.state import Deployment, StateFolder
@@ -44,7 +45,7 @@ class AgentExecutor:
         self._store = store
         self._board = board
         self._config = deployment.config
-        self._provisioner = Provisioner(deployment, state, secrets)
+        self._provisioner = Provisioner(deployment, state, secrets, open_bucket)
         self.staged = self._provisioner.staged
         self._fleet = Fleet(pool, deployment)
         self._pool = pool

@@ -23,6 +23,7 @@ from clustertool.nodes.mirror import from_files, mirror
 from clustertool.nodes.node import Node, name_of, role_of
 from clustertool.nodes.scripts import run_script
 from clustertool.nodes.selection import Hosts, select
+from clustertool.providers import open_bucket
 from clustertool.providers.aws import inventory
 from clustertool.providers.aws import requests as q
 from clustertool.providers.aws.account import Account
@@ -213,7 +214,7 @@ class AwsControl(Control):
     ) -> None:
         assert deployment.code
         self.send_snapshots([deployment.code])
-        stager = DataStager(deployment)
+        stager = DataStager(deployment, open_bucket)
         for data in self.config.data:
             if data.is_here:
                 if os.path.exists(data.source):  # else the cluster's copy is only looked for
