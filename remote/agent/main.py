@@ -11,7 +11,7 @@ from .scope import Scope
 
 # Imported on demand: the resident agent stays small, and a one-shot call starts quickly.
 MODES = {
-    "serve": ("serve", "serve"),
+    "serve": ("arrival", "serve"),
     "inspect": ("inspection", "inspect"),
     "kill": ("stopping", "kill_python"),
     "clean": ("stopping", "clean_node"),

@@ -11,54 +11,23 @@ import json
 import os
 import selectors
 import signal
-import socket
 import sys
 import time
 from typing import Any, Callable
 
-from . import AgentError
 from .attempt import clean_up_after_runner, run_attempt
 from .children import Children
 from .errands import Errands
-from .files import make_private, node_path, read_json, send_message, write_json
+from .files import node_path, send_message
 from .inspection import inspect
-from .notices import endpoint_in, keep_lookout, notice_of
-from .processes import boot_id, identity, is_alive
-from .records import Record, all_records
+from .notices import keep_lookout, notice_of
+from .processes import is_alive
+from .records import Record
 from .scope import Scope
 
 POLL_S = 0.5
 PROBE_S = 5.0
 SLOW_S = 1.0
-HAND_OVER_S = 1.0
-
-
-def serve(
-    scope: Scope,
-    generation: int = 0,
-    storage: str = "",
-    hung_s: float = 0,
-    metadata: dict[str, str] | None = None,
-    slurm_poll_s: float = 0,
-) -> None:
-    """`metadata` is given where spot notices are watched: the cluster file's AWS variables."""
-    _admit(scope, generation)
-    _replace_earlier_agent(scope)
-    tickets = {record.key: record.ticket() for record in all_records(scope)}
-    machine = [socket.gethostname(), boot_id()]
-    notice = "" if metadata is None else notice_of(scope)
-    send_message({"event": "serving", "tickets": tickets, "machine": machine, "notice": notice})
-    if slurm_poll_s:
-        from .slurm_serve import Broker
-
-        agent: Resident = Broker(scope, slurm_poll_s)
-    else:
-        agent = Resident(scope)
-    if storage:
-        agent.watch_storage(storage, hung_s)
-    if endpoint := metadata is not None and endpoint_in({**os.environ, **metadata}):
-        agent.watch_notices(endpoint)
-    agent.run()
 
 
 class Resident:
@@ -294,26 +263,3 @@ def _send_points(record: Record, key: str, offset: int) -> int:
             return offset
         offset = after
         send_message({"event": "points", "key": key, "offset": offset, "rows": rows})
-
-
-def _admit(scope: Scope, generation: int) -> None:
-    make_private(scope.folder)
-    highest = read_json(scope.folder / "generation") or 0
-    if generation < highest:
-        raise AgentError(f"it works for a newer master (generation {highest}, not {generation})")
-    if generation > highest:
-        write_json(scope.folder / "generation", generation)
-
-
-def _replace_earlier_agent(scope: Scope) -> None:
-    """An agent whose connection was cut without a word would wait for ever."""
-    earlier = read_json(scope.folder / "agent")
-    for number in (signal.SIGTERM, signal.SIGKILL):  # on the first, it lets its commands go on
-        if earlier and is_alive(**earlier):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(earlier["pid"], number)
-            give_up = time.monotonic() + HAND_OVER_S
-            while is_alive(**earlier) and time.monotonic() < give_up:
-                time.sleep(0.005)
-    with contextlib.suppress(OSError):
-        write_json(scope.folder / "agent", identity(os.getpid()))
