@@ -238,7 +238,7 @@ def _download(
     files: dict[str, list[Path]] = {attempt.trial: [] for attempt in attempts}
     with agent.open("pack", PATIENCE_S, folders=folders, outputs=outputs) as talk:
         header = talk.hear()
-        for path in unpack(talk, folder):
+        for path in unpack(talk, folder, only={trial.partition("/")[0] for trial in files}):
             names = path.relative_to(folder).parts
             files.get("/".join(names[:2]), files.get(names[0], [])).append(path)
         talk.finish("read the trials' files")

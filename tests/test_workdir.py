@@ -1,20 +1,16 @@
 """What is shipped, and what a node may write here."""
 
-import io
-import os
 import shutil
 import subprocess
-import tarfile
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clustertool import ClusterToolError, InputError
+from clustertool import InputError
 from clustertool.config.cluster_file import ClusterConfig, read_cluster
 from clustertool.nodes.workdir import list_workdir
 from clustertool.ssh.session import Cutter
-from clustertool.ssh.transfer import extract
 
 
 def shipped(folder, *kinds):
@@ -55,37 +51,6 @@ def test_links_stay_links_unless_they_lead_to_more_code(project):
     links = {path: entry.version for path, entry in shipped(project.folder, "link").items()}
     assert links == {"alias.py": "waiter.py", "data": "/usr", "sub/loop": ".."}
     assert "common/util.py" in shipped(project.folder)
-
-
-def archive(*members):
-    stream = io.BytesIO()
-    with tarfile.open(fileobj=stream, mode="w") as tar:
-        for name, kind, target in members:
-            member = tarfile.TarInfo(name)
-            member.type, member.linkname = kind, target
-            tar.addfile(member)
-    stream.seek(0)
-    return stream
-
-
-@pytest.mark.parametrize(
-    "member",
-    [("../x", tarfile.REGTYPE, ""), ("out/x", tarfile.REGTYPE, ""), ("x", tarfile.LNKTYPE, "../y")],
-)
-def test_a_node_cannot_write_or_read_outside_the_target_folder(tmp_path, member):
-    (tmp_path / "target").mkdir()
-    (tmp_path / "target/out").symlink_to("..")
-    with pytest.raises(ClusterToolError, match="outside the target folder"):
-        extract(archive(member), tmp_path / "target")
-    assert os.listdir(tmp_path) == ["target"]
-
-
-def test_only_links_that_stay_inside_are_made(tmp_path):
-    links = [(name, tarfile.SYMTYPE, to) for name, to in (("a", ".."), ("b", "/etc"), ("c", "d"))]
-    assert extract(archive(*links, ("a/x", tarfile.REGTYPE, "")), tmp_path) == [
-        tmp_path / "c",
-        tmp_path / "a/x",
-    ]
 
 
 @given(st.text("\x1eab", max_size=12), st.integers(1, 5))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import posixpath
 import shlex
-import shutil
 import tarfile
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection
+from pathlib import Path
 from typing import IO, cast
 
 from clustertool.errors import NodeError
+from clustertool.ssh.archive import extract
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.link import Link
 from clustertool.ssh.session import Session
@@ -69,56 +70,13 @@ def get(link: Link, source: str, folder: Path) -> list[Path]:
         return files
 
 
-def unpack(session: Session, folder: Path) -> list[Path]:
+def unpack(session: Session, folder: Path, only: Collection[str] | None = None) -> list[Path]:
     try:
-        return extract(cast(IO[bytes], session), folder)
+        return extract(cast(IO[bytes], session), folder, only)
     except tarfile.TarError:
         raise session.failure("could not copy") from None
     except OSError as error:
         raise NodeError(f"could not write {error.filename or folder}: {error.strerror}") from None
-
-
-def extract(stream: IO[bytes], folder: Path) -> list[Path]:
-    """The node is not trusted: nothing is written, and no link points, outside `folder`."""
-    written = []
-    root = folder.resolve()
-    with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 18) as archive:
-        for member in archive:
-            path = _inside(root, member.name)
-            if member.isdir():
-                path.mkdir(parents=True, exist_ok=True)
-                continue
-            # A link that only descends cannot leave the folder, whatever other links come later.
-            descends = not member.linkname.startswith("/") and ".." not in member.linkname.split(
-                "/"
-            )
-            if not (member.isfile() or member.islnk() or (member.issym() and descends)):
-                continue
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".clustertool-{os.getpid()}-{id(archive)}")
-            try:
-                if member.issym():
-                    draft.symlink_to(member.linkname)
-                elif member.islnk():
-                    shutil.copy2(_inside(root, member.linkname), draft, follow_symlinks=False)
-                else:
-                    with draft.open("xb") as file:
-                        shutil.copyfileobj(cast(IO[bytes], archive.extractfile(member)), file)
-                    draft.chmod(member.mode & 0o755 | 0o600)
-                    os.utime(draft, (member.mtime, member.mtime))
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
-            written.append(folder / path.relative_to(root))
-    return written
-
-
-def _inside(root: Path, name: str) -> Path:
-    path = root / name
-    escapes = name.startswith("/") or ".." in PurePosixPath(name).parts
-    if escapes or (path != root and not path.parent.resolve().is_relative_to(root)):
-        raise NodeError(f"it sent a path outside the target folder: {name!r}")
-    return path
 
 
 def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
