@@ -53,7 +53,9 @@ def run_attempt(scope: Scope, spec: dict[str, Any]) -> bool:
     with contextlib.suppress(OSError):  # the supervisor must hear of it even on a full disk
         if is_ours:
             result = {"format": FOLDER_FORMAT, **end, "pulse": record.pulse() or {}}
-            result["pulse"].pop("invitation", None)  # a secret, if the meeting broke off
+            # Either may hold a secret: a log's end, or the invitation to a meeting that broke off.
+            result.pop("tail", None)
+            result["pulse"].pop("invitation", None)
             end.setdefault("tail", tail_of(log))
             give_back(folder, borrowed_rows(folder))
             write_json(f"{folder}/result-{spec['number']}.json", result)
