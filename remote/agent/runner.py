@@ -300,7 +300,8 @@ class Runner:
             None if signalled else signal.Signals["SIG" + self._spec["stop_signal"]],
         )
         for process, fate in fates:
-            if (finished and not is_engine(process, table)) or fate == "survived":
+            was_left = finished and not (is_engine(process, table) or process.is_exiting)
+            if was_left or fate == "survived":
                 self._output.note(f"left running by the command, {fate}: {process.command}")
         return {fate for _, fate in fates}
 
