@@ -137,6 +137,7 @@ def test_what_ray_and_torch_print_of_their_own_is_no_metric():
     assert rows[-1]["loss"] == 1
 
 
+@pytest.mark.heavy
 def test_a_gpu_head_and_a_cpu_worker_form_a_closed_ray_that_goes_with_its_driver(
     lab, project, hosts
 ):
@@ -171,6 +172,7 @@ def test_a_gpu_head_and_a_cpu_worker_form_a_closed_ray_that_goes_with_its_driver
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.heavy
 def test_however_a_trial_is_stopped_its_ray_is_gone_and_the_users_own_is_not(lab, project, hosts):
     head, worker = hosts
     (lab.shared / "other.py").write_text(OTHER_RAY)
@@ -210,6 +212,7 @@ def test_however_a_trial_is_stopped_its_ray_is_gone_and_the_users_own_is_not(lab
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.heavy
 def test_a_ray_that_cannot_form_or_breaks_says_where_and_why(lab, project, hosts):
     import ray._version
 
@@ -261,6 +264,7 @@ def test_a_ray_that_cannot_form_or_breaks_says_where_and_why(lab, project, hosts
     )
 
 
+@pytest.mark.heavy
 def test_two_rays_of_two_local_nodes_each_share_one_machine(lab, project, tmp_path):
     assert os.environ[lab_module.INSIDE]
     before = stray_packets(Path("/proc/net/snmp").read_text())
@@ -281,6 +285,7 @@ def test_two_rays_of_two_local_nodes_each_share_one_machine(lab, project, tmp_pa
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.heavy
 def test_the_tune_example_takes_overrides_is_restored_and_exports_its_end(lab, project, hosts):
     import torch
 
