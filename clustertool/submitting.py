@@ -149,7 +149,7 @@ def submit(
             chosen = control.select(hosts)
         if is_placed:
             _check_nodes(control, config.plan, chosen)
-        code = control.snapshots.take(control.config, files, sweep_file)
+        code = control.snapshots.take(control.config, files, sweep_file, *config.tables)
         control.hand_over(code)
         code = control.with_commit(code)
         if hosts is not None:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clustertool.config.cluster_file import find_cluster, read_cluster
-from clustertool.config.hosts import Host, expand, fold, names_in
+from clustertool.config.hosts import expand, fold, names_in
 from clustertool.config.sweep_file import read_sweep
 from clustertool.sweep.space import texts, typed
 from tests.helpers import ROOT
@@ -101,11 +101,11 @@ def test_files_read_the_same_however_they_were_saved(project, encoding, newline)
     save("cluster.yaml", "name: lab \nprovider: SSH\nhosts_file: hosts\nslots: '2'\nactivate: é")
     config = find_cluster(None)
     assert (config.name, config.provider, config.slots, config.activate) == ("lab", "ssh", 2, "é")
-    assert config.hosts == (
-        Host("gpu1", "gpu1", slots=4),
-        Host("me@[::1]:2222", "::1", "me", 2222),
-        Host("fe80::1", "fe80::1"),
-    )
+    assert [(h.name, h.host, h.user, h.port, h.slots) for h in config.hosts] == [
+        ("gpu1", "gpu1", None, None, 4),
+        ("me@[::1]:2222", "::1", "me", 2222, None),
+        ("fe80::1", "fe80::1", None, None, None),
+    ]
 
 
 def test_the_cluster_is_the_flags_then_the_variables_then_the_folders(project, monkeypatch):

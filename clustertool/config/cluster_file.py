@@ -15,7 +15,8 @@ from msgspec.structs import replace
 from clustertool.config import cloud
 from clustertool.config.command import NODE_BUILT_INS, Command, read_command
 from clustertool.config.document import read_yaml
-from clustertool.config.hosts import MAX_SLOTS, Host, read_hosts, read_hosts_file
+from clustertool.config.hosts import MAX_SLOTS, Host, read_hosts
+from clustertool.config.hosts_file import read_hosts_file
 from clustertool.config.item import Item
 from clustertool.config.slurm import SlurmOptions, read_slurm
 from clustertool.errors import InputError
@@ -157,7 +158,7 @@ def read_cluster(path: Path) -> ClusterConfig:
     most_workers = cloud.MAX_WORKERS if aws else MAX_LOCAL_WORKERS
     if aws:
         cloud.refuse_credentials(root)
-    workdir = _local_path(root.get("workdir"), folder) if root.get("workdir") else folder
+    workdir = root.get("workdir").path(folder) if root.get("workdir") else folder
     if not workdir.is_dir():
         raise root.get("workdir").wrong("a folder")
     return ClusterConfig(
@@ -202,18 +203,11 @@ def _refuse_foreign_keys(root: Item, provider: str) -> None:
             raise item.error(f"`{item.key}` has no meaning on `{provider}`. Remove it.")
 
 
-def _local_path(item: Item, folder: Path, must_exist: bool = True) -> Path:
-    path = Path(os.path.normpath(folder / os.path.expanduser(item.text())))
-    if must_exist and not os.path.exists(path):
-        raise item.error(f"`{item.key}`: {path} does not exist. Paths are relative to this file.")
-    return path
-
-
 def _hosts(root: Item, folder: Path) -> tuple[Host, ...]:
     listed, file = root.get("hosts"), root.get("hosts_file")
     if listed and file:
         raise file.error("`hosts` and `hosts_file` are both given. Keep one of them.")
-    hosts = read_hosts(read_hosts_file(_local_path(file, folder)) if file else listed.members())
+    hosts = read_hosts_file(file.path(folder)) if file else read_hosts(listed.members())
     if not hosts:
         raise (file or listed).error("there are no hosts. List them, as in `hosts: [gpu1, gpu2]`.")
     return hosts
@@ -241,9 +235,9 @@ def _ssh(item: Item, folder: Path) -> SshOptions:
     item.with_keys("config", "user", "key", "parallel")
     config, key = item.get("config"), item.get("key")
     return SshOptions(
-        config=str(_local_path(config, folder)) if config else None,
+        config=str(config.path(folder)) if config else None,
         user=item.get("user").text() or None,
-        key=str(_local_path(key, folder)) if key else None,
+        key=str(key.path(folder)) if key else None,
         parallel=item.get("parallel").integer(SshOptions().parallel, least=1, most=2048),
     )
 
@@ -257,7 +251,7 @@ def _shared(item: Item, folder: Path, provider: str) -> str | None:
         return None
     path = item.require("path", "/nfs/me/runs")
     if provider == "local":
-        return str(_local_path(path, folder, must_exist=False))
+        return str(path.path(folder, must_exist=False))
     place = _node_path(path, path.text())
     is_home_or_above = re.fullmatch(r"~|/+|/root|/home(/[^/]+)?", place)
     if (provider == "aws" or item.get("nfs")) and (is_home_or_above or "\n" in place):
@@ -299,7 +293,7 @@ def _data(item: Item, folder: Path) -> tuple[DataFolder, ...]:
             place = _node_path(source, text[5:].strip())
         else:
             # Looked for when it is uploaded: a missing disk must not block `fab shutdown`.
-            place = str(_local_path(source, folder, must_exist=False))
+            place = str(source.path(folder, must_exist=False))
         folders.append(DataFolder(path, place, text.startswith("node:"), source.where))
     return tuple(folders)
 

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import ipaddress
 import itertools
 import math
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from clustertool.config.document import read_text, shown
 from clustertool.config.item import Item
 from clustertool.errors import InputError
 
 MAX_HOSTS = 10_000
 MAX_SLOTS = 1024
+MAX_NAME_CHARACTERS = 400  # DNS allows 253, and there may be a user and a port
 
 _RANGE = re.compile(r"\[([0-9][0-9,\- ]*)\]")
 _ENTRY = re.compile(
     r"(?:(?P<user>\w[\w.@\\-]*)@)?"
-    r"(?:\[(?P<bracketed>[0-9a-fA-F:.]+)\]|(?P<ipv6>[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)$"
+    r"(?:\[(?P<bracketed>[\w:.%-]+)\]|(?P<ipv6>\w*:\w*:[\w:.%-]*)$"
     r"|(?P<host>\w[\w.+-]*))(?::(?P<port>[0-9]{1,5}))?"
 )
 _LEAST_LIKELY_PORT = 17
@@ -33,19 +33,30 @@ class Host(Struct, frozen=True):
     port: int | None = None
     slots: int | None = None
     gpus: tuple[int, ...] | None = None
+    shares_gpus: bool = True  # if it has more slots; MPI's `slots` may count cores
 
 
 def names_in(text: str) -> list[str]:
     """Names and ranges, with commas or spaces between them."""
-    return [name for word in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text) for name in expand(word)]
+    names: list[str] = []
+    for word in re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", text):
+        names += expand(word)
+        if len(names) > MAX_HOSTS:
+            raise InputError(f"`{_clipped(text)}` names more than {MAX_HOSTS:,} hosts.")
+    return names
 
 
 def expand(pattern: str) -> list[str]:
     """`gpu[01-03,7]` gives gpu01, gpu02, gpu03 and gpu7."""
     pieces = _RANGE.split(pattern)
-    choices = [_numbers(p, pattern) if odd % 2 else [p] for odd, p in enumerate(pieces)]
-    if math.prod(map(len, choices)) > MAX_HOSTS:
-        raise InputError(f"`{pattern}` names more than {MAX_HOSTS:,} hosts.")
+    spans = [_spans(piece, pattern) for piece in pieces[1::2]]
+    widest = (max(max(width, len(str(span[-1]))) for span, width in one) for one in spans)
+    if sum(map(len, pieces[::2])) + sum(widest) > MAX_NAME_CHARACTERS:
+        raise InputError(f"`{_clipped(pattern)}` has more than {MAX_NAME_CHARACTERS} characters.")
+    if math.prod(sum(len(span) for span, _ in one) for one in spans) > MAX_HOSTS:
+        raise InputError(f"`{_clipped(pattern)}` names more than {MAX_HOSTS:,} hosts.")
+    choices = [[piece] for piece in pieces]
+    choices[1::2] = [[str(n).zfill(width) for span, width in one for n in span] for one in spans]
     return ["".join(parts) for parts in itertools.product(*choices)]
 
 
@@ -53,7 +64,7 @@ def fold(names: Iterable[str]) -> str:
     """The inverse of `expand`, in a form that `--hosts` takes."""
     groups: dict[tuple[str, str, bool], list[str]] = {}
     for name in names:
-        match = re.fullmatch(r"([^\[\]]*?)([0-9]+)([^0-9\[\]]*)", name)
+        match = re.fullmatch(r"([^\[\]]*?)([0-9]{1,9})([^0-9\[\]]*)", name)
         if match:
             groups.setdefault((match[1], match[3], True), []).append(match[2])
         else:
@@ -76,22 +87,12 @@ def read_hosts(entries: list[Item]) -> tuple[Host, ...]:
     return tuple(hosts.values())
 
 
-def read_hosts_file(path: Path) -> list[Item]:
-    """One host a line, with Open MPI's and DeepSpeed's `slots=N` allowed after it."""
-    entries = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        where = f"{shown(path)}:{number}"
-        host, *options = line.partition("#")[0].split() or [""]
-        entry = {"host": Item(host, where, "host", quoted=True)}
-        for option in options:
-            key, equals, value = option.partition("=")
-            if not equals or key not in ("slots", "max-slots", "max_slots"):
-                raise InputError(f"{where}: `{option}` is unexpected. Write `host [slots=N]`.")
-            if key == "slots":
-                entry[key] = Item(value, where, key, quoted=True)
-        if host:
-            entries.append(Item(entry, where))
-    return entries
+def hosts_of(written: Item) -> list[Host]:
+    text = written.text().strip()
+    try:
+        return [_parse(name) for name in expand(text)]
+    except InputError as error:
+        raise written.error(str(error)) from None
 
 
 def _read_entry(entry: Item) -> list[Host]:
@@ -101,14 +102,10 @@ def _read_entry(entry: Item) -> list[Host]:
         slots = entry.get("slots").optional_integer(MAX_SLOTS)
         if entry.get("gpus"):
             gpus = tuple(sorted({gpu.integer(most=255) for gpu in entry.get("gpus").members()}))
-    text = written.text().strip()
-    try:
-        return [_parse(name, slots, gpus) for name in expand(text)]
-    except InputError as error:
-        raise written.error(str(error)) from None
+    return [structs.replace(host, slots=slots, gpus=gpus) for host in hosts_of(written)]
 
 
-def _parse(name: str, slots: int | None, gpus: tuple[int, ...] | None) -> Host:
+def _parse(name: str) -> Host:
     match = _ENTRY.fullmatch(name)
     port = int(match["port"]) if match and match["port"] else None
     if not match or (port or 0) > 65535:
@@ -118,20 +115,31 @@ def _parse(name: str, slots: int | None, gpus: tuple[int, ...] | None) -> Host:
     if port is not None and port < _LEAST_LIKELY_PORT:
         raise InputError(f"`{name}` names port {port}. If you mean slots, give `slots`.")
     host = match["bracketed"] or match["ipv6"] or match["host"]
-    return Host(name, host, match["user"], port, slots, gpus)
+    if not match["host"]:
+        try:
+            ipaddress.ip_address(host)
+        except ValueError:
+            raise InputError(
+                f"`{name}` is not an IPv6 address. With a port, write one as [fd00::1]:2222."
+            ) from None
+    return Host(name, host, match["user"], port)
 
 
-def _numbers(ranges: str, pattern: str) -> list[str]:
-    numbers: list[str] = []
-    for part in ranges.replace(" ", "").split(","):
-        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
+def _spans(ranges: str, pattern: str) -> list[tuple[range, int]]:
+    """Each with the width that its numbers are padded to."""
+    spans = []
+    for part in ranges.split(","):
+        match = re.fullmatch(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?", part)
         if not match or int(match[2] or match[1]) < int(match[1]):
-            raise InputError(f"`{pattern}` has a bad range. Write it like [1-4] or [01-08,12].")
-        span = range(int(match[1]), int(match[2] or match[1]) + 1)
-        if len(numbers) + len(span) > MAX_HOSTS:
-            raise InputError(f"`{pattern}` names more than {MAX_HOSTS:,} hosts.")
-        numbers += [str(number).zfill(len(match[1])) for number in span]
-    return numbers
+            raise InputError(
+                f"`{_clipped(pattern)}` has a bad range. Write it like [1-4] or [01-08,12]."
+            )
+        spans.append((range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])))
+    return spans
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= 80 else f"{text[:80]}…"
 
 
 def _runs(numbers: list[str]) -> str:

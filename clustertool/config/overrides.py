@@ -9,11 +9,11 @@ import re
 from dataclasses import dataclass, field, replace
 
 from clustertool.config import sweep_functions
-from clustertool.config.item import Item
-from clustertool.config.sweep_functions import WHERE, Sweep, Term
+from clustertool.config.item import MAX_DEPTH, Item
+from clustertool.config.sweep_functions import WHERE, Sweep, Term, gathered, size_of
 from clustertool.errors import InputError
 
-MAX_DEPTH = 32
+MAX_CHARACTERS = 1_000_000
 
 _CLOSERS = {"[": "]", "{": "}", "(": ")", "'": "'", '"': '"'}
 _ESCAPED = "\\()[]{}:=, \t"
@@ -31,7 +31,10 @@ class Overrides:
 
 def read_overrides(text: str) -> Overrides:
     """Commas separate values. Quotes and brackets keep one together: k="a,b" and k=[1,2]."""
-    overrides = Overrides()
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{WHERE}: has more than {MAX_CHARACTERS:,} characters. Use a sweep file.")
+    overrides, count = Overrides(), 0
+    changes: dict[str, list[Term]] = {}
     for assignment in _assignments(text):
         key, equals, values = assignment.partition("=")
         name = key.lstrip("+~")
@@ -40,12 +43,14 @@ def read_overrides(text: str) -> Overrides:
         # The last word on a name counts.
         overrides.removals.pop(name, None)
         for earlier in {name, f"+{name}", f"++{name}"} - {key}:
-            overrides.changes.pop(earlier, None)
+            changes.pop(earlier, None)
         if key.startswith("~"):
             overrides.removals[name] = assignment
         else:
-            terms = [_term(value, name, 0) for value in _split(values, ",")]
-            overrides.changes[key] = sweep_functions.as_parameter(terms, name)
+            changes[key] = gathered((_term(value, name, 0) for value in _split(values, ",")), count)
+            count += sum(map(size_of, changes[key]))
+    for key, terms in changes.items():
+        overrides.changes[key] = sweep_functions.as_parameter(terms, key.lstrip("+"))
     return overrides
 
 
@@ -98,12 +103,12 @@ def _element(text: str, name: str, depth: int) -> Item:
 
 
 def _call(function: str, arguments: str, name: str, depth: int) -> Term:
-    positional, named = [], {}
-    for argument in _split(arguments, ",") if arguments.strip() else []:
-        if match := _NAMED.fullmatch(argument.strip()):
-            named[match[1]] = _term(match[2], name, depth + 1)
-        else:
-            positional.append(_term(argument, name, depth + 1))
+    written = _split(arguments, ",") if arguments.strip() else []
+    keys = [_NAMED.fullmatch(argument.strip()) for argument in written]
+    pairs = zip(keys, written, strict=True)
+    terms = gathered(_term(key[2] if key else text, name, depth + 1) for key, text in pairs)
+    positional = [term for key, term in zip(keys, terms, strict=True) if not key]
+    named = {key[1]: term for key, term in zip(keys, terms, strict=True) if key}
     return sweep_functions.call(function, positional, named, name)
 
 
@@ -132,5 +137,5 @@ def _end_of_group(text: str, start: int) -> int:
             expected.append(_CLOSERS[text[at]])
         at += 1
     if expected:
-        raise InputError(f"{WHERE}: `{text[start:]}` lacks its closing {expected[-1]}.")
+        raise InputError(f"{WHERE}: `{text[start:][:200]}` lacks its closing {expected[-1]}.")
     return at

@@ -8,21 +8,24 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from clustertool.config.item import Item
+from clustertool.config.item import NO_COMMA, Item
 from clustertool.errors import InputError, suggest
 from clustertool.sweep.method import Beta, Choice, Distribution, Normal, Uniform
 from clustertool.sweep.space import Setting, Value, trial_id
 
 MAX_VALUE_CHARACTERS = 20_000
+MAX_PARAMETERS = 2_000
 MAX_EXPONENT = 700  # e to a higher power is no float
 
 Spelling = Callable[[Item], Value]
 
 # With `/` and `@` for Hydra's config groups. Nothing in it is special to bash within quotes.
-_NAME = re.compile(r"[A-Za-z_](?:[\w./@-]*\w)?")
+NAME = re.compile(r"[A-Za-z_](?:[\w./@-]*\w)?")
 _WANDB_NAME = re.compile(r"\w(?:[\w./@ -]*\w)?")  # `learning rate`, for `wandb.config`
 _MARK = re.compile(r"\+{0,2}")
 _SEVERAL_NUMBERS = re.compile(r"[-+.\d][-+.\de]*(,? +[-+.\d][-+.\de]*)+")
+_ONE_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
+_NO_LIST = re.compile(r"^[-+]?0,|,0[0-9]|[eE]")  # as `128,256` may well be
 _REMARKS = ("desc", "description")
 _BOUNDS, _BELL = ("min", "max"), ("mu", "sigma")
 _KEYS_OF = {
@@ -63,7 +66,7 @@ class ParameterReader:
     def parameters(self, entries: dict[str, Item]) -> dict[str, Parameter]:
         """By dotted name."""
         found: dict[str, Parameter] = {}
-        for mark, path, item in _leaves(entries, "", (), _WANDB_NAME if self.is_lenient else _NAME):
+        for mark, path, item in _leaves(entries, "", (), _WANDB_NAME if self.is_lenient else NAME):
             name = ".".join(path)
             if name in found:
                 raise item.error(f"`{name}` is given twice. Keep one of them.")
@@ -75,7 +78,8 @@ class ParameterReader:
             raise item.wrong("a list of settings, such as [{lr: 0.1}, {lr: 0.01}]")
         settings: dict[str, Setting] = {}
         for member in item.members():
-            setting = {_checked(n, v): self._value(n, v) for n, v in member.entries().items()}
+            read = _cell if member.is_row else self._value
+            setting = {_checked(n, v): read(n, v) for n, v in member.entries().items()}
             if settings.setdefault(trial_id(setting), setting) is not setting:
                 raise member.error("this setting is listed twice. Keep one, or add a `seed`.")
         return list(settings.values())
@@ -153,15 +157,33 @@ class ParameterReader:
         return Choice(tuple(values.values()), () if are_equal else tuple(weights.values()))
 
     def _value(self, name: str, item: Item) -> Value:
-        value = self.spell(item)
+        value = _bounded(name, item, self.spell(item))
         if not item.quoted and _SEVERAL_NUMBERS.fullmatch(value.text):
             advice = "Write [a, b], or put it in quotes."
             self.tolerate(item.error(f"`{value.text}` is one value of `{name}`. {advice}"))
-        if len(value.text) > MAX_VALUE_CHARACTERS:
-            raise item.error(
-                f"a value of `{name}` is too long. Put it in a file, and pass the path."
+        elif not item.quoted and _ONE_COMMA.fullmatch(value.text):
+            doubt = item.error(
+                f"`{value.text}` is one value of `{name}`, and no number. {NO_COMMA} For two "
+                "values, write [a, b]. For this text, put it in quotes."
             )
+            if _NO_LIST.search(value.text):
+                self.tolerate(doubt)
+            else:
+                self.notices.append(str(doubt))
         return value
+
+
+def _cell(name: str, item: Item) -> Value:
+    return _bounded(name, item, as_written(item))
+
+
+def _bounded(name: str, item: Item, value: Value) -> Value:
+    if len(value.text) > MAX_VALUE_CHARACTERS:
+        raise item.error(
+            f"a value of `{name}` is too long: {MAX_VALUE_CHARACTERS:,} characters is the most. "
+            "Put it in a file, and pass the path."
+        )
+    return value
 
 
 def _leaves(
@@ -178,7 +200,7 @@ def _leaves(
             yield mark, path, item
 
 
-def _checked(name: str, item: Item, form: re.Pattern[str] = _NAME) -> str:
+def _checked(name: str, item: Item, form: re.Pattern[str] = NAME) -> str:
     if not form.fullmatch(name):
         item = replace(item, where=item.key_where or item.where)
         raise item.error(f"`{name}` cannot name a parameter. Use letters, digits, `_`, `.`, `-`.")

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from msgspec import structs
 
-from clustertool.config.item import Item
+from clustertool.config.item import MAX_VALUES, Item
 from clustertool.config.parameters import Parameter
 from clustertool.errors import suggest
 from clustertool.sweep.method import Choice, Halving, Method, Uniform
@@ -50,7 +50,12 @@ def divide(
         for name, parameter in parameters.items()
         if method.name != "grid" and name != repeated and not _is_constant(parameter)
     }
-    axes = {n: _axis(n, p, n == repeated) for n, p in parameters.items() if n not in drawn}
+    counts = {n: _count(n, p, n == repeated) for n, p in parameters.items() if n not in drawn}
+    if not method.run_cap and not drawn:
+        _check_count(root, math.prod(counts.values()))
+    if sum(counts.values()) > MAX_VALUES:
+        raise root.get("parameters").error(f"that makes over {MAX_VALUES:,} values. List fewer.")
+    axes = {name: _axis(parameters[name], count) for name, count in counts.items()}
     if drawn and not method.run_cap:
         raise root.get("method").error(
             f"a `{method.name}` search never ends by itself. Add `run_cap: 20` to the file, or "
@@ -71,24 +76,29 @@ def capped(root: Item, method: Method, space: Space) -> Space:
     others = Space(space.listed, {n: v for n, v in space.axes.items() if n != repeated})
     is_cut = not method.distributions and 0 < method.run_cap < others.size
     count = method.run_cap if is_cut or method.distributions else others.size
-    if (size := count * Space([], repeats).size) > MAX_TRIALS:
-        raise root.get("parameters").error(
-            f"that makes {size:,} trials, and {MAX_TRIALS:,} is the most. List fewer values."
-        )
+    _check_count(root, count * Space([], repeats).size)
     if not is_cut:
         return space
     first = {trial_id(s): s for s in itertools.islice(others.combinations(), count)}
     return Space(list(first.values()), repeats)
 
 
+def _check_count(root: Item, trials: int) -> None:
+    if trials > MAX_TRIALS:
+        count = f"{trials:,}" if trials < 10**18 else f"about 1e{math.log10(trials):.0f}"
+        raise root.get("parameters").error(
+            f"that makes {count} trials, and {MAX_TRIALS:,} is the most. List fewer values."
+        )
+
+
 def _is_constant(parameter: Parameter) -> bool:
     return isinstance(parameter.distribution, Choice) and len(parameter.distribution.values) == 1
 
 
-def _axis(name: str, parameter: Parameter, is_repeated: bool) -> list[Value]:
+def _count(name: str, parameter: Parameter, is_repeated: bool) -> int:
     spread = parameter.distribution
     if isinstance(spread, Choice):
-        return list(spread.values)
+        return len(spread.values)
     if not isinstance(spread, Uniform) or spread.is_log or not (spread.is_integer or spread.q):
         raise parameter.item.error(
             f"`{name}` is drawn from a distribution, but `repeat_over` needs a list of values."
@@ -101,6 +111,15 @@ def _axis(name: str, parameter: Parameter, is_repeated: bool) -> list[Value]:
     count = math.ceil((high - low) / step) + spread.is_integer
     if count > MAX_TRIALS:
         raise parameter.item.error(f"`{name}` has {count:,} values, too many for a grid.")
+    return count
+
+
+def _axis(parameter: Parameter, count: int) -> list[Value]:
+    spread = parameter.distribution
+    if isinstance(spread, Choice):
+        return list(spread.values)
+    assert isinstance(spread, Uniform)
+    low, step = (Decimal(repr(n)) for n in (spread.low, spread.q or 1))
     kind = int if low == int(low) and step == int(step) else float
     return [Value(str(n), n) for n in (kind(low + step * i) for i in range(count))]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from clustertool.config import gang, recovery, searching, wandb_file
+from clustertool.config import gang, recovery, searching, table, wandb_file
 from clustertool.config.cluster_file import read_name
 from clustertool.config.command import (
     HANDOVER_BUILT_INS,
@@ -24,18 +25,21 @@ from clustertool.config.document import from_python, read_yaml
 from clustertool.config.gang import Gang
 from clustertool.config.handover import Handover
 from clustertool.config.inventory import Inventory
-from clustertool.config.item import Item
+from clustertool.config.item import MAX_VARIABLE_BYTES, Item
 from clustertool.config.overrides import read_overrides
-from clustertool.config.parameters import ParameterReader
+from clustertool.config.parameters import MAX_PARAMETERS, ParameterReader
 from clustertool.errors import InputError, nearest, suggest
-from clustertool.sweep.method import Method
-from clustertool.sweep.space import Setting, Space, texts
+from clustertool.sweep.method import Choice, Method
+from clustertool.sweep.space import Setting, Space, Value, texts
 
 SweepSource = str | os.PathLike[str] | Mapping[str, object]
 
+MAX_METRIC_CHARACTERS = 1_000
+MAX_SETTINGS_BYTES = 1_000_000_000
+
 _KEYS = (
     *("name", "command", "parameters", "trials", "metric", "before", "env", "retries"),
-    *("stop_signal", "stop_grace", "pause_after", "plot", "gpus", "max_parallel"),
+    *("stop_signal", "stop_grace", "pause_after", "plot", "gpus", "max_parallel", "decimal_comma"),
     *searching.KEYS,
     *recovery.KEYS,
     *gang.KEYS,
@@ -111,6 +115,7 @@ class SweepConfig(Struct, frozen=True):
     space: Space
     notices: tuple[str, ...] = ()  # what looks wrong, but may be meant
     program: str = ""  # a W&B file's, if its command runs it
+    tables: tuple[str, ...] = ()  # the files that `trials` names
 
 
 def default_sweep_file(name: str) -> Path:
@@ -142,6 +147,7 @@ def read_sweep(
     named = root.get("name") if name is None else Item(name, "--name", "name", quoted=True)
 
     method = searching.read_method(root)
+    root, tables = _with_tables(root, source, reader.notices)
     inventory = Inventory(
         reader.listed(root.get("trials")), reader.parameters(root.get("parameters").entries())
     )
@@ -157,6 +163,8 @@ def read_sweep(
     changes, known = read_overrides(overrides), inventory.names
     inventory = inventory.changed(reader.parameters(changes.changes), changes.removals)
     inventory.check()
+    if len(inventory.names) > MAX_PARAMETERS:
+        raise root.error(f"there are more than {MAX_PARAMETERS:,} parameters. Put some in a file.")
     method, axes = searching.divide(root, method, inventory.parameters)
     space = searching.capped(root, method, Space(inventory.listed, axes))
     if method.distributions:
@@ -168,10 +176,12 @@ def read_sweep(
     plan = _plan(root, inventory.names, method, handover, together)
     plan = _for_hydra(plan, inventory, passed_on)
     _check_complete(root, plan, inventory)
+    _check_size(root, method, space)
     notices = [*reader.notices, *_unused(plan, inventory, known)]
     program = written.get("program").text()
     program = program if program in plan.command.text else ""
-    return SweepConfig(read_name(named) if named else stem, plan, space, tuple(notices), program)
+    name = read_name(named) if named else stem
+    return SweepConfig(name, plan, space, tuple(notices), program, tables)
 
 
 def read_metric(source: SweepSource) -> Metric | None:
@@ -194,6 +204,32 @@ def _document(source: SweepSource | None, flags: Flags) -> tuple[Item, str]:
         return from_python(source, "the sweep"), "sweep"
     path = Path(source).expanduser().absolute()
     return read_yaml(path), wandb_file.fit_name(path.stem)
+
+
+def _with_tables(
+    root: Item, source: SweepSource | None, notices: list[str]
+) -> tuple[Item, tuple[str, ...]]:
+    """With rows in place of each file that `trials` names; and those files."""
+    trials, comma = root.get("trials"), root.get("decimal_comma")
+    is_file = source is not None and not isinstance(source, Mapping)
+    folder = Path(str(source)).expanduser().absolute().parent if is_file else Path.cwd()
+    settings, tables = [], []
+    for member in trials.members():
+        if not (member and isinstance(member.value, str)):
+            settings.append(member)
+            continue
+        if not member.text().lower().endswith(table.SUFFIXES):
+            count = ". For a count: `run_cap`" if member.text().isdigit() else ""
+            raise member.wrong(f"a list of settings, such as [{{lr: 0.1}}], or a .csv file{count}")
+        path = member.path(folder)
+        settings += table.read_table(path, comma.boolean() if comma else None, notices)
+        tables.append(str(path))
+    if not tables:
+        if comma:
+            raise comma.error("`decimal_comma` does nothing without `trials: FILE.csv`. Remove it.")
+        return root, ()
+    entries = {**root.entries(), "trials": replace(trials, value=settings)}
+    return replace(root, value=entries), tuple(tables)
 
 
 def _with_flags(root: Item, flags: Flags) -> Item:
@@ -261,6 +297,7 @@ def _plan(
 ) -> Plan:
     built_ins = (*WORD_LISTS, *HANDOVER_BUILT_INS, *TRIAL_BUILT_INS, *NODE_BUILT_INS)
     built_ins += ("hostfile",) * bool(together)
+    root.get("command").argument()
     command, resuming = recovery.read_commands(root, names, built_ins)
     for value in root.get("env").entries().values():
         for name in (name for name in names if f"{{{{{name}}}}}" in value.text()):
@@ -301,6 +338,8 @@ def _metric(item: Item) -> Metric | None:
         raise item.wrong("a mapping, such as {name: val_loss, goal: minimize}")
     item.with_keys("name", "goal", "pattern", "rank_by", "target")
     name = item.require("name", "val_loss").text()
+    if len(name) > MAX_METRIC_CHARACTERS:
+        raise item.get("name").wrong(f"a name of up to {MAX_METRIC_CHARACTERS:,} characters")
     # No default: a guess that is wrong would put the worst trial first without a word.
     goal = item.require("goal", "minimize (or maximize)").choice(("minimize", "maximize"), "")
     pattern = item.get("pattern")
@@ -308,6 +347,30 @@ def _metric(item: Item) -> Metric | None:
         check_pattern(pattern)
     rank_by, target = item.get("rank_by").choice(("last", "best"), "last"), item.get("target")
     return Metric(name, goal, pattern.text(), rank_by, target.number(0) if target else None)
+
+
+def _check_size(root: Item, method: Method, space: Space) -> None:
+    """A setting must fit in $CLUSTERTOOL_PARAMS, and a grid's settings in memory."""
+
+    def size(name: str, value: Value) -> int:
+        return len(json.dumps([name, value.text]))
+
+    drawn = {n: d.values for n, d in method.distributions.items() if isinstance(d, Choice)}
+    largest = sum(
+        size(name, max(values, key=lambda value: len(value.text.encode(errors="replace"))))
+        for name, values in {**space.axes, **drawn}.items()
+    ) + max((len(json.dumps(texts(setting))) for setting in space.listed), default=0)
+    item = root.get("parameters") or root.get("trials")
+    if largest > MAX_VARIABLE_BYTES:
+        raise item.error(
+            f"one setting has more than {MAX_VARIABLE_BYTES:,} bytes. Put long values in files, "
+            "and pass their paths."
+        )
+    if largest * space.size > MAX_SETTINGS_BYTES:
+        raise item.error(
+            f"{space.size:,} settings of up to {largest:,} bytes make more than "
+            f"{MAX_SETTINGS_BYTES // 10**9} GB. Move what is constant into `command`, or a file."
+        )
 
 
 def _check_complete(root: Item, plan: Plan, inventory: Inventory) -> None:

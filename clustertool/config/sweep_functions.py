@@ -7,7 +7,7 @@ import inspect
 import json
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import partial
@@ -25,8 +25,25 @@ _GUESSES = ("uniform", "loguniform", "log_uniform", "randint", "linspace", "logs
 
 
 @dataclass(frozen=True)
+class _Range:
+    """Its values are made only once we know that all of `--set` has not too many."""
+
+    first: Decimal
+    stride: Decimal
+    count: int
+    kind: type[int] | type[float]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Item]:
+        for n in range(self.count):
+            yield Item(str(self.kind(self.first + self.stride * n)), WHERE)
+
+
+@dataclass(frozen=True)
 class Sweep:
-    values: tuple[Item, ...] = ()
+    values: tuple[Item, ...] | _Range = ()
     bounds: tuple[float, float] | None = None  # of an interval, which has no `values`
     is_log: bool = False
     is_integer: bool = False
@@ -37,6 +54,21 @@ Term = Item | Sweep
 
 class _MisuseError(Exception):
     """Its text follows the function's name."""
+
+
+def gathered(terms: Iterable[Term], others: int = 0) -> list[Term]:
+    """Stops as soon as they hold too many values, with the `others` that there are already."""
+    taken = []
+    for term in terms:
+        others += size_of(term)
+        if others > MAX_TRIALS:
+            raise InputError(f"{WHERE}: there are more than {MAX_TRIALS:,} values. List fewer.")
+        taken.append(term)
+    return taken
+
+
+def size_of(term: Term) -> int:
+    return len(term.values) if isinstance(term, Sweep) else 1
 
 
 def is_function(word: str, name: str) -> bool:
@@ -110,7 +142,7 @@ def _range(start: Term, stop: Term | None = None, step: Term | None = None) -> S
         raise _MisuseError("has no values: it leaves out its end, and needs a step towards it")
     if count > MAX_TRIALS:
         raise _MisuseError(f"has more than {MAX_TRIALS:,} values")
-    return Sweep(tuple(_item(kind(first + stride * n)) for n in range(count)))
+    return Sweep(_Range(first, stride, count, kind))
 
 
 def _interval(start: Term, end: Term) -> Sweep:

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from clustertool.config.command import Command
+from clustertool.config.item import MAX_VARIABLE_BYTES
 from clustertool.errors import NodeError
 from clustertool.nodes.agent import PATIENCE_S, Agent
 from clustertool.nodes.errands import Courier, Errand, News
@@ -29,7 +30,6 @@ T = TypeVar("T")
 
 KEPT_OUTPUT_BYTES = 256 << 20
 KEPT_STREAMED_BYTES = 64 << 10
-MAX_VARIABLE_BYTES = 100_000  # Linux allows 128 KiB
 WINDOWS_BYTES = 8 << 20  # the output that the supervisor may hold for a slow reader
 LEAST_WINDOW_BYTES = 1 << 20
 LEAST_ANSWER_S = 2.0

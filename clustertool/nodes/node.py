@@ -28,6 +28,7 @@ class Node(Struct, frozen=True, kw_only=True):
     address: str
     target: Target
     slots: int | None = None  # None: one a GPU, else one
+    shares_gpus: bool = True  # else `slots` gives at most one a GPU
     gpus: tuple[int, ...] | None = None  # None: all
     gpu_share: tuple[int, int] | None = None  # (i, n): n nodes divide one machine's GPUs
     nfs: str | None = None  # the export that it mounts at `shared.path`
@@ -136,6 +137,8 @@ def occupants_of(node: Node, seen: Inspection) -> list[Occupant]:
 def slots_of(node: Node, seen: Inspection) -> list[Slot]:
     gpus = gpus_of(node, seen)
     count = node.slots if node.slots is not None else len(gpus) or 1
+    if gpus and not node.shares_gpus:
+        count = min(count, len(gpus))
     others = [occupant for occupant in occupants_of(node, seen) if occupant.kind != "trial"]
     if seen.gpu_error and node.gpus != ():
         return [Slot(None, seen.gpu_error)] * count

@@ -14,6 +14,8 @@ from pathlib import Path
 import msgspec
 
 from clustertool.config.cluster_file import ClusterConfig
+from clustertool.config.document import lists_named_in
+from clustertool.config.text import read_text
 from clustertool.errors import InputError
 from clustertool.nodes.workdir import Entry, changed_at_ns, identity_of
 from clustertool.state import write_whole
@@ -24,10 +26,11 @@ SMALL_BYTES = 1 << 20
 
 _NOT_CODE = (".ipynb", ".log", ".out", ".swp", "~", ".DS_Store")
 _HOST_FILES = ("hosts", "hosts_alias", "hosts_address", "hostfile")
+_YAML = (".yaml", ".yml")
 _RESULTS = (b"trial,state,attempts,node,", b'[\n  {\n    "trial": ', b"#    trial    ")
 _OUR_FILES = [
-    (rb"^command\s*:", rb"^(parameters|trials|metric)\s*:"),
-    (rb"^name\s*:", rb"^provider\s*:\s*['\"]?(local|ssh|aws|slurm)\b"),
+    (r"^command\s*:", r"^(parameters|trials|metric)\s*:"),
+    (r"^name\s*:", r"^provider\s*:\s*['\"]?(local|ssh|aws|slurm)\b"),
 ]
 
 
@@ -48,11 +51,16 @@ class Snapshots:
         self._folder = folder
         self._blobs = folder / "blobs"
 
-    def take(self, config: ClusterConfig, listed: list[Entry], sweep_file: Path | None) -> Code:
+    def take(self, config: ClusterConfig, listed: list[Entry], *apart: str | Path | None) -> Code:
+        """`apart` are the sweep's own files, which are shipped but are no part of the code."""
         self._blobs.mkdir(parents=True, exist_ok=True)
         root = Path(config.workdir)
         frozen = self._freeze_all(root, [entry for entry in listed if entry.kind == "file"])
-        named = {Path(file).resolve() for file in (config.file, sweep_file) if file}
+        named = {Path(file).absolute() for file in (config.file, *apart) if file}
+        ours = {path: root / path for path, copy in frozen.items() if self._is_ours(path, copy)}
+        lists = [found for file in {*named, *ours.values()} for found in lists_named_in(file)]
+        named = {path.resolve() for path in (*named, *lists)}  # a row or a host more is no new code
+        names = {path.name for path in named}  # since a path is slow to resolve
         outputs = _our_outputs()
         entries, code = [], {}
         for entry in listed:
@@ -61,7 +69,9 @@ class Snapshots:
                 copy = frozen[entry.path]
                 is_code = is_code and not (copy.is_table or entry.version.startswith(outputs))
                 entry = Entry(entry.path, "file", copy.blob, copy.size, entry.executable)
-                is_code = is_code and not self._is_ours(entry, root, named)
+                is_code = is_code and entry.path not in ours
+                if entry.path.rpartition("/")[2] in names or entry.path.endswith(_YAML):
+                    is_code = is_code and (root / entry.path).resolve() not in named
             entries.append(entry)
             if is_code:
                 code[entry.path] = f"{entry.version}{'x' * entry.executable}"
@@ -160,13 +170,15 @@ class Snapshots:
         blobs.add(name)
         return _Frozen(listed, name, size, head.startswith(_RESULTS))
 
-    def _is_ours(self, file: Entry, root: Path, named: set[Path]) -> bool:
+    def _is_ours(self, path: str, copy: _Frozen) -> bool:
         """A cluster file, a sweep file, or what `get-hosts` wrote."""
-        if not file.path.endswith((".yaml", ".yml")):
-            return file.path.rpartition("/")[2] in _HOST_FILES
-        text = self.content(file).read_bytes().removeprefix(b"\xef\xbb\xbf")
-        ours = (all(re.search(key, text, re.M | re.I) for key in keys) for keys in _OUR_FILES)
-        return any(ours) or (root / file.path).resolve() in named
+        if not path.endswith(_YAML):
+            return path.rpartition("/")[2] in _HOST_FILES
+        try:
+            text = read_text(self._blobs / copy.blob)
+        except InputError:
+            return False
+        return any(all(re.search(key, text, re.M | re.I) for key in keys) for keys in _OUR_FILES)
 
 
 def digest(value: object) -> str:

@@ -47,6 +47,7 @@ class OwnHosts:
                 address=addresses[targets[rank]],
                 target=targets[rank],
                 slots=config.slots_for(rank) if host.slots is None else host.slots,
+                shares_gpus=host.shares_gpus or config.slots_for(rank) is not None,
                 gpus=host.gpus,
                 nfs=config.nfs,
             )

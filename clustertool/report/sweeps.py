@@ -36,6 +36,8 @@ SHOWN_HISTORIES = 10
 
 
 def ranking(results: Results, limit: int | None = None) -> str:
+    if not results:
+        return f"{results.sweep} has no trials yet."
     width = shutil.get_terminal_size((0, 0)).columns if sys.stdout.isatty() else 0
     tables = [_settings_table(results, limit)] if results.groups and results.metric else []
     warnings = [plain(f"Warning: {warning}") for warning in results.warnings()]

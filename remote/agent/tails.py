@@ -19,12 +19,14 @@ BATCH_BYTES = 1 << 17
 MAX_EVENT_BYTES = 1 << 16  # larger ones hold pictures or graphs
 MAX_OTHER_BYTES = 1 << 10  # of one that does not begin with a plain number
 MARK_BYTES = 64
+MAX_TITLE_ROWS = 20
 
 _VARINT = rb"[\x80-\xff]*[\x00-\x7f]"
 # The start of an event with a summary: the time, a step unless it is 0, and the first tag's length.
 _SUMMARY = re.compile(rb"\x09.{8}(\x10%b)?\x2a%b\x0a%b\x0a([\x01-\x7f])" % ((_VARINT,) * 3), re.S)
 _SIMPLE_VALUE = b"\x15"
-_FIRST_LINE = re.compile(rb"[^\r\n]*(?:\r*\n|\r(?=[^\r\n]))")
+_COUNTERS = ("step", "epoch")
+_LINE = re.compile(rb"[^\r\n]*(?:\r*\n|\r(?=[^\r\n]))")
 _FRAME = 12  # a record's length, and that length's checksum; its own checksum follows it
 
 
@@ -130,11 +132,9 @@ class CsvTail:
 
     def _lines(self, file: BinaryIO, is_over: bool) -> list[bytes]:
         header = _header(file)
-        self._delimiter = max(",;\t", key=lambda mark: header.count(mark.encode()))
-        columns = _cells(header, self._delimiter)
-        columns = [name.lower() if name.lower() in ("step", "epoch") else name for name in columns]
-        if not {"step", "epoch"} & set(columns):  # a table of something else
+        if not header:  # a table of something else
             return []
+        self._delimiter, columns = _columns(header)
         file.seek(self._offset - len(self._mark))
         if columns != self._columns or file.read(len(self._mark)) != self._mark:
             if not set(columns) > set(self._columns):
@@ -166,9 +166,25 @@ def tail_of(path: Path, metric: str) -> EventTail | CsvTail:
 
 
 def _header(file: BinaryIO) -> bytes:
+    """The line of names, after any title that a spreadsheet has above it."""
     file.seek(0)
-    line = _FIRST_LINE.match(file.read(MAX_EVENT_BYTES))
-    return line[0] if line else b""
+    start, end = file.read(MAX_EVENT_BYTES), 0
+    for _ in range(MAX_TITLE_ROWS + 1):
+        line = _LINE.match(start, end)
+        if not line:
+            break
+        end = line.end()
+        if {*_COUNTERS} & {*_columns(line[0])[1]}:
+            return start[:end]
+    return b""
+
+
+def _columns(header: bytes) -> tuple[str, list[str]]:
+    """With their delimiter."""
+    line = (header.rstrip(b"\r\n").splitlines() or [b""])[-1]
+    delimiter = max(",;\t", key=lambda mark: line.count(mark.encode()))
+    names = _cells(line, delimiter)
+    return delimiter, [name.lower() if name.lower() in _COUNTERS else name for name in names]
 
 
 def _cells(line: bytes, delimiter: str) -> list[str]:

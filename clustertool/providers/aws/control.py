@@ -13,8 +13,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.config.document import read_text
 from clustertool.config.hosts import names_in
+from clustertool.config.text import read_text
 from clustertool.control import Control, Stale
 from clustertool.errors import ClusterToolError, InputError, NodeError
 from clustertool.nodes.agent import Agent
