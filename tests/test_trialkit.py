@@ -187,7 +187,8 @@ def test_a_save_that_fails_or_is_killed_leaves_the_last_checkpoint(start):
     """)
     assert script.stdout.read().endswith("step-2.pt was not saved: File too large\n")
     assert script.wait() == -signal.SIGXFSZ
-    assert names() == [f".step-1.pt.{script.pid}.tmp", "step-1.pt"]
+    draft, saved = names()
+    assert (draft[:11], draft[-4:], saved) == (".step-1.pt.", ".tmp", "step-1.pt")
     state = trialkit.State()
     assert state.load("checkpoints") == {"step": 1}
     state.save(2)

@@ -49,7 +49,8 @@ def trial_mark() -> str:
 def publishing(path: Path) -> Iterator[Path]:
     """Yields a draft to write. Whenever the power fails, `path` is whole or as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    # Ranks on other nodes may save here too, and may have the same pid.
+    draft = path.with_name(f".{path.name}.{int.from_bytes(os.urandom(6), 'big')}.tmp")
     try:
         yield draft
         _sync(draft)

@@ -20,6 +20,7 @@ from .folder import (
     resume_point,
     trial_mark,
 )
+from .ranks import branch_off, origin
 
 FORMAT = 1
 _OWN_KEY = "trialkit"
@@ -45,6 +46,7 @@ class State:
         self._keep = keep
         self._objects = {name: access_to(name, thing) for name, thing in objects.items()}
         self._has_saved = False
+        self._origin = origin()
 
     def save(self, step: int, **values: Any) -> Path:
         """Write `step-N.pt` with the objects' state and these plain values, whole or not at all."""
@@ -53,7 +55,7 @@ class State:
             raise ValueError(f"`step` counts from 0, and {step} was given.")
         _refuse_taken(values, {*self._objects, _OWN_KEY})
         own = {"format": FORMAT, "values": ["step", *values], "random": random_state()}
-        own["trial"] = trial_mark()
+        own.update(trial=trial_mark(), origin=self._origin)
         states = {name: access.get() for name, access in self._objects.items()}
         content = {**states, **values, "step": step, _OWN_KEY: own}
         path = path_of(self.folder, step)
@@ -94,6 +96,7 @@ class State:
             except Exception as error:
                 raise CheckpointError(f"`{name}` does not fit {source}: {error}") from error
         restore_random_state(own["random"])
+        branch_off(own.get("origin", self._origin), self._origin, content["step"])
         return {name: content[name] for name in own["values"]}
 
     def _is_for_us(self, offered: Path) -> bool:
