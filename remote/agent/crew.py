@@ -27,8 +27,10 @@ class Crew:
     def halt(self, why: Halt) -> None:
         """It is stopping, or has failed."""
 
-    def exchange_progress(self, events: int) -> bool:
-        """Given its own count. True if another rank has moved since the last call."""
+    def exchange_progress(self, events: int, chores: int) -> bool:
+        """Given its own counts. True if, since the last call, the lead has heard of another
+        rank's progress, or another rank of a chore of the lead's, which it may be waiting for.
+        """
         return False
 
     def may_end(self, wait_s: float) -> bool:

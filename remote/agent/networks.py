@@ -63,9 +63,16 @@ def real_addresses(interfaces: Interfaces) -> list[str]:
 def offered(interfaces: Interfaces, env: Mapping[str, str]) -> list[str]:
     """Where the other nodes may reach this one, the best first."""
     for variable in INTERFACE_VARIABLES:
-        wanted = env.get(variable, "").lstrip("=").partition(",")[0]
-        if named := [str(one.ip) for one, name in interfaces.items() if name == wanted]:
-            return named
+        # As NCCL reads it: a list of prefixes, or after `=` of whole names.
+        text = env.get(variable, "")
+        is_prefix = variable.startswith("NCCL") and not text.startswith("=")
+        for wanted in () if text.startswith("^") else filter(None, text.lstrip("=").split(",")):
+            if named := [
+                str(one.ip)
+                for one, name in interfaces.items()
+                if name == wanted or (is_prefix and name.startswith(wanted))
+            ]:
+                return named
     own = {str(one.ip): one.ip for one in interfaces if not (one.is_loopback or one.is_link_local)}
     usable = dict.fromkeys(text for text in real_addresses(interfaces) if text in own)
     return sorted(usable, key=lambda text: not own[text].is_private) or ["127.0.0.1"]

@@ -61,7 +61,7 @@ class Output:
         count = (_BAR_COUNT.findall(chunk, max(0, len(chunk) - 4096)) or [self._bar_count])[-1]
         if count != self._bar_count:  # a bar that advances reports steps
             self._bar_count = count
-            self._vigil.saw_movement(time.monotonic())
+            self._vigil.saw_bar(time.monotonic())
         else:
             self._vigil.saw_output(time.monotonic())
 

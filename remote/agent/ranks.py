@@ -55,6 +55,7 @@ class Lead(_Rank):
         self._order: list[int] = []  # in which they stopped
         self._is_at_rest = True
         self._has_moved = False
+        self._chores = 0
 
     def halted(self) -> Halt | None:
         self._listen(0)
@@ -64,7 +65,11 @@ class Lead(_Rank):
         self._listen(0)
         self._note_halt(0, why)
 
-    def exchange_progress(self, events: int) -> bool:
+    def exchange_progress(self, events: int, chores: int) -> bool:
+        if chores != self._chores:
+            self._chores = chores
+            for wire in self._wires.values():
+                wire.say(is_busy=True)
         has_moved, self._has_moved = self._has_moved, False
         return has_moved
 
@@ -134,20 +139,24 @@ class Follower(_Rank):
         self.keeps_folder = is_apart
         self._wire = wire
         self._events = 0
+        self._is_lead_busy = False
 
     def halted(self) -> Halt | None:
         while message := self._wire.hear():
-            self._halt = self._halt or tuple(message["halt"])
+            self._is_lead_busy |= "is_busy" in message
+            if "halt" in message:
+                self._halt = self._halt or tuple(message["halt"])
         return self._halt or (None if self._wire.is_open else (PEER, ""))
 
     def halt(self, why: Halt) -> None:
         self._wire.say(halt=why)
 
-    def exchange_progress(self, events: int) -> bool:
+    def exchange_progress(self, events: int, chores: int) -> bool:
         if events != self._events:
             self._events = events
             self._wire.say(moved=True)
-        return False
+        is_busy, self._is_lead_busy = self._is_lead_busy, False
+        return is_busy
 
     def settle(self, end: End, is_at_rest: bool) -> tuple[End, bool]:
         ray_cluster.remove_scratch(self._meeting.folder)

@@ -195,7 +195,8 @@ class Runner:
             self._note_checkpoints()
             if self._crew.leads:
                 self._logbooks.follow()
-            if self._crew.exchange_progress(self.vigil.events) and self._exited.is_set():
+            has_heard = self._crew.exchange_progress(self.vigil.events, self.vigil.chores)
+            if has_heard and (self._exited.is_set() or not self._crew.leads):
                 self.vigil.saw_movement(now)
             quiet_s = self.vigil.quiet_s(now)
             since = self.pulse.get("quiet_since") or time.time() - quiet_s
@@ -212,6 +213,7 @@ class Runner:
         if self._changes != self._custodian.changes:
             self._changes = self._custodian.changes
             self.vigil.saw_checkpoint(time.monotonic())
+            self.vigil.chores += 1
 
     def _reason_to_stop(self) -> Any:
         if request := self._record.stop_request():

@@ -38,6 +38,7 @@ class Vigil:
         self._limits, self._metric = limits, metric
         self._began = self._excused_began = self._last = now
         self.events = self._not_finite = 0
+        self.chores = 0  # signs of life that other ranks may be waiting for
         self._logged_not_finite: dict[str, int] = {}
         self._longest_gap_s = 0.0
         self._values: dict[str, str] = {}
@@ -53,6 +54,10 @@ class Vigil:
             self._longest_gap_s = max(self._longest_gap_s, now - self._last)
         self.events += 1
         self._last = now
+
+    def saw_bar(self, now: float) -> None:
+        self.chores += 1
+        self.saw_movement(now)
 
     def saw_checkpoint(self, now: float) -> None:
         self.has_reported = self.is_under_way = True
@@ -101,6 +106,7 @@ class Vigil:
         """The storage kept it waiting, which is no fault of the program."""
         self._last = min(now, self._last + seconds)
         self._excused_began += seconds
+        self.chores += 1
 
     def verdict(self, now: float) -> tuple[str, str] | None:
         """Why it must stop, and the details."""
