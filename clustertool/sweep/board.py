@@ -290,11 +290,13 @@ class Board:
                 hopes += passing
                 if obstacle:
                     obstacles.setdefault(obstacle, []).append(node.name)
-        silent = [self.nodes[attempt.node] for attempt in sweep.running.values()]
-        silent = [node for node in silent if not node.connected or node.hung_since is not None]
-        for node in silent:
-            if node.name not in obstacles.setdefault(node.obstacle, []):
-                obstacles[node.obstacle].append(node.name)
+        silent = []
+        for attempt in sweep.running.values():
+            for place, node in enumerate(self.nodes[name] for name in attempt.nodes):
+                if attempt.runs_at(place) and (not node.connected or node.hung_since is not None):
+                    silent += [] if place else [node]  # only the first reports on the trial
+                    if node.name not in obstacles.setdefault(node.obstacle, []):
+                        obstacles[node.obstacle].append(node.name)
         # While others answer, the trials of a lost one are about to be queued again.
         alone, unstored = not self.has_witness(), not self.has_storage()
         unwatched = sum(

@@ -262,14 +262,14 @@ class Ledger:
         failed = is_own_failure(attempt, end)
         sweep.successes += state is TrialState.SUCCEEDED
         if state in RAN_WELL or (end.cause is StopReason.SLICED):
-            sweep.proven.add(attempt.node)
-            if record.streaks.pop(attempt.node, None):
+            sweep.proven.update(attempt.nodes)
+            if [name for name in attempt.nodes if record.streaks.pop(name, None)]:
                 self.record(record)
-        elif failed and len(attempt.places) > 1:  # no node can be tried alone
-            trial.avoid = end.node
-            self.record(trial)
         elif failed:
-            suspicion.note_failure(sweep, attempt.node, trial, failure_signature(end))
+            blamed = attempt.node
+            if len(attempt.places) > 1:
+                blamed = trial.avoid = end.node or blamed
+            suspicion.note_failure(sweep, blamed, trial, failure_signature(end))
             self.record(trial, record)
         if record.early_failures is not None:
             self._watch_first_trials(sweep, trial, end if failed else None)

@@ -51,9 +51,9 @@ def judge(trial: Trial, attempt: Attempt, end: End, plan: Plan) -> Verdict:
     if attempt.stopping or end.stopped or end.cause:
         return _after_stop(trial, attempt, end, plan)
     if end.fault:
-        return TrialState.QUEUED, end.fault
+        return TrialState.QUEUED, _placed(end.fault, attempt, end)
     if end.lost:
-        return _after_loss(trial, end)
+        return _after_loss(trial, end, _placed(end.lost, attempt, end))
     cause = end.error or f"{_exit_text(end.exit)} after {end.seconds:.0f}s"
     cause = _culprit(attempt, end) + cause
     has_choked = pulse.stamp and not pulse.is_under_way and not end.error
@@ -94,14 +94,14 @@ def _after_stop(trial: Trial, attempt: Attempt, end: End, plan: Plan) -> Verdict
     return STATE_AFTER_STOP[reason], text
 
 
-def _after_loss(trial: Trial, end: End) -> Verdict:
+def _after_loss(trial: Trial, end: End, how: str) -> Verdict:
     if not end.is_blameless:
         trial.losses += 1
         trial.barren_losses += 1
     if trial.barren_losses >= MAX_BARREN_LOSSES or trial.losses >= MAX_LOSSES:
         blame = "so it may be what takes nodes down"
-        return TrialState.FAILED, f"lost {trial.losses} times, {blame}; the last time, {end.lost}"
-    return TrialState.QUEUED, end.lost
+        return TrialState.FAILED, f"lost {trial.losses} times, {blame}; the last time, {how}"
+    return TrialState.QUEUED, how
 
 
 def failure_signature(end: End) -> str:
@@ -118,6 +118,12 @@ def blurred(line: str) -> str:
 def _culprit(attempt: Attempt, end: End) -> str:
     has_ranks = attempt.pulse and attempt.pulse.ranks
     return end.node and (f"rank {end.rank} on {end.node}: " if has_ranks else f"{end.node}: ")
+
+
+def _placed(text: str, attempt: Attempt, end: End) -> str:
+    """It is shown under the first node's name, so it must say if it happened on another."""
+    is_plain = end.node in ("", attempt.hosts[0]) or text.startswith(end.node)
+    return text if is_plain else f"{end.node}: {text}"
 
 
 def _succeeded(end: End) -> bool:
