@@ -60,6 +60,10 @@ class Control:
     def store(self) -> contextlib.AbstractContextManager[Store]:
         return opened(self.state.store)
 
+    def worker_count(self) -> int:
+        """How many are wanted. Only on `aws` may some be still to come."""
+        return self.config.worker_count
+
     def staleness(self) -> Stale | None:
         return None
 

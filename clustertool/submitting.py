@@ -219,7 +219,10 @@ def _check_nodes(control: Control, plan: Plan, chosen: list[Node] | None) -> Non
     nodes = chosen or control.nodes()
     slots = {node.name: node.slots for node in nodes}
     if not chosen and (control.config.aws or not nodes):  # some are still to come
-        slots = _planned_slots(control) | slots
+        planned = _planned_slots(control)
+        absent = [name for name in planned if name not in slots]
+        # After a shrink, the workers that are left may have any numbers.
+        slots |= {name: planned[name] for name in absent[: max(0, len(planned) - len(slots))]}
     _check_fit(plan, slots, [])
     _check_fit(plan, slots, control.statuses(nodes))
 
@@ -228,7 +231,7 @@ def _planned_slots(control: Control) -> dict[str, int | None]:
     config = control.config
     if not config.aws:
         return {node.name: node.slots for node in control.provider.plan(None)}
-    ranks = range(config.worker_count + 1)
+    ranks = range(control.worker_count() + 1)
     return {name_of(rank): config.slots_for(rank) for rank in ranks}
 
 

@@ -183,6 +183,8 @@ class Sweep:
             self._check_rank(rank)
 
         def goes_on() -> bool:
+            if rank and follow:  # its ranks are known only once it has begun
+                self._check_rank(rank)
             if not follow or (status := self.status()).stuck:
                 return False
             return bool(self._count(chosen, *_UNFINISHED) if chosen else status.unfinished)

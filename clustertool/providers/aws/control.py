@@ -94,6 +94,11 @@ class AwsControl(Control):
         self.account.note(site=survey.site, is_current=False)  # trials may run from now on
         return survey
 
+    def worker_count(self) -> int:
+        """`launch --workers` outranks the file."""
+        notes = self.account.notes if self.account.is_launched else None
+        return notes.site.count if notes and notes.site else self.config.worker_count
+
     def unapplied(self) -> str:
         site, config = self.survey().site, self.config
         differs = {
