@@ -2,21 +2,45 @@
 
 from __future__ import annotations
 
-import sys
 from importlib.metadata import version
 
 from fabric import Config, Executor
 from fabric.main import Fab
 from invoke.collection import Collection
+from invoke.exceptions import Exit
 
 from clustertool import tasks
+from clustertool.tasks.fabric_flags import NO_REMAINDER
+
+_START = """\
+Usage: clustertool COMMAND [--flags] [COMMAND [--flags] ...]
+
+Runs a training script with many settings on many machines. In the script's folder:
+
+  clustertool init              # write a cluster file and a sweep file
+  clustertool doctor            # check them, and the machines
+  clustertool run-grid-search   # run every setting, and rank them
+  clustertool shutdown
+
+For a command's flags and examples: clustertool COMMAND --help
+"""
+
+
+class _Program(Fab):  # type: ignore[misc]
+    def print_help(self) -> None:
+        """Without Fabric's own flags, most of which the tasks refuse."""
+        print(_START)
+        self.list_tasks()
+
+    def parse_core(self, argv: list[str] | None) -> None:
+        super().parse_core(argv)
+        # Fabric would run the rest by itself, with no check of host keys.
+        if "--" in self.argv and not self.args.complete.value:
+            raise Exit(NO_REMAINDER, 2)
 
 
 def main() -> None:
-    if "--" in sys.argv:  # Fabric would run the rest by itself, with no check of host keys
-        print("`--` is not used. Give the command as: --command '...'", file=sys.stderr)
-        sys.exit(2)
-    Fab(
+    _Program(
         name="clustertool",
         version=version("clustertool"),
         namespace=Collection.from_module(tasks),

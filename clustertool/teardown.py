@@ -9,6 +9,7 @@ import msgspec
 from clustertool.control import Control
 from clustertool.errors import ClusterToolError, InputError, suggest
 from clustertool.nodes.node import Node
+from clustertool.progress import progress
 from clustertool.providers.slurm import dismiss_jobs
 from clustertool.report.export import write_tables
 from clustertool.state import Deployment
@@ -81,6 +82,7 @@ def shut_down(
             saved = save_results(control, nodes, output, warnings) if nodes or with_jobs else []
             deleting = delete_storage and not (warnings or with_jobs)
             folders = {deployment.home, deployment.storage, *(sweep.storage for sweep in sweeps)}
+            progress.begin("stopping processes" + " and deleting files" * deleting)
             leftovers = with_jobs | control.clean(nodes, sorted(folders) if deleting else [])
         control.pool.close()
         # If we never got in, nothing of ours is there.
@@ -98,6 +100,7 @@ def _stop_trials(control: Control, warnings: list[str]) -> int:
     with control.store() as store:
         unfinished = sum(store.unfinished().values())
     if unfinished:
+        progress.begin("stopping the trials, which get their grace period")
         try:
             control.nodes()  # brings back a `local` server that has died
             control.supervisor.tell(r.Cancel(None, reason=StopReason.SHUTDOWN))
@@ -115,6 +118,7 @@ def save_results(
         sweeps = [sweep for sweep in store.sweeps() if not sweep.files_deleted]
         tables = [store.ranking(s.name) for s in sweeps]
     for sweep, results in zip(sweeps, tables, strict=True):
+        progress.begin(f"saving the results and logs of {sweep.name}")
         folder = output / sweep.name
         try:
             write_tables(results, folder)

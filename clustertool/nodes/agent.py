@@ -19,12 +19,13 @@ from clustertool.ssh.link import Link
 from clustertool.ssh.pool import Pool
 from clustertool.ssh.session import Session
 from clustertool.state import Deployment
+from clustertool.trace import trace
 
 PROTOCOL = 1
 PATIENCE_S = 90.0
 SHORTEST_SECRET = 4
 
-_PYTHONS = " ".join(["python3", "/usr/bin/python3", *(f"python3.{n}" for n in range(15, 7, -1))])
+PYTHONS = " ".join(["python3", "/usr/bin/python3", *(f"python3.{n}" for n in range(15, 7, -1))])
 # Both of our snippets begin with a comment, by which agents know that they are not the user's work.
 _UNPACK = """\
 # clustertool
@@ -57,6 +58,8 @@ class Conversation(Session):
     secrets: Collection[str] = ()
 
     def say(self, *messages: dict[str, Any]) -> None:
+        for message in messages:
+            trace(f"{self.heading} to the agent:", message)
         self.write("".join(json.dumps(message) + "\n" for message in messages))
 
     def upload(self, data: bytes) -> None:
@@ -112,13 +115,13 @@ class Agent:
         if python:
             python = remote_path(python) if "/" in python else shlex.quote(python)
         script = _START.format(
-            pythons=python or _PYTHONS,
+            pythons=python or PYTHONS,
             digest=digest,
             unpack=shlex.quote(_UNPACK),
             size=len(archive),
             arguments=shlex.join([mode, self._deployment.label, self.node.key]),
         )
-        talk = Conversation(self.link, script)
+        talk = Conversation(self.link, script, shown=f"python ~/.clustertool/agent-{digest} {mode}")
         talk.secrets = self._pool.keyring.secrets.values()
         try:
             talk.patience_s = PATIENCE_S

@@ -13,7 +13,7 @@ from pathlib import Path
 from clustertool.config.cluster_file import DataFolder
 from clustertool.errors import NodeError
 from clustertool.nodes.agent import Agent
-from clustertool.nodes.mirror import UPLOAD_PATIENCE_S, Reader, from_files, mirror
+from clustertool.nodes.mirror import UPLOAD_PATIENCE_S, Reader, from_files, mirror, reporting
 from clustertool.nodes.snapshots import digest
 from clustertool.nodes.workdir import Entry, list_data
 from clustertool.state import Deployment
@@ -36,13 +36,13 @@ class DataStager:
         """By the path that a trial uses. Each is a link to the best copy that the node has."""
         return {d.path: d.source if d.on_node else self._link(d) for d in self._config.data}
 
-    def stage(self, agent: Agent, data: DataFolder) -> None:
+    def stage(self, agent: Agent, data: DataFolder, report: Callable[[str], None]) -> None:
         if self._is_staged(agent, data):
             return
         # On shared storage the first node does it, and the others need not go through it again.
         with self._staging if self._config.shared else contextlib.nullcontext():
             if not self._is_staged(agent, data):
-                self._upload(agent, data)
+                self._upload(agent, data, report)
 
     def show(self, agent: Agent, data: DataFolder) -> None:
         """Make the node's link. EFS is slow, and bills for each read, so `aws` nodes copy."""
@@ -56,13 +56,13 @@ class DataStager:
             stamp["round"] == self._deployment.data_round or _is_elsewhere(data)
         )
 
-    def _upload(self, agent: Agent, data: DataFolder) -> None:
+    def _upload(self, agent: Agent, data: DataFolder, report: Callable[[str], None]) -> None:
         folder, this_round = self._folder(data), self._deployment.data_round
         if _is_elsewhere(data):
             raise NodeError(f"{data.source}, the `data` for {data.path}, does not exist")
         with self._listing:
             entries, read, file = self._source(data.source)
-        mirror(agent, folder, entries, read)
+        mirror(agent, folder, entries, reporting(read, f"uploading {data.path}", report))
         size = sum(entry.size for entry in entries)
         stamp = {"round": this_round, "version": digest(entries), "bytes": size, "file": file}
         agent.call("stamp", folder=folder, value=stamp)

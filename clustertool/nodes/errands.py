@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from clustertool.errors import ClusterToolError
 from clustertool.ssh.settings import Target
+from clustertool.trace import follow_supervisor
 
 STOP = b"stop\n"
 STOP_WAIT_S = 3.0
@@ -61,6 +62,7 @@ class Courier:
         self._connection: socket.socket | None = None
         self._replies: BinaryIO | None = None
         self._is_taken = False
+        follow_supervisor(connect, protocol)
         with contextlib.suppress(OSError, ClusterToolError):
             self._connection = connect()
             self._connection.settimeout(STOP_WAIT_S)

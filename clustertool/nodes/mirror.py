@@ -9,12 +9,13 @@ import msgspec
 
 from clustertool.errors import NodeError
 from clustertool.nodes.agent import PATIENCE_S, Agent
-from clustertool.nodes.workdir import Entry
+from clustertool.nodes.workdir import Entry, size_text
 
 # Nodes on the same storage take turns, so one may wait for the whole of another's upload.
 UPLOAD_PATIENCE_S = 24 * 3600.0
 CHUNK_BYTES = 1 << 20
 MAX_PATCH_BYTES = 1 << 20  # it shares a channel with the trials, and cannot be resumed
+LEAST_REPORTED_BYTES = 20_000_000
 _ENTRY_BYTES = 200
 
 # Given files and where to start in each, it yields the rest of their bytes, in order.
@@ -76,6 +77,21 @@ def mirror(
                 unsent.clear()
         talk.upload(bytes(unsent))
         return msgspec.convert(talk.hear()["result"], Shipped)
+
+
+def reporting(read: Reader, stage: str, report: Callable[[str], None]) -> Reader:
+    """Reports each tenth of a large upload."""
+
+    def counted(wanted: list[tuple[Entry, int]]) -> Iterator[bytes]:
+        total, sent, shown = sum(entry.size - offset for entry, offset in wanted), 0, -1
+        for chunk in read(wanted):
+            if total >= LEAST_REPORTED_BYTES and (tenths := 10 * sent // total) > shown:
+                shown = tenths
+                report(f"{stage}, {10 * tenths}% of {size_text(total)}")
+            sent += len(chunk)
+            yield chunk
+
+    return counted
 
 
 def from_files(path_of: Callable[[Entry], Path | str]) -> Reader:

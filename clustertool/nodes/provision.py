@@ -14,7 +14,7 @@ from clustertool.errors import NodeError
 from clustertool.nodes import nfs
 from clustertool.nodes.agent import PATIENCE_S, Agent, masked
 from clustertool.nodes.data import DataStager, Source
-from clustertool.nodes.mirror import Patch, Shipped, from_files, mirror
+from clustertool.nodes.mirror import Patch, Shipped, from_files, mirror, reporting
 from clustertool.nodes.node import Node, node_variables
 from clustertool.nodes.snapshots import Snapshots, digest
 from clustertool.state import Deployment, StateFolder
@@ -60,12 +60,12 @@ class Provisioner:
         elif config.shared:
             agent.call("storage", folders={config.shared: "`shared.path`"})
         report("shipping code")
-        self.ship_code(agent, code)
+        self.ship_code(agent, code, report)
         staged = [data for data in config.data if not data.on_node]
         for data in staged:
             if not (config.aws and data.is_here):  # the master cannot read the user's folders
                 report(f"uploading {data.path}")
-                self._data.stage(agent, data)
+                self._data.stage(agent, data, report)
         self.staged.set()
         for data in staged:
             report(f"caching {data.path}")
@@ -83,10 +83,13 @@ class Provisioner:
         if on_node:
             agent.call("storage", folders=on_node)
 
-    def ship_code(self, agent: Agent, code: Code) -> Shipped:
+    def ship_code(
+        self, agent: Agent, code: Code, report: Callable[[str], None] = lambda _: None
+    ) -> Shipped:
         entries = self._snapshot(code).entries
         unchanged = Patch(code.snapshot, code.snapshot)
-        return mirror(agent, self._deployment.workdir, entries, self._read, unchanged)
+        read = reporting(self._read, "uploading code", report)
+        return mirror(agent, self._deployment.workdir, entries, read, unchanged)
 
     def prepare(self, agent: Agent, sweep: SweepRecord) -> None:
         """Make the template from which the sweep's trials get their working directories."""

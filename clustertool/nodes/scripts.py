@@ -17,6 +17,7 @@ def script(*names: str, **values: str | int | bool) -> str:
 
 def run_script(link: Link, text: str, doing: str, patience_s: float = 90) -> str:
     """Returns its output. A failure reads "could not `doing`", and then what the script said."""
-    with Session(link, text) as session:
+    shown = f"a script to {doing}" if "\n" in text else text  # those with values may hold a key
+    with Session(link, text, shown=shown) as session:
         session.patience_s = patience_s
         return session.finish(doing).decode(errors="replace")

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from clustertool.config.hosts import fold
+from clustertool.progress import progress
 from clustertool.report.nodes import by_problem
 from clustertool.report.text import counted, duration, plain
+from clustertool.report.ticker import aside, ticking
 from clustertool.supervisor.requests import STEPS, Readiness
 
 if TYPE_CHECKING:
@@ -27,15 +29,20 @@ def watching(provider: str, to_stderr: bool = False) -> Iterator[Callable[[Readi
 
     def say(node: Readiness) -> None:
         last, nodes[node.node] = nodes.get(node.node), node
-        is_slow = node.stage.startswith(("uploading", "running"))
+        is_slow = node.stage.startswith(("uploading", "running")) and not (
+            out.isatty() and "% of " in node.stage
+        )
         is_news = provider == "aws" and (node.removed or not node.settled)
         if (node.ready or is_slow or is_news) and not (last and last.stage == node.stage):
             is_first = node.instance and not (last and last.instance == node.instance)
             machine = f" ({_machine(node, with_id=True)})" if is_first else ""
-            print(f"{node.node}: {plain(node.stage)}{machine}", file=out, flush=True)
+            with aside():
+                print(f"{node.node}: {plain(node.stage)}{machine}", file=out, flush=True)
+        progress.doing = _summary(list(nodes.values()))
 
     if provider != "aws" or not out.isatty():
-        yield say
+        with ticking("starting"):
+            yield say
         return
 
     from rich.console import Console
@@ -61,6 +68,13 @@ def outcome(nodes: list[Readiness]) -> tuple[list[str], str, bool]:
         words += f" The master goes on asking for {fold(pending)}; sweeps run on what is there."
     has_workers = any(node.ready and node.node != "master" for node in nodes)
     return problems, words, not unready or (len(pending) == len(unready) and has_workers)
+
+
+def _summary(nodes: list[Readiness]) -> str:
+    stages: dict[str, list[str]] = {}
+    for node in (node for node in nodes if not node.settled):
+        stages.setdefault(node.stage.partition("\n")[0], []).append(node.node)
+    return "; ".join(f"{fold(names)}: {stage}" for stage, names in stages.items()) or "checking"
 
 
 def _machine(node: Readiness, with_id: bool) -> str:

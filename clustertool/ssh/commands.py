@@ -75,7 +75,7 @@ def run_command(
 
     exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in env.items())
     wrapper = _WRAPPER.format(exports=exports, script=shlex.quote(script), end=printed)
-    with Session(link, wrapper, on_stderr, min(timeout_s or START_S, START_S)) as session:
+    with Session(link, wrapper, on_stderr, min(timeout_s or START_S, START_S), script) as session:
         if timeout_s:
             session.deadline = time.monotonic() + timeout_s
         try:

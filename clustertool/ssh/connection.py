@@ -42,6 +42,7 @@ class ParamikoLink:
         connect_s: float,
         silence_s: float,
     ) -> None:
+        self.name = f"{settings.user}@{settings.target.host}"
         self._connect_s = connect_s
         self._closed = threading.Event()
         self._socket = _WatchedSocket(stream)

@@ -24,6 +24,8 @@ class Channel(Stream, Protocol):
 
 
 class Link(Protocol):
+    name: str  # user@host
+
     @property
     def is_alive(self) -> bool: ...
     def execute(self, command: str) -> Channel: ...

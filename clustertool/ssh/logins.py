@@ -18,6 +18,7 @@ from paramiko.agent import AgentSSH
 
 from clustertool.errors import LoginError
 from clustertool.ssh.settings import Settings
+from clustertool.trace import conceal
 
 AGENT_TIMEOUT_S = 60  # an agent may ask the user to confirm
 PROMPT_TRIES = 3
@@ -47,6 +48,11 @@ class Keyring:
         self._lock = threading.Lock()  # one prompt at a time, and one for all hosts
         self._keys: dict[tuple[str, int], paramiko.PKey] = {}
         self._prompts: dict[str, int] = {}
+        conceal(self)
+
+    def secret_values(self) -> list[str]:
+        held = (self.secrets, self.credentials.passphrases, self.credentials.passwords)
+        return [value for values in held for value in list(values.values())]
 
     @property
     def can_ask(self) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from collections.abc import Mapping
 from clustertool.errors import LoginError, UnreachableError
 from clustertool.ssh.logins import Credentials
 from clustertool.ssh.settings import Settings
+from clustertool.trace import trace
 
 _REFUSALS = ("Permission denied", "Host key verification failed", "authentication failures")
 
@@ -80,6 +82,7 @@ class OpenSshLink:
     def __init__(
         self, settings: Settings, credentials: Credentials, connect_s: float, silence_s: float
     ) -> None:
+        self.name = f"{settings.user}@{settings.target.host}"
         self.is_alive = True
         self._host = settings.target.host
         self._credentials = credentials
@@ -122,11 +125,13 @@ class OpenSshLink:
             channel.close()
 
     def _start(self, *arguments: str) -> ProcessChannel:
+        trace("run", shlex.join([*self._ssh, *arguments]))
         channel = ProcessChannel([*self._ssh, *arguments], environment(self._credentials))
         self._channels.add(channel)
         return channel
 
     def _run(self, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+        trace("run", shlex.join([*self._ssh, *arguments]))
         try:
             return subprocess.run(
                 [*self._ssh, *arguments],

@@ -18,6 +18,7 @@ from clustertool.ssh.logins import Keyring, Login, RefusedError
 from clustertool.ssh.openssh import OpenSshLink, ProcessChannel, environment
 from clustertool.ssh.resolver import Resolver
 from clustertool.ssh.settings import Settings, Target
+from clustertool.trace import trace
 
 HANDSHAKES = 32
 HANDSHAKES_BY_PROXY = 8  # each may log in to one bastion, and sshd drops them past 10
@@ -58,6 +59,7 @@ class Pool:
             try:
                 link = self._links[target] = self._open(self.settings(target), hops)
             except NodeError as failure:
+                trace(f"ssh {target.host}: failed:", str(failure))
                 self._failures[target] = (time.monotonic(), failure)
                 raise
             return link
@@ -71,6 +73,9 @@ class Pool:
             self.drop(target)
 
     def _open(self, settings: Settings, hops: int) -> Link:
+        route = settings.proxy_jump or settings.proxy_command
+        place = f"{settings.hostname} port {settings.port}" + f" through {route}" * bool(route)
+        trace(f"ssh {settings.user}@{settings.target.host}: connect to", place)
         openssh = OpenSshLink(settings, self.keyring.credentials, self.connect_s, self.silence_s)
         if os.path.exists(settings.control_path or "") and openssh.has_open_master():
             return openssh

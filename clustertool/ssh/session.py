@@ -16,8 +16,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from clustertool.errors import LoginError, NodeError, UnreachableError
+from clustertool.progress import progress
 from clustertool.ssh.fanout import check_interrupt
 from clustertool.ssh.link import Link
+from clustertool.trace import trace
 
 # The same in sh, csh and fish. The script itself travels on standard input.
 SHELL = "exec bash --noprofile --norc -s"
@@ -70,7 +72,11 @@ class Session(io.RawIOBase):
         script: str,
         on_stderr: Callable[[bytes], None] | None = None,
         start_s: float = START_S,
+        shown: str | None = None,
     ) -> None:
+        """`shown` stands for the script in a trace, if that is long or may hold a secret."""
+        self.heading = f"ssh {link.name}:"
+        trace(self.heading, script if shown is None else shown)
         self.deadline = time.monotonic() + start_s
         self.patience_s = math.inf  # the longest wait for any one read or write
         self._errors = b""
@@ -109,7 +115,10 @@ class Session(io.RawIOBase):
     def receive(self) -> bytes:
         """What has arrived; empty at the end."""
         data, self._buffer = self._buffer, b""
-        return data or self._patiently(lambda: self._channel.recv(CHUNK_BYTES)) or b""
+        if not data:
+            data = self._patiently(lambda: self._channel.recv(CHUNK_BYTES)) or b""
+            progress.moved(len(data))
+        return data
 
     def readinto(self, target: Any) -> int:
         data = self.receive()
@@ -155,6 +164,7 @@ class Session(io.RawIOBase):
             if not sent:
                 raise self.failure("the command stopped reading")
             rest = rest[sent:]
+            progress.moved(sent)
         return size
 
     def interrupt(self, line: bytes) -> bool:

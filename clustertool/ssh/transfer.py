@@ -41,7 +41,7 @@ def put(link: Link, source: Path, target: str) -> str:
         into_folder="true" if target.endswith("/") else "false",
         name=shlex.quote(source.name),
     )
-    with Session(link, script) as session:
+    with Session(link, script, shown=f"tar -xf - (from {source} to {target})") as session:
         session.patience_s = PATIENCE_S
         try:
             with tarfile.open(fileobj=cast(IO[bytes], session), mode="w|") as archive:

@@ -10,11 +10,13 @@ import msgspec
 
 from clustertool.daemon import Daemon
 from clustertool.errors import ClusterToolError
+from clustertool.nodes.errands import line_to
 from clustertool.nodes.fleet import this_process
 from clustertool.ssh.logins import Keyring
 from clustertool.state import StateFolder
 from clustertool.supervisor.requests import PROTOCOL, Configure, Envelope, Reply, Request, Submit
 from clustertool.supervisor.versions import OtherVersionError, fingerprint, negotiate
+from clustertool.trace import follow_supervisor
 
 T = TypeVar("T")
 
@@ -67,6 +69,7 @@ class SupervisorClient:
 
     def _insist(self, line: bytes) -> bytes:
         for tried in range(TRIES):
+            follow_supervisor(lambda: line_to(self._state.socket), PROTOCOL)
             if text := self._exchange(line):
                 return text
             self._start(wait_s=DYING_S if tried else 0)

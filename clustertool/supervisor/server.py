@@ -17,6 +17,7 @@ import msgspec
 from clustertool.nodes.errands import Errand
 from clustertool.supervisor.requests import Reply
 from clustertool.supervisor.versions import fingerprint, refusal
+from clustertool.trace import send_to
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ class _Versioned(msgspec.Struct):
     protocol: int
     fingerprint: str = ""
     errand: Errand | None = None
+    trace: bool = False
 
 
 def set_up_process() -> None:
@@ -50,6 +52,9 @@ def listen(
             head = msgspec.json.decode(line, type=_Versioned)
             if why := refusal(head.protocol, head.fingerprint, own):
                 reply = Reply(error=why)
+            elif head.trace:
+                send_to(self.connection)
+                return
             elif head.errand:
                 dispatch(head.errand, self.connection)
                 return

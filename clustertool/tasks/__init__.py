@@ -3,6 +3,7 @@
 They import the rest of the package only when they run, which keeps `fab --list` quick.
 """
 
+from clustertool.tasks.completion import completion
 from clustertool.tasks.on_account import attach, cost, doctor, list_clusters
 from clustertool.tasks.on_cluster import (
     clean_launch_and_run,
@@ -39,6 +40,7 @@ __all__ = [
     "attach",
     "cancel",
     "clean_launch_and_run",
+    "completion",
     "cost",
     "demo",
     "doctor",

@@ -12,10 +12,12 @@ from typing import Any
 
 from fabric import Connection
 from invoke.context import Context
+from invoke.exceptions import Exit
 from invoke.executor import Executor
 
 from clustertool.errors import InputError
 
+NO_REMAINDER = "`--` is not used, so nothing was done. Give a command as: --command '...'"
 _REFUSED = {
     "config": "Name a cluster file with --cluster, and a sweep file with --sweep.",
     "identity": "Set `ssh.key` in the cluster file.",
@@ -59,6 +61,13 @@ def apply_fabric_flags(
             raise InputError(f"`{name}` has no dry run, so nothing was done. Leave out --dry.")
         flags = {**flags, "dry_run": True}
     return flags
+
+
+def refuse_remainder(task: Any) -> None:
+    """Fabric would crash on `fab TASK -- CMD`, or with -H run CMD with no check of host keys."""
+    executor = _executor_running(task)
+    if executor and getattr(executor.core, "remainder", ""):
+        raise Exit(NO_REMAINDER, 2)
 
 
 def _executor_running(task: Any) -> Executor | None:

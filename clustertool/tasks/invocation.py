@@ -12,6 +12,7 @@ import inspect
 import os
 import sys
 import termios
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,10 @@ from invoke.parser.argument import Argument
 
 from clustertool.config.item import Item
 from clustertool.errors import ClusterToolError, InputError
-from clustertool.tasks.fabric_flags import apply_fabric_flags
+from clustertool.report.text import plain
+from clustertool.report.ticker import aside
+from clustertool.tasks.examples import EXAMPLES
+from clustertool.tasks.fabric_flags import apply_fabric_flags, refuse_remainder
 
 if TYPE_CHECKING:
     from clustertool.cluster import Cluster
@@ -30,6 +34,7 @@ if TYPE_CHECKING:
 _HELP = {
     "cluster": "The cluster file. Default: $CLUSTERTOOL_CLUSTER, ./cluster.yaml, or a local one.",
     "hosts": "Names, ranges (worker-[1-4]), ids, addresses, workers, idle, busy, all; with commas.",
+    "verbose": "Show SSH commands and AWS calls on standard error, with secrets hidden.",
     "json": "Print one JSON value and nothing else.",
     "yes": "Do not ask first.",
     "dry_run": "Show what would be done, and do nothing.",
@@ -96,6 +101,15 @@ class _Flag(Argument):
 
 
 class _Task(Task):  # type: ignore[misc]
+    @property
+    def hosts(self) -> None:
+        """Fabric reads this as it plans the calls: our only turn before it handles `-- CMD`."""
+        refuse_remainder(self)
+
+    @hosts.setter
+    def hosts(self, _: object) -> None:
+        pass
+
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
         flags: list[Argument] = super().get_arguments(ignore_unknown_help)
         for flag in flags:
@@ -108,24 +122,35 @@ def command(**flag_help: str) -> Callable[..., Any]:
 
     def decorate(body: Callable[..., bool | int]) -> Any:
         own = inspect.signature(body).parameters
-        cluster_flag = inspect.Parameter("cluster", inspect.Parameter.KEYWORD_ONLY, default=None)
+        common = {
+            name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for name, default in (("cluster", None), ("verbose", False))
+        }
 
         @functools.wraps(body)
-        def run(context: Context, cluster: str | None = None, **flags: Any) -> None:
+        def run(
+            context: Context, cluster: str | None = None, verbose: bool = False, **flags: Any
+        ) -> None:
             # The collector would go through every imported module as we import more, and again
             # at the exit, which is a quarter of a short command's time.
             gc.freeze()
             atexit.register(gc.freeze)
             invocation = Invocation(cluster)
-            with _exit_statuses(), _terminal_restored(), contextlib.closing(invocation):
+            with (
+                _exit_statuses(),
+                _terminal_restored(),
+                contextlib.closing(invocation),
+                _traced(verbose),
+            ):
                 applied = apply_fabric_flags(context, task, set(own), flags)
                 outcome = applied is None or body(invocation, **applied)
                 sys.stdout.flush()
             if status := int(not outcome if isinstance(outcome, bool) else outcome):
                 raise Exit(code=status)
 
-        run.__signature__ = inspect.Signature([*own.values(), cluster_flag])  # type: ignore[attr-defined]
-        described = {name: {**_HELP, **flag_help}[name] for name in [*own, "cluster"][1:]}
+        run.__signature__ = inspect.Signature([*own.values(), *common.values()])  # type: ignore[attr-defined]
+        run.__doc__ = _with_examples(body)
+        described = {name: {**_HELP, **flag_help}[name] for name in [*own, *common][1:]}
         # No positionals and no short flags: with them, `--help` and `-h` can run the task.
         task = _Task(run, help=described, iterable=["set"], positional=[], auto_shortflags=False)
         return task
@@ -133,9 +158,37 @@ def command(**flag_help: str) -> Callable[..., Any]:
     return decorate
 
 
+def program_name() -> str:
+    return "clustertool" if os.path.basename(sys.argv[0]) == "clustertool" else "fab"
+
+
+def _with_examples(body: Callable[..., object]) -> str:
+    examples = EXAMPLES.get(body.__name__.replace("_", "-"), [])
+    lines = [f"  {program_name()} {example}" for example in examples]
+    return "\n".join([inspect.getdoc(body) or "", "", "For example:", *lines])
+
+
 def note(text: str) -> None:
     """For the user, and not part of the output."""
-    print(text, file=sys.stderr, flush=True)
+    with aside():
+        print(text, file=sys.stderr, flush=True)
+
+
+def _traced(verbose: bool) -> contextlib.AbstractContextManager[None]:
+    if not verbose:
+        return contextlib.nullcontext()
+    from clustertool.trace import showing
+
+    stderr, began = sys.stderr, time.monotonic()
+
+    def show(line: str) -> None:
+        # A live view takes over sys.stderr, to print above itself. `2>FILE` must still get it.
+        with contextlib.suppress(OSError), aside():
+            out = sys.stderr if stderr.isatty() else stderr
+            out.write(f"+ {time.monotonic() - began:.2f}s {plain(line)}\n")
+            out.flush()
+
+    return showing(show)
 
 
 def required(flag: str, value: str | None, example: str) -> str:
@@ -163,7 +216,8 @@ def _item(flag: str, value: object) -> Item:
 
 def _ask_secret(question: str) -> str:
     try:
-        return getpass.getpass(question)
+        with aside():
+            return getpass.getpass(question)
     except EOFError:
         return ""
 

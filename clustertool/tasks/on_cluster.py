@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.report.text import counted, paragraph, plain, problem
+from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import Invocation, command, note, or_all, whole_number
 from clustertool.tasks.on_nodes import print_results
 from clustertool.tasks.on_sweeps import (
@@ -44,7 +45,8 @@ def launch(
     from clustertool.report.nodes import launch_plan
 
     count = whole_number("workers", workers)
-    plan = run.cluster.plan_launch(count)
+    with ticking("planning"):
+        plan = run.cluster.plan_launch(count)
     if dry_run:
         print(launch_plan(plan))
         return not plan.obstacle
@@ -180,7 +182,9 @@ def setup_nfs(run: Invocation, hosts: str | None = None) -> bool:
         hidden = "; files that were in that folder are now hidden under the mount, and untouched"
         return "already mounted" if mount.was_mounted else "mounted" + hidden * mount.hides_files
 
-    return print_results(run.cluster.setup_nfs(or_all(hosts)), describe)
+    with ticking("mounting"):
+        mounts = run.cluster.setup_nfs(or_all(hosts))
+    return print_results(mounts, describe)
 
 
 @command()
@@ -301,7 +305,8 @@ def _shut_down(run: Invocation, yes: bool, delete_storage: bool = False, forget:
             running = f"{counted(count, 'instance')}, launched from another machine"
             run.confirm(f"`{cluster.name}` has {running}. Stop any trials and shut down?", yes)
     try:
-        report = cluster.shutdown(delete_storage=delete_storage, forget=forget)
+        with ticking("shutting down"):
+            report = cluster.shutdown(delete_storage=delete_storage, forget=forget)
     except KeyboardInterrupt:
         if is_rented:
             note("\nThe shutdown is not finished, and may leave a bill. To finish: fab shutdown")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import subprocess
 import threading
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.report.text import counted, problem
+from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import (
     Invocation,
     note,
@@ -18,6 +20,7 @@ from clustertool.tasks.invocation import (
     whole_number,
 )
 from clustertool.tasks.invocation import command as task
+from clustertool.trace import trace
 
 if TYPE_CHECKING:
     from clustertool.nodes.fleet import CommandResult, NodeResult
@@ -105,8 +108,10 @@ def sync(run: Invocation, hosts: str | None = None) -> bool:
     """Send the workdir's changes to each node's copy, which run-command calls {{workdir}}."""
     from clustertool.nodes.workdir import size_text
 
+    with ticking("sending the workdir's changes"):
+        shipped = run.cluster.sync(or_all(hosts))
     return print_results(
-        run.cluster.sync(or_all(hosts)),
+        shipped,
         lambda s: f"sent {counted(s.files, 'file')} ({size_text(s.bytes)}), removed {s.removed}",
     )
 
@@ -116,7 +121,8 @@ def put(
     run: Invocation, local: str | None = None, remote: str = "~/", hosts: str | None = None
 ) -> bool:
     """Copy a file or a folder to the nodes."""
-    results = run.cluster.put(required("local", local, "notes.txt"), remote, or_all(hosts))
+    with ticking(f"copying {local}"):
+        results = run.cluster.put(required("local", local, "notes.txt"), remote, or_all(hosts))
     return print_results(results, str)
 
 
@@ -131,7 +137,8 @@ def get(
     hosts: str | None = None,
 ) -> bool:
     """Copy a file or a folder from the nodes."""
-    results = run.cluster.get(required("remote", remote, "logs/"), local, or_all(hosts))
+    with ticking(f"copying {remote}"):
+        results = run.cluster.get(required("remote", remote, "logs/"), local, or_all(hosts))
     return print_results(
         results, lambda files: str(files[0]) if len(files) == 1 else counted(len(files), "file")
     )
@@ -142,8 +149,10 @@ def ssh(run: Invocation, hosts: str | None = None, command: str | None = None) -
     """Open a shell on a node."""
     program, *arguments = run.cluster.ssh_command("master" if hosts is None else hosts)
     options = ["-oRemoteCommand=none", *["-t"] * run.on_terminal] if command else []
+    words = [program, *options, *arguments, *([command] if command else [])]
+    trace("run", shlex.join(words))
     try:
-        return subprocess.call([program, *options, *arguments, *([command] if command else [])])
+        return subprocess.call(words)
     except FileNotFoundError:
         raise ClusterToolError(
             "There is no `ssh` program here. Install OpenSSH's client."

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from clustertool.errors import InputError
 from clustertool.report.text import counted, plain, problem
+from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import Invocation, command, note, required, whole_number
 
 if TYPE_CHECKING:
@@ -172,7 +173,7 @@ def fetch(
     collect: bool = False,
 ) -> bool:
     """Bring trials' checkpoints, outputs and logs to this machine."""
-    with collecting(run, collect, needs_files=True):
+    with collecting(run, collect, needs_files=True), ticking("fetching"):
         fetched = run.cluster.sweep(name).fetch(trial, best, output)
     for one in fetched:
         if one.error:

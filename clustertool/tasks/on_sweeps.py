@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from clustertool.errors import ClusterToolError
 from clustertool.report.text import counted, plain
+from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import Invocation, command, note, required, whole_number
 
 if TYPE_CHECKING:
@@ -202,7 +203,8 @@ def submit_and_follow(
     if replace and (unfinished := run.cluster.unfinished()):
         run.cluster.preview(source, **options)
         run.confirm(f"Cancel any of {', '.join(unfinished)} that this sweep replaces?", yes)
-    sweep = run.cluster.submit(source, replace=replace, **options)
+    with ticking("taking a snapshot of the workdir, and submitting"):
+        sweep = run.cluster.submit(source, replace=replace, **options)
     say: Callable[[str], None] = note if as_json else lambda text: print(text, flush=True)
     for notice in sweep.notices:
         say("\n".join(map(plain, notice.split("\n"))))

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from clustertool.errors import ClusterToolError
+from clustertool.trace import HIDDEN, trace
 
 T = TypeVar("T")
 
@@ -90,7 +91,7 @@ class Api:
             return str(self._session.get_partition_for_region(self.region))
 
     def call(self, action: str, **parameters: Any) -> dict[str, Any]:
-        with translated(action):
+        with self._traced(action, parameters), translated(action):
             client, method = self._method(action)
             return dict(getattr(client, method)(**parameters))
 
@@ -105,10 +106,21 @@ class Api:
 
     def all(self, action: str, key: str, **parameters: Any) -> list[Any]:
         """What every page lists under `key`."""
-        with translated(action):
+        with self._traced(action, parameters), translated(action):
             client, method = self._method(action)
             pages = client.get_paginator(method).paginate(**parameters)
             return [item for page in pages for item in page.get(key, ())]
+
+    @contextlib.contextmanager
+    def _traced(self, action: str, parameters: dict[str, Any]) -> Iterator[None]:
+        """Neither answers nor AWS's own words are shown: they may quote a parameter's value."""
+        heading = f"aws {self.region} {action}"
+        trace(heading, {**parameters, "Value": HIDDEN} if "Value" in parameters else parameters)
+        try:
+            yield
+        except AwsError as error:
+            trace(f"{heading}:", error.code)
+            raise
 
     def _method(self, action: str) -> tuple[Any, str]:
         from botocore import xform_name

@@ -32,6 +32,7 @@ from clustertool.supervisor.client import ANSWER_S, NotLaunchedError, read_reply
 from clustertool.supervisor.requests import PROTOCOL, Envelope, GetProgress, Submit
 from clustertool.supervisor.versions import OtherVersionError, fingerprint, negotiate
 from clustertool.sweep.board import Progress
+from clustertool.trace import follow_supervisor
 
 T = TypeVar("T")
 
@@ -166,6 +167,7 @@ class MasterClient:
     def _exchange(self, machine: Machine, line: bytes) -> bytes:
         if not self._talk:
             self._talk = self._agent(machine).open("relay", path=SOCKET)
+        follow_supervisor(self.line, PROTOCOL)
         self._talk.patience_s = self.patience_s
         self._talk.write(line)
         reply = self._talk.readline()

@@ -224,7 +224,7 @@ class AwsControl(Control):
             if data.is_here:
                 if os.path.exists(data.source):  # else the cluster's copy is only looked for
                     report(f"uploading {data.path}")
-                stager.stage(self.master_agent(), data)
+                stager.stage(self.master_agent(), data, report)
 
     def send_snapshots(self, codes: list[Code]) -> None:
         agent, files = self.master_agent(), self.snapshots.files(codes)

@@ -12,6 +12,7 @@ from clustertool.errors import ClusterToolError, InputError, NodeError
 from clustertool.nodes.fleet import problem_of
 from clustertool.nodes.node import Node
 from clustertool.nodes.scripts import run_script, script
+from clustertool.progress import progress
 from clustertool.providers.aws import efs, spend
 from clustertool.providers.aws import requests as q
 from clustertool.providers.aws.api import AwsError
@@ -119,6 +120,7 @@ def remove(control: AwsControl, census: Census, delete_storage: bool) -> dict[st
                 spend.successor_may_hide_until(ledger), time.time() + spend.UNLISTED_S
             )
     removal = Removal(account.api, account.identity, census, named, roles, delete_storage)
+    progress.begin("terminating the instances, and waiting until AWS lists nothing")
     left = removal.run(config.timeouts.launch_s, close_the_books, watch_until)
     if not left:
         account.forget_instances()
@@ -144,6 +146,7 @@ def _wind_up(control: AwsControl, census: Census, warnings: list[str]) -> tuple[
     master = control.master
     master.use(None)
     master.patience_s = ANSWER_S
+    progress.begin("stopping the trials")
     try:
         control.survey()
         with control.store() as store:

@@ -1,0 +1,43 @@
+"""The examples that end each task's `--help`, less the program's name."""
+
+EXAMPLES = {
+    "attach": ["attach --name cifar --region us-west-2"],
+    "cancel": ["cancel --name digits", "cancel --trial 7f3a9c"],
+    "clean-launch-and-run": ["clean-launch-and-run --sweep wide.yaml --workers 4"],
+    "completion": ["completion --shell bash >> ~/.bashrc"],
+    "cost": ["cost --json"],
+    "demo": ["demo"],
+    "doctor": ["doctor", "doctor --sweep wide.yaml"],
+    "fetch": ["fetch --best", "fetch --trial 7f3a9c --output runs"],
+    "forward": ["forward --port 6006 --hosts worker-1"],
+    "get": ["get --remote logs --local from-nodes --hosts workers"],
+    "get-hosts": ["get-hosts --output ."],
+    "init": ["init", "init --hosts 'gpu[01-04]'", "init --provider aws --script src/train.py"],
+    "kill-all-python": ["kill-all-python --dry-run"],
+    "kill-python": ["kill-python --hosts worker-1,worker-2"],
+    "launch": ["launch --dry-run", "launch --workers 4"],
+    "list-clusters": ["list-clusters --all-regions"],
+    "list-idle-instances": ["list-idle-instances --hosts workers"],
+    "list-running-instances": ["list-running-instances --json"],
+    "logs": ["logs --trial 7f3a9c --follow"],
+    "metrics": ["metrics --from train.log", "metrics --sweep grid-search.yaml --apply"],
+    "put": ["put --local vocab.txt --remote data/"],
+    "report": ["report --name digits --output digits.html"],
+    "results": ["results", "results --name digits --csv"],
+    "resume": ["resume", "resume --name digits --new-code"],
+    "run-command": ["run-command --command nvidia-smi --hosts workers --timeout 30s"],
+    "run-distributed": [
+        "run-distributed --command 'python train.py' --nodes 2 --launcher torchrun"
+    ],
+    "run-grid-search": [
+        "run-grid-search --dry-run",
+        "run-grid-search --sweep wide.yaml --set 'lr=0.1,0.01' --detach",
+        "run-grid-search --command 'python train.py {{args}}' --set 'seed=range(3)'",
+    ],
+    "run-loss-curve": ["run-loss-curve --best-of digits --per batch_size"],
+    "setup-nfs": ["setup-nfs --hosts workers"],
+    "shutdown": ["shutdown", "shutdown --delete-storage --yes"],
+    "ssh": ["ssh --hosts worker-1", "ssh --command htop"],
+    "status": ["status", "status --watch"],
+    "sync": ["sync --hosts workers"],
+}
