@@ -12,7 +12,6 @@ import msgspec
 
 from clustertool import killing, launching, mounting, submitting, syncing, teardown
 from clustertool.billing import Cost
-from clustertool.checks import Check, check_files, check_nodes
 from clustertool.config.cluster_file import ClusterConfig, find_cluster
 from clustertool.config.command import read_node_command
 from clustertool.config.hosts import names_in
@@ -39,6 +38,7 @@ from clustertool.sweeps import Sweep
 from clustertool.teardown import ShutdownReport
 
 if TYPE_CHECKING:
+    from clustertool.diagnosis import Check
     from clustertool.directory import Directory
     from clustertool.providers.aws.attaching import Attached
     from clustertool.providers.aws.operations import Operations
@@ -112,10 +112,11 @@ class Cluster:
             return aws.shut_down(delete_storage, names_in(forget), Path(output))
         return teardown.shut_down(control, delete_storage, names_in(forget), Path(output))
 
-    def doctor(self) -> list[Check]:
-        """What would go wrong. Nothing is started, and nothing is spent."""
-        in_aws = self._aws.examine() if self._aws else []
-        return [check_files(self._control), *in_aws, *check_nodes(self._control)]
+    def doctor(self, sweep: SweepSource | None = None) -> list[Check]:
+        """What would go wrong with `sweep`, by default ./grid-search.yaml. It starts nothing."""
+        from clustertool.checks import find_troubles
+
+        return find_troubles(self._control, sweep, self._aws.examine if self._aws else list)
 
     def cost(self) -> Cost:
         return self._aws.cost() if self._aws else Cost()

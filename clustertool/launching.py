@@ -81,7 +81,7 @@ def launch(control: Control, workers: int | None, on_change: OnReadiness) -> lis
     log_in_where_needed(control)
     nodes = _wait_for_nodes(control, lambda node: node.settled, on_change)
     if control.config.slurm and nodes[0].ready:
-        is_taken, words = try_a_job(control.config, control.fleet(), control.nodes()[0])
+        is_taken, words = try_a_job(control.config, control.fleet().agent(control.nodes()[0]))
         if not is_taken:
             return [msgspec.structs.replace(nodes[0], stage=words, ready=False)]
     return with_sharing_checked(control, nodes) + problems

@@ -14,7 +14,7 @@ absent() {
 }
 
 missing=$(absent openssh-client openssl iproute2 util-linux procps netcat-openbsd tcsh fish git \
-    python3-venv)
+    python3-venv zsh)
 if [ -n "$missing" ] || [ ! -x .lab/usr/sbin/sshd ] || [ ! -x .lab/usr/bin/sudo ]; then
     apt-get update -qq
     libraries=$(apt-cache depends openssh-server sudo |

@@ -46,12 +46,14 @@ done
 if [ -z "$python" ]; then
   echo 'found no Python 3.8 or later. Name one under `python:` in the cluster file' >&2; exit 1
 fi
-folder=$HOME/.clustertool/agent-{digest}
+{place}
+folder=$place/agent-{digest}
 if [ ! -d "$folder" ]; then
   echo '{{"upload": true}}'
   "$python" -IS -c {unpack} "$folder" {size} || exit
 fi
-exec "$python" -I "$folder" {arguments}"""
+{start}"$python" -I "$folder" {arguments}"""
+_FOR_A_MOMENT = """place=$(mktemp -d) || exit; trap 'rm -rf "$place"' EXIT"""
 
 
 class Conversation(Session):
@@ -100,8 +102,12 @@ def masked(text: str, secrets: Iterable[str]) -> str:
 
 
 class Agent:
-    def __init__(self, pool: Pool, deployment: Deployment, node: Node) -> None:
+    def __init__(
+        self, pool: Pool, deployment: Deployment, node: Node, is_passing: bool = False
+    ) -> None:
+        """One that `is_passing` is uploaded for each call, and then removed."""
         self.node = node
+        self._is_passing = is_passing
         self._pool = pool
         self._deployment = deployment
 
@@ -117,6 +123,8 @@ class Agent:
         script = _START.format(
             pythons=python or PYTHONS,
             digest=digest,
+            place=_FOR_A_MOMENT if self._is_passing else "place=$HOME/.clustertool",
+            start="" if self._is_passing else "exec ",
             unpack=shlex.quote(_UNPACK),
             size=len(archive),
             arguments=shlex.join([mode, self._deployment.label, self.node.key]),

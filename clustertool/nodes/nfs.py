@@ -51,11 +51,13 @@ def mount_script(deployment: Deployment, export: str, may_cover: bool, is_new: b
     )
 
 
-def check_sharing(fleet: Fleet, deployment: Deployment, nodes: list[Node]) -> dict[str, str]:
+def check_sharing(
+    fleet: Fleet, deployment: Deployment, nodes: list[Node], folder: str | None = None
+) -> dict[str, str]:
     """The first node writes, and the others read. Returns the problems, by node."""
     # A new name each time: NFS remembers for half a minute that a file was missing.
     token = secrets.token_hex(8)
-    path = remote_path(f"{deployment.storage}/.check-{token}")
+    path = remote_path(f"{folder or deployment.storage}/.check-{token}")
 
     def run(node: Node, text: str, doing: str) -> str:
         return run_script(fleet.link(node), text, f"{doing} {deployment.config.shared}", LOOK_S)
@@ -67,8 +69,9 @@ def check_sharing(fleet: Fleet, deployment: Deployment, nodes: list[Node]) -> di
 
     results = fleet.each(nodes[:1], lambda node: run(node, f"printf {token} >{path}", "write in"))
     if nodes and not results[0].error:
-        problems = {r.node: r.error for r in fleet.each(nodes[1:], read) if r.error}
-        with contextlib.suppress(NodeError):
-            run(nodes[0], f"rm -f {path}", "write in")
-        return problems
+        try:
+            return {r.node: r.error for r in fleet.each(nodes[1:], read) if r.error}
+        finally:
+            with contextlib.suppress(NodeError):
+                run(nodes[0], f"rm -f {path}", "write in")
     return {result.node: str(result.error) for result in results}

@@ -12,6 +12,7 @@ import secrets
 import shutil
 import site
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,8 +20,10 @@ import msgspec
 
 from clustertool.config.cluster_file import MAX_LOCAL_WORKERS, ClusterConfig
 from clustertool.daemon import Daemon
-from clustertool.errors import InputError
 from clustertool.nodes.node import Node, name_of, role_of
+from clustertool.errors import InputError, NodeError
+from clustertool.ssh.link import Link, Stream
+from clustertool.ssh.openssh import ProcessChannel
 from clustertool.ssh.settings import Target
 from clustertool.state import Deployment, StateFolder, make_private, take_lock, write_whole
 
@@ -123,6 +126,29 @@ class LocalProvider:
             )
 
         return [msgspec.structs.replace(node, target=target(node)) for node in nodes]
+
+
+@contextlib.contextmanager
+def stand_in_node(config: ClusterConfig) -> Iterator[Link]:
+    """Runs commands as a new node would, with no server and no state."""
+    with tempfile.TemporaryDirectory() as home:
+        yield _OwnShell({**_node_environment(config), "HOME": home})
+
+
+class _OwnShell:
+    name, is_alive = "this machine", True
+
+    def __init__(self, env: dict[str, str]) -> None:
+        self._env = env
+
+    def execute(self, command: str) -> ProcessChannel:
+        return ProcessChannel(["/bin/sh", "-c", command], self._env)
+
+    def tunnel(self, host: str, port: int) -> Stream:
+        raise NodeError("this machine needs no tunnel to itself")
+
+    def close(self) -> None:
+        pass
 
 
 def _visible_gpus() -> tuple[int, ...] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError, NodeError
+from clustertool.nodes.agent import Agent
 from clustertool.nodes.fleet import Fleet
 from clustertool.nodes.node import Node
 
@@ -28,11 +29,11 @@ def dismiss_jobs(fleet: Fleet, nodes: list[Node]) -> dict[str, str]:
     return {result.node: result.error for result in results if result.error}
 
 
-def try_a_job(config: ClusterConfig, fleet: Fleet, login: Node) -> tuple[bool, str]:
+def try_a_job(config: ClusterConfig, login: Agent) -> tuple[bool, str]:
     """Whether sbatch would take one, now or later, and its words. Nothing is submitted."""
     assert config.slurm
     try:
-        answer = fleet.agent(login).call("rehearse", arguments=config.slurm.arguments())
+        answer = login.call("rehearse", arguments=config.slurm.arguments())
     except NodeError as error:
         return False, str(error)
     return True, answer

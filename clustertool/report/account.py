@@ -9,7 +9,7 @@ from clustertool.report.text import dollars, duration, plain, table
 
 if TYPE_CHECKING:
     from clustertool.billing import Cost
-    from clustertool.checks import Check
+    from clustertool.diagnosis import Check
     from clustertool.directory import Directory
 
 
@@ -60,10 +60,11 @@ def directory_text(directory: Directory) -> str:
 
 
 def checks_text(checks: list[Check]) -> str:
-    width = max(len(check.name) for check in checks)
+    width = min(max(len(check.name) for check in checks), 16)
     lines = []
     for check in checks:
         detail = "\n".join(map(plain, check.detail.splitlines()))
+        detail += "".join(f"\n→ {plain(line)}" for line in check.fix.splitlines())
         indented = textwrap.indent(detail, " " * (width + 11)).lstrip()
         lines.append(f"{check.result:7}  {plain(check.name):{width}}  {indented}")
     return "\n".join(lines)

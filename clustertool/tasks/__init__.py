@@ -4,7 +4,7 @@ They import the rest of the package only when they run, which keeps `fab --list`
 """
 
 from clustertool.tasks.completion import completion
-from clustertool.tasks.on_account import attach, cost, doctor, list_clusters
+from clustertool.tasks.on_account import attach, cost, list_clusters
 from clustertool.tasks.on_cluster import (
     clean_launch_and_run,
     demo,
@@ -28,6 +28,7 @@ from clustertool.tasks.on_nodes import (
 )
 from clustertool.tasks.on_report import report
 from clustertool.tasks.on_results import fetch, logs, metrics, results
+from clustertool.tasks.on_starting import doctor, init
 from clustertool.tasks.on_sweeps import (
     cancel,
     resume,
@@ -48,6 +49,7 @@ __all__ = [
     "forward",
     "get",
     "get_hosts",
+    "init",
     "kill_all_python",
     "kill_python",
     "launch",

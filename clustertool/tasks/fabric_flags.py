@@ -66,7 +66,7 @@ def apply_fabric_flags(
 def refuse_remainder(task: Any) -> None:
     """Fabric would crash on `fab TASK -- CMD`, or with -H run CMD with no check of host keys."""
     executor = _executor_running(task)
-    if executor and getattr(executor.core, "remainder", ""):
+    if executor and executor.core is not None and executor.core.remainder:
         raise Exit(NO_REMAINDER, 2)
 
 

@@ -11,17 +11,6 @@ from clustertool.tasks.invocation import Invocation, command, note, required
 
 
 @command()
-def doctor(run: Invocation, json: bool = False) -> bool:
-    """Check files and nodes; on aws, credentials, permissions, quotas, image and network."""
-    from clustertool.report.account import checks_text
-    from clustertool.report.export import to_json
-
-    checks = run.cluster.doctor()
-    print(to_json(checks) if json else checks_text(checks))
-    return not any(check.result == "failed" for check in checks)
-
-
-@command()
 def cost(run: Invocation, json: bool = False) -> bool:
     """Show what the cluster has cost since its launch, and what it costs an hour."""
     from clustertool.report.account import cost_text

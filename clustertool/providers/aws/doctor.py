@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from clustertool.checks import FAILED, OK, WARNING, Check
+from clustertool.diagnosis import FAILED, OK, WARNING, Check
 from clustertool.errors import ClusterToolError, NodeError
 from clustertool.providers.aws import efs, groups, network, placement, prices
 from clustertool.providers.aws.api import NO_ANSWER, UNKNOWN_KEY, AwsError

@@ -1,0 +1,180 @@
+"""What a training script's source says of it. It is only read, and never run."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import posixpath
+import re
+import shlex
+import warnings
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+MAX_SOURCE_BYTES = 1 << 20
+MAX_MODULES = 200
+
+_PYTHON = re.compile(r"(.*/)?python[0-9.]*")
+_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
+_HARMLESS = re.compile(r"\w+=.*|env|exec|time|nice")
+_MAY_CHANGE_PYTHON = ("source", ".", "conda", "mamba", "micromamba", "module", "export")
+_FIELD = re.compile(r"\{[^{}]*\}|%[-+ #0-9.]*[dfgesr]")
+_PRINTERS = ("print", "info", "write", "log")
+
+
+class Call(Struct, frozen=True):
+    """How a command starts Python."""
+
+    python: str
+    script: str = ""  # a path, or with `is_module` a dotted name
+    is_module: bool = False
+
+
+class Needs(Struct, frozen=True):
+    sources: dict[str, bytes]  # the script and the modules of the workdir that it imports
+    required: dict[str, str]  # by package: the file that imports it
+    possible: dict[str, str]  # imported only in a function, which may never be called
+
+
+def python_call(command: str) -> Call | None:
+    """None if there is none, or if the command itself may choose another environment."""
+    words = shlex.shlex(command.replace("\\\n", " ").replace("\n", "\n;"), None, True, True)
+    words.whitespace_split = True
+    parts: list[list[str]] = [[]]
+    with contextlib.suppress(ValueError):
+        for word in words:
+            if word in (";", "&&", "||", "|", "&", "(", ")"):
+                parts.append([])
+            elif word.startswith(("PATH=", "PYTHONPATH=")):
+                return None
+            elif parts[-1] or not _HARMLESS.fullmatch(word):
+                parts[-1].append(word)
+    for program, *arguments in filter(None, parts):
+        if program in _MAY_CHANGE_PYTHON:
+            return None
+        if _PYTHON.fullmatch(program) or program in (*_LAUNCHERS, "{{interpreter}}"):
+            python = program if _PYTHON.fullmatch(program) else ""
+            for before, word in zip(["", *arguments], arguments, strict=False):
+                is_module = before == "-m" and not word.startswith("torch.distributed.")
+                if (is_module or word.endswith(".py")) and "{{" not in word and "$" not in word:
+                    return Call(python, word, is_module)
+            return Call(python)
+    return None
+
+
+def find_script(call: Call, files: Collection[str]) -> str | None:
+    """Among the workdir's files. The command may `cd` first, so the path's end is enough."""
+    stem = call.script.replace(".", "/")
+    names = [f"{stem}.py", f"{stem}/__main__.py"] if call.is_module else [call.script]
+    ends = tuple(f"/{posixpath.normpath(name)}" for name in names)
+    return min((file for file in files if f"/{file}".endswith(ends)), key=len, default=None)
+
+
+def parsed(source: bytes) -> ast.Module:
+    """Empty if this Python cannot read it; the nodes' may be newer."""
+    with warnings.catch_warnings(), contextlib.suppress(SyntaxError, ValueError, RecursionError):
+        warnings.simplefilter("ignore")
+        return ast.parse(source)
+    return ast.Module([], [])
+
+
+def source_of(path: Path) -> bytes:
+    with contextlib.suppress(OSError):
+        if path.is_file() and path.stat().st_size <= MAX_SOURCE_BYTES:
+            return path.read_bytes()
+    return b""
+
+
+def needs_of(script: str, root: Path, files: Collection[str]) -> Needs:
+    """Any name that the workdir may supply is taken as its own: scripts add to `sys.path`."""
+    own = {part for file in files if file.endswith(".py") for part in file[:-3].split("/")}
+    needs, waiting = Needs({}, {}, {}), [script]
+    while waiting and len(needs.sources) < MAX_MODULES:
+        if (file := waiting.pop()) in needs.sources:
+            continue
+        needs.sources[file] = source_of(root / file)
+        for module, level, is_certain in _imports(parsed(needs.sources[file]).body, True):
+            package = module.partition(".")[0]
+            if not level and package not in own:
+                (needs.required if is_certain else needs.possible).setdefault(package, file)
+            elif is_certain:
+                folders = [file + "/.." * level] if level else [f"{script}/..", "."]
+                waiting += (path for path in _files_of(module, folders) if path in files)
+    return needs
+
+
+def _files_of(module: str, folders: list[str]) -> Iterator[str]:
+    parts = module.split(".")
+    for folder in folders:
+        for count in range(1, len(parts) + 1):
+            stem = posixpath.normpath(posixpath.join(folder, *parts[:count]))
+            yield from (f"{stem}.py", f"{stem}/__init__.py")
+
+
+def _imports(body: list[ast.stmt], is_certain: bool) -> Iterator[tuple[str, int, bool]]:
+    """Those under `try` or `if` are left out: the script can do without them."""
+    for node in body:
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, 0, is_certain) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                yield ".".join(filter(None, [node.module, alias.name])), node.level, is_certain
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield from _imports(node.body, is_certain and isinstance(node, ast.ClassDef))
+        elif isinstance(node, ast.With) or (
+            isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+        ):
+            yield from _imports(node.body, is_certain)
+
+
+class Option(Struct, frozen=True):
+    flag: str
+    default: object = None
+    is_required: bool = False
+
+
+def options_of(tree: ast.Module) -> list[Option]:
+    """Those of argparse and click. A positional argument's `flag` has no dashes."""
+    options = []
+    for call in _calls(tree, ("add_argument", "option")):
+        flags = [text for word in call.args if isinstance(text := _literal(word), str)]
+        given = {keyword.arg: _literal(keyword.value) for keyword in call.keywords}
+        if flags and "action" not in given and "is_flag" not in given:
+            flag = next((flag for flag in flags if flag.startswith("--")), flags[0])
+            is_positional = not flag.startswith("-") and given.get("nargs") not in ("?", "*")
+            is_required = is_positional or given.get("required") is True
+            options.append(Option(flag, given.get("default"), is_required))
+    return options
+
+
+def sample_output(tree: ast.Module) -> str:
+    """What its `print` and logging calls would write, with a number in each field."""
+    texts = (_text(word) for call in _calls(tree, _PRINTERS) for word in call.args[:1])
+    return "".join(f"{_FIELD.sub('1', text)}\n" for text in texts if text)
+
+
+def _text(node: ast.expr) -> str:
+    match node:
+        case ast.Constant(value=str(text)):
+            return text
+        case ast.JoinedStr(values=parts):
+            return "".join(_text(part) or "{}" for part in parts)
+        case ast.Call(func=ast.Attribute(value=template, attr="format")):
+            return _text(template)
+        case ast.BinOp(left=template, op=ast.Mod()):
+            return _text(template)
+    return ""
+
+
+def _calls(tree: ast.Module, names: Collection[str]) -> list[ast.Call]:
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    named = (c for c in calls if getattr(c.func, "attr", getattr(c.func, "id", "")) in names)
+    return sorted(named, key=lambda call: call.lineno)
+
+
+def _literal(node: ast.expr) -> object:
+    with contextlib.suppress(ValueError, TypeError):
+        return ast.literal_eval(node)
+    return None
