@@ -230,7 +230,7 @@ def _sweep_text(folder: Path, script: str | None) -> tuple[str, list[str]]:
         *(f"  {name}: [{values}]" for name, values in parameters.items()),
         "# Read from what the script prints. To see the names: clustertool metrics --from LOG",
         metric or "# metric: {name: val_loss, goal: minimize}",
-        "# resume_args: --resume {{checkpoint}}  # added when a trial goes on after an interruption",
+        "# resume_args: --resume {{checkpoint}}  # added when an interrupted trial goes on",
     ]
     return "\n".join(lines) + "\n", ["command"] * bool(remark) + ["metric"] * (not metric)
 

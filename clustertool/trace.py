@@ -129,10 +129,13 @@ def follow_supervisor(connect: Callable[[], socket.socket], protocol: int) -> No
         line.settimeout(None)
     except (OSError, ClusterToolError):
         return
+    if not is_taken:
+        line.close()
+        return
 
     def read() -> None:
         with contextlib.suppress(OSError, ValueError), lines:
-            for text in lines if is_taken else ():
+            for text in lines:
                 trace("supervisor:", text)
 
     reader = threading.Thread(target=read, daemon=True)

@@ -20,8 +20,8 @@ import msgspec
 
 from clustertool.config.cluster_file import MAX_LOCAL_WORKERS, ClusterConfig
 from clustertool.daemon import Daemon
-from clustertool.nodes.node import Node, name_of, role_of
 from clustertool.errors import InputError, NodeError
+from clustertool.nodes.node import Node, name_of, role_of
 from clustertool.ssh.link import Link, Stream
 from clustertool.ssh.openssh import ProcessChannel
 from clustertool.ssh.settings import Target

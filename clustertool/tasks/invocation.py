@@ -102,16 +102,19 @@ class _Flag(Argument):
 
 class _Task(Task):  # type: ignore[misc]
     @property
-    def hosts(self) -> None:
+    def pre(self) -> list[Any]:
         """Fabric reads this as it plans the calls: our only turn before it handles `-- CMD`."""
         refuse_remainder(self)
+        return self._pre
 
-    @hosts.setter
-    def hosts(self, _: object) -> None:
-        pass
+    @pre.setter
+    def pre(self, tasks: list[Any]) -> None:
+        self._pre = tasks
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
+        described = dict(self.help)  # which invoke empties
         flags: list[Argument] = super().get_arguments(ignore_unknown_help)
+        self.help.update(described)
         for flag in flags:
             flag.__class__ = _Flag
         return flags

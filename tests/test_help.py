@@ -1,0 +1,96 @@
+"""`--help`, and completion in real shells."""
+
+import os
+import pty
+import re
+import select
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from invoke.collection import Collection
+from invoke.parser import Parser
+
+from clustertool import tasks
+from tests.helpers import wait_until
+
+BIN = Path(sys.executable).parent
+COLLECTION = Collection.from_module(tasks)
+SHELLS = {"bash": ["--norc"], "zsh": ["-f"], "fish": ["--no-config"]}
+
+
+@pytest.mark.parametrize("name", sorted(COLLECTION.tasks))
+def test_each_flag_is_explained_and_each_example_parses(name):
+    task = COLLECTION[name]
+    assert [
+        flag.name
+        for flag in task.get_arguments()
+        if not flag.help.endswith(".") and "fab " not in flag.help
+    ] == []
+    examples = task.__doc__.partition("For example:")[2].strip().splitlines()
+    assert examples
+    for example in examples:
+        words = shlex.split(example.partition(">")[0])[1:]
+        (call,) = Parser(COLLECTION.to_contexts()).parse_argv(words)
+        assert call.name == name
+
+
+def test_help_names_the_program_that_was_run(project):
+    assert "  fab kill-python --hosts worker-1" in project.fab("kill-python", "--help").stdout
+    own = subprocess.check_output([BIN / "clustertool", "init", "--help"], text=True)
+    assert "  clustertool init --hosts" in own
+    assert "clustertool init " in subprocess.check_output([BIN / "clustertool"], text=True)
+
+
+@pytest.mark.parametrize("start", [[], ["-H", "master"]])
+def test_fabrics_remainder_is_refused_before_anything_runs(project, start):
+    assert "--command" in project.fab(*start, "launch", "--", "ls", expect=2).stderr
+    assert not project.state.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shell", SHELLS)
+def test_tab_completes_commands_flags_and_files(project, shell):
+    if not shutil.which(shell):
+        pytest.skip(f"there is no {shell}; `make test` installs it on Debian")
+    project.write("wide.yaml", "")
+    project.write("script", project.fab("completion", "--shell", shell).stdout)
+    for program in ("fab", "clustertool"):  # each completes for real, and records what is run
+        project.write(
+            f"bin/{program}",
+            f'#!/bin/sh\n[ "$1" != --complete ] || exec {BIN}/{program} "$@"\necho "$*" >>ran\n',
+        ).chmod(0o755)
+    typed = {
+        "fab run-gr\t--det\t": "run-grid-search --detach",
+        "clustertool run-grid-search --command 'a b' --swe\twi\t": (
+            "run-grid-search --command a b --sweep wide.yaml"
+        ),
+        "fab launch --yes kill-a\t--gr\t": "launch --yes kill-all-python --grace",
+    }
+    ran, screen = project.write("ran", ""), []
+    ours, theirs = pty.openpty()
+    env = {"PATH": f"{project.folder}/bin:{os.defpath}", "HOME": project.folder, "TERM": "dumb"}
+    process = subprocess.Popen(
+        ["setsid", "--ctty", shutil.which(shell), *SHELLS[shell], "-i"],
+        **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+        env=os.environ | env,
+    )
+
+    def lines_run():
+        while select.select([ours], [], [], 0)[0]:
+            screen.append(os.read(ours, 1 << 16).decode(errors="replace"))
+        return ran.read_text().splitlines()
+
+    try:
+        for count, keys in enumerate(["source ./script; fab ready", *typed]):
+            os.write(ours, f"{keys}\n".encode())
+            wait_until(lambda count=count: len(lines_run()) > count)
+    finally:
+        process.kill()
+        process.wait()
+        os.close(ours)
+        os.close(theirs)
+    assert lines_run()[1:] == list(typed.values()), re.sub("\x1b", "^", "".join(screen))

@@ -1,0 +1,121 @@
+"""`init`, and what is read from a script's source."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from clustertool.config.cluster_file import read_cluster
+from clustertool.config.script import Call, find_script, needs_of, python_call
+from clustertool.config.sweep_file import read_sweep
+from clustertool.starting import PROVIDERS, guess_script, starter, write_new
+
+PROGRAM = Path(sys.executable).with_name("clustertool")
+SCRIPT = """
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("-l", "--learning_rate", type=float, default=0.1)
+parser.add_argument("--test-batch-size", type=int, default=1000)
+parser.add_argument("-b", "--batch-size", type=int, default=1)
+args = parser.parse_args()
+print("Epoch {} train_loss: {:.3f}".format(1, 9))
+print(f"Held-out test: score_loss={abs(args.learning_rate - 0.3):.4f}")
+"""
+
+
+def written(folder, provider=None, hosts=None, script=None):
+    start = starter(folder / "cluster.yaml", provider, hosts, script, None)
+    assert all(write_new(path, text) for path, text in start.files.items())
+    return start
+
+
+def test_from_a_bare_script_to_its_ranking_with_no_edit(project):
+    (project.folder / "fabfile.py").unlink()
+    project.write("src/my train: #1.py", SCRIPT)
+    assert "Next: run: clustertool doctor" in subprocess.check_output([PROGRAM, "init"], text=True)
+    assert project.fab("doctor").stdout.endswith("Next: fab run-grid-search\n")
+    assert not project.state.exists()
+    ranking = project.json("run-grid-search")
+    assert (len(ranking), ranking[0]["params"]) == (3, {"lr": 0.3, "batch_size": 1})
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_the_files_load_as_written_and_with_their_suggestions_taken(project, provider):
+    project.write("train.py", SCRIPT)
+    (project.folder / "fabfile.py").unlink()
+    written(project.folder, provider)
+    cluster, sweep = project.folder / "cluster.yaml", project.folder / "grid-search.yaml"
+    for _ in range(2):
+        assert (read_cluster(cluster).provider, read_sweep(sweep).space.size) == (provider, 3)
+        for path in (cluster, sweep):
+            lines = path.read_text().splitlines()
+            assert len(lines) <= 12
+            keys = [
+                n.replace("# ", "", 1) if n.lstrip()[2:3].islower() and n.lstrip()[0] == "#" else n
+                for n in lines
+            ]
+            path.write_text("\n".join(keys))
+    assert read_sweep(sweep).plan.resuming.command
+
+
+def test_nothing_is_overwritten_and_bad_flags_write_nothing(project):
+    project.write("fabfile.py", "from clustertool.tasks import *  # mine\n")
+    for flags in (
+        ["--provider", "gcp"],
+        ["--hosts", "a,a"],
+        ["--script", "no.py"],
+        ["--hosts", ""],
+    ):
+        assert flags[0] in project.fab("init", *flags, expect=2).stderr or flags[1] == "a,a"
+    assert sorted(path.name for path in project.folder.iterdir()) == ["fabfile.py", "waiter.py"]
+    (project.folder / "grid-search.yaml").symlink_to("elsewhere")
+    assert project.fab("init", "--hosts", "gpu[1-2,4],me@box:22").stdout.count("Kept") == 2
+    assert len(read_cluster(project.folder / "cluster.yaml").hosts) == 4
+    assert "# mine" in (project.folder / "fabfile.py").read_text()
+    assert not (project.folder / "elsewhere").exists()
+
+
+def test_the_script_is_guessed_and_what_is_unknown_is_left_to_edit(project):
+    (project.folder / "fabfile.py").unlink()
+    for name in ("model.py", "tests/train.py", "test_train.py"):
+        project.write(name, "x = 1")
+    assert guess_script(project.folder) is None
+    project.write("main.py", "@hydra.main()\ndef go(): pass\nif __name__ == '__main__': go()")
+    start = written(project.folder, "ssh")
+    assert list(start.to_edit.values()) == [["hosts"], ["command", "metric"]]
+    assert read_sweep("grid-search.yaml").plan.command.text == "python main.py {{overrides}}"
+
+
+@pytest.mark.parametrize(
+    ("command", "call"),
+    [
+        ("A=1 python3 -u 'my t.py' --lr {{lr}} | tee x", Call("python3", "my t.py")),
+        ("cd src && /opt/bin/python -m pkg.train a.py", Call("/opt/bin/python", "pkg.train", True)),
+        ("echo hi\ntorchrun --nproc-per-node 2 \\\n t.py", Call("", "t.py")),
+        ("python -m torch.distributed.run t.py", Call("python", "t.py")),
+        ("python {{model}}.py", Call("python")),
+        ("source v/bin/activate; python t.py", None),
+        ("PYTHONPATH=/lib python t.py", None),
+        ("uv run python t.py", None),
+        ("bash run.sh 'open", None),
+    ],
+)
+def test_how_a_command_starts_python(command, call):
+    assert python_call(command) == call
+
+
+def test_imports_are_followed_through_the_workdir_but_not_into_try_or_if(project):
+    sources = {
+        "src/t.py": "import os.path, util\nfrom pkg import net\ntry: import apex\nexcept: pass\n"
+        "if x: import wandb\ndef f(): import late\nif __name__ == '__main__': import fire",
+        "src/util.py": "import yaml",
+        "pkg/net.py": "from . import blocks\nfrom torch import nn",
+        "pkg/blocks.py": "import einops, pkg.net",
+        "unused.py": "import jax",
+    }
+    for name, text in sources.items():
+        project.write(name, text)
+    needs = needs_of(find_script(Call("python", "./t.py"), sources), project.folder, sources)
+    assert sorted(needs.required) == ["einops", "fire", "os", "torch", "yaml"]
+    assert (needs.required["einops"], needs.possible) == ("pkg/blocks.py", {"late": "src/t.py"})
