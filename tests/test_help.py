@@ -93,4 +93,6 @@ def test_tab_completes_commands_flags_and_files(project, shell):
         process.wait()
         os.close(ours)
         os.close(theirs)
-    assert lines_run()[1:] == list(typed.values()), re.sub("\x1b", "^", "".join(screen))
+    assert ran.read_text().splitlines()[1:] == list(typed.values()), re.sub(
+        "\x1b", "^", "".join(screen)
+    )

@@ -151,7 +151,7 @@ def options_of(tree: ast.Module) -> list[Option]:
 
 def sample_output(tree: ast.Module) -> str:
     """What its `print` and logging calls would write, with a number in each field."""
-    texts = (_text(word) for call in _calls(tree, _PRINTERS) for word in call.args[:1])
+    texts = (" ".join(_text(word) or "{}" for word in c.args) for c in _calls(tree, _PRINTERS))
     return "".join(f"{_FIELD.sub('1', text)}\n" for text in texts if text)
 
 
