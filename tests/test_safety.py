@@ -201,6 +201,7 @@ def test_several_processes_can_be_first_to_use_a_store(tmp_path):
     assert [user.exitcode for user in users] == [0] * 3
 
 
+@pytest.mark.slow
 def test_pairs_of_commands_at_once_corrupt_nothing(project):
     cluster, state = project.local(1), StateFolder.of("test")
     for name in "abc":

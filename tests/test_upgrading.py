@@ -1,0 +1,182 @@
+"""Other releases: what they stored, and their supervisors and runners, met while trials run."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import sqlite3
+import subprocess
+
+import msgspec
+import pytest
+
+from clustertool.nodes import agent
+from clustertool.state import Deployment, StateFolder
+from clustertool.supervisor import store as store_module
+from clustertool.supervisor.requests import PROTOCOL
+from clustertool.supervisor.versions import STILL_SPOKEN
+from clustertool.sweep.model import Attempt, Note, SweepRecord, Trial
+from tests.helpers import (
+    FAB,
+    ROOT,
+    host_of,
+    log_of,
+    said,
+    states,
+    storage_of,
+    supervisor_pids,
+    wait_until,
+    wait_until_started,
+)
+
+RELEASES = sorted((ROOT / "tests/data/releases").glob("*/store.sql"))
+RECORDS = {
+    "SELECT record FROM sweeps": SweepRecord,
+    "SELECT record FROM trials": Trial,
+    "SELECT record FROM attempts": Attempt,
+    "SELECT note FROM journal": Note,
+}
+
+
+def release(folder, protocol=PROTOCOL, store=store_module.FORMAT):
+    """A copy of this one with another agent and other versions. Returns its `fab`."""
+    for name in ("clustertool", "remote"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for path, name, value in (("requests", "PROTOCOL", protocol), ("store", "FORMAT", store)):
+        file = folder / f"clustertool/supervisor/{path}.py"
+        file.write_text(re.sub(rf"(?m)^{name} = \d+", f"{name} = {value}", file.read_text()))
+    with (folder / "remote/agent/runner.py").open("a") as file:
+        file.write(f"# {folder.name}\n")
+
+    def fab(*words, expect=0):
+        env = os.environ | {"PYTHONPATH": str(folder)}
+        done = subprocess.run(
+            [FAB, *words], env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        assert done.returncode == expect, said(done)
+        return said(done)
+
+    return fab
+
+
+def is_kept(stored, read):
+    """Today's records may have more fields."""
+    if isinstance(stored, dict):
+        return all(key in read and is_kept(value, read[key]) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(stored) == len(read) and all(map(is_kept, stored, read))
+    return stored == read
+
+
+def restore(project, folder):
+    """Returns the cluster, and the folder of the trial that failed."""
+    state = StateFolder.of("test")
+    state.path.mkdir(parents=True)
+    text = (folder / "cluster.json").read_text()
+    (state.path / "cluster.json").write_text(text)
+    with contextlib.closing(sqlite3.connect(state.store)) as db:
+        db.executescript((folder / "store.sql").read_text())
+    grid = state.local / f"nodes/master/.clustertool/{state.read().label}/sweeps/grid"
+    shutil.copytree(folder / "grid", grid)
+    cluster = project.local(1)
+    return cluster, grid / cluster.sweep("grid").results().records()[-1]["trial"]
+
+
+@pytest.mark.parametrize("folder", [sql.parent for sql in RELEASES], ids=lambda path: path.name)
+def test_what_a_release_stored_opens_whole_and_its_trial_resumes(project, folder):
+    cluster, _ = restore(project, folder)
+    stored = [((folder / "cluster.json").read_text(), Deployment)]
+    with contextlib.closing(sqlite3.connect(StateFolder.of("test").store)) as db:
+        stored += [(text, kind) for query, kind in RECORDS.items() for (text,) in db.execute(query)]
+    for text, kind in stored:
+        read = msgspec.json.encode(msgspec.json.decode(text, type=kind))
+        assert is_kept(json.loads(text), json.loads(read)), text
+
+    assert states(cluster.sweep("search")) == ["succeeded"] * 2
+    assert cluster.sweep("gang").results().records()[0]["world"] == 2
+    grid = cluster.sweep("grid")
+    assert [(r.params["lr"], r.metrics["loss"]) for r in grid.results()] == [(0.1, 0.1), (0.01, 9)]
+    assert grid.resume(new_code=True) == 1
+    best = grid.wait().best  # it succeeds only if it is given its checkpoint
+    assert (best.metrics["loss"], best.attempts) == (0.01, 2)
+    assert "broken" in log_of(grid, best.trial)
+
+
+@pytest.mark.slow
+def test_a_trial_folder_or_an_agent_of_a_newer_release_is_refused(project, monkeypatch):
+    cluster, trial = restore(project, RELEASES[0].parent)
+    result = trial / "result-1.json"
+    result.write_text(json.dumps(json.loads(result.read_text()) | {"format": 99}))
+    before = sorted(trial.rglob("*"))
+    grid = cluster.sweep("grid")
+    grid.resume(new_code=True)
+    wait_until(lambda: "newer clustertool. Upgrade this one" in str(grid.status().waiting_for))
+    assert sorted(trial.rglob("*")) == before
+
+    with monkeypatch.context() as patch:
+        patch.setattr(agent, "PROTOCOL", agent.PROTOCOL - 1)
+        assert ["speaks another protocol" in one.error for one in grid.fetch()] == [True] * 2
+
+
+@pytest.mark.slow
+def test_upgrading_under_a_running_sweep_loses_nothing(project, tmp_path, monkeypatch):
+    older = release(tmp_path / "older", STILL_SPOKEN[0], store_module.FORMAT - 1)
+    patched = release(tmp_path / "patched")
+    monkeypatch.setenv("TOKEN", "hunter2")
+    cluster = project.local(0, secrets=["TOKEN"])
+    project.write("grid-search.yaml", project.waiting_sweep(3))
+    older("run-grid-search", "--detach")
+    sweep, pids = cluster.sweep(), [project.daemon_pid("supervisor")]
+    wait_until_started(sweep, 1)
+
+    # Whoever only looks or cancels may lack the secret, and leaves the old release able to work.
+    monkeypatch.delenv("TOKEN")
+    assert sweep.status().unfinished == 3
+    project.fab("cancel", "--trial", sweep.results().records()[-1]["trial"])
+    assert "1 running" in older("status")
+    assert project.daemon_pid("supervisor") == pids[0]
+
+    monkeypatch.setenv("TOKEN", "hunter2")
+    assert sweep.resume() == 1
+    pids.append(project.daemon_pid("supervisor"))
+    for command in ("launch", "results"):  # the supervisor refuses one, and the store the other
+        assert "newer clustertool" in older(command, expect=1)
+    cluster.launch()
+    assert project.daemon_pid("supervisor") == pids[1]
+
+    patched("launch")  # no version was raised, but the code differs
+    pids.append(project.daemon_pid("supervisor"))
+    project.gate.touch()
+    assert [(str(r.state), r.attempts, r.metrics) for r in sweep.wait()] == [
+        ("succeeded", 1, {"score": 1})
+    ] * 3
+    assert len(set(pids)) == 3
+    assert project.daemon_pid("supervisor") == pids[2], "following a sweep replaces nothing"
+
+
+@pytest.mark.timeout(900)
+def test_a_master_of_another_release_takes_no_work_until_launch(cloud, project, tmp_path):
+    newer = release(tmp_path / "newer", PROTOCOL + 1, store_module.FORMAT + 1)
+    spoken = tmp_path / "newer/clustertool/supervisor/versions.py"
+    spoken.write_text(spoken.read_text().replace(str(STILL_SPOKEN), str((PROTOCOL,))))
+    cluster = project.on_aws(0)
+    project.write("grid-search.yaml", project.aws_sweep(1))
+    cluster.launch()
+    wait_until_started(cluster.submit("grid-search.yaml"), 1)
+    master = host_of(cloud, "master")
+    first = supervisor_pids(master)
+
+    with pytest.MonkeyPatch.context() as patch:  # a copy, as the newer release will raise its store
+        patch.setenv("CLUSTERTOOL_HOME", str(shutil.copytree(project.state, tmp_path / "theirs")))
+        assert "To give it this one: fab launch" in newer("run-grid-search", expect=1)
+        newer("launch")
+        assert supervisor_pids(master) != first
+        (storage_of(cloud) / "gate").touch()
+        newer("run-grid-search")
+        (result,) = json.loads(newer("results", "--json"))
+    assert (result["state"], result["attempts"]) == ("succeeded", 1)
+
+    upgraded = supervisor_pids(master)
+    assert "newer clustertool" in said(project.fab("launch", expect=1))
+    assert supervisor_pids(master) == upgraded
