@@ -35,6 +35,7 @@ stall_after: 1h
 
 
 @pytest.mark.parametrize("mode", ["", "disabled"])
+@pytest.mark.heavy
 def test_wandb_config_and_wandb_log_work_with_no_account(project, monkeypatch, mode):
     if reason := lab.why_not_isolated():
         pytest.skip(reason)
