@@ -160,6 +160,7 @@ def test_a_table(project, header, row, count, words):
         ("a=range(999999) b=range(999999)", "more than 1,000,000 values"),
         ("n=choice(" + "range(999999)," * 99 + "1)", "more than 1,000,000 values"),
         ("a=range(1001) b=range(1000)", "1,001,000 trials"),
+        ("a=range(500000) b=range(500000)", "--set: that makes 250,000,000,000 trials"),
         ("n=" + "[" * 34 + "1" + "]" * 34, "nested more than 32 deep"),
         ("n=" + "[" * 100_000, "lacks its closing"),
         ("n=" + "1" * 1_000_000, "1,000,000 characters"),

@@ -199,6 +199,7 @@ def test_an_empty_cell_sets_no_parameter_and_parameters_multiply_the_rows(projec
         ("a,b\n1,2\n\n1,2\n", 4, "listed twice"),
         ("a,b\n1,#DIV/0!\n", 2, "formula's error"),
         ('a,b\n1,"1,000.5"\n', 2, "thousands separator"),
+        ('a,b\n1,"1,000"\n', 2, "If it means 1000"),
         ("a;b\n1;1 000\n", 2, "thousands separator"),
     ],
 )

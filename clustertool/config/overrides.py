@@ -5,11 +5,13 @@ Hydra's own parser keeps no value's text: it would hand `1e-2` on as `0.01`.
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, field, replace
 
 from clustertool.config import sweep_functions
 from clustertool.config.item import MAX_DEPTH, Item
+from clustertool.config.searching import check_count
 from clustertool.config.sweep_functions import WHERE, Sweep, Term, gathered, size_of
 from clustertool.errors import InputError
 
@@ -29,7 +31,7 @@ class Overrides:
     removals: dict[str, str] = field(default_factory=dict)  # `~name`, as written, by name
 
 
-def read_overrides(text: str) -> Overrides:
+def read_overrides(text: str, is_whole_grid: bool = False) -> Overrides:
     """Commas separate values. Quotes and brackets keep one together: k="a,b" and k=[1,2]."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{WHERE}: has more than {MAX_CHARACTERS:,} characters. Use a sweep file.")
@@ -49,6 +51,9 @@ def read_overrides(text: str) -> Overrides:
         else:
             changes[key] = gathered((_term(value, name, 0) for value in _split(values, ",")), count)
             count += sum(map(size_of, changes[key]))
+    if is_whole_grid:  # before the values of its ranges are made
+        sizes = (sum(map(size_of, terms)) or 1 for terms in changes.values())
+        check_count(Item("", WHERE), math.prod(sizes))
     for key, terms in changes.items():
         overrides.changes[key] = sweep_functions.as_parameter(terms, key.lstrip("+"))
     return overrides

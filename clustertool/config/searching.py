@@ -52,7 +52,7 @@ def divide(
     }
     counts = {n: _count(n, p, n == repeated) for n, p in parameters.items() if n not in drawn}
     if not method.run_cap and not drawn:
-        _check_count(root, math.prod(counts.values()))
+        check_count(root.get("parameters"), math.prod(counts.values()))
     if sum(counts.values()) > MAX_VALUES:
         raise root.get("parameters").error(f"that makes over {MAX_VALUES:,} values. List fewer.")
     axes = {name: _axis(parameters[name], count) for name, count in counts.items()}
@@ -76,17 +76,17 @@ def capped(root: Item, method: Method, space: Space) -> Space:
     others = Space(space.listed, {n: v for n, v in space.axes.items() if n != repeated})
     is_cut = not method.distributions and 0 < method.run_cap < others.size
     count = method.run_cap if is_cut or method.distributions else others.size
-    _check_count(root, count * Space([], repeats).size)
+    check_count(root.get("parameters"), count * Space([], repeats).size)
     if not is_cut:
         return space
     first = {trial_id(s): s for s in itertools.islice(others.combinations(), count)}
     return Space(list(first.values()), repeats)
 
 
-def _check_count(root: Item, trials: int) -> None:
+def check_count(item: Item, trials: int) -> None:
     if trials > MAX_TRIALS:
         count = f"{trials:,}" if trials < 10**18 else f"about 1e{math.log10(trials):.0f}"
-        raise root.get("parameters").error(
+        raise item.error(
             f"that makes {count} trials, and {MAX_TRIALS:,} is the most. List fewer values."
         )
 

@@ -160,7 +160,8 @@ def read_sweep(
         raise root.get("trials").error(
             f"`trials` lists settings, and `{method.name}` draws its own. For a count: `run_cap`."
         )
-    changes, known = read_overrides(overrides), inventory.names
+    is_whole_grid = method.name == "grid" and not method.run_cap
+    changes, known = read_overrides(overrides, is_whole_grid), inventory.names
     inventory = inventory.changed(reader.parameters(changes.changes), changes.removals)
     inventory.check()
     if len(inventory.names) > MAX_PARAMETERS:

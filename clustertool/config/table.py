@@ -22,7 +22,7 @@ MAX_TABLE_BYTES = 16 << 20
 MAX_TITLE_ROWS = 20
 
 _DELIMITERS = ",;\t|"
-_SEP = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
+_SEP = re.compile(r'"?sep=([^" \n])"?[,;\t ]*\n', re.IGNORECASE)
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _DECIMAL = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([,.'\u2019\s][0-9]{3})+([.,][0-9]+)?")
@@ -50,9 +50,14 @@ def read_table(path: Path, decimal_comma: bool | None, notices: list[str]) -> li
     if not settings:
         raise InputError(f"{header.where}: there are no trials. Give names, then a row a trial.")
     names = [column for column in columns if column]
-    if short := next((s for s in settings if len(s.entries()) < len(names)), None):
-        empty = next(column for column in names if column not in short.entries())
-        notices.append(f"{short.where}: `{empty}` is empty. An empty cell sets no parameter.")
+    short = [setting for setting in settings if len(setting.entries()) < len(names)]
+    # The emptiest is the likeliest to be a footnote or a total.
+    if emptiest := min(short, key=lambda setting: len(setting.entries()), default=None):
+        empty = next(column for column in names if column not in emptiest.entries())
+        others = f", and {len(short):,} rows have one" if short[1:] else ""
+        notices.append(
+            f"{emptiest.where}: `{empty}` is empty. An empty cell sets no parameter{others}."
+        )
     return settings
 
 
@@ -154,7 +159,9 @@ class _Header:
 
     def is_above(self, cells: list[str]) -> bool:
         """False for a comment, and for the names once more, as in files that were joined."""
-        is_comment = len(self.columns) > 1 and len(cells) == 1 and cells[0].startswith("# ")
+        is_comment = (
+            len(self.columns) > 1 and len(cells) == 1 and cells[0].startswith(("# ", "```"))
+        )
         return not is_comment and cells != self.columns
 
     def setting(self, line: int, cells: list[str]) -> Item:
@@ -181,10 +188,12 @@ class _Header:
         if _DECIMAL.fullmatch(cell):
             if self.decimal_comma:
                 return cell.replace(",", ".")
+            thousands = f" If it means {cell.replace(',', '')}, save it so."
             raise InputError(
                 f"{where}: `{column}` is `{cell}`, which may have a decimal comma. If it means "
-                f"{cell.replace(',', '.')}, add `decimal_comma: true` to the sweep file. To pass "
-                "it on as it is, add `decimal_comma: false`."
+                f"{cell.replace(',', '.')}, add `decimal_comma: true` to the sweep file."
+                + thousands * bool(_GROUPED.fullmatch(cell))
+                + " To pass it on as it is, add `decimal_comma: false`."
             )
         if _GROUPED.fullmatch(cell) and (self.decimal_comma or not _POINTED.fullmatch(cell)):
             raise InputError(
