@@ -55,7 +55,7 @@ def test_fabrics_remainder_is_refused_before_anything_runs(project, start):
 @pytest.mark.parametrize("shell", SHELLS)
 def test_tab_completes_commands_flags_and_files(project, shell):
     if not shutil.which(shell):
-        pytest.skip(f"there is no {shell}; `make test` installs it on Debian")
+        pytest.skip(f"there is no {shell}; `make labs` installs it on Debian")
     project.write("wide.yaml", "")
     project.write("script", project.fab("completion", "--shell", shell).stdout)
     for program in ("fab", "clustertool"):  # each completes for real, and records what is run

@@ -10,6 +10,8 @@ from clustertool.errors import LoginError
 from clustertool.ssh.resolver import Resolver
 from clustertool.ssh.settings import Target, parse_settings
 
+pytestmark = pytest.mark.slow  # they need OpenSSH's client
+
 HOSTS = [*(f"gpu{n}" for n in range(1, 13)), "a", "b", "c", "GPU7", "10.0.0.1", "10.0.0.2", "10.7"]
 CONFIGS = {
     "one for all": "User me\nUserKnownHostsFile /keys/%h",

@@ -100,6 +100,7 @@ class Keeper(keeper.Keeper):
     def __init__(self, world, node, fleet, provisioner, post, *rest):
         self.node, self.stage, self.stopped = node, "", threading.Event()
         self._world, self._provisioner, self._post = world, provisioner, post
+        self._fleet = fleet
         self.machine = world.machines[node.instance.id if node.instance else node.name]
         self._agent = None
         self._requests, self._jobs = [], []
