@@ -210,6 +210,8 @@ class Keeper:
                     continue
                 if message["event"] == "inspected":
                     talk.deadline = float("inf")
+                if message["event"] == "ended" and not self._fleet.knows_secrets:
+                    message["end"]["tail"] = ""  # we could not hide them there
                 self._post(self, self._observation(message))
                 is_back = message["event"] == "storage" and not message["text"]
                 if is_back and self._is_set_up_failed:  # it may have been the hang that failed it
@@ -245,10 +247,7 @@ class Keeper:
                     message["key"], msgspec.convert(message["pulse"], Pulse), name
                 )
             case "ended":
-                end = msgspec.convert(message["end"], End)
-                if not self._fleet.knows_secrets:  # and so could not hide them
-                    end = msgspec.structs.replace(end, tail="")
-                return e.AttemptEnded(message["key"], end, name)
+                return e.AttemptEnded(message["key"], msgspec.convert(message["end"], End), name)
             case "job":
                 return e.JobObserved(message["key"], msgspec.convert(message["job"], Job))
             case "discarded":
