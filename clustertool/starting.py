@@ -81,7 +81,7 @@ _SWEPT = {  # the names of a flag, and the factors by which its default is varie
     "lr": (r"(base_|init_)?(lr|learning_rate)", (0.3, 1, 3), 0.001),
     "batch_size": (r"(train_|per_device_train_)?batch_?size|bs", (0.5, 1), 32),
 }
-_HELD_OUT = re.compile(r"(?i)val|eval|test|dev")
+_HELD_OUT = (r"(?i)val|dev", r"(?i)test")  # the test set is better kept out of a choice
 _GOALS = {"minimize": r"(?i)loss|ppl|perplexity|error|mse", "maximize": r"(?i)acc|f1|auc|reward"}
 
 
@@ -235,14 +235,18 @@ def _sweep_text(folder: Path, script: str | None) -> tuple[str, list[str]]:
     return "\n".join(lines) + "\n", ["command"] * bool(remark) + ["metric"] * (not metric)
 
 
+def _preference(text: str) -> list[bool]:
+    return [not re.search(sign, text) for sign in _HELD_OUT]
+
+
 def _guess_metric(output: str) -> str | None:
     """The nodes' own reader names them, so that the guess is a name that a trial will have."""
-    lines = sorted(output.splitlines(), key=lambda line: not _HELD_OUT.search(line))
+    lines = sorted(output.splitlines(), key=_preference)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "log").write_text("\n".join([*lines, ""]), encoding="utf-8", errors="replace")
         rows = read_file(Path(folder, "log"), None) if output else []
     names = [name for row in rows for name in row.get("values", ())]
     found = [(n, goal) for goal, sign in _GOALS.items() for n in names if re.search(sign, n)]
-    for name, goal in sorted(found, key=lambda one: not _HELD_OUT.search(one[0])):
+    for name, goal in sorted(found, key=lambda one: _preference(one[0])):
         return f"metric: {{name: {_scalar(name)}, goal: {goal}}}"
     return None

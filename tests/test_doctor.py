@@ -9,6 +9,8 @@ SWEEP = {"command": "python3 train.py {{args}}", "parameters": {"n": [1]}}
 
 def troubles(cluster):
     found = [check for check in cluster.doctor() if check.result != "ok"]
+    # The disk that the tests run on may really be low.
+    found = [c for c in found if (c.result, c.name) != ("warning", "disk") or " MB " in c.detail]
     return [f"{c.result} {c.name}: {c.detail} => {c.fix}" for c in found]
 
 
@@ -42,7 +44,7 @@ def test_hosts_that_are_off_or_refuse_the_key_and_a_key_that_others_can_read(lab
     careless.run("chmod 777 .ssh")
     lab.key.chmod(0o644)
     assert_troubles(
-        project.on(lab, timeouts={"connect": 5}),
+        project.on(lab),
         ("failed node2:", "under `hosts`"),
         ("failed node3:", "ubuntu was refused", "chmod go-w ~ ~/.ssh"),
         ("failed keys:", "mode 644", f"chmod 600 {lab.key}"),

@@ -30,10 +30,11 @@ def written(folder, provider=None, hosts=None, script=None):
     return start
 
 
+@pytest.mark.slow
 def test_from_a_bare_script_to_its_ranking_with_no_edit(project):
     (project.folder / "fabfile.py").unlink()
     project.write("src/my train: #1.py", SCRIPT)
-    assert "Next: run: clustertool doctor" in subprocess.check_output([PROGRAM, "init"], text=True)
+    assert "Next: clustertool doctor" in subprocess.check_output([PROGRAM, "init"], text=True)
     assert project.fab("doctor").stdout.endswith("Next: fab run-grid-search\n")
     assert not project.state.exists()
     ranking = project.json("run-grid-search")
@@ -85,6 +86,19 @@ def test_the_script_is_guessed_and_what_is_unknown_is_left_to_edit(project):
     start = written(project.folder, "ssh")
     assert list(start.to_edit.values()) == [["hosts"], ["command", "metric"]]
     assert read_sweep("grid-search.yaml").plan.command.text == "python main.py {{overrides}}"
+
+
+def test_the_metric_is_a_validation_one_under_the_name_that_nodes_will_read(project):
+    project.write(
+        "train.py",
+        """
+        print("loss:", loss)
+        print("| test loss %5.2f" % loss)
+        log.info("| epoch {:3d} | valid loss {:5.2f}".format(epoch, loss))
+        """,
+    )
+    start = starter(project.folder / "cluster.yaml", None, None, None, None)
+    assert "\nmetric: {name: valid loss, goal: minimize}" in "".join(start.files.values())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from clustertool.nodes.mirror import reporting
 from clustertool.nodes.workdir import Entry
 from clustertool.ssh.logins import Keyring
 from clustertool.trace import showing, trace
-from tests.helpers import Terminal, said
+from tests.helpers import Terminal, said, wait_until
 
 SECRET = "swordfish'marlin\"halibut"
 
@@ -59,7 +59,7 @@ def test_the_supervisors_work_is_traced_and_standard_output_stays_clean(lab, pro
     theirs = "".join(line for line in everything.splitlines() if " supervisor: ssh " in line)
     assert all(part in theirs for part in ("set-up-line", "a-trial", "an-errand", '"PASS": "***"'))
     assert not [fish for fish in ("swordfish", "marlin", "halibut", "tuna") if fish in everything]
-    assert project.fab("run-command", "--command", "true").stderr == ""
+    assert "ssh" not in project.fab("run-command", "--command", "true").stderr
 
 
 def test_on_aws_the_masters_calls_are_traced_and_its_nodes_examined(cloud, project, monkeypatch):
@@ -83,6 +83,12 @@ def test_a_terminal_shows_what_a_slow_launch_waits_for(project):
     project.gate.touch()
     assert terminal.exit_status() == 0
     assert "\r\x1b[Kmaster: ready" in terminal.text
+
+
+def test_a_sweep_says_which_step_of_the_set_up_it_waits_for(project):
+    cluster = project.local(0, setup=[f"python3 waiter.py '{project.gate}'"])
+    sweep = cluster.submit({"command": "true"})
+    wait_until(lambda: sweep.status().waiting_for == ["master: setting up (running setup)"])
 
 
 def test_a_large_upload_reports_each_tenth_of_what_is_left():

@@ -152,7 +152,11 @@ def options_of(tree: ast.Module) -> list[Option]:
 def sample_output(tree: ast.Module) -> str:
     """What its `print` and logging calls would write, with a number in each field."""
     texts = (" ".join(_text(word) or "{}" for word in c.args) for c in _calls(tree, _PRINTERS))
-    return "".join(f"{_FIELD.sub('1', text)}\n" for text in texts if text)
+    return "".join(f"{_FIELD.sub(_number, text)}\n" for text in texts if text)
+
+
+def _number(field: re.Match[str]) -> str:
+    return "1" if field[0].endswith(("d", "d}")) else "0.5"
 
 
 def _text(node: ast.expr) -> str:

@@ -255,6 +255,9 @@ def next_steps(status: SweepStatus, results: Results) -> str:
     if results.best:
         lines.append(f"The best trial's files: fab fetch {name} --best")
         lines.append(f"Curves, parameters and logs in one page: fab report {name}")
+    elif not results.metric and any(result.metrics for result in results):
+        lines.append("To rank them, set `metric` in the sweep file. For the names: fab metrics")
+        lines.append(f"Then, without running them again: fab metrics {name} --sweep FILE --apply")
     return "\n".join(lines)
 
 

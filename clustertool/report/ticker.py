@@ -17,7 +17,8 @@ REDRAW_S = 0.25
 LOG_EVERY_S = 15.0
 LEAST_BYTES = 1_000_000  # less is the agent and its requests
 
-_screen = threading.RLock()
+_screen = threading.Lock()
+_speakers = 0  # others who are printing or asking now
 _is_drawn = False
 
 
@@ -32,9 +33,10 @@ def ticking(doing: str) -> Iterator[None]:
         wait_s = QUIET_S if on_terminal else LOG_EVERY_S
         while not ended.wait(wait_s):
             wait_s = REDRAW_S if on_terminal else LOG_EVERY_S
-            with contextlib.suppress(OSError), aside():
-                if ended.is_set():
-                    return
+            with contextlib.suppress(OSError), _screen:
+                if ended.is_set() or _speakers:
+                    continue
+                _erase()
                 text = _words(time.monotonic() - began)
                 if on_terminal:
                     width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
@@ -47,18 +49,22 @@ def ticking(doing: str) -> Iterator[None]:
         yield
     finally:
         ended.set()
-        # After Ctrl-C, a prompt in another thread may hold the screen for good.
-        if _screen.acquire(timeout=QUIET_S):
+        with _screen:
             _erase()
-            _screen.release()
 
 
 @contextlib.contextmanager
 def aside() -> Iterator[None]:
-    """For whatever else prints or asks meanwhile."""
+    """For whatever else prints or asks meanwhile. It holds no lock: a prompt may never return."""
+    global _speakers
     with _screen:
         _erase()
+        _speakers += 1
+    try:
         yield
+    finally:
+        with _screen:
+            _speakers -= 1
 
 
 def _erase() -> None:

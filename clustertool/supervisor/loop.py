@@ -249,7 +249,9 @@ class Supervisor:
             case r.Submit():
                 return r.Reply(self._submit(request))
             case r.GetProgress():
-                return r.Reply(self._board.progress(request.sweep, self._clock.now()))
+                keepers = self._executor.keepers if self._executor else {}
+                doing = {name: views.slow_step(keeper.stage) for name, keeper in keepers.items()}
+                return r.Reply(self._board.progress(request.sweep, self._clock.now(), doing))
             case r.GetNodes():
                 return r.Reply([self._readiness(node.name) for node in self._deployment.nodes])
             case r.Roll():

@@ -36,6 +36,11 @@ def workload_of(board: Board, deployment: Deployment, active_at: float, staged: 
     )
 
 
+def slow_step(set_up_stage: str) -> str:
+    """The others are over before anyone could read of them."""
+    return set_up_stage if set_up_stage.startswith(("uploading", "caching", "running")) else ""
+
+
 def readiness_of(node: NodeState, set_up_stage: str) -> Readiness:
     stage = node.problem or "ready"
     return Readiness(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -278,7 +278,8 @@ class Board:
         silent_s = 0 if node.silent_since is None else now - node.silent_since
         return not (node.needs_user or node.awaited) and silent_s >= self.node_lost_s
 
-    def progress(self, name: str, now: float) -> Progress:
+    def progress(self, name: str, now: float, doing: Mapping[str, str] | None = None) -> Progress:
+        """`doing` is the step of its set-up that each node is at."""
         sweep = self.sweeps[name]
         if sweep.record.ending.stage is Stage.HOOKS:
             return self._progress_of_hooks(now)
@@ -288,6 +289,8 @@ class Board:
             if not node.removed and node.name in (sweep.record.hosts or self.nodes):
                 obstacle, passing = self._obstacle(sweep, node, now)
                 hopes += passing
+                if obstacle == SETTING_UP and doing and doing.get(node.name):
+                    obstacle += f" ({doing[node.name]})"
                 if obstacle:
                     obstacles.setdefault(obstacle, []).append(node.name)
         silent = []

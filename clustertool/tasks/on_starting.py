@@ -46,7 +46,7 @@ def init(
             if path == file and (provider or hosts or region):
                 print("  For a second cluster beside it, add: --cluster NEW.yaml")
     flag = f" --cluster {shlex.quote(run.cluster_file)}" if run.cluster_file else ""
-    print("Next:", ", then ".join([*steps, f"run: {program_name()} doctor{flag}"]))
+    print("Next:", *(f"{step}, then" for step in steps), f"{program_name()} doctor{flag}")
     return True
 
 
