@@ -19,7 +19,7 @@ OK, WARNING, FAILED = "ok", "warning", "failed"
 FULL_BYTES = 20_000_000
 LOW_BYTES = 2_000_000_000
 
-_CHOOSE = "Name the environment in the cluster file: `activate: source /my/venv/bin/activate`."
+_CHOOSE = "Choose the Python in the cluster file: `activate: source /my/venv/bin/activate`"
 _ON_PYPI = {  # where it is not the name that is imported
     "cv2": "opencv-python",
     "sklearn": "scikit-learn",
@@ -84,9 +84,11 @@ def _environment(facts: Mapping[str, str], expected: Expected) -> Iterator[Check
         yield _for_now(Check("python", FAILED, f"there is no `{name}`", fix), expected)
     elif "broken-python" in facts:
         yield Check("python", FAILED, f"it does not run: {facts['broken-python']}", _CHOOSE)
+    elif "too-old" in facts:
+        yield Check("python", FAILED, f"the command would get Python {facts['python']}", _CHOOSE)
     elif "syntax" in facts:
         detail = f"Python {python} cannot read {facts['syntax']}"
-        yield Check("python", FAILED, detail, f"Mend that line, or use a newer Python. {_CHOOSE}")
+        yield Check("python", FAILED, detail, f"Mend that line, or use a newer Python.\n{_CHOOSE}")
     elif python:
         yield Check("python", OK, facts["python"])
     if "missing" in facts:
@@ -106,7 +108,7 @@ def _packages(missing: set[str], python: str, expected: Expected) -> Iterator[Ch
         install = f"Install it there, as with `setup: [pip install {wanted}]` in the cluster file."
         if expected.config.provider == "local":
             install = f"Install it: pip install {wanted}"
-        fix = f"{install}\nIf another Python has it:" if wanted else "It comes with another Python."
+        fix = f"{install}\nIs it in another Python?" if wanted else "It comes with another Python."
         fix += f" {_CHOOSE}"
         detail = f"Python {python} lacks {', '.join(names)}, {how} {where}"
         yield _for_now(Check("packages", result, detail, fix), expected)

@@ -2,7 +2,8 @@
 
 import sys
 
-from tests.helpers import said
+from tests.helpers import said, wait_until
+from tests.lab.slurm import Slurm
 
 SWEEP = {"command": "python3 train.py {{args}}", "parameters": {"n": [1]}}
 
@@ -104,6 +105,13 @@ def test_folders_that_are_missing_unshared_or_full(lab, project):
         project.on(lab, ["node1"], **keys),
         ("failed disk: node1: cannot write in ~/runs: No space left", "du -sh"),
     )
+
+
+def test_a_job_that_slurm_would_refuse_is_found_without_leaving_the_agent(lab, project):
+    cluster = Slurm(lab).cluster(project, {"partition": "nowhere"})
+    assert_troubles(cluster, ("failed slurm:", "partition", "Mend `slurm`"))
+    for host in lab.hosts:
+        wait_until(lambda host=host: not host.run("find . /tmp -name '*agent-*' 2>&-; true"))
 
 
 def test_a_local_cluster_is_examined_before_and_after_its_launch(project):

@@ -5,7 +5,7 @@ within() { if command -v timeout >/dev/null; then timeout "$@"; else "${@:2}"; f
 agent_python() {
     local python version seen=
     for python; do
-        version=$("$python" -IS -c '# clustertool
+        version=$("$python" -ES -c '# clustertool
 import sys; print("%d.%d" % sys.version_info[:2]); sys.exit(sys.version_info < (3, 8))' 2>/dev/null) &&
             { say agent "$version"; return; }
         seen=${seen:-$version}
@@ -55,7 +55,8 @@ import sys
 sys.path[:] = [folder for folder in sys.path if folder]
 print("python\t%d.%d.%d at %s" % (sys.version_info[:3] + (sys.executable,)))
 if sys.version_info < (3, 4):
-    sys.exit("it is too old")
+    print("too-old\t")
+    sys.exit()
 import importlib.util, json, warnings
 warnings.simplefilter("ignore")
 needs = json.load(sys.stdin)
