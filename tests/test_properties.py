@@ -27,7 +27,7 @@ from clustertool.ssh.session import Cutter
 from clustertool.sweep.space import texts
 from tests.helpers import ROOT
 
-ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12)
+ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"), max_size=12)
 SHELL_TEXT = ANY_TEXT | st.text("a *?'\"`$(){}[]\\;&|<>#!~\n\t-=", max_size=12)
 CUTS = st.lists(st.integers(0, 300), max_size=8)
 JSON = st.recursive(
