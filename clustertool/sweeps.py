@@ -19,10 +19,10 @@ from clustertool.state import RESULTS_FOLDER
 from clustertool.supervisor import requests as r
 from clustertool.supervisor.client import NotLaunchedError
 from clustertool.supervisor.store import Store
-from clustertool.sweep.board import Progress
 from clustertool.sweep.curves import Curve, Stretch
 from clustertool.sweep.doubts import doubts
 from clustertool.sweep.model import RESUMABLE, Attempt, Note, Stage, SweepRecord, TrialState
+from clustertool.sweep.progress import Progress
 from clustertool.sweep.results import Results, TrialResult, flatten
 from clustertool.trial_files import Fetched, LogChunk
 

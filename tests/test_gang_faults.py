@@ -10,6 +10,7 @@ from agent.networks import offered
 from clustertool.errors import InputError
 from clustertool.sweep import events as e
 from clustertool.sweep.model import End
+from clustertool.sweep.progress import progress_of
 from tests.helpers import instance_of, said, wait_until
 from tests.test_gangs import RANKS, rank_log, wait_for_ranks
 from tests.test_gathering import Gangs
@@ -66,7 +67,7 @@ def test_status_names_any_silent_node_of_a_running_gang():
     rig = Gangs(a=1, b=1)
     rig.submit(1, nodes=2)
     rig.cut_off("b")
-    progress = rig.board.progress("s", rig.now)
+    progress = progress_of(rig.board, "s", rig.now)
     assert (progress.waiting_for, progress.stuck) == (["b: unreachable"], False)
 
 

@@ -11,6 +11,7 @@ from clustertool.fitting import misfit
 from clustertool.nodes.node import Gpu, NodeStatus
 from clustertool.sweep import events as e
 from clustertool.sweep.model import End, Pulse
+from clustertool.sweep.progress import progress_of
 from clustertool.sweep.scheduler import step
 from tests.test_scheduler import CODE, OK, Rig, failure
 
@@ -72,7 +73,7 @@ def test_a_gang_takes_whole_nodes_and_starts_on_none_until_it_has_all():
     rig.submit(1, "small")
     rig.submit(1, nodes=2)
     (small,) = rig.running()
-    assert rig.board.progress("s", 0).waiting_for == ["a: trials to end, for 2 nodes at once"]
+    assert progress_of(rig.board, "s", 0).waiting_for == ["a: trials to end, for 2 nodes at once"]
     rig.finish(small)
     assert [(place.node, place.gpus) for place in rig.parts.values()] == [
         ("a", (0, 1)),
@@ -110,11 +111,11 @@ def test_no_node_stands_idle_for_a_gang_that_cannot_be_had():
     rig.submit(1, nodes=2)
     rig.submit(1, "small")
     assert [attempt.sweep for attempt in rig.running()] == ["small"]
-    progress = rig.board.progress("s", 0)
+    progress = progress_of(rig.board, "s", 0)
     assert (progress.waiting_for, progress.stuck) == (["b: in use by ann"], False)
     rig.cut_off("b")
     rig.wait(101)
-    assert rig.board.progress("s", rig.now).stuck
+    assert progress_of(rig.board, "s", rig.now).stuck
 
 
 def test_ranks_are_alike_but_ray_gets_a_gpu_head_and_any_workers():

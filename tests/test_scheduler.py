@@ -13,6 +13,7 @@ from clustertool.supervisor.roll import events_of
 from clustertool.supervisor.store import Store
 from clustertool.sweep import events as e
 from clustertool.sweep.model import Code, End, SweepRecord
+from clustertool.sweep.progress import progress_of
 from clustertool.sweep.scheduler import step
 
 CODE = Code("s", "v")
@@ -80,7 +81,7 @@ class Rig:
         return {str(state): count for state, count in self.store.counts(name).items()}
 
     def paused(self):
-        return bool(self.board.progress("s", self.now).paused)
+        return bool(progress_of(self.board, "s", self.now).paused)
 
 
 def test_failures_alike_pause_the_sweep_and_the_pause_survives_a_restart():
@@ -122,7 +123,7 @@ def test_a_node_that_fails_what_others_can_run_is_set_aside_until_resume():
     while on_b := [key for key, attempt in rig.alive.items() if attempt.node == "b"]:
         rig.end(failure("command not found"), on_b[0])
     assert rig.counts() == {"succeeded": 1, "running": 1, "queued": 18}
-    assert rig.board.progress("s", rig.now).waiting_for[0].startswith("b: set aside")
+    assert progress_of(rig.board, "s", rig.now).waiting_for[0].startswith("b: set aside")
     rig.send(e.Resumed("s"))
     assert rig.counts()["running"] == 2
 
@@ -142,7 +143,7 @@ def test_nothing_starts_on_the_strength_of_an_old_inspection():
     rig.slots["a"] = [e.Slot(None, "someone came")]
     rig.end(OK)
     assert not rig.alive
-    assert rig.board.progress("s", rig.now).waiting_for == ["a: someone came"]
+    assert progress_of(rig.board, "s", rig.now).waiting_for == ["a: someone came"]
 
 
 def test_a_slot_that_a_long_trial_frees_waits_for_no_inspection():
@@ -168,7 +169,7 @@ def test_when_every_node_is_silent_no_trial_is_given_up():
     for name in "ab":
         rig.send(e.NodeDisconnected(name, "unreachable"))
     rig.wait(1000)
-    assert rig.board.progress("s", rig.now).stuck
+    assert progress_of(rig.board, "s", rig.now).stuck
     rig.connect("a")
     rig.wait(99)
     assert rig.counts() == {"running": 2}
@@ -240,7 +241,7 @@ def test_a_sweep_waits_for_capacity_however_long_but_not_for_a_quota(needs_user)
     assert take_roll(rig, [], awaited=awaited)
     assert not take_roll(rig, [], awaited=awaited)
     rig.wait(1e6)
-    progress = rig.board.progress("s", rig.now)
+    progress = progress_of(rig.board, "s", rig.now)
     assert (progress.waiting_for, progress.stuck) == (["a: no room"], needs_user)
 
 

@@ -23,6 +23,7 @@ from clustertool.sweep import drawing, halving
 from clustertool.sweep import events as e
 from clustertool.sweep.method import Beta, Choice, Halving, Method, Normal, Uniform
 from clustertool.sweep.model import End, Pulse, Stage, StopReason
+from clustertool.sweep.progress import progress_of
 from clustertool.sweep.scales import place_of, random_value, value_at
 from clustertool.sweep.space import Value, typed
 from tests.helpers import ROOT
@@ -213,7 +214,7 @@ def test_a_search_is_unfinished_between_its_draws_and_can_be_cancelled_and_resum
     assert (rig.counts(), rig.store.unfinished()) == ({"queued": 4, "succeeded": 1}, {"s": 4})
     assert rig.record.ending.stage is Stage.TRIALS
     assert not rig.board.is_done()
-    assert not rig.board.progress("s", rig.now).stuck
+    assert not progress_of(rig.board, "s", rig.now).stuck
 
     rig._reviewers.begin(rig.board)  # this draw comes too late
     rig.send(e.Cancelled("s"))
@@ -276,7 +277,7 @@ def test_a_sampler_that_cannot_work_pauses_the_sweep_and_says_why(searcher, monk
         patch.delattr("clustertool.sweep.drawing")
         patch.setitem(sys.modules, "clustertool.sweep.drawing", None)
         rig.search(method="random", run_cap=2, parameters=X)
-    progress = rig.board.progress("s", rig.now)
+    progress = progress_of(rig.board, "s", rig.now)
     assert progress.stuck
     assert "pip install 'clustertool[search]'" in progress.paused
     rig.submit(1, "other")

@@ -8,6 +8,7 @@ import pytest
 
 from clustertool.sweep import events as e
 from clustertool.sweep.model import End
+from clustertool.sweep.progress import progress_of
 from clustertool.sweep.scheduler import step
 from tests.test_scheduler import OK, Rig
 
@@ -49,7 +50,9 @@ def test_a_trial_that_needs_a_whole_node_is_not_starved_and_does_not_starve():
     rig.submit(100, "thin")
     rig.submit(2, "wide", gpus=4)
     rig.end(OK)
-    assert rig.board.progress("wide", rig.now).waiting_for == ["a: gathering 4 GPUs for a trial"]
+    assert progress_of(rig.board, "wide", rig.now).waiting_for == [
+        "a: gathering 4 GPUs for a trial"
+    ]
     rig.restart()
     for _ in range(9):
         rig.end(OK)
@@ -80,7 +83,7 @@ def test_no_gpu_is_kept_idle_beside_one_that_someone_else_uses():
     rig.submit(1, "wide", gpus=2)
     rig.submit(1, "thin")
     assert held(rig) == {"thin": 1}
-    progress = rig.board.progress("wide", rig.now)
+    progress = progress_of(rig.board, "wide", rig.now)
     assert (progress.waiting_for, progress.stuck) == (["a: GPU 1 is in use by bob"], False)
 
 
@@ -89,7 +92,7 @@ def test_a_request_that_fits_no_node_says_so_and_holds_nothing(slots, count):
     rig = with_gpus(a=slots)
     rig.submit(1, gpus=4)
     rig.submit(9, "thin")
-    progress = rig.board.progress("s", rig.now)
+    progress = progress_of(rig.board, "s", rig.now)
     said = f"a: has too few GPUs: a trial needs 4 (`gpus`), and its slots are on {count}"
     assert (progress.waiting_for, progress.stuck, held(rig)) == ([said], True, {"thin": 4})
 
@@ -99,7 +102,7 @@ def test_a_small_node_is_passed_over_in_silence_and_no_gpus_means_none():
     rig.submit(2, gpus=2)
     rig.submit(1, "cpu", gpus=0)
     assert [(a.node, a.places[0].gpus) for a in rig.alive.values()] == [("b", (0, 1)), ("a", ())]
-    assert rig.board.progress("s", rig.now).waiting_for == []
+    assert progress_of(rig.board, "s", rig.now).waiting_for == []
 
 
 def test_max_parallel_leaves_the_rest_to_others_and_can_be_raised():

@@ -13,7 +13,7 @@ import pytest
 
 from clustertool.nodes import agent
 from clustertool.state import Deployment, StateFolder
-from clustertool.supervisor import store as store_module
+from clustertool.supervisor import database
 from clustertool.supervisor.requests import PROTOCOL
 from clustertool.supervisor.versions import STILL_SPOKEN
 from clustertool.sweep.model import Attempt, Note, SweepRecord, Trial
@@ -39,11 +39,11 @@ RECORDS = {
 }
 
 
-def release(folder, protocol=PROTOCOL, store=store_module.FORMAT):
+def release(folder, protocol=PROTOCOL, store=database.FORMAT):
     """A copy of this one with another agent and other versions. Returns its `fab`."""
     for name in ("clustertool", "remote"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for path, name, value in (("requests", "PROTOCOL", protocol), ("store", "FORMAT", store)):
+    for path, name, value in (("requests", "PROTOCOL", protocol), ("database", "FORMAT", store)):
         file = folder / f"clustertool/supervisor/{path}.py"
         file.write_text(re.sub(rf"(?m)^{name} = \d+", f"{name} = {value}", file.read_text()))
     with (folder / "remote/agent/runner.py").open("a") as file:
@@ -121,7 +121,7 @@ def test_a_trial_folder_or_an_agent_of_a_newer_release_is_refused(project, monke
 
 @pytest.mark.slow
 def test_upgrading_under_a_running_sweep_loses_nothing(project, tmp_path, monkeypatch):
-    older = release(tmp_path / "older", STILL_SPOKEN[0], store_module.FORMAT - 1)
+    older = release(tmp_path / "older", STILL_SPOKEN[0], database.FORMAT - 1)
     patched = release(tmp_path / "patched")
     monkeypatch.setenv("TOKEN", "hunter2")
     cluster = project.local(0, secrets=["TOKEN"])
@@ -157,7 +157,7 @@ def test_upgrading_under_a_running_sweep_loses_nothing(project, tmp_path, monkey
 
 @pytest.mark.timeout(900)
 def test_a_master_of_another_release_takes_no_work_until_launch(cloud, project, tmp_path):
-    newer = release(tmp_path / "newer", PROTOCOL + 1, store_module.FORMAT + 1)
+    newer = release(tmp_path / "newer", PROTOCOL + 1, database.FORMAT + 1)
     spoken = tmp_path / "newer/clustertool/supervisor/versions.py"
     spoken.write_text(spoken.read_text().replace(str(STILL_SPOKEN), str((PROTOCOL,))))
     cluster = project.on_aws(0)

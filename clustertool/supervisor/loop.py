@@ -31,9 +31,9 @@ from clustertool.supervisor.roll import events_of
 from clustertool.supervisor.slurm_executor import SlurmExecutor
 from clustertool.supervisor.store import Store
 from clustertool.sweep import events as e
-from clustertool.sweep.board import Progress
 from clustertool.sweep.model import Search, SweepRecord
 from clustertool.sweep.naming import place_in_family
+from clustertool.sweep.progress import Progress, progress_of
 from clustertool.sweep.reviews import drawn_for
 from clustertool.sweep.scheduler import step
 from clustertool.sweep.space import Setting
@@ -251,7 +251,7 @@ class Supervisor:
             case r.GetProgress():
                 keepers = self._executor.keepers if self._executor else {}
                 doing = {name: views.slow_step(keeper.stage) for name, keeper in keepers.items()}
-                return r.Reply(self._board.progress(request.sweep, self._clock.now(), doing))
+                return r.Reply(progress_of(self._board, request.sweep, self._clock.now(), doing))
             case r.GetNodes():
                 return r.Reply([self._readiness(node.name) for node in self._deployment.nodes])
             case r.Roll():

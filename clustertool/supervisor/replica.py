@@ -17,7 +17,8 @@ import msgspec
 from msgspec import Struct
 
 from clustertool.errors import ClusterToolError
-from clustertool.supervisor.store import BUSY_S, FORMAT, Store
+from clustertool.supervisor.database import BUSY_S, FORMAT
+from clustertool.supervisor.store import Store
 from clustertool.sweep.model import Code
 
 PAGE_ROWS = 5000

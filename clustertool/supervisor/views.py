@@ -7,12 +7,13 @@ from clustertool.state import Deployment
 from clustertool.supervisor.requests import Readiness, Workload
 from clustertool.sweep.board import CONNECTING, SETTING_UP, Board, NodeState
 from clustertool.sweep.model import Stage
+from clustertool.sweep.progress import progress_of
 
 
 def is_active(board: Board, deployment: Deployment, now: float) -> bool:
     """Set-up, trials or hooks are under way, or will be by themselves."""
     return any(board.nodes[node.name].problem == SETTING_UP for node in deployment.nodes) or any(
-        sweep.running or not board.progress(name, now).stuck
+        sweep.running or not progress_of(board, name, now).stuck
         for name, sweep in board.sweeps.items()
         if sweep.is_unfinished or sweep.record.ending.stage is Stage.HOOKS
     )

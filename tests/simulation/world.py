@@ -23,6 +23,7 @@ from clustertool.state import Deployment
 from clustertool.supervisor import requests as r
 from clustertool.sweep.method import Choice, Halving, Method
 from clustertool.sweep.model import Code, Stage
+from clustertool.sweep.progress import progress_of
 from clustertool.sweep.space import Value, trial_id
 from tests.simulation import cloud, control, faults, machines
 from tests.simulation.checks import SWEEP, Checks, require
@@ -253,7 +254,7 @@ class World:
         give_up = self.now + PATIENCE_S
         while not condition():
             if self.now > give_up:
-                progress = self.supervisor and self.supervisor.board.progress(SWEEP, self.now)
+                progress = self.supervisor and progress_of(self.supervisor.board, SWEEP, self.now)
                 left = {m.id: list(m.records) for m in self.machines.values() if m.is_up}
                 require(False, promise, self.disk.counts(SWEEP), progress, left)
             self._take_a_step()

@@ -31,7 +31,7 @@ from clustertool.state import StateFolder
 from clustertool.supervisor.client import ANSWER_S, NotLaunchedError, read_reply
 from clustertool.supervisor.requests import PROTOCOL, Envelope, GetProgress, Submit
 from clustertool.supervisor.versions import OtherVersionError, fingerprint, negotiate
-from clustertool.sweep.board import Progress
+from clustertool.sweep.progress import Progress
 from clustertool.trace import follow_supervisor
 
 T = TypeVar("T")
