@@ -78,7 +78,7 @@ def test_the_core_alone_runs_a_sweep_and_names_the_extras_that_it_lacks(installe
     project.fab("report")
     (page,) = project.results.rglob("*.html")
     assert "Plotly" in page.read_text()
-    search = SWEEP | {"name": "search", "method": "bayes", "trials": 2}
+    search = SWEEP | {"name": "search", "method": "bayes", "run_cap": 2}
     refusal = project.fab("run-grid-search", "--sweep", project.write("s.yaml", search), expect=2)
     assert "optuna" in said(refusal).lower()
     assert "pip install torch" in said(project.fab("demo", expect=1))
