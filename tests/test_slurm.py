@@ -52,7 +52,9 @@ def outcomes(result):
 def running_job(sweep, attempt):
     """Waits until the only trial's program has started that often."""
     wait_until_started(sweep, attempt)
-    return wait_until(lambda: next((r.job for r in sweep.status().running if r.node), None))
+    return wait_until(
+        lambda: next((r.job for r in sweep.status().running if r.node and r.job.hosts), None)
+    )
 
 
 def test_a_sweep_runs_as_jobs_and_outlives_its_supervisor_and_the_controller(
@@ -105,7 +107,7 @@ def test_a_sweep_runs_as_jobs_and_outlives_its_supervisor_and_the_controller(
 
 def test_a_trial_goes_on_past_preemption_a_failed_node_a_requeue_and_the_time_limit(project, slurm):
     cluster = slurm.cluster(project, {"time": "10m", "cpus": 4})
-    sweep = cluster.submit(counting(project, stop_grace="5s"))
+    sweep = cluster.submit(counting(project, stop_grace="15s"))
     job = running_job(sweep, 1)
     slurm.run(f"sbatch -p urgent -w {job.hosts} -c 4 --wrap true")
 
@@ -143,6 +145,37 @@ def test_a_trial_goes_on_past_preemption_a_failed_node_a_requeue_and_the_time_li
     assert began[1:3] + began[4:] == ended[:2] + ended[-4:-1]
     assert int(began[3]) >= int(began[2])  # the failed node may not have finished its save
     wait_until(lambda: not slurm.jobs())
+
+
+def test_a_job_outlasts_a_suspension_and_a_move_to_another_login_node(project, lab):
+    slurm = Slurm(lab, preemption="SUSPEND,GANG")
+    slurm.cluster(project, {"options": ["--comment"]})
+    assert "requires an argument" in said(project.fab("doctor", expect=1))
+    assert slurm.jobs("all") == {}
+
+    # The time is too long for the second partition. The banner ends with a number.
+    slurm.login.install("sbatch", '#!/bin/sh\n/usr/bin/sbatch "$@"; echo Hours left:; echo 5000\n')
+    slurm.administer("create partition=brief nodes=ALL maxtime=1")
+    cluster = slurm.cluster(project, {"cpus": 4, "partition": ["main", "brief"], "time": "30m"})
+    sweep = cluster.submit(counting(project))
+    job = running_job(sweep, 1)
+    wait = "until [ -e /srv/done ]; do sleep 0.1; done"
+    slurm.run(f"sbatch -p urgent -w {job.hosts} -c 4 --wrap '{wait}'")
+    wait_until(lambda: job.id in slurm.jobs("SUSPENDED"))
+
+    # The connection goes silent, and the same name then leads to another machine.
+    (agent,) = slurm.run("cd .clustertool; grep -ho '[0-9]*,' */nodes/login/agent").split()
+    sessions = " ".join(map(str, slurm.login.runs("sshd: ubuntu")))
+    slurm.run(f"kill -STOP {sessions}; true", "root")  # some may have ended
+    lab.configure(f"Host node1\n  HostName {slurm.computers[1].address}\n")
+    os.kill(project.daemon_pid("supervisor"), signal.SIGKILL)
+    wait_until(lambda: sweep.status() and int(agent[:-1]) not in slurm.login.processes())
+
+    (lab.shared / "done").touch()
+    wait_until(lambda: job.id in slurm.jobs("RUNNING"))
+    open_gate(slurm)
+    assert outcomes(sweep.wait()[0]) == ["succeeded"]
+    assert sum("@" in name for name in slurm.jobs("all").values()) == 1
 
 
 def test_slices_end_at_max_slices_and_other_ends_have_their_own_words(project, slurm):

@@ -19,16 +19,20 @@ from clustertool.sweeps import SweepStatus
 from clustertool.watching import Scene, SweepScene
 from tests.test_scheduler import Rig, failure
 
-# Recorded from Slurm 22.05.8. The jobs' names, the last three rows and POLICY are written.
+# Recorded from Slurm 22.05.8. Names, partitions, the rows after job 17 and POLICY are written.
 LISTING = """\
-16|CANCELLED|N/A|node3|None|grid.a.1@lab-1f|
-1|FAILED|N/A||BadConstraints|grid.b.1@lab-1f|
-5|PENDING|N/A||PartitionNodeLimit|grid.c.2@lab-1f|
-14|PENDING|N/A||Resources|grid.d.1@lab-1f|
-17|RUNNING|N/A|node2|None|wrap|
-18|RUNNING|N/A|node2|None|grid.a.1@lab-2e|
-19|RUNNING|N/A|node2|None|grid.a.1@other-lab-1f|
-20|RUNNING|N/A|node2|None|grid.a.1@lab-1f|not|
+16|CANCELLED|N/A|node3|main|None|grid.a.1@lab-1f|
+1|FAILED|N/A||main|BadConstraints|grid.b.1@lab-1f|
+5|PENDING|N/A||main|PartitionNodeLimit|grid.c.2@lab-1f|
+14|PENDING|N/A||main|Resources|grid.d.1@lab-1f|
+17|RUNNING|N/A|node2|main|None|wrap|
+18|RUNNING|N/A|node2|main|None|grid.a.1@lab-2e|
+19|RUNNING|N/A|node2|main|None|grid.a.1@other-lab-1f|
+20|RUNNING|N/A|node2|main|None|grid.a.1@lab-1f|not|
+CLUSTER: hpc
+21|PENDING|N/A||main,brief|PartitionTimeLimit|grid.e.1@lab-1f|
+22|PENDING|N/A||main|QOSMinGRES|grid.f.1@lab-1f|
+23|PENDING|N/A||main|Nodes with a100|h100 are down|grid.g.1@lab-1f|
 """
 FAILED = "sbatch: error: Batch job submission failed: "
 POLICY = (
@@ -55,7 +59,24 @@ def test_only_jobs_that_carry_the_clusters_id_are_ours():
         ("1", "grid.b.1", False, False),
         ("5", "grid.c.2", True, True),
         ("14", "grid.d.1", True, False),
+        ("21", "grid.e.1", True, False),
+        ("22", "grid.f.1", True, True),
+        ("23", "grid.g.1", True, False),
     ]
+
+
+@pytest.mark.parametrize(
+    ("env", "kept"),
+    [
+        ({"SQUEUE_PARTITION": "a", "SBATCH_WAIT": "1", "SBATCH_QOS": "b"}, {"SBATCH_QOS": "b"}),
+        ({"SBATCH_CLUSTERS": "gpu", "SLURM_CLUSTERS": "cpu"}, {"SLURM_CLUSTERS": "gpu"}),
+        ({"SLURM_CLUSTERS": "gpu"}, {"SLURM_CLUSTERS": "gpu"}),
+        ({"SLURM_CLUSTERS": "gpu,cpu"}, {}),
+        ({"SLURM_CLUSTERS": "all"}, {}),
+    ],
+)
+def test_every_command_sees_the_same_jobs_whatever_the_user_exports(env, kept):
+    assert slurm.without_misleading(env) == kept
 
 
 @pytest.mark.parametrize(
@@ -63,6 +84,12 @@ def test_only_jobs_that_carry_the_clusters_id_are_ours():
     [
         (0, "12\n", "", False, "accepted"),
         (0, "Billing to my-lab\n12;hpc\n", "sbatch: a site's remark", False, "accepted"),
+        (0, "Submitted batch job 12 on cluster hpc\n", "", False, "accepted"),
+        (0, "Hours left:\n5000\n", f"{FAILED}Invalid qos specification", False, "refused"),
+        (1, f"{FAILED}Socket timed out on send/recv operation", "", False, "unanswered"),
+        (1, "", "sbatch: error: Name an account and try again", False, "refused"),
+        (1, "", f"{FAILED}System submissions disabled", False, "passing"),
+        (1, "", f"{FAILED}Required node not available (down, drained or reserved)", 0, "passing"),
         (0, "", "", False, "unanswered"),
         (-9, "", "", False, "unanswered"),
         (1, "", f"{FAILED}Socket timed out on send/recv operation", False, "unanswered"),
@@ -187,6 +214,7 @@ def test_what_a_job_asks_for(tmp_path):
     ]
     assert "--gres=gpu:a100:4" in options.arguments(gpus=4)
     assert "--gres" not in " ".join(options.arguments(gpus=0))
+    assert read(tmp_path, "hosts: x\nslurm: {time: 1h30m}").slurm.minutes == 90
     short = read(tmp_path, "hosts: x\nslurm: {time: 90s}").slurm
     assert {"--time=2", "--signal=B:USR1@60"} <= set(short.arguments(stop_grace_s=600))
 
@@ -206,6 +234,7 @@ def test_what_a_job_asks_for(tmp_path):
         ("hosts: a\nslurm: {options: [-C, a100]}", "one long option"),
         ("hosts: a\nslurm: {options: [--qos high]}", "one long option"),
         ("hosts: a\nslurm: {options: [--arr=1-9]}", "cannot have --array"),
+        ("hosts: a\nslurm: {options: [--help]}", "submits nothing"),
         ("hosts: a\nslurm: {options: [--time=5]}", "Use `slurm.time`"),
     ],
 )

@@ -24,7 +24,8 @@ _NOT_THE_USERS = {
     ),
     **dict.fromkeys(("output", "error", "open-mode"), "A trial's output goes to its log."),
     **dict.fromkeys(("requeue", "signal", "no-kill"), "A trial goes on in a job of its own."),
-    "clusters": "Name that cluster's login node under `hosts`.",
+    "clusters": "Export SLURM_CLUSTERS in ~/.bashrc on the login node, or name another one.",
+    **dict.fromkeys(("help", "usage", "version"), "With it, sbatch submits nothing."),
     **dict.fromkeys(
         ("job-name", "chdir", "array", "wait", "wrap", "input", "test-only", "quiet"),
         "It would keep clustertool from following the job.",
@@ -88,9 +89,10 @@ def read_slurm(item: Item) -> SlurmOptions:
 
 
 def _word(item: Item) -> str:
-    if re.search(r"\s", item.text()):
+    word = item.text().strip()
+    if re.search(r"\s", word):
         raise item.wrong("a name without spaces")
-    return item.text()
+    return word
 
 
 def _gpus(item: Item) -> tuple[str, int]:
@@ -113,16 +115,16 @@ def _minutes(item: Item) -> int:
         days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
         return max(1, (days * 24 + hours) * 60 + minutes + bool(seconds))
     # A bare number is minutes to Slurm, and seconds everywhere else in this file.
-    if item and not re.fullmatch(r"[0-9.]+\s*[smhd]", text.lower()):
+    if item and not text[-1:].isalpha():
         raise item.wrong("a duration with its unit, such as 30m, 4h or 2d, or D-HH:MM:SS")
     return math.ceil(item.duration_s(0) / 60)
 
 
 def _option(item: Item) -> str:
-    match = _OPTION.fullmatch(item.text())
+    match = _OPTION.fullmatch(item.text().strip())
     if not match:
         raise item.wrong("one long option of sbatch, such as --qos=high or --exclusive")
     for name, advice in _NOT_THE_USERS.items():
         if name.startswith(match[1]):  # sbatch takes abbreviations
             raise item.error(f"`slurm.options` cannot have --{name}. {advice}")
-    return item.text()
+    return match[0]

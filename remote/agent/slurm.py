@@ -8,12 +8,12 @@ import os
 import re
 import shutil
 import subprocess
-from typing import Iterable, NamedTuple, Sequence
+from typing import Iterable, Mapping, NamedTuple, Sequence
 
 from . import AgentError
 
 ANSWER_S = 60.0
-FIELDS = ("JobID", "State", "PreemptTime", "NodeList", "Reason", "Name")
+FIELDS = ("JobID", "State", "PreemptTime", "NodeList", "Partition", "Reason", "Name")
 
 _OVER = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
@@ -23,14 +23,16 @@ _OVER = {
 _MISLEADING = re.compile(r"SQUEUE_|SCANCEL_|SBATCH_(ARRAY_INX|WAIT|ERROR)$|(SLURM|SBATCH)_CLUSTERS")
 _UNANSWERED = re.compile(
     r"timed out|did not answer|Zero Bytes|\((send|receive|shutdown) failure\)|Unexpected message"
-    r"|Connection reset|Transport endpoint|Message (send|receive) failure",
+    r"|Connection reset|Transport endpoint|Message (send|receive) failure|missing socket",
     re.IGNORECASE,
 )
 _PASSING = re.compile(
-    r"SubmitJob|connect failure|standby mode|temporarily|try again|inactive or drain|queue full"
-    r"|rate limit|Communication connection failure|authentication error|I/O error writing",
+    r"SubmitJob|connect failure|standby mode|temporarily|try again later|inactive or drain"
+    r"|queue full|MaxJobCount|rate limit|Communication connection failure|authentication error"
+    r"|I/O error writing|submissions disabled|down, drained or reserved|nodes are busy",
     re.IGNORECASE,
 )
+_SUBMITTED = re.compile(r"^(?:Submitted batch job )?([0-9]+)(?:;\S+| on cluster \S+)?$", re.M)
 _SOME_LIMIT = "job submit limit"  # in the words for any of an account's limits
 
 ACCEPTED, UNANSWERED, PASSING, REFUSED = "accepted", "unanswered", "passing", "refused"
@@ -47,6 +49,7 @@ class Job(NamedTuple):
     hosts: str = ""
     reason: str = ""
     key: str = ""
+    partitions: str = ""
 
     @property
     def is_live(self) -> bool:
@@ -77,13 +80,19 @@ def list_jobs(cluster: str) -> list[Job]:
 def parse_jobs(listing: str, cluster: str) -> list[Job]:
     jobs, ending = [], job_name(cluster, "") + "|"
     for line in listing.splitlines():
-        cells = line.split("|", len(FIELDS) - 1)
-        if len(cells) == len(FIELDS) and cells[0].isdigit() and cells[-1].endswith(ending):
-            number, state, preempted_at, hosts, reason, name = cells
+        cells = line.split("|", len(FIELDS) - 2)
+        if len(cells) == len(FIELDS) - 1 and cells[0].isdigit() and line.endswith(ending):
+            number, state, preempted_at, hosts, partitions, rest = cells
+            reason, _, key = rest[: -len(ending)].rpartition("|")  # a reason may be free text
             is_preempted = preempted_at not in ("", "N/A", "None", "Unknown")
             reason = "" if reason == "None" else reason
-            jobs.append(Job(number, state, is_preempted, hosts, reason, name[: -len(ending)]))
+            jobs.append(Job(number, state, is_preempted, hosts, reason, key, partitions))
     return jobs
+
+
+def was_suspended(job: str) -> bool:
+    """Which squeue cannot tell."""
+    return bool(re.search(r"\bSuspendTime=(?!None)", _run(["scontrol", "show", "job", job])[1]))
 
 
 def submit(arguments: Sequence[str], script: str, has_others: bool, keep: Sequence[int]) -> Answer:
@@ -94,13 +103,15 @@ def submit(arguments: Sequence[str], script: str, has_others: bool, keep: Sequen
 def parse_answer(status: int, output: str, complaint: str, has_others: bool) -> Answer:
     """`has_others`: Slurm has taken jobs like it, so a limit that it does not name is a count."""
     words = words_of(complaint) or words_of(output)
-    numbers = re.findall(r"^(?:Submitted batch job )?([0-9]+)(?:;\S+)?$", output, re.MULTILINE)
-    if not status and numbers:
+    # A site's wrapper may send complaints to the output, and lose the exit status.
+    said = complaint if "error" in complaint else f"{complaint}\n{output}"
+    has_failed = status > 0 or re.search("submission failed|allocation failure", said)
+    if not (status or has_failed) and (numbers := _SUBMITTED.findall(output)):
         return Answer(ACCEPTED, words, numbers[-1])
-    if status <= 0 or _UNANSWERED.search(complaint):
+    if not has_failed or _UNANSWERED.search(said):
         return Answer(UNANSWERED, words)
-    is_unnamed = _SOME_LIMIT in complaint and not re.search(r"(QOS|Assoc)[A-Z]\w+", complaint)
-    is_passing = _PASSING.search(complaint) or (is_unnamed and has_others)
+    is_unnamed = _SOME_LIMIT in said and not re.search(r"(QOS|Assoc)[A-Z]\w+", said)
+    is_passing = _PASSING.search(said) or (is_unnamed and has_others)
     return Answer(PASSING if is_passing else REFUSED, words or f"sbatch: exit {status}")
 
 
@@ -156,4 +167,12 @@ def _environment() -> dict[str, str]:
                 name, _, value = entry.partition("=")
                 if re.fullmatch(r"(LD_LIBRARY_)?PATH|(SLURM|SBATCH)_\w+", name):
                     env[name] = value
-    return {name: value for name, value in env.items() if not _MISLEADING.match(name)}
+    return without_misleading(env)
+
+
+def without_misleading(env: Mapping[str, str]) -> dict[str, str]:
+    """A choice of one cluster then holds for every command. Among several, ids would collide."""
+    kept = {name: value for name, value in env.items() if not _MISLEADING.match(name)}
+    chosen = env.get("SBATCH_CLUSTERS") or env.get("SLURM_CLUSTERS", "")
+    is_one = chosen not in ("", "all") and "," not in chosen
+    return {**kept, "SLURM_CLUSTERS": chosen} if is_one else kept

@@ -37,6 +37,14 @@ class JobRecord(Record):
             finally:
                 os.umask(mask)
 
+    def is_gone(self) -> bool:
+        """Any other trouble of the file server says nothing of the record."""
+        try:
+            os.stat(self.folder)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return False
+
     def order(self) -> Any:
         return read_json(f"{self.folder}/order")
 

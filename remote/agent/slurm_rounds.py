@@ -22,12 +22,13 @@ from .slurm import Job, SlurmError
 from .slurm_records import OUTPUT, JobRecord, job_records
 from .slurm_verdicts import MADE_WAY, ending_text, fate_of, is_hopeless, verdict_of
 
-DOUBT_POLLS = 3  # for a job to show up that sbatch gave no answer about
+DOUBT_POLLS = 3  # for a job to show up that sbatch gave no answer about, or that squeue left out
 MAX_DUDS = 3  # jobs of one attempt that end before they start it
 STOP_MARGIN_S = 20.0
 COMPLETING_S = 300.0  # a job on a dead node stays so until someone attends to the node
 DISMISS_S = 120.0
 DISMISS_POLL_S = 2.0
+_REQUEUED = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD")
 _SUPERVISORS_REASONS = ("cancelled", "shutdown", "moved", "pruned", "killed")
 
 
@@ -47,7 +48,7 @@ def make_round(scope: Scope, keys: list[str], poll_s: float) -> str:
 
 def rehearse(scope: Scope, arguments: list[str]) -> str:
     """What sbatch says of such a job, unless it refuses it."""
-    answer = slurm.submit([*arguments, "--test-only"], "#!/bin/sh\n", False, ())
+    answer = slurm.submit(["--test-only", *arguments], "#!/bin/sh\n", False, ())
     if answer.kind == slurm.REFUSED:
         raise AgentError(_refusal(answer.words))
     return answer.words
@@ -95,7 +96,7 @@ class _Round:
             self._jobs.setdefault(job.key, []).append(job)
         self._has_jobs = any(job.is_live for jobs in self._jobs.values() for job in jobs)
         self._unwanted: set[str] = set()
-        self._requeued: set[str] = set()
+        self._spare: set[str] = set()  # second jobs and second runs, which would find no order
         self._rebuffs: dict[tuple[str, ...], slurm.Answer] = {}  # by sbatch's arguments
 
     def run(self, keys: list[str]) -> None:
@@ -111,22 +112,41 @@ class _Round:
                 if end:
                     _look_afresh(docket)
                     record.write_verdict(end)
-        slurm.cancel(self._unwanted)
-        slurm.cancel(self._requeued, "--state=PENDING")  # or it has only just started
+        slurm.cancel(self._unwanted | self._orphans(keys))
+        slurm.cancel(self._spare, "--state=PENDING")  # or it has only just started
+
+    def _orphans(self, keys: list[str]) -> set[str]:
+        """Jobs that turn up after their attempt has been judged and forgotten."""
+        found = {
+            job.id: JobRecord(self._scope, key)
+            for key in self._jobs.keys() - keys
+            for job in filter(_is_going, self._jobs[key])
+        }
+        if found:
+            refresh(self._scope.folder / "attempts")
+        return {job for job, record in found.items() if record.is_gone() or record.verdict()}
 
     def _tend(self, record: JobRecord, docket: dict[str, Any]) -> dict[str, Any] | None:
         """Returns the attempt's end, once no job of it is left."""
         site, now = record.site(), time.time()
-        jobs = [j for j in self._jobs.get(record.key, ()) if j.id not in docket.get("duds", ())]
+        duds = set(docket.get("duds", ())) - {site and site["id"]}
+        jobs = [j for j in self._jobs.get(record.key, ()) if j.id not in duds or _is_going(j)]
+        is_listed = any(job.id == docket.get("id") for job in jobs)
         live = [job for job in jobs if job.is_live]
         if site:
             docket["id"] = site["id"]
-        elif not docket.get("id") and (live or (jobs and docket.get("tried_at"))):
+        elif not is_listed and (live or (jobs and docket.get("tried_at"))):
+            # The name counts, not a number that we may have read off a site's banner.
             # Not any that has ended: Slurm also lists some that it has refused.
             docket["id"] = (live or jobs)[0].id
         number = docket.get("id", "")
         job = next((job for job in jobs if job.id == number), Job(number, ""))
-        self._unwanted |= {other.id for other in live if other is not job}
+        self._spare |= {other.id for other in live if other is not job}
+        if job.is_preempted and (docket.get("suspended") == number or slurm.was_suspended(number)):
+            # Where preemption only suspends, Slurm keeps its mark on a job that goes on.
+            docket["suspended"], job = number, job._replace(is_preempted=False)
+        if job.state:
+            docket.pop("missed_at", None)
 
         if job.state and job.is_live:
             if job.state != docket.get("state"):
@@ -140,6 +160,10 @@ class _Round:
             return None
 
         end, output = record.end(), record.slurm_output()
+        # Slurm may have forgotten it, but a site's squeue may also answer from a cache.
+        is_missed = number and not (end or fate_of(job, output))
+        if is_missed and now < docket.setdefault("missed_at", now) + DOUBT_POLLS * self._poll_s:
+            return None
         if site:
             return verdict_of(job, output, end, record.stop_request())
         if end:  # it was withdrawn
@@ -147,6 +171,7 @@ class _Round:
         if number:
             if fate_of(job, output) == "CANCELLED":
                 return verdict_of(job, output, {"survivors": False}, None)
+            docket.pop("missed_at", None)
             docket.update(id="", tried_at=0, duds=[*docket.get("duds", ()), number])
             if len(docket["duds"]) >= MAX_DUDS:
                 return {"fault": _dud_text(job, output)}
@@ -161,8 +186,8 @@ class _Round:
         request = record.stop_request()
         if record.end() and not record.site():
             self._unwanted.add(job.id)
-        elif job.state == "PENDING" and record.site():
-            self._requeued.add(job.id)
+        elif job.state in _REQUEUED and record.site():
+            self._spare.add(job.id)
         elif request and request["reason"] in _SUPERVISORS_REASONS and not record.end():
             patience_s = 2 * docket.get("stop_grace_s", 0) + STOP_MARGIN_S
             is_overdue = now > docket.setdefault("asked_at", now) + patience_s
@@ -188,7 +213,8 @@ class _Round:
                 "--no-requeue",
             ]
             script = batch_script(self._scope, record.key)
-            answer = slurm.submit([*arguments, *ours], script, self._has_jobs, [self._lock])
+            # Ours first, since a user's option that lacks its value takes the next for it.
+            answer = slurm.submit([*ours, *arguments], script, self._has_jobs, [self._lock])
             docket["tried_at"] = time.time() if answer.kind == slurm.UNANSWERED else 0
         if answer.kind == slurm.ACCEPTED:
             self._has_jobs = True
@@ -199,6 +225,10 @@ class _Round:
         return {"fault": _refusal(answer.words)} if answer.kind == slurm.REFUSED else None
 
 
+def _is_going(job: Job) -> bool:
+    return job.is_live and job.state != "COMPLETING"
+
+
 def _note_of(job: Job) -> str:
     if job.state == "PENDING":
         return job.reason
@@ -206,7 +236,7 @@ def _note_of(job: Job) -> str:
 
 
 def _refusal(words: str) -> str:
-    return f"Slurm refuses the job: {words}. Mend `slurm` in the cluster file"
+    return f"Slurm refuses the job: {words.rstrip('.')}. Mend `slurm` in the cluster file"
 
 
 def _dud_text(job: Job, output: str) -> str:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import os
+import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from .files import refresh, send_message
+from .files import read_json, refresh, send_message
 from .scope import Scope
 from .serve import Resident
 from .slurm_records import JobRecord
@@ -25,6 +25,7 @@ class Broker(Resident):
         self._is_in_round = self._is_hurried = False
         self._outage = ""
         self._jobs: dict[str, dict[str, str]] = {}
+        self._holder = read_json(scope.folder / "agent")
 
     def _on_start(self, spec: dict[str, Any], offset: int) -> None:
         key = spec["key"]
@@ -47,6 +48,8 @@ class Broker(Resident):
         """Seldom, since each look goes to the file server."""
         now, soon_s = time.monotonic(), self._poll_s / HURRIED
         if now >= self._look_at + soon_s:
+            if read_json(self._scope.folder / "agent") != self._holder:
+                sys.exit()  # its successor is on another login node, and could not signal it
             for key in list(self._offsets):
                 refresh(Path(JobRecord(self._scope, key).folder))
                 self._report(key)
@@ -72,7 +75,7 @@ class Broker(Resident):
             send_message({"event": "job", "key": key, "job": job})
         if failure:
             verdict = {"fault": f"cannot submit jobs: {failure}"}
-        elif not os.path.isdir(record.folder):
+        elif record.is_gone():
             verdict = {"lost": "its record on the login node was deleted", "survivors": True}
         if verdict:
             self._jobs.pop(key, None)

@@ -26,7 +26,8 @@ _STOPS = {
 _SPECIFIC = {"OUT_OF_MEMORY", "NODE_FAIL", *_STOPS}
 # Only an administrator, or another job, gets past these.
 _HOPELESS = re.compile(
-    r"Partition(TimeLimit|NodeLimit|Config)|DependencyNeverSatisfied|(QOS|Assoc)Max\w+PerJob\w*"
+    r"Partition(TimeLimit|NodeLimit|Config)|DependencyNeverSatisfied|(QOS|Account)NotAllowed"
+    r"|(QOS|Assoc)Max\w+Per(Job\w*|Node)|QOSMin\w+|MaxMemPerLimit"
 )
 _FACTS = ("exit", "survivors", "seconds", "tail", "origin")
 # The details of the requests to stop that a job makes of its own runner:
@@ -36,7 +37,9 @@ UNMET = "its nodes did not meet"
 
 
 def is_hopeless(job: Job) -> bool:
-    return job.state == "PENDING" and bool(_HOPELESS.fullmatch(job.reason))
+    """Among several partitions, the reason is that of whichever Slurm tried last."""
+    has_choice = "," in job.partitions
+    return job.state == "PENDING" and not has_choice and bool(_HOPELESS.fullmatch(job.reason))
 
 
 def fate_of(job: Job, output: str) -> str:

@@ -32,7 +32,7 @@ DefMemPerCPU=1000
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
-PreemptMode=REQUEUE
+PreemptMode={preemption}
 ReturnToService=2
 GresTypes=gpu
 {nodes}
@@ -57,7 +57,7 @@ install -m 600 /srv/slurm/key /run/munge/key
 
 
 class Slurm:
-    def __init__(self, lab):
+    def __init__(self, lab, preemption="REQUEUE"):
         if not (PACKAGES / "packages").exists():
             pytest.skip("this needs the Slurm that `make labs` unpacks on Debian")
         (self.login,) = lab.start(1)
@@ -66,7 +66,8 @@ class Slurm:
         site = lab.shared / "slurm"
         site.mkdir()
         nodes = "\n".join(map(_NODE.format, self.computers))
-        (site / "slurm.conf").write_text(_CONFIG.format(login=self.login, nodes=nodes))
+        config = _CONFIG.format(login=self.login, nodes=nodes, preemption=preemption)
+        (site / "slurm.conf").write_text(config)
         (site / "gres.conf").write_text(_GPUS)
         (site / "key").write_bytes(os.urandom(128))
         names = "".join(f"{host.address} {host.name}\n" for host in lab.hosts)
@@ -84,6 +85,7 @@ class Slurm:
 
     def start_controller(self):
         self.login.run("/usr/sbin/slurmctld", "root")
+        wait_until(lambda: "is UP" in self.run("scontrol ping; true"))
 
     def stop_controller(self):
         self.administer("shutdown slurmctld")

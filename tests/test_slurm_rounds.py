@@ -1,0 +1,83 @@
+"""Rounds on real records, with listings that the lab's Slurm cannot be made to give on cue."""
+
+import pytest
+
+from agent import slurm, slurm_rounds
+from agent.scope import Scope
+from agent.slurm import Job
+from agent.slurm_records import JobRecord
+
+KEY, POLL_S = "grid.a.1", 20
+
+
+class Site:
+    def __init__(self, monkeypatch):
+        self.scope = Scope("lab-1f", "login")
+        self.record = JobRecord(self.scope, KEY)
+        self.record.place_order({"sbatch": [], "folder": "a/b/c/d", "stop_grace_s": 1})
+        self.now, self.submitted = 1e9, 0
+        monkeypatch.setattr(slurm_rounds, "time", self)
+        monkeypatch.setattr(slurm, "list_jobs", lambda _: self._listing)
+        monkeypatch.setattr(slurm, "submit", self._submit)
+        monkeypatch.setattr(slurm, "cancel", lambda jobs, *_: self._cancelled.extend(jobs))
+        self.poll()
+
+    def time(self):
+        return self.now
+
+    def _submit(self, *_):
+        self.submitted += 1
+        return slurm.Answer(slurm.ACCEPTED, "", str(self.submitted))
+
+    def poll(self, *states, keys=(KEY,)):
+        """With jobs 1, 2 and so on in those states. Returns the ones that it cancels."""
+        self._listing = [Job(str(n), state, key=KEY) for n, state in enumerate(states, 1)]
+        self._cancelled = []
+        self.now += POLL_S
+        assert slurm_rounds.make_round(self.scope, list(keys), POLL_S) == ""
+        return self._cancelled
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return Site(monkeypatch)
+
+
+def test_a_job_that_a_few_listings_lack_is_neither_doubled_nor_given_up(site):
+    for state in ("PENDING", "RUNNING", "RUNNING"):
+        if state == "RUNNING":
+            site.record.take_order("1", "node2")
+        assert site.poll() + site.poll() + site.poll(state) == []
+    assert (site.submitted, site.record.verdict()) == (1, None)
+    for _ in range(4):
+        site.poll()
+    assert site.record.verdict()["lost"] == "job 1 left Slurm's queue"
+
+
+def test_a_job_that_starts_after_it_was_written_off_runs_the_trial(site):
+    for _ in range(4):
+        site.poll()
+    assert site.poll("PENDING", "PENDING") == ["1"]
+    site.record.take_order("1", "node2")  # before scancel got there
+    assert site.poll("RUNNING", "PENDING") == ["2"]
+    assert (site.submitted, site.record.verdict()) == (2, None)
+
+
+def test_a_job_is_cancelled_once_its_attempt_is_forgotten_and_no_sooner(site):
+    assert site.poll("RUNNING", keys=[]) == []  # the supervisor has not yet spoken of it
+    site.record.forget()
+    assert site.poll("RUNNING", "COMPLETED", keys=[]) == ["1"]
+
+
+def test_a_job_that_was_requeued_and_held_does_not_hold_its_trial(site):
+    site.record.take_order("1", "node2")
+    assert site.poll("REQUEUE_HOLD") == ["1"]
+
+
+def test_a_record_that_cannot_be_reached_is_not_gone(site):
+    attempts = site.scope.folder / "attempts"
+    attempts.rename(site.scope.folder / "away")
+    assert site.record.is_gone()
+    attempts.symlink_to(attempts)  # an error that even root gets
+    assert not site.record.is_gone()
