@@ -8,7 +8,7 @@ import pytest
 
 from clustertool.supervisor.unattended import cancel_the_rest
 from tests.helpers import ROOT, log_of, said, states, wait_until, wait_until_started
-from tests.lab.slurm import Slurm
+from tests.lab.slurm import SUSPENDING, Slurm
 from tests.lab.trainee import digest_after
 from tests.test_ray import ACTIVATE, ASKED, DRIVER, on_ray, stray_packets, traces
 
@@ -148,7 +148,7 @@ def test_a_trial_goes_on_past_preemption_a_failed_node_a_requeue_and_the_time_li
 
 
 def test_a_job_outlasts_a_suspension_and_a_move_to_another_login_node(project, lab):
-    slurm = Slurm(lab, preemption="SUSPEND,GANG")
+    slurm = Slurm(lab, SUSPENDING)
     slurm.cluster(project, {"options": ["--comment"]})
     assert "requires an argument" in said(project.fab("doctor", expect=1))
     assert slurm.jobs("all") == {}
@@ -160,7 +160,7 @@ def test_a_job_outlasts_a_suspension_and_a_move_to_another_login_node(project, l
     sweep = cluster.submit(counting(project))
     job = running_job(sweep, 1)
     wait = "until [ -e /srv/done ]; do sleep 0.1; done"
-    slurm.run(f"sbatch -p urgent -w {job.hosts} -c 4 --wrap '{wait}'")
+    slurm.run(f"sbatch -p urgent -w {job.hosts} --mem=8000 -c 4 --wrap '{wait}'")
     wait_until(lambda: job.id in slurm.jobs("SUSPENDED"))
 
     # The connection goes silent, and the same name then leads to another machine.

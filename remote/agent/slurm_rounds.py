@@ -143,7 +143,7 @@ class _Round:
         job = next((job for job in jobs if job.id == number), Job(number, ""))
         self._spare |= {other.id for other in live if other is not job}
         if job.is_preempted and (docket.get("suspended") == number or slurm.was_suspended(number)):
-            # Where preemption only suspends, Slurm keeps its mark on a job that goes on.
+            # With select/linear, preemption also marks a job that it only suspends.
             docket["suspended"], job = number, job._replace(is_preempted=False)
         if job.state:
             docket.pop("missed_at", None)

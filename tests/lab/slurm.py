@@ -26,19 +26,20 @@ MpiDefault=none
 JobAcctGatherType=jobacct_gather/linux
 JobAcctGatherFrequency=1
 JobAcctGatherParams=OverMemoryKill
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU_Memory
 DefMemPerCPU=1000
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
-PreemptMode={preemption}
+{sharing}
 ReturnToService=2
 GresTypes=gpu
 {nodes}
 PartitionName=main Nodes=ALL Default=YES MaxTime=60 PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
+_BY_CPU = "SelectType=select/cons_tres\nSelectTypeParameters=CR_CPU_Memory\nPreemptMode=REQUEUE"
+# With this plugin, a job that is suspended gets the `PreemptTime` of one that must go.
+SUSPENDING = "SelectType=select/linear\nPreemptMode=SUSPEND,GANG"
 _NODE = "NodeName={0.name} NodeAddr={0.address} CPUs=4 RealMemory=8000 Gres=gpu:2"
 # Slurm only looks whether a GPU's device exists.
 _GPUS = "Name=gpu File=/dev/full\nName=gpu File=/dev/zero\n"
@@ -57,7 +58,7 @@ install -m 600 /srv/slurm/key /run/munge/key
 
 
 class Slurm:
-    def __init__(self, lab, preemption="REQUEUE"):
+    def __init__(self, lab, sharing=_BY_CPU):
         if not (PACKAGES / "packages").exists():
             pytest.skip("this needs the Slurm that `make labs` unpacks on Debian")
         (self.login,) = lab.start(1)
@@ -66,7 +67,7 @@ class Slurm:
         site = lab.shared / "slurm"
         site.mkdir()
         nodes = "\n".join(map(_NODE.format, self.computers))
-        config = _CONFIG.format(login=self.login, nodes=nodes, preemption=preemption)
+        config = _CONFIG.format(login=self.login, nodes=nodes, sharing=sharing)
         (site / "slurm.conf").write_text(config)
         (site / "gres.conf").write_text(_GPUS)
         (site / "key").write_bytes(os.urandom(128))
