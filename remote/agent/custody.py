@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import shutil
 import threading
 import time
@@ -35,6 +36,7 @@ class Custodian:
         self.saves = 0  # complete checkpoints that this attempt has written
         self.changes = 0
         self.busy_since: float | None = None
+        self.may_cut_a_folder = False  # as of the last `is_amid_a_folder`
         self._shelf, self._keep, self._open_files, self._note = shelf, keep, open_files, note
         self._turn = threading.Lock()
         present = [] if is_first else [c for family in shelf.scan() for c in family]
@@ -43,7 +45,10 @@ class Custodian:
         self._complete: set[str] = set()
         self._guarded: dict[str, Checkpoint] = {}
         self._positions: dict[str, set[tuple[int, ...]]] = {}  # two at most, by family
-        self._unfinished_at = 0.0
+        self._waits_since = math.inf  # for a moment to stop the program
+        # When a growing folder last changed, and whether one was passed over. Another thread
+        # reads the pair, so a look replaces it in one step.
+        self._growth = (-math.inf, False)
         self._note_positions(present)
 
     def knows(self, path: str) -> bool:
@@ -65,6 +70,7 @@ class Custodian:
                 search_s = time.monotonic() - began
                 self._notice(families)
                 done = [family for family in families if self._is_done(family, is_at_rest)]
+                self._note_growth([f for f in families if f[0].is_folder and f not in done])
                 done.sort(key=lambda family: self._shelf.standing(family[0]), reverse=True)
                 self.busy_since = None
                 if guard:
@@ -82,7 +88,10 @@ class Custodian:
         look = threading.Thread(target=self.look, args=(False, False, False), daemon=True)
         look.start()
         look.join(FOLDER_REST_S)
-        return time.monotonic() - self._unfinished_at < 2 * FOLDER_REST_S
+        if not look.is_alive():
+            self._waits_since = min(self._waits_since, time.monotonic())
+        changed_at, self.may_cut_a_folder = self._growth
+        return time.monotonic() - changed_at < 2 * FOLDER_REST_S
 
     def drop_copies(self) -> None:
         with self._turn:
@@ -94,8 +103,18 @@ class Custodian:
         self._seen_at = {stamp: before.get(stamp, now) for stamp in stamps}
         self.changes += bool(self._seen_at.keys() - before.keys())
         self._complete &= self._seen_at.keys()
-        self._unfinished_at = 0.0
         self._note_positions([checkpoint for family in families for checkpoint in family[:2]])
+
+    def _note_growth(self, growing: list[list[Checkpoint]]) -> None:
+        awaited = [self._seen_at[f[0].stamp] for f in growing if not self._never_rests(f)]
+        self._growth = (max(awaited, default=-math.inf), len(awaited) < len(growing))
+
+    def _never_rests(self, family: list[Checkpoint]) -> bool:
+        """A save ended while we waited, and the next began at once. A resume can use the first."""
+        return not layouts.may_be_overwritten(family) and any(
+            member.stamp in self._complete and self._seen_at[member.stamp] > self._waits_since
+            for member in family[1:2]
+        )
 
     def _note_positions(self, checkpoints: list[Checkpoint]) -> None:
         for path in (checkpoint.path for checkpoint in checkpoints):
@@ -119,8 +138,6 @@ class Custodian:
             shelf.mark_rested(newest)
             is_complete = shelf.is_complete(newest, family)
         if not (is_complete and shelf.is_unchanged(newest)):
-            if newest.is_folder:
-                self._unfinished_at = max(self._unfinished_at, self._seen_at[newest.stamp])
             earlier = [member for member in family[1:2] if member.stamp not in self._complete]
             for member in (member for member in earlier if shelf.is_complete(member, family)):
                 self._count(member)

@@ -231,12 +231,13 @@ class Runner:
         """True if the signal will cut no save short."""
         if reason == "stalled":
             self._stacks = dump_stacks(self._processes(), self._record.stacks)
-        return freeze_between_saves(
+        is_frozen = freeze_between_saves(
             self._processes,
             self._is_checkpoint,
             self._spec["stop_grace_s"],
             self._custodian.is_amid_a_folder,
         )
+        return is_frozen and not self._custodian.may_cut_a_folder
 
     def _is_checkpoint(self, path: str) -> bool:
         inside = self._within(path)

@@ -1,0 +1,75 @@
+"""When a program that saves folders may be signalled."""
+
+import pytest
+
+from agent import custody
+from agent.custody import Custodian
+from agent.shelf import Shelf
+from tests.helpers import log_of, wait_until
+
+# It is always amid a save, and no file of its says when one is whole.
+RESTLESS = """
+import itertools, pathlib, sys, time
+if sys.argv[1:]:
+    sys.exit(print("restored", pathlib.Path(sys.argv[1], "weights").read_text()))
+for step in itertools.count(10):
+    folder = pathlib.Path(f"checkpoint_{step}")
+    folder.mkdir()
+    (folder / "weights").write_text("begun")
+    time.sleep(0.2)
+    (folder / "weights").write_text("ended")
+    print("saved", step, flush=True)
+"""
+
+
+@pytest.fixture
+def keeper(tmp_path, monkeypatch):
+    monkeypatch.setattr(custody, "FOLDER_REST_S", 999)  # so that nothing here rests
+    return Custodian(Shelf(tmp_path, "ckpt*"), 0, lambda: (), pytest.fail)
+
+
+def save(root, folder, *names):
+    (root / folder).mkdir(exist_ok=True)
+    for name in names:
+        (root / folder / name).write_text("data")
+
+
+def test_a_series_that_never_rests_is_awaited_for_one_more_whole_save(tmp_path, keeper):
+    save(tmp_path, "ckpt_10", "a", "b")
+    save(tmp_path, "ckpt_11", "a")
+    assert keeper.is_amid_a_folder()
+    assert keeper.is_amid_a_folder()  # ckpt_10 is from before, and may be hours old
+    save(tmp_path, "ckpt_12", "a")
+    assert keeper.is_amid_a_folder()  # ckpt_11 lacks a file
+    save(tmp_path, "ckpt_12", "b")
+    assert (keeper.is_amid_a_folder(), keeper.may_cut_a_folder) == (True, False)
+    save(tmp_path, "ckpt_13", "a")
+    assert (keeper.is_amid_a_folder(), keeper.may_cut_a_folder) == (False, True)
+    save(tmp_path, "ckpt", "a")  # saved over, so there is none to fall back on
+    assert keeper.is_amid_a_folder()
+
+
+def test_a_look_that_is_under_way_does_not_hide_a_growing_folder(tmp_path, keeper, monkeypatch):
+    save(tmp_path, "ckpt_10", "a")
+    assert keeper.is_amid_a_folder()
+    answers = []
+
+    def ask_meanwhile(*_):
+        monkeypatch.setattr(keeper, "look", lambda *_: None)  # as if its own had just ended
+        answers.append(keeper.is_amid_a_folder())
+
+    monkeypatch.setattr(Shelf, "is_complete", ask_meanwhile)
+    keeper.look()
+    assert answers == [True]
+
+
+@pytest.mark.slow
+def test_cancel_does_not_wait_out_the_grace_of_a_restless_saver_nor_trust_its_last(project):
+    project.write("restless.py", RESTLESS)
+    keys = {"checkpoints": "checkpoint_*", "resume_args": "{{checkpoint}}", "stop_grace": "1h"}
+    sweep = project.local().submit({"command": "python3 restless.py", **keys})
+    wait_until(lambda: "saved 12" in log_of(sweep))
+    sweep.cancel()
+    sweep.resume()
+    assert sweep.wait().ok
+    assert "restored ended" in log_of(sweep)
