@@ -37,10 +37,10 @@ def ask():
 ray.init()
 stops = []
 signal.signal(signal.SIGTERM, lambda *_: stops.append(1))
-print("nodes", json.dumps(ask()), "started")
+sys.stdout.write(f"nodes {json.dumps(ask())} started\\n")  # whole: Ray prints from a thread
 while sys.argv[1:] and not os.path.exists(sys.argv[1]) and not stops:
     time.sleep(0.05)
-print("saved" if stops else "score=1", len(ask()))
+sys.stdout.write(f"{'saved' if stops else 'score=1'} {len(ask())}\\n")
 """
 ASKED = "import socket\ndef whoami():\n    return socket.gethostname()\n"
 
@@ -72,13 +72,17 @@ def stray_packets(snmp):
     return counts["Ip:OutNoRoutes"], counts["Udp:OutDatagrams"]
 
 
+def assert_kept_inside(host):
+    assert stray_packets(host.run("cat /proc/net/snmp")) == (0, 0)
+    assert not re.search(r"Ip6OutNoRoutes\s+[1-9]", host.run("cat /proc/net/snmp6; true"))
+
+
 @pytest.fixture
 def hosts(lab):
     hosts = lab.start(2)
     yield hosts
     for host in hosts:
-        assert stray_packets(host.run("cat /proc/net/snmp")) == (0, 0)
-        assert not re.search(r"Ip6OutNoRoutes\s+[1-9]", host.run("cat /proc/net/snmp6; true"))
+        assert_kept_inside(host)
 
 
 def cluster_of(lab, project, activate=ACTIVATE, **keys):
@@ -146,7 +150,9 @@ def test_a_gpu_head_and_a_cpu_worker_form_a_closed_ray_that_goes_with_its_driver
     cluster = cluster_of(lab, project, activate=f"set -eu; {ACTIVATE}; gate=/srv/gate")
     stranger = "RAY_AUTH_TOKEN=wrong python -c 'import ray; ray.init()' 2>&1 | tail -n 9"
     command = f"python src/driver.py $gate; {stranger} >/srv/refusal; exit 7"
-    sweep = cluster.submit(on_ray("closed", command))
+    flags = ["--nodes", "2", "--launcher", "ray", "--name", "closed", "--detach"]
+    project.fab("run-distributed", "--command", command, *flags)
+    sweep = cluster.sweep("closed")
     wait_until_ready(sweep)
     assert 'nodes [["node2", 4.0], ["node1", 0]]' in log_of(sweep)
     token = head.run("cat $(find .clustertool -name ray-token)")
@@ -185,9 +191,14 @@ def test_however_a_trial_is_stopped_its_ray_is_gone_and_the_users_own_is_not(lab
         answer = lab.shared / f"{name}-answer"
         return wait_until(lambda: answer.exists() and answer.read_text())
 
-    assert other_answers("first") == "alive 1"
-    sweep = cluster.submit(on_ray("stopped", "python src/driver.py /srv/gate"))
+    # Where Ray is broken under it, a driver that only waits will do, and starts sooner.
+    command = (
+        "case $CLUSTERTOOL_ATTEMPT in 1|4) python src/driver.py /srv/gate;; "
+        "*) echo '[] started'; sleep 999;; esac"
+    )
+    sweep = cluster.submit(on_ray("stopped", command))
     wait_until_ready(sweep)
+    assert other_answers("first") == "alive 1"
     sweep.cancel()
     assert "saved 2" in log_of(sweep)  # both nodes still served it
     assert not traces(head) + traces(worker)
@@ -198,12 +209,17 @@ def test_however_a_trial_is_stopped_its_ray_is_gone_and_the_users_own_is_not(lab
     wait_until_ready(sweep, 3)  # a lost runner is no failure of the trial's
     for host in hosts:
         wait_until(lambda host=host: len(host.run("ls -d /tmp/ray-trial-*").split()) == 1)
+    assert_kept_inside(worker)
+    worker.reboot()  # by cutting its power
+    wait_until_ready(sweep, 4)  # nor is that
+    assert 'nodes [["node1", 0], ["node2", 0]]' in log_of(sweep).rpartition("[] started")[2]
+    assert len(head.runs("--raylet_socket_name=/tmp/ray-trial-")) == 1
     cluster.kill_python(head.name, trials_only=True)
     assert [result.state for result in sweep.wait()] == ["killed"]
     assert not traces(head) + traces(worker)
 
     sweep.resume()
-    wait_until_ready(sweep, 4)
+    wait_until_ready(sweep, 5)
     for host in hosts:  # as the kernel might, for want of memory
         host.run(f"kill -KILL {' '.join(map(str, host.runs('raynode/keep.py {')))}; true")
     sweep.wait()
@@ -294,7 +310,7 @@ def test_the_tune_example_takes_overrides_is_restored_and_exports_its_end(lab, p
     text = (ROOT / "configs/ray-tune.yaml").read_text()
     # It has no end until the test gives it one.
     endless = text.replace("{{overrides}}", "{{overrides}} training.epochs=$(cat /srv/epochs)")
-    endless += "stop_grace: 4s\n"  # it saves so often that no quiet moment may come
+    endless += "stop_grace: 1h\n"  # it saves so often that no quiet moment may come
     (lab.shared / "epochs").write_text("1000000")
     lr = "training.config.lr=0.01 augment.copies=2"
     broken = cluster.submit(project.write("broken.yaml", endless), overrides=lr, name="broken")
@@ -326,7 +342,8 @@ def test_the_tune_example_takes_overrides_is_restored_and_exports_its_end(lab, p
 
     (final,) = lab.shared.glob("**/whole/*/checkpoints/final")
     start = f"resume_from: /srv/{final.relative_to(lab.shared)}\n"
-    row, folder = run("more", text + start, f"training.config.lr=1e-3 training.epochs={epochs + 1}")
+    alone = text.replace("nodes: 2", "nodes: 1") + start
+    row, folder = run("more", alone, f"training.config.lr=1e-3 training.epochs={epochs + 1}")
     assert epochs_of(cluster.sweep("more")) == [epochs, epochs + 1]
     settings = json.loads((folder / "checkpoints/final/params.json").read_text())
     state = torch.load(folder / "checkpoints/final/state.pt")

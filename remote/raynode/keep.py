@@ -24,6 +24,7 @@ import traceback
 from pathlib import Path
 from typing import Any, NamedTuple
 
+TESTED = "2.61"  # the release that was read for what it contacts
 POLL_S = 0.1
 ASK_S = 5.0
 GONE_S = 20.0
@@ -61,11 +62,13 @@ class Member:
         self._node: Any = None
         self.has_joined = False
         self.has_token = True
+        self.release = ""  # known once Ray is imported
         self.failure = ""
         self.lateness = f"Ray did not start on {orders.node(orders.rank)}"
 
     def join(self) -> None:
         try:
+            self.release = importlib.import_module("ray").__version__
             (self._follow if self._orders.rank else self._lead)()
             self.has_joined = True
         except Trouble as trouble:
@@ -74,6 +77,22 @@ class Member:
             traceback.print_exc()
             here, text = self._orders.node(self._orders.rank), " ".join(str(error).split())
             self.failure = f"Ray did not start on {here}: {type(error).__name__}: {text}"
+
+    def advice(self) -> str:
+        """Empty for the release that is tested."""
+        if not self.release or f"{self.release}.".startswith(f"{TESTED}."):
+            return ""
+        return (
+            f"Ray {self.release} is untested, and clustertool uses Ray's internals. "
+            f"Add `pip install 'ray=={TESTED}.*'` under `setup:`."
+        )
+
+    def caveat(self) -> str:
+        """For a Ray that has formed."""
+        risk = "This one may contact outside addresses."
+        if not self.has_token:
+            risk += " It has no tokens: whoever reaches its ports can run code."
+        return self.advice() and f"{self.advice()} {risk}"
 
     def death(self) -> str:
         """Ray goes on without its other processes."""
@@ -93,7 +112,8 @@ class Member:
         store = self._node.get_gcs_client()
         # Until a dashboard is named, the agents of ray[default] log an error every second.
         store.internal_kv_put(b"dashboard", b"127.0.0.1:1", True, b"dashboard")
-        greeting = json.dumps({"name": orders.name, "versions": _versions(), "folder": _folder()})
+        facts = {"name": orders.name, "release": self.release, "versions": _versions()}
+        greeting = json.dumps({**facts, "folder": _folder()})
         store.internal_kv_put(_GREETING[0], greeting.encode(), True, _GREETING[1])
         while True:
             nodes = store.get_all_node_info().values()
@@ -121,15 +141,19 @@ class Member:
             "worker_path": str(Path(__file__).with_name("default_worker.py")),
             "env_vars": {"CLUSTERTOOL_HEAD_DIR": head["folder"]},
         }
+        mismatch = Trouble(
+            f"{orders.node(orders.rank)} has {_versions()}, but {orders.node(0)} has "
+            f"{head['versions']}. Ray needs the same on every node: pin them under `setup:`."
+        )
+        if head["release"] != self.release:
+            raise mismatch
         try:
             self._start(kind, gcs_address=address, **({} if head["folder"] == _folder() else apart))
+            self._node.check_version_info()  # older releases leave this to `ray start`
         except RuntimeError as error:
             if "Version mismatch" not in str(error):
                 raise
-            raise Trouble(
-                f"{orders.node(orders.rank)} has {_versions()}, but {orders.node(0)} has "
-                f"{head['versions']}. Ray needs the same on every node: pin them under `setup:`."
-            ) from None
+            raise mismatch from None
 
     def _head_listens(self) -> bool:
         try:
@@ -160,10 +184,11 @@ class Member:
 
 
 def _quiet_node() -> Any:
+    from ray._private import ray_constants
     from ray._private.node import Node
 
-    if not hasattr(Node, "start_api_server"):
-        raise Trouble(f"{_versions()}: this Ray's dashboard cannot be kept off. Use Ray 2.61.")
+    if not (hasattr(Node, "start_api_server") and hasattr(ray_constants, "ENABLE_RAY_CLUSTER")):
+        raise Trouble(f"{_versions()} cannot be kept from contacting outside addresses.")
     return type("QuietNode", (Node,), {"start_api_server": lambda *_, **__: None})
 
 
@@ -249,7 +274,10 @@ class Keeper:
             chatter = os.open(scratch / "keeper.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             for descriptor in (1, 2):
                 os.dup2(chatter, descriptor)
-            if failure := self._watch(Member(self._orders, scratch)):
+            member = Member(self._orders, scratch)
+            if failure := self._watch(member):
+                advice = member.advice() and f" {member.advice()}"
+                failure = f"{failure.rstrip('.')}.{advice}"
                 self._say(failure + keep_logs(scratch, self._orders.rank))
             return 1 if failure else 128 + signal.SIGTERM  # 0 would let the trial go on without us
         finally:
@@ -273,8 +301,8 @@ class Keeper:
                 )
             if member.has_joined and not is_announced:
                 is_announced = True
-                if not member.has_token:
-                    self._say(f"{_versions()} has no tokens: whoever reaches it can run code.")
+                if not orders.rank and member.caveat():
+                    self._say(member.caveat())
                 os.write(self._ready, f"{os.getpid()}\n".encode())
             time.sleep(POLL_S)
         return ""

@@ -1,0 +1,96 @@
+"""What the keeper says of other releases of Ray. These are outlines of them, and start nothing."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+ADVICE = "Ray 2.9.0 is untested, and clustertool uses Ray's internals. Add `pip install 'ray==2.61"
+NODE = """
+import types
+class Store:
+    def __init__(self, address=None): pass
+    def internal_kv_put(self, *_): pass
+    def internal_kv_get(self, *_): return open("greeting").read()
+    def get_all_node_info(self):
+        return {0: types.SimpleNamespace(node_name="rank-0", state=0, ALIVE=0)}
+class Node:
+    def __init__(self, parameters, head, shutdown_at_exit, spawn_reaper): pass
+    def start_api_server(self): pass
+    def dead_processes(self): return []
+    def get_gcs_client(self): return Store()
+    def check_version_info(self): raise RuntimeError("Version mismatch: of Python")
+"""
+OUTLINE = {
+    "__init__.py": "__version__ = '2.9.0'",
+    "_raylet.py": "from ray._private.node import Store as GcsClient",
+    "_private/node.py": NODE,
+    "_private/parameter.py": "RayParams = dict",
+    "_private/ray_constants.py": "ENABLE_RAY_CLUSTER = False",
+}
+
+
+def first_words(folder, changes, head_release=None):
+    """With `head_release`, of a worker."""
+    for name, text in (OUTLINE | changes).items():
+        (folder / "ray" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "ray" / name).write_text(text)
+    head = {"name": "x", "release": head_release, "versions": "its own", "folder": "/"}
+    (folder / "greeting").write_text(json.dumps(head))
+    count = 2 if head_release else 1
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if head_release:
+            port.listen()
+        orders = {
+            "rank": count - 1,
+            "names": ["first", "second"][:count],
+            "addresses": ["127.0.0.1"] * count,
+            "port": port.getsockname()[1],
+            "gpus": 0,
+            "timeout_s": 60,
+            "name": "x",
+            "scratch_link": str(folder / "link"),
+        }
+        env = {"PYTHONPATH": folder, "CLUSTERTOOL_TRIAL_DIR": folder, "CLUSTERTOOL_ATTEMPT": "1"}
+        # -S hides the real Ray.
+        argv = [sys.executable, "-S", ROOT / "remote/raynode/keep.py", json.dumps(orders)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with subprocess.Popen(argv, cwd=folder, env=env | {"RAY_ADDRESS": "x"}, **pipes) as keeper:
+            line = keeper.stdout.readline()
+            keeper.terminate()
+    assert not os.path.exists(folder / "link")
+    return line
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"_private/node.py": ""}, "Ray did not start on first (127.0.0.1): ImportError"),
+        ({"_private/node.py": NODE.replace(", spawn_reaper", "")}, "TypeError"),
+        ({"_private/node.py": NODE.replace("start_api", "other")}, "cannot be kept from"),
+        ({"_private/ray_constants.py": ""}, "cannot be kept from contacting outside"),
+        ({}, "may contact outside addresses. It has no tokens"),
+    ],
+)
+def test_another_release_is_named_with_the_one_to_install(tmp_path, changes, cause):
+    line = first_words(tmp_path, changes)
+    assert cause in line
+    assert ADVICE in line
+
+
+def test_nothing_is_said_of_the_tested_release(tmp_path):
+    assert first_words(tmp_path, {"__init__.py": "__version__ = '2.61.3'"}).strip().isdigit()
+
+
+@pytest.mark.parametrize("head_release", ["2.9.0", "2.61.0"])
+def test_a_worker_whose_ray_would_not_check_versions_is_refused_too(tmp_path, head_release):
+    unchecked = {"_private/node.py": NODE.replace("raise ", "")} if head_release != "2.9.0" else {}
+    line = first_words(tmp_path, unchecked, head_release)
+    assert "second (127.0.0.1) has Ray 2.9.0 on Python" in line
+    assert "but first (127.0.0.1) has its own" in line
