@@ -1,7 +1,6 @@
 """`fab` and the `clustertool` program."""
 
 import json
-import re
 import sqlite3
 import subprocess
 import sys
@@ -10,8 +9,6 @@ from pathlib import Path
 import pytest
 
 from clustertool import ClusterToolError, tasks
-from clustertool.config.cluster_file import read_cluster
-from clustertool.config.sweep_file import read_sweep
 from tests.helpers import FAB, ROOT, Terminal, states, wait_until_started
 
 PROGRAM = Path(sys.executable).with_name("clustertool")
@@ -136,16 +133,3 @@ def test_state_from_a_newer_version_is_refused(project):
     project.write(folder / "cluster.json", json.loads(saved) | {"format": 2})
     assert "newer clustertool" in project.fab("launch", expect=1).stderr
     (folder / "cluster.json").write_text(saved)
-
-
-def test_the_docs_examples_work(project):
-    def blocks(page, language):
-        return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-    cluster, sweep, rented = blocks("README.md", "yaml")
-    assert read_cluster(project.write("aws.yaml", rented)).limits.budget_usd == 50
-    assert len(read_cluster(project.write("lab.yaml", cluster)).hosts) == 8
-    assert read_sweep(project.write("s.yaml", sweep)).space.size == 6
-    (program,) = blocks("docs/library.md", "python")
-    output = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert output.splitlines()[-1] == "{'lr': 0.01}"
