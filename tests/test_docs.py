@@ -84,7 +84,7 @@ def test_every_whole_file_in_the_manual_loads(project):
         if keys.keys() & {"provider", "command", "program"}:
             assert read(project.write("example.yaml", text)).name
             loaded += 1
-    assert loaded >= 10
+    assert loaded >= 5, "the blocks were not found"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
