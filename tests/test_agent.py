@@ -155,7 +155,9 @@ def test_a_private_address_is_preferred_to_the_one_that_ssh_used():
     assert private_address(node, Inspection(addresses=("127.0.0.1", "100.1.2.3"))) == "100.1.2.3"
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("remote/agent/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("remote/agent/**/*.py")), ids=lambda path: path.name
+)
 def test_the_agent_needs_only_python_3_8_and_its_standard_library(path):
     nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))))
     imported = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}

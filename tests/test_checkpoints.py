@@ -11,10 +11,10 @@ import zipfile
 import pytest
 import torch
 
-from agent import layouts
-from agent.custody import Custodian
-from agent.resuming import put_back, resume
-from agent.shelf import Shelf
+from agent.checkpoints import layouts
+from agent.checkpoints.custody import Custodian
+from agent.checkpoints.resuming import put_back, resume
+from agent.checkpoints.shelf import Shelf
 
 _times = itertools.count(1_700_000_000)
 

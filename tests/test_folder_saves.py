@@ -2,9 +2,9 @@
 
 import pytest
 
-from agent import custody
-from agent.custody import Custodian
-from agent.shelf import Shelf
+from agent.checkpoints import custody
+from agent.checkpoints.custody import Custodian
+from agent.checkpoints.shelf import Shelf
 from tests.helpers import log_of, wait_until
 
 # It is always amid a save, and no file of its says when one is whole.

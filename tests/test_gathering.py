@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from agent.blame import joint_end
+from agent.gang.blame import joint_end
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
 from clustertool.fitting import misfit

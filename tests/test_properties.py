@@ -15,8 +15,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agent.gang.wire import Wire
 from agent.metrics import MetricReader
-from agent.wire import Wire
 from clustertool import InputError
 from clustertool.config.command import read_command
 from clustertool.config.hosts import expand, fold, hosts_of, names_in

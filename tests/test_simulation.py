@@ -8,7 +8,8 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from agent import claims, layouts, shelf
+from agent import claims
+from agent.checkpoints import layouts, shelf
 from clustertool.config.sweep_file import read_sweep
 from clustertool.providers.aws import review, steward
 from clustertool.supervisor import requests as r

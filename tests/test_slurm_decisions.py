@@ -3,9 +3,9 @@
 import msgspec
 import pytest
 
-from agent import slurm
-from agent.slurm import Job
-from agent.slurm_verdicts import is_hopeless, verdict_of
+from agent.slurm import commands as slurm
+from agent.slurm.commands import Job
+from agent.slurm.verdicts import is_hopeless, verdict_of
 from clustertool.config.cluster_file import read_cluster
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError

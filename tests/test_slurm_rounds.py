@@ -2,10 +2,11 @@
 
 import pytest
 
-from agent import slurm, slurm_rounds
 from agent.scope import Scope
-from agent.slurm import Job
-from agent.slurm_records import JobRecord
+from agent.slurm import commands as slurm
+from agent.slurm import rounds as slurm_rounds
+from agent.slurm.commands import Job
+from agent.slurm.records import JobRecord
 
 KEY, POLL_S = "grid.a.1", 20
 

@@ -156,7 +156,7 @@ def _archive() -> tuple[str, bytes]:
     root = bundled("remote")
     digest, buffer = hashlib.sha256(), io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for path in [root / "__main__.py", *sorted(root.glob("*/*.py"))]:
+        for path in [root / "__main__.py", *sorted(root.glob("*/**/*.py"))]:
             if path.parent.name == "examples":
                 continue
             # What trials import lies apart, or the agent's own modules would be on their path.

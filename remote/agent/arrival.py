@@ -35,7 +35,7 @@ def serve(
     notice = "" if metadata is None else notice_of(scope)
     send_message({"event": "serving", "tickets": tickets, "machine": machine, "notice": notice})
     if slurm_poll_s:
-        from .slurm_serve import Broker
+        from .slurm.serve import Broker
 
         agent: Resident = Broker(scope, slurm_poll_s)
     else:

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from . import FOLDER_FORMAT, AgentError
+from .checkpoints.layouts import CHECKPOINT_DIR
+from .checkpoints.resuming import Resumption, look_afresh, put_back, resume
 from .claims import claim_or_recall
 from .crew import Crew
 from .files import make_private, node_path, require_mount, tail_of, write_json
-from .layouts import CHECKPOINT_DIR
 from .records import Record
-from .resuming import Resumption, look_afresh, put_back, resume
 from .runner import Runner, processes_of
 from .scope import Scope
 from .stopping import terminate
@@ -37,7 +37,7 @@ def run_attempt(scope: Scope, spec: dict[str, Any]) -> bool:
         record.write_ticket(spec["ticket"])
         require_mount(spec.get("mount", ""))
         if spec["gang"] and spec["gang"]["rank"]:
-            from .following import follow  # which a trial on one node never needs
+            from .gang.following import follow  # which a trial on one node never needs
 
             record.write_end(follow(scope, spec, record))
             return False
@@ -67,7 +67,7 @@ def run_attempt(scope: Scope, spec: dict[str, Any]) -> bool:
 
 def clean_up_after_runner(scope: Scope, key: str) -> None:
     """The runner was killed or the node rebooted: stop what is left, and record the loss."""
-    from .ray_cluster import remove_scratch  # which would slow every runner's start
+    from .gang.ray_cluster import remove_scratch  # which would slow every runner's start
 
     fates = terminate(lambda table: processes_of(table, scope, key), grace_s=2)
     survivors = any(fate == "survived" for _, fate in fates)
@@ -115,7 +115,7 @@ def _run(
         return end
 
     if spec["gang"] and not (checkpoint and not checkpoint.exists()):
-        from .leading import lead
+        from .gang.leading import lead
 
         end = lead(scope, spec, record, folder, start, pulse, run_with)
     else:

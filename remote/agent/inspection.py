@@ -68,7 +68,7 @@ def inspect(
 
 def _inspect_login(scope: Scope) -> dict[str, Any]:
     """Slurm's login node is busy with our jobs, and what else runs there is not our concern."""
-    from .slurm_records import job_records
+    from .slurm.records import job_records
 
     jobs = {record.key: record.job()["id"] for record in job_records(scope) if not record.verdict()}
     trial = {"pid": 0, "kind": "trial", "user": user_name(os.getuid())}

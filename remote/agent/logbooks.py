@@ -10,8 +10,8 @@ import time
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .checkpoints.shelf import Shelf
     from .output import Output
-    from .shelf import Shelf
     from .tails import CsvTail, EventTail
 
 LOOK_EVERY_S = 0.5

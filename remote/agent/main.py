@@ -29,10 +29,10 @@ MODES = {
     "finish": ("hooks", "finish_sweep"),
     "pack": ("packing", "pack"),
     "read": ("reading", "read_files"),
-    "rehearse": ("slurm_rounds", "rehearse"),
-    "dismiss": ("slurm_rounds", "dismiss_jobs"),
-    "job": ("slurm_job", "run_job"),
-    "rank": ("slurm_job", "run_rank"),
+    "rehearse": ("slurm.rounds", "rehearse"),
+    "dismiss": ("slurm.rounds", "dismiss_jobs"),
+    "job": ("slurm.job", "run_job"),
+    "rank": ("slurm.job", "run_rank"),
 }
 
 

@@ -15,10 +15,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+from .checkpoints.custody import Custodian, Onlooker
+from .checkpoints.layouts import CHECKPOINT_DIR, is_part_of_one
+from .checkpoints.saving import files_being_written, freeze_between_saves
+from .checkpoints.shelf import Shelf
 from .crew import PEER, Crew
-from .custody import Custodian, Onlooker
 from .files import write_bytes
-from .layouts import CHECKPOINT_DIR, is_part_of_one
 from .logbooks import Logbooks
 from .metrics import MetricReader
 from .notices import notice_of
@@ -26,9 +28,7 @@ from .output import Output
 from .ownership import is_engine
 from .processes import Process, Table, read_table, with_descendants
 from .records import Record
-from .saving import files_being_written, freeze_between_saves
 from .scope import ATTEMPT_KEY, OWNER, Scope
-from .shelf import Shelf
 from .shell import activated, on_python_path, start_bash
 from .stacks import dump_stacks
 from .stopping import terminate

@@ -10,9 +10,10 @@ import signal
 import time
 from typing import Any, Callable
 
+from .checkpoints.layouts import is_part_of_one
+from .checkpoints.saving import freeze_between_saves
 from .files import node_path
 from .inspection import COMMAND_CHARACTERS, viewer_of
-from .layouts import is_part_of_one
 from .ownership import (
     Viewer,
     cluster_victims,
@@ -25,7 +26,6 @@ from .ownership import (
 )
 from .processes import Process, Table, read_table, send_signal, user_name, with_descendants
 from .records import Record, live_attempts
-from .saving import freeze_between_saves
 from .scope import Scope
 
 POLL_S = 0.05

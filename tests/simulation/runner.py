@@ -8,10 +8,11 @@ import zipfile
 
 import msgspec
 
-from agent import attempt, claims, resuming
-from agent.custody import Custodian
+from agent import attempt, claims
+from agent.checkpoints import resuming
+from agent.checkpoints.custody import Custodian
+from agent.checkpoints.shelf import Shelf
 from agent.files import node_path
-from agent.shelf import Shelf
 from agent.vigil import Limits, Vigil
 from tests.lab.trainee import advance
 

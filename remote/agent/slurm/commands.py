@@ -10,7 +10,7 @@ import shutil
 import subprocess
 from typing import Iterable, Mapping, NamedTuple, Sequence
 
-from . import AgentError
+from .. import AgentError
 
 ANSWER_S = 60.0
 FIELDS = ("JobID", "State", "PreemptTime", "NodeList", "Partition", "Reason", "Name")

@@ -8,11 +8,11 @@ import shutil
 from pathlib import Path
 from typing import Iterator
 
+from ..workspace import own_files
 from . import layouts
 from .integrity import mentioned
 from .layouts import Checkpoint
 from .shelf import SET_ASIDE, Shelf
-from .workspace import own_files
 
 FAMILIES = 8
 SMALL_BYTES = 1 << 20

@@ -18,14 +18,14 @@ import time
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
-from . import AgentError
-from .files import read_bytes, refresh, write_bytes
+from .. import AgentError
+from ..files import read_bytes, refresh, write_bytes
+from ..networks import interface_of, nearest_first, offered, read_interfaces
+from ..notices import notice_of
+from ..records import Record
+from ..scope import VISIBLE_GPUS, Scope
 from .lending import receive_checkpoints, send_checkpoints
 from .meeting import Meeting
-from .networks import interface_of, nearest_first, offered, read_interfaces
-from .notices import notice_of
-from .records import Record
-from .scope import VISIBLE_GPUS, Scope
 from .wire import Wire, await_any
 
 POLL_S = 0.2

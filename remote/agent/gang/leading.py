@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Callable
 
+from ..crew import Crew, End
+from ..records import Record
+from ..scope import Scope
 from .assembly import Cancelled, Host
-from .crew import Crew, End
 from .ranks import Lead
-from .records import Record
-from .scope import Scope
 
 
 def lead(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Mapping, NamedTuple
 
-from .networks import INTERFACE_VARIABLES
+from ..networks import INTERFACE_VARIABLES
 
 
 class Meeting(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from .slurm import Job, words_of
+from .commands import Job, words_of
 
 MADE_WAY = "had to make way"
 

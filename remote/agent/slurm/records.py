@@ -17,9 +17,9 @@ import os
 import time
 from typing import Any
 
-from .files import make_private, read_bytes, read_json, write_bytes, write_json
-from .records import Record
-from .scope import Scope
+from ..files import make_private, read_bytes, read_json, write_bytes, write_json
+from ..records import Record
+from ..scope import Scope
 
 OUTPUT = "slurm.out"
 OUTPUT_BYTES = 8000

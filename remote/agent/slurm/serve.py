@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .files import read_json, refresh, send_message
-from .scope import Scope
-from .serve import Resident
-from .slurm_records import JobRecord
-from .slurm_rounds import make_round
+from ..files import read_json, refresh, send_message
+from ..scope import Scope
+from ..serve import Resident
+from .records import JobRecord
+from .rounds import make_round
 
 HURRIED = 5  # times as often as `poll`, while a job is about to begin or end
 

@@ -8,9 +8,9 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from .files import read_bytes, tail_of, write_bytes
+from ..files import read_bytes, tail_of, write_bytes
+from ..scope import ENGINE, PART, PROGRAM
 from .meeting import Meeting, log_name
-from .scope import ENGINE, PART, PROGRAM
 
 REPORT_BYTES = 1 << 16
 _FAILED = re.compile(rb"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")

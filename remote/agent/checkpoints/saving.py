@@ -6,7 +6,7 @@ import signal
 import time
 from typing import Callable, Iterable
 
-from .processes import Process, open_for_writing, send_signal
+from ..processes import Process, open_for_writing, send_signal
 
 POLL_S = 0.05
 FREEZE_S = 0.01  # for SIGSTOP to reach threads on other cores

@@ -9,11 +9,11 @@ import threading
 import time
 from typing import Callable, Collection
 
+from ..workspace import KEPT
 from . import layouts
 from .integrity import is_whole, mentioned
 from .layouts import Checkpoint
 from .shelf import Shelf, remove
-from .workspace import KEPT
 
 LOOK_EVERY_S = 0.5
 IDLE_PER_LOOK = 20  # a large or slow folder is searched that much less often

@@ -15,12 +15,13 @@ import time
 from pathlib import Path
 from typing import Any, Iterator
 
-from . import AgentError, slurm
-from .files import make_private, node_path, refresh
-from .scope import Scope
-from .slurm import Job, SlurmError
-from .slurm_records import OUTPUT, JobRecord, job_records
-from .slurm_verdicts import MADE_WAY, ending_text, fate_of, is_hopeless, verdict_of
+from .. import AgentError
+from ..files import make_private, node_path, refresh
+from ..scope import Scope
+from . import commands
+from .commands import Job, SlurmError
+from .records import OUTPUT, JobRecord, job_records
+from .verdicts import MADE_WAY, ending_text, fate_of, is_hopeless, verdict_of
 
 DOUBT_POLLS = 3  # for a job to show up that sbatch gave no answer about, or that squeue left out
 MAX_DUDS = 3  # jobs of one attempt that end before they start it
@@ -39,7 +40,7 @@ def make_round(scope: Scope, keys: list[str], poll_s: float) -> str:
             if lock is not None:
                 _Round(scope, poll_s, lock).run(keys)
         except SlurmError as error:
-            if slurm.is_installed():
+            if commands.is_installed():
                 return str(error)
             for key in keys:
                 _refuse_unsubmitted(JobRecord(scope, key), str(error))
@@ -48,8 +49,8 @@ def make_round(scope: Scope, keys: list[str], poll_s: float) -> str:
 
 def rehearse(scope: Scope, arguments: list[str]) -> str:
     """What sbatch says of such a job, unless it refuses it."""
-    answer = slurm.submit(["--test-only", *arguments], "#!/bin/sh\n", False, ())
-    if answer.kind == slurm.REFUSED:
+    answer = commands.submit(["--test-only", *arguments], "#!/bin/sh\n", False, ())
+    if answer.kind == commands.REFUSED:
         raise AgentError(_refusal(answer.words))
     return answer.words
 
@@ -61,15 +62,15 @@ def dismiss_jobs(scope: Scope) -> None:
     for record in records:
         record.ask_to_stop("shutdown")  # which needs no controller
         record.withdraw({"stopped": True, "cause": "shutdown"})
-    while records or slurm.is_installed():
+    while records or commands.is_installed():
         with _turn(scope) as lock:
             try:
-                left = [job.id for job in slurm.list_jobs(scope.cluster) if job.is_live]
+                left = [job.id for job in commands.list_jobs(scope.cluster) if job.is_live]
             except SlurmError as error:
                 raise AgentError(f"its jobs could not be checked: {error}") from None
             if not left and lock is not None:
                 return
-            slurm.cancel(left)
+            commands.cancel(left)
         if time.monotonic() > give_up:
             raise AgentError(f"Slurm still has job {', '.join(left) or 'submissions under way'}")
         time.sleep(DISMISS_POLL_S)
@@ -77,7 +78,7 @@ def dismiss_jobs(scope: Scope) -> None:
 
 def batch_script(scope: Scope, key: str) -> str:
     """It holds nothing of the trial, since others may read it."""
-    agent = shlex.join(["-I", str(Path(__file__).parent.parent), "job", *scope])
+    agent = shlex.join(["-I", str(Path(__file__).parents[2]), "job", *scope])
     return (
         "#!/bin/sh\n"
         "trap '' USR1\n"  # which would end Python before it can listen for it
@@ -92,12 +93,12 @@ class _Round:
         self._scope, self._poll_s, self._lock = scope, poll_s, lock
         self._jobs: dict[str, list[Job]] = {}
         # Before any record is read: what a job has written by its end is then there.
-        for job in slurm.list_jobs(scope.cluster):
+        for job in commands.list_jobs(scope.cluster):
             self._jobs.setdefault(job.key, []).append(job)
         self._has_jobs = any(job.is_live for jobs in self._jobs.values() for job in jobs)
         self._unwanted: set[str] = set()
         self._spare: set[str] = set()  # second jobs and second runs, which would find no order
-        self._rebuffs: dict[tuple[str, ...], slurm.Answer] = {}  # by sbatch's arguments
+        self._rebuffs: dict[tuple[str, ...], commands.Answer] = {}  # by sbatch's arguments
 
     def run(self, keys: list[str]) -> None:
         for key in keys:
@@ -112,8 +113,8 @@ class _Round:
                 if end:
                     _look_afresh(docket)
                     record.write_verdict(end)
-        slurm.cancel(self._unwanted | self._orphans(keys))
-        slurm.cancel(self._spare, "--state=PENDING")  # or it has only just started
+        commands.cancel(self._unwanted | self._orphans(keys))
+        commands.cancel(self._spare, "--state=PENDING")  # or it has only just started
 
     def _orphans(self, keys: list[str]) -> set[str]:
         """Jobs that turn up after their attempt has been judged and forgotten."""
@@ -142,7 +143,9 @@ class _Round:
         number = docket.get("id", "")
         job = next((job for job in jobs if job.id == number), Job(number, ""))
         self._spare |= {other.id for other in live if other is not job}
-        if job.is_preempted and (docket.get("suspended") == number or slurm.was_suspended(number)):
+        if job.is_preempted and (
+            docket.get("suspended") == number or commands.was_suspended(number)
+        ):
             # With select/linear, preemption also marks a job that it only suspends.
             docket["suspended"], job = number, job._replace(is_preempted=False)
         if job.state:
@@ -206,7 +209,7 @@ class _Round:
             docket["stop_grace_s"] = spec["stop_grace_s"]
             record.write_docket(docket)
             ours = [
-                f"--job-name={slurm.job_name(self._scope.cluster, record.key)}",
+                f"--job-name={commands.job_name(self._scope.cluster, record.key)}",
                 f"--chdir={record.folder}",
                 f"--output={OUTPUT}",
                 "--open-mode=append",
@@ -214,15 +217,15 @@ class _Round:
             ]
             script = batch_script(self._scope, record.key)
             # Ours first, since a user's option that lacks its value takes the next for it.
-            answer = slurm.submit([*ours, *arguments], script, self._has_jobs, [self._lock])
-            docket["tried_at"] = time.time() if answer.kind == slurm.UNANSWERED else 0
-        if answer.kind == slurm.ACCEPTED:
+            answer = commands.submit([*ours, *arguments], script, self._has_jobs, [self._lock])
+            docket["tried_at"] = time.time() if answer.kind == commands.UNANSWERED else 0
+        if answer.kind == commands.ACCEPTED:
             self._has_jobs = True
             docket.update(id=answer.job, note="")
             return None
         self._rebuffs[arguments] = answer
         docket["note"] = answer.words
-        return {"fault": _refusal(answer.words)} if answer.kind == slurm.REFUSED else None
+        return {"fault": _refusal(answer.words)} if answer.kind == commands.REFUSED else None
 
 
 def _is_going(job: Job) -> bool:

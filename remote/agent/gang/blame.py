@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .crew import PEER, End
+from ..crew import PEER, End
 
 # What gloo, NCCL and the store say in a rank whose partner has gone.
 _BYSTANDER = re.compile(

@@ -13,12 +13,12 @@ import stat
 from pathlib import Path
 from typing import Iterator
 
+from ..files import read_json, try_link, write_json
+from ..logbooks import is_logbook
+from ..workspace import KEPT, RESTED, borrowed_rows
 from . import layouts
-from .files import read_json, try_link, write_json
 from .integrity import has_optimizer, is_from_torch, is_whole
 from .layouts import Checkpoint
-from .logbooks import is_logbook
-from .workspace import KEPT, RESTED, borrowed_rows
 
 SET_ASIDE = "set-aside"
 MAX_RESTED = 200

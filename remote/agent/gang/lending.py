@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any, Callable
 
-from . import AgentError
-from .shelf import Shelf, remove
+from .. import AgentError
+from ..checkpoints.shelf import Shelf, remove
 from .wire import Wire
 
 

@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 from typing import Any, Mapping
 
+from ..crew import PEER, Crew, End, Halt
+from ..files import tail_of
 from . import ray_cluster, torchrun
 from .blame import joint_end
-from .crew import PEER, Crew, End, Halt
-from .files import tail_of
 from .meeting import Meeting, log_name
 from .wire import Wire, await_any
 

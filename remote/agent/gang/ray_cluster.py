@@ -10,11 +10,11 @@ import shlex
 import shutil
 from pathlib import Path
 
-from .files import write_bytes
+from ..files import write_bytes
+from ..scope import ENGINE, PART, PROGRAM
 from .meeting import Meeting
-from .scope import ENGINE, PART, PROGRAM
 
-KEEPER = Path(__file__).parent.parent / "raynode" / "keep.py"
+KEEPER = Path(__file__).parents[2] / "raynode" / "keep.py"
 SCRATCH_LINK = "ray-scratch"
 
 # With clusters "off", a Ray process that has not joined yet takes loopback for its address,

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from ..files import refresh
 from . import layouts
-from .files import refresh
 from .integrity import is_whole
 from .layouts import Checkpoint
 from .seeding import seed

@@ -21,13 +21,13 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from .attempt import clean_up_after_runner, run_attempt
-from .files import node_path, refresh
-from .records import Record
-from .scope import Scope
-from .slurm import words_of
-from .slurm_records import JobRecord
-from .slurm_verdicts import TERMINATED, UNMET, WARNED
+from ..attempt import clean_up_after_runner, run_attempt
+from ..files import node_path, refresh
+from ..records import Record
+from ..scope import Scope
+from .commands import words_of
+from .records import JobRecord
+from .verdicts import TERMINATED, UNMET, WARNED
 
 POLL_S = 0.1
 LOOK_S = 2.0
@@ -155,7 +155,7 @@ class _Others:
                 *(f"--{count}={len(others)}" for count in ("nodes", "ntasks")),
                 *("--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=all"),
                 *("--kill-on-bad-exit=0", "--wait=0", "--job-name=ranks"),
-                *(sys.executable, "-I", str(Path(__file__).parent.parent), "rank", *self._scope),
+                *(sys.executable, "-I", str(Path(__file__).parents[2]), "rank", *self._scope),
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -7,15 +7,15 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.layouts import CHECKPOINT_DIR
+from ..checkpoints.resuming import look_afresh, resume
+from ..files import make_private, node_path
+from ..records import Record
+from ..runner import Runner
+from ..scope import Scope
+from ..workspace import borrow, borrowed_rows, give_back
 from .assembly import Cancelled, Guest
-from .files import make_private, node_path
-from .layouts import CHECKPOINT_DIR
 from .ranks import Follower
-from .records import Record
-from .resuming import look_afresh, resume
-from .runner import Runner
-from .scope import Scope
-from .workspace import borrow, borrowed_rows, give_back
 
 _TOLD = {"exit": None}  # an end that says nothing
 

@@ -1,0 +1,1 @@
+"""Finding, checking, guarding and resuming from what a program saves."""

@@ -1,0 +1,1 @@
+"""Attempts as Slurm jobs: on the login node, and inside a job."""
