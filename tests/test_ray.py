@@ -18,6 +18,7 @@ from tests.test_idle import give_gpus
 
 BIN = Path(sys.prefix).resolve() / "bin"
 ACTIVATE = f"PATH={shlex.quote(str(BIN))}:$PATH"
+RAYLET = "--raylet_socket_name=/tmp/ray-trial-"
 EXAMPLE = "remote/examples/tune_digits.py"
 
 # Asks every node about itself, through a module of the user's. With an argument, it then waits
@@ -42,6 +43,7 @@ while sys.argv[1:] and not os.path.exists(sys.argv[1]) and not stops:
     time.sleep(0.05)
 sys.stdout.write(f"{'saved' if stops else 'score=1'} {len(ask())}\\n")
 """
+WAITER = "echo '[] started'; sleep 999"  # starts sooner, where Ray is to be broken under it
 ASKED = "import socket\ndef whoami():\n    return socket.gethostname()\n"
 
 # The user's own Ray, which does not go through clustertool. It answers each request once.
@@ -102,6 +104,10 @@ def traces(host):
     marked = "grep -alE '^CLUSTERTOOL_PART=' -z /proc/[0-9]*/environ 2>/dev/null"
     files = "find /tmp/ray-* /dev/shm/* -maxdepth 0 2>/dev/null"
     return host.run(f"{marked}; {files}; true").split() + host.runs("/tmp/ray-trial-")
+
+
+def signal_all(host, name, text):
+    host.run(f"kill -{name} {' '.join(map(str, host.runs(text)))}; true")
 
 
 def wait_for_text(sweep, text, times=1):
@@ -191,11 +197,8 @@ def test_however_a_trial_is_stopped_its_ray_is_gone_and_the_users_own_is_not(lab
         answer = lab.shared / f"{name}-answer"
         return wait_until(lambda: answer.exists() and answer.read_text())
 
-    # Where Ray is broken under it, a driver that only waits will do, and starts sooner.
-    command = (
-        "case $CLUSTERTOOL_ATTEMPT in 1|4) python src/driver.py /srv/gate;; "
-        "*) echo '[] started'; sleep 999;; esac"
-    )
+    asks = "python src/driver.py /srv/gate"
+    command = f"case $CLUSTERTOOL_ATTEMPT in 1|4) {asks};; *) {WAITER};; esac"
     sweep = cluster.submit(on_ray("stopped", command))
     wait_until_ready(sweep)
     assert other_answers("first") == "alive 1"
@@ -213,15 +216,19 @@ def test_however_a_trial_is_stopped_its_ray_is_gone_and_the_users_own_is_not(lab
     worker.reboot()  # by cutting its power
     wait_until_ready(sweep, 4)  # nor is that
     assert 'nodes [["node1", 0], ["node2", 0]]' in log_of(sweep).rpartition("[] started")[2]
-    assert len(head.runs("--raylet_socket_name=/tmp/ray-trial-")) == 1
+    assert len(head.runs(RAYLET)) == 1
     cluster.kill_python(head.name, trials_only=True)
     assert [result.state for result in sweep.wait()] == ["killed"]
     assert not traces(head) + traces(worker)
 
     sweep.resume()
     wait_until_ready(sweep, 5)
-    for host in hosts:  # as the kernel might, for want of memory
-        host.run(f"kill -KILL {' '.join(map(str, host.runs('raynode/keep.py {')))}; true")
+    for host in hosts:  # with the runners held, so that it is not they who end the raylets
+        signal_all(host, "STOP", " serve ")
+        signal_all(host, "KILL", "raynode/keep.py {")  # as the kernel might, for want of memory
+    wait_until(lambda: not head.runs(RAYLET) + worker.runs(RAYLET))
+    for host in hosts:
+        signal_all(host, "CONT", " serve ")
     sweep.wait()
     assert not traces(head) + traces(worker)
     assert other_answers("second") == "alive 1"
@@ -245,17 +252,18 @@ def test_a_ray_that_cannot_form_or_breaks_says_where_and_why(lab, project, hosts
 
     def failure(fault, meanwhile=lambda sweep: None, **keys):
         (lab.shared / "fault").write_text(fault)
-        sweep = cluster.submit(on_ray(next(names), "python src/driver.py /srv/gate", **keys))
+        sweep = cluster.submit(on_ray(next(names), WAITER, **keys))
         meanwhile(sweep)
         (result,) = sweep.wait()
         assert result.state == "failed"
-        assert fault == "killed" or not result.metrics  # there, the driver has run
+        assert ("] started" in log_of(sweep)) == (fault == "killed")  # else no driver runs
+        assert not result.metrics
         assert not traces(head) + traces(worker)
         return result.log_tail
 
     def kill_raylet(sweep):
         wait_until_ready(sweep)
-        worker.run(f"kill -KILL {worker.runs('--raylet_socket_name')[0]}")
+        signal_all(worker, "KILL", RAYLET)
 
     assert "has Ray on node2. Add `pip install ray`" in failure("absent")
     for seconds in (10, 30, 90):  # on a busy machine, the head itself may not be up by then

@@ -77,6 +77,7 @@ class Member:
             traceback.print_exc()
             here, text = self._orders.node(self._orders.rank), " ".join(str(error).split())
             self.failure = f"Ray did not start on {here}: {type(error).__name__}: {text}"
+        threading.Event().wait()  # Linux ties Ray's processes to the thread that started them
 
     def advice(self) -> str:
         """Empty for the release that is tested."""
@@ -178,8 +179,11 @@ class Member:
             no_monitor=True,
             **settings,
         )
+        # On Linux the "reaper" is the kernel, which kills them if we are killed. A raylet that
+        # has lost its head would sit out the whole of `stop_grace`.
+        is_tied = platform.system() == "Linux"
         self._node = kind(
-            parameters, head=not orders.rank, shutdown_at_exit=False, spawn_reaper=False
+            parameters, head=not orders.rank, shutdown_at_exit=False, spawn_reaper=is_tied
         )
 
 
