@@ -33,11 +33,15 @@ _SECRET_WORD = (
 _SECRET_NAME = re.compile(rf"(?i){_SECRET_WORD}(?:_id)?$|_key$")
 _HIDDEN_FIELDS = {"credentials", "contents", "UserData", "PublicKeyMaterial", "file_text", "Body"}
 _VARIABLES = {"env", "secrets"}
+_VALUE = r"""(?:'[^']*'|"[^"]*"|\S+)"""
 _LOOKS_SECRET = [
     re.compile(r"(?s)()-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|$)"),
-    re.compile(rf"""(?i)({_SECRET_WORD}=|--[\w-]{{0,40}}{_SECRET_WORD} )(?:'[^']*'|"[^"]*"|\S+)"""),
-    re.compile(r"(://)[^/\s@]+(?=@)"),
-    re.compile(r"(?i)(\bBearer )[\w.~+/=-]+"),
+    re.compile(rf"(?i)((?:{_SECRET_WORD}|_key|_pass|\bsig|signature)=){_VALUE}"),
+    re.compile(rf"(?i)(--[\w-]{{0,40}}{_SECRET_WORD} +|\baws_\w{{0,20}}{_SECRET_WORD} +){_VALUE}"),
+    re.compile(rf"""(?i)({_SECRET_WORD}["']?: *["']?)[^\s"']+"""),  # JSON, YAML or a header
+    re.compile(rf"(\bwandb login (?:--\S+ )*|\bsshpass -p ?|\bcurl [^|;&]{{0,200}}?-u ?){_VALUE}"),
+    re.compile(r"(://)[^/\s]+(?=@)"),
+    re.compile(r"(?i)(\bBearer |\bAuthorization: \w+ )[\w.~+/=-]+"),
     re.compile(r"\b()(?:hf_|ghp_|github_pat_|sk-|AKIA|ASIA)[A-Za-z0-9_-]{16,}"),
 ]
 
@@ -72,12 +76,18 @@ def trace(heading: str, detail: object = "") -> None:
         sink(line[:MAX_LINE_CHARACTERS] + "…" * (len(line) > MAX_LINE_CHARACTERS))
 
 
+def masked(text: str, secrets: Iterable[str]) -> str:
+    # Line by line, because the end of a log may hold only the end of a key.
+    lines = {line.strip() for secret in list(secrets) for line in secret.splitlines()}
+    for line in sorted(lines, key=len, reverse=True):
+        if len(line) >= SHORTEST_SECRET:
+            text = text.replace(line, HIDDEN)
+    return text
+
+
 def scrubbed(text: str, secrets: Iterable[str]) -> str:
     # In pieces, because quoting for a shell breaks a secret at its quotes and backslashes.
-    pieces = {p for secret in secrets for p in (secret, *re.split(r"""[\n'"\\]""", secret))}
-    for piece in sorted(pieces, key=len, reverse=True):
-        if len(piece) >= SHORTEST_SECRET:
-            text = text.replace(piece, HIDDEN)
+    text = masked(text, (p for s in secrets for p in (s, *re.split(r"""['"\\]""", s))))
     for pattern in _LOOKS_SECRET:
         text = pattern.sub(rf"\g<1>{HIDDEN}", text)
     return text

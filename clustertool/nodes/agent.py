@@ -8,7 +8,7 @@ import io
 import json
 import shlex
 import zipfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 from clustertool.bundled import bundled
@@ -19,11 +19,10 @@ from clustertool.ssh.link import Link
 from clustertool.ssh.pool import Pool
 from clustertool.ssh.session import Session
 from clustertool.state import Deployment
-from clustertool.trace import trace
+from clustertool.trace import masked, trace
 
 PROTOCOL = 1
 PATIENCE_S = 90.0
-SHORTEST_SECRET = 4
 
 PYTHONS = " ".join(["python3", "/usr/bin/python3", *(f"python3.{n}" for n in range(15, 7, -1))])
 # Both of our snippets begin with a comment, by which agents know that they are not the user's work.
@@ -90,15 +89,6 @@ class Conversation(Session):
             if isinstance(fields[name], str):
                 fields[name] = masked(fields[name], self.secrets)
         return fields
-
-
-def masked(text: str, secrets: Iterable[str]) -> str:
-    # Line by line, because the end of a log may hold only the end of a key.
-    lines = {line.strip() for secret in list(secrets) for line in secret.splitlines()}
-    for line in sorted(lines, key=len, reverse=True):
-        if len(line) >= SHORTEST_SECRET:
-            text = text.replace(line, "***")
-    return text
 
 
 class Agent:

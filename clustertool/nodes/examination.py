@@ -9,10 +9,11 @@ from collections.abc import Mapping
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.config.script import Call, Needs
-from clustertool.nodes.agent import PYTHONS, masked
+from clustertool.nodes.agent import PYTHONS
 from clustertool.nodes.scripts import run_script, script
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.link import Link
+from clustertool.trace import masked
 
 PATIENCE_S = 90
 

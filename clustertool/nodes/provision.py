@@ -12,13 +12,14 @@ from typing import Any
 from clustertool.config.command import Command
 from clustertool.errors import NodeError
 from clustertool.nodes import nfs
-from clustertool.nodes.agent import PATIENCE_S, Agent, masked
+from clustertool.nodes.agent import PATIENCE_S, Agent
 from clustertool.nodes.data import DataStager, Source
 from clustertool.nodes.mirror import Patch, Shipped, from_files, mirror, reporting
 from clustertool.nodes.node import Node, node_variables
 from clustertool.nodes.snapshots import Snapshots, digest
 from clustertool.state import Deployment, StateFolder
 from clustertool.sweep.model import Code, SweepRecord
+from clustertool.trace import masked
 
 MOUNTING = "mounting"
 

@@ -17,13 +17,13 @@ import msgspec
 from clustertool.billing import Cost
 from clustertool.control import Control
 from clustertool.errors import ClusterToolError, InputError
-from clustertool.nodes.agent import masked
 from clustertool.report.page_data import Facts, Json, page_data
 from clustertool.report.sweeps import stale_text
 from clustertool.state import RESULTS_FOLDER, write_whole
 from clustertool.sweep.curves import Curve
 from clustertool.sweep.model import SweepRecord
 from clustertool.sweep.results import Results
+from clustertool.trace import masked
 from clustertool.trial_files import log_ends
 
 ASSETS = Path(__file__).with_name("assets")
