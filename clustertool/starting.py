@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import os
@@ -15,10 +16,12 @@ from msgspec import Struct
 
 from clustertool.config import script as source
 from clustertool.config.cloud import read_region
+from clustertool.config.cluster_file import built_in_cluster
 from clustertool.config.hosts import read_hosts
 from clustertool.config.item import Item
 from clustertool.errors import InputError
 from clustertool.reading import read_file
+from clustertool.state import StateFolder
 
 PROVIDERS = ("local", "ssh", "aws", "slurm")
 MAX_CANDIDATES = 300
@@ -74,6 +77,7 @@ limits: {{budget_usd: 20, idle_shutdown: 30m}}  # at either, it shuts itself dow
 """,
 }
 _PLACEHOLDER_HOSTS = {"ssh": ["gpu[01-02].example"], "slurm": ["me@login.example"]}
+_OUTRANKED = {"fabfile.py": "fabfile/__init__.py", "grid-search.yaml": "configs/grid-search.yaml"}
 _SIGNS = {rb"__main__": 2, rb"add_argument|hydra\.main|click\.": 2, rb"\.backward\(|\.fit\(": 3}
 _NOT_CODE = re.compile(r"\..*|tests?|docs?|build|node_modules|clustertool-results|site-packages")
 _NOT_SCRIPTS = re.compile(r"(fabfile|setup|conftest|__init__|test_.*)\.py")
@@ -111,7 +115,7 @@ def starter(
     sweep_file = folder / "grid-search.yaml"
     sweep, unknown = _sweep_text(folder, path)
     lacks_hosts = hosts is None and chosen in _PLACEHOLDER_HOSTS
-    files = {cluster_file: _cluster_text(folder, chosen, hosts, region), sweep_file: sweep}
+    files = {cluster_file: _cluster_text(cluster_file, chosen, hosts, region), sweep_file: sweep}
     to_edit = {cluster_file: ["hosts"] * lacks_hosts, sweep_file: unknown}
     return Starter({**files, folder / "fabfile.py": FABFILE}, path, to_edit)
 
@@ -124,6 +128,13 @@ def write_new(path: Path, text: str) -> bool:
     except FileExistsError:
         return False
     return True
+
+
+def hidden_by(path: Path) -> Path | None:
+    """The user's own file, if one is in use that this new one would outrank."""
+    other = _OUTRANKED.get(path.name)
+    is_hidden = other and (path.parent / other).exists() and not os.path.lexists(path)
+    return path.parent / other if other and is_hidden else None
 
 
 def guess_script(folder: Path) -> str | None:
@@ -160,8 +171,18 @@ def _scalar(text: str) -> str:
     return text if is_plain else json.dumps(text, ensure_ascii=False)
 
 
-def _cluster_text(folder: Path, provider: str, hosts: str | None, region: str | None) -> str:
-    listed = _PLACEHOLDER_HOSTS.get(provider, [])
+def _name(file: Path, provider: str) -> str:
+    """Clusters of one name share their state, so it is this file's alone."""
+    folder = file.parent.resolve()
+    built_in = built_in_cluster("local", folder).name
+    if (provider, file.name) == ("local", "cluster.yaml") and StateFolder.of(built_in).read():
+        return built_in  # whose nodes and sweeps the file would otherwise put out of reach
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", folder.name)[:30].strip("-") or provider
+    return f"{stem}-{hashlib.sha256(os.fsencode(folder / file.name)).hexdigest()[:4]}"
+
+
+def _cluster_text(file: Path, provider: str, hosts: str | None, region: str | None) -> str:
+    folder, listed = file.parent, _PLACEHOLDER_HOSTS.get(provider, [])
     if hosts is not None:
         listed = re.findall(r"(?:\[[^\]]*\]|[^,\s])+", hosts)
         count = len(read_hosts([_flag("hosts", host) for host in listed]))
@@ -172,7 +193,7 @@ def _cluster_text(folder: Path, provider: str, hosts: str | None, region: str | 
         region = read_region(_flag("region", region))
     has_requirements = (folder / "requirements.txt").exists()
     return _CLUSTERS[provider].format(
-        name=_scalar(re.sub(r"[^A-Za-z0-9]+", "-", folder.name).strip("-")[:40] or provider),
+        name=_scalar(_name(file, provider)),
         hosts=json.dumps(listed, ensure_ascii=False),
         region=region,
         activate=_activate_line(provider),

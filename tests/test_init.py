@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from clustertool.config.cluster_file import read_cluster
+from clustertool.config.cluster_file import find_cluster, read_cluster
 from clustertool.config.script import Call, find_script, needs_of, python_call
 from clustertool.config.sweep_file import read_sweep
 from clustertool.starting import PROVIDERS, guess_script, starter, write_new
+from clustertool.state import StateFolder
 
 PROGRAM = Path(sys.executable).with_name("clustertool")
 SCRIPT = """
@@ -75,6 +76,27 @@ def test_nothing_is_overwritten_and_bad_flags_write_nothing(project):
     assert len(read_cluster(project.folder / "cluster.yaml").hosts) == 4
     assert "# mine" in (project.folder / "fabfile.py").read_text()
     assert not (project.folder / "elsewhere").exists()
+
+
+def test_no_two_files_get_one_name_and_so_each_others_sweeps(project):
+    names = set()
+    for name in ("a/exp/cluster.yaml", "b/exp/cluster.yaml", "b/exp/other.yaml"):
+        file = project.folder / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_new(file, starter(file, None, None, None, None).files[file])
+        names.add(read_cluster(file).name)
+    assert [name[:4] for name in names] == ["exp-"] * 3
+
+
+def test_what_was_in_use_before_init_stays_in_use(project):
+    before = find_cluster(None)
+    StateFolder.of(before.name).read_or_create(before)
+    (project.folder / "fabfile.py").unlink()
+    project.write("fabfile/__init__.py", "")
+    project.write("configs/grid-search.yaml", {"command": "true"})
+    assert subprocess.check_output([PROGRAM, "init"], text=True).count("would hide") == 2
+    assert not [n for n in ("fabfile.py", "grid-search.yaml") if (project.folder / n).exists()]
+    assert read_cluster(project.folder / "cluster.yaml").name == before.name
 
 
 def test_the_script_is_guessed_and_what_is_unknown_is_left_to_edit(project):

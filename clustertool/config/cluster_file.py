@@ -130,6 +130,13 @@ def find_cluster(file: str | os.PathLike[str] | None) -> ClusterConfig:
     return built_in_cluster("local", Path.cwd())
 
 
+def cluster_file_above(file: str | None) -> Path | None:
+    """One in a parent folder, where `find_cluster` would give the built-in cluster."""
+    if file is not None or os.environ.get("CLUSTERTOOL_CLUSTER") or os.path.lexists("cluster.yaml"):
+        return None
+    return next(filter(os.path.isfile, (f / "cluster.yaml" for f in Path.cwd().parents)), None)
+
+
 def built_in_cluster(prefix: str, folder: Path) -> ClusterConfig:
     digest = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:8]
     return ClusterConfig(name=f"{prefix}-{digest}", provider="local", workdir=str(folder))

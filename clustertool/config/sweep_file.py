@@ -123,7 +123,8 @@ def default_sweep_file(name: str) -> Path:
         if path.exists():
             return path
     raise InputError(
-        f"There is no ./{name} or configs/{name}. Name a file with --sweep, or give --command."
+        f"There is no ./{name} or configs/{name}. Name a file with --sweep, or give --command.\n"
+        "To write one for your script: fab init"
     )
 
 

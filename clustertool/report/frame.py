@@ -12,6 +12,7 @@ from rich.text import Text
 from clustertool.billing import Cost
 from clustertool.config.hosts import fold
 from clustertool.nodes.node import NodeStatus
+from clustertool.report.hints import pasteable
 from clustertool.report.sweeps import counts_text, quiet_text
 from clustertool.report.text import clipped, counted, dollars, duration, plain, short, value_text
 from clustertool.sweep.curves import COUNTERS
@@ -70,13 +71,13 @@ def _headline(scene: Scene) -> Text:
         counts = (f"{states.count(state)} {state}" for state in _STATE_STYLES if state in states)
         line.append(f": {counted(len(states), 'node')}, {', '.join(counts)}", "not bold")
     elif scene.nodes is not None:
-        line.append(": no nodes. To start them: fab launch", "not bold")
+        line.append(pasteable(": no nodes. To start them: fab launch"), "not bold")
     return line
 
 
 def _spend(cost: Cost) -> Text:
     if cost.spent_usd is None and cost.usd_per_hour is None:
-        return Text("The spend is unknown: fab cost", "yellow")
+        return Text(pasteable("The spend is unknown: fab cost"), "yellow")
     budget = "" if cost.budget_usd is None else f" of {dollars(cost.budget_usd)}"
     lasts = f", enough for {duration(cost.budget_lasts_s)}" if cost.budget_lasts_s else ""
     return Text(
@@ -108,7 +109,9 @@ def _summary(sweep: SweepScene) -> list[Text]:
     if best := _best(sweep):
         lines.append(best)
     lead, style = ("stuck: ", "red") if status.stuck else ("waiting for ", "yellow")
-    obstacles = [_line(f"  {lead}{one.splitlines()[0]}", style) for one in status.waiting_for]
+    obstacles = [
+        _line(f"  {lead}{pasteable(one.splitlines()[0])}", style) for one in status.waiting_for
+    ]
     failures = [_line(f"  {one.splitlines()[0]}", "red") for one in status.hook_failures]
     lines += [_line(f"  the search ended: {status.search_ended}")] * bool(status.search_ended)
     return lines + obstacles[:MAX_WAITING_ROWS] + failures[:1]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from clustertool.config.hosts import fold
 from clustertool.progress import progress
+from clustertool.report.hints import pasteable
 from clustertool.report.nodes import by_problem
 from clustertool.report.text import counted, duration, plain
 from clustertool.report.ticker import aside, ticking
@@ -37,7 +38,7 @@ def watching(provider: str, to_stderr: bool = False) -> Iterator[Callable[[Readi
             is_first = node.instance and not (last and last.instance == node.instance)
             machine = f" ({_machine(node, with_id=True)})" if is_first else ""
             with aside():
-                print(f"{node.node}: {plain(node.stage)}{machine}", file=out, flush=True)
+                print(f"{node.node}: {pasteable(plain(node.stage))}{machine}", file=out, flush=True)
         progress.doing = _summary(list(nodes.values()))
 
     if provider != "aws" or not out.isatty():

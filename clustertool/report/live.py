@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from clustertool.config.sweep_file import Metric
 from clustertool.errors import ClusterToolError
 from clustertool.report import sweeps as show
+from clustertool.report.hints import pasteable
 from clustertool.report.text import indented, moment, plain
 from clustertool.sweep.board import CONNECTING, SETTING_UP
 from clustertool.sweep.model import TrialState
@@ -169,7 +170,7 @@ class _Narrator:
 
     def __init__(self, metric: Metric | None, say: Callable[[str], None], live: bool) -> None:
         self._metric = metric
-        self._say = say
+        self._say: Callable[[str], None] = lambda text: say(pasteable(text))
         self._live = live
         self._errors: set[str] = set()
         self._causes = {CONNECTING, SETTING_UP}  # these pass by themselves

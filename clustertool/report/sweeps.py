@@ -244,6 +244,8 @@ def next_steps(status: SweepStatus, results: Results) -> str:
         lines += [indented(obstacle) for obstacle in status.waiting_for]
         lines.append(f"They stay queued. To go on: fab resume {name}. To stop: fab cancel {name}")
     elif again := sum(status.counts.get(state, 0) for state in RESUMABLE):
+        if failed:  # `resume` would repeat a wrong flag
+            lines.append("After mending the sweep's `command`: run the sweep again")
         lines.append(f"To run {counted(again, 'trial')} again: fab resume {name} [--new-code]")
     if status.hook_failures:
         lines += map(indented, status.hook_failures)

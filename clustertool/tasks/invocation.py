@@ -23,6 +23,7 @@ from invoke.parser.argument import Argument
 
 from clustertool.config.item import Item
 from clustertool.errors import ClusterToolError, InputError
+from clustertool.report.hints import hinting, pasteable, program_name
 from clustertool.report.text import plain
 from clustertool.report.ticker import aside
 from clustertool.tasks.examples import EXAMPLES
@@ -56,7 +57,11 @@ class Invocation:
     @functools.cached_property
     def cluster(self) -> Cluster:
         from clustertool.cluster import Cluster
+        from clustertool.config.cluster_file import cluster_file_above
 
+        if above := cluster_file_above(self.cluster_file):
+            # Fabric finds a fabfile up there, so `fab shutdown` seems to have reached its cluster.
+            note(f"This folder has its own local cluster. For {plain(above)}, run this beside it.")
         return Cluster.load(self.cluster_file, ask=self._ask)
 
     def tolerate_a_broken_file(self) -> None:
@@ -91,6 +96,10 @@ class Invocation:
 
 
 class _Flag(Argument):
+    def __repr__(self) -> str:
+        """invoke puts this in its errors."""
+        return f"--{self.names[0].replace('_', '-')}"
+
     def __deepcopy__(self, memo: dict[int, Any]) -> _Flag:
         """invoke copies every flag of every task before it parses, which slows each command."""
         twin = _Flag.__new__(_Flag)
@@ -140,6 +149,7 @@ def command(**flag_help: str) -> Callable[..., Any]:
             atexit.register(gc.freeze)
             invocation = Invocation(cluster)
             with (
+                hinting(EXAMPLES, cluster),
                 _exit_statuses(),
                 _terminal_restored(),
                 contextlib.closing(invocation),
@@ -161,10 +171,6 @@ def command(**flag_help: str) -> Callable[..., Any]:
     return decorate
 
 
-def program_name() -> str:
-    return "clustertool" if os.path.basename(sys.argv[0]) == "clustertool" else "fab"
-
-
 def _with_examples(body: Callable[..., object]) -> str:
     examples = EXAMPLES.get(body.__name__.replace("_", "-"), [])
     lines = [f"  {program_name()} {example}" for example in examples]
@@ -174,7 +180,12 @@ def _with_examples(body: Callable[..., object]) -> str:
 def note(text: str) -> None:
     """For the user, and not part of the output."""
     with aside():
-        print(text, file=sys.stderr, flush=True)
+        print(pasteable(text), file=sys.stderr, flush=True)
+
+
+def tell(text: str) -> None:
+    """Output that is for people, and may name the next command."""
+    print(pasteable(text), flush=True)
 
 
 def _traced(verbose: bool) -> contextlib.AbstractContextManager[None]:
@@ -230,7 +241,7 @@ def _exit_statuses() -> Iterator[None]:
     try:
         yield
     except ClusterToolError as error:
-        raise Exit(str(error), 2 if isinstance(error, InputError) else 1) from None
+        raise Exit(pasteable(str(error)), 2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt:
         raise Exit(code=130) from None
     except BrokenPipeError:  # as in `fab logs | head`

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from clustertool.errors import InputError
 from clustertool.report.text import counted, plain
-from clustertool.tasks.invocation import Invocation, command, note, required
+from clustertool.tasks.invocation import Invocation, command, note, required, tell
 
 
 @command()
@@ -34,7 +34,10 @@ def list_clusters(
     from clustertool.report.export import to_json
 
     directory = run.cluster.list_clusters(region, all_regions)
-    print(to_json(directory.clusters) if json else directory_text(directory))
+    if json:
+        print(to_json(directory.clusters))
+    else:
+        tell(directory_text(directory))
     for problem in directory.problems:
         note(plain(problem))
     return not directory.problems

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.report.text import counted, paragraph, plain, problem
 from clustertool.report.ticker import ticking
-from clustertool.tasks.invocation import Invocation, command, note, or_all, whole_number
+from clustertool.tasks.invocation import Invocation, command, note, or_all, tell, whole_number
 from clustertool.tasks.on_nodes import print_results
 from clustertool.tasks.on_sweeps import (
     SWEEP_HELP,
@@ -48,13 +48,13 @@ def launch(
     with ticking("planning"):
         plan = run.cluster.plan_launch(count)
     if dry_run:
-        print(launch_plan(plan))
+        tell(launch_plan(plan))
         return not plan.obstacle
     if plan.trials_moved:
         trials = counted(plan.trials_moved, "running trial")
         run.confirm(f"Remove {', '.join(plan.removed)}, and start {trials} again elsewhere?", yes)
     ready = _launch(run.cluster, count, plan.notes, not skip_checks)
-    print("Next: fab run-grid-search" if ready else "Once that is mended: fab launch")
+    tell("Next: fab run-grid-search" if ready else "Once that is mended: fab launch")
     return ready
 
 
@@ -121,7 +121,7 @@ def list_idle_instances(run: Invocation, hosts: str | None = None, json: bool = 
     nodes = run.cluster.nodes(or_all(hosts))
     idle = [node for node in nodes if node.state == "idle"]
     if nodes and not idle and not json:
-        print("No node is idle. To see why: fab status")
+        tell("No node is idle. To see why: fab status")
     else:
         _print_nodes(run, idle, json)
     for node in nodes:
@@ -168,7 +168,7 @@ def status(
         parts += [node_table(nodes, with_occupants=has_processes)] if nodes else []
         parts += ["\n".join(by_problem(missing))] if missing else []
         parts += [_cost_line(cost)] if is_rented else []
-        print("\n\n".join([*parts, *map(status_text, progress)]))
+        tell("\n\n".join([*parts, *map(status_text, progress)]))
     if stale:
         note(stale_text(stale))
     return True
@@ -245,7 +245,7 @@ def _launch(
     problems, words, succeeded = outcome(nodes)
     for text in problems:
         note(text)
-    print(words)
+    tell(words)
     if cluster.provider == "aws":
         print(_cost_line(_cost_or_none(cluster)))
     return succeeded
@@ -311,7 +311,7 @@ def _shut_down(run: Invocation, yes: bool, delete_storage: bool = False, forget:
         if is_rented:
             note("\nThe shutdown is not finished, and may leave a bill. To finish: fab shutdown")
         raise
-    print(shutdown_summary(cluster.name, report, can_forget=not is_rented))
+    tell(shutdown_summary(cluster.name, report, can_forget=not is_rented))
     return report.ok
 
 
@@ -324,4 +324,4 @@ def _print_nodes(run: Invocation, nodes: list[NodeStatus], as_json: bool) -> Non
     elif nodes:
         print(node_table(nodes))
     else:
-        print(f"`{run.cluster.name}` has no nodes. To start them: fab launch")
+        tell(f"`{run.cluster.name}` has no nodes. To start them: fab launch")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from clustertool.errors import InputError
 from clustertool.report.text import counted, plain, problem
 from clustertool.report.ticker import ticking
-from clustertool.tasks.invocation import Invocation, command, note, required, whole_number
+from clustertool.tasks.invocation import Invocation, command, note, required, tell, whole_number
 
 if TYPE_CHECKING:
     from clustertool.config.sweep_file import Metric
@@ -40,9 +40,12 @@ def results(
         found = sweep.results(trial)
     for text in [*sweep.notices, *(f"Warning: {w}" for w in found.warnings() if csv or json)]:
         note(plain(text))
-    print(results_csv(found) if csv else (results_json if json else ranking)(found) + "\n", end="")
+    if csv or json:
+        print(results_csv(found) if csv else results_json(found) + "\n", end="")
+    else:
+        tell(ranking(found))
     if story := not (csv or json) and histories(sweep.name, found, every=bool(trial)):
-        print("\n" + story)
+        tell("\n" + story)
     if plot:
         note(f"Loss curves: {sweep.plot()}")
     return True

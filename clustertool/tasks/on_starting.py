@@ -7,7 +7,7 @@ import shlex
 
 from clustertool.report.text import plain
 from clustertool.report.ticker import ticking
-from clustertool.tasks.invocation import Invocation, command, program_name
+from clustertool.tasks.invocation import Invocation, command, tell
 
 
 @command(
@@ -26,13 +26,15 @@ def init(
 ) -> bool:
     """Write a cluster file, a sweep file and a fabfile to start from. It overwrites nothing."""
     from clustertool.config.cluster_file import named_cluster_file
-    from clustertool.starting import FABFILE, starter, write_new
+    from clustertool.starting import FABFILE, hidden_by, starter, write_new
 
     file = named_cluster_file(run.cluster_file)
     start, steps = starter(file, provider, hosts, script, region), []
     for path, text in start.files.items():
         name, is_sweep = plain(os.path.relpath(path)), path.name == "grid-search.yaml"
-        if write_new(path, text):
+        if stand_in := hidden_by(path):
+            print(f"Kept {plain(os.path.relpath(stand_in))}, which {name} would hide.")
+        elif write_new(path, text):
             guess = f", for {plain(start.script)}" if start.script else "; no script was found here"
             print(f"Wrote {name}{guess * is_sweep}.")
             if keys := start.to_edit.get(path):
@@ -45,8 +47,7 @@ def init(
                 print("  For `fab` to have these commands, add: from clustertool.tasks import *")
             if path == file and (provider or hosts or region):
                 print("  For a second cluster beside it, add: --cluster NEW.yaml")
-    flag = f" --cluster {shlex.quote(run.cluster_file)}" if run.cluster_file else ""
-    print("Next:", *(f"{step}, then" for step in steps), f"{program_name()} doctor{flag}")
+    tell(" ".join(["Next:", *(f"{step}, then" for step in steps), "fab doctor"]))
     return True
 
 
@@ -62,12 +63,17 @@ def doctor(run: Invocation, sweep: str | None = None, json: bool = False) -> boo
 
     with ticking("checking"):
         checks = run.cluster.doctor(sweep)
-    print(to_json(checks) if json else checks_text(checks))
+    if json:
+        print(to_json(checks))
+    else:
+        tell(checks_text(checks))
     is_well = not any(check.result == "failed" for check in checks)
     if is_well and not json:
         must_launch = run.cluster.provider == "aws" and not run.cluster.is_launched
         step = "launch --dry-run" if must_launch else "run-grid-search"
-        named = {"cluster": run.cluster_file, "sweep": None if must_launch else sweep}
-        flags = "".join(f" --{flag} {shlex.quote(file)}" for flag, file in named.items() if file)
-        print(f"Next: {program_name()} {step}{flags}")
+        if not must_launch and not any(check.name == "sweep" for check in checks):
+            step = "init"  # there is no sweep to run
+        elif sweep and not must_launch:
+            step += f" --sweep {shlex.quote(sweep)}"
+        tell(f"Next: fab {step}")
     return is_well

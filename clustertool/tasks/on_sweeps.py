@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from clustertool.errors import ClusterToolError
 from clustertool.report.text import counted, plain
 from clustertool.report.ticker import ticking
-from clustertool.tasks.invocation import Invocation, command, note, required, whole_number
+from clustertool.tasks.invocation import Invocation, command, note, required, tell, whole_number
 
 if TYPE_CHECKING:
     from clustertool.config.sweep_file import SweepSource
@@ -143,7 +143,7 @@ def cancel(
         run.confirm(f"Stop {counted(running, 'running trial')} of {sweep.name}?", yes)
     count = sweep.cancel(trial)
     undo = f" To run them after all: fab resume --name {sweep.name}" if count else ""
-    print(f"Cancelled {counted(count, 'trial')} of {sweep.name}.{undo}")
+    tell(f"Cancelled {counted(count, 'trial')} of {sweep.name}.{undo}")
     return True
 
 
@@ -205,7 +205,7 @@ def submit_and_follow(
         run.confirm(f"Cancel any of {', '.join(unfinished)} that this sweep replaces?", yes)
     with ticking("taking a snapshot of the workdir, and submitting"):
         sweep = run.cluster.submit(source, replace=replace, **options)
-    say: Callable[[str], None] = note if as_json else lambda text: print(text, flush=True)
+    say = note if as_json else tell
     for notice in sweep.notices:
         say("\n".join(map(plain, notice.split("\n"))))
     say(counts_text(sweep.status()) + ".")
@@ -232,9 +232,12 @@ def follow_to_end(sweep: Sweep, as_json: bool = False, hints: bool = True) -> bo
     out = sys.stderr if as_json else sys.stdout
     status = follow(sweep, out)
     found = sweep.results()
-    print(results_json(found) if as_json else "\n" + ranking(found, RANKING_ROWS), flush=True)
+    if as_json:
+        print(results_json(found), flush=True)
+    else:
+        tell("\n" + ranking(found, RANKING_ROWS))
     if hints:
-        print("\n" + next_steps(status, found), file=out)
+        (note if as_json else tell)("\n" + next_steps(status, found))
     return found.ok and not (status.hook_failures or status.finishing)
 
 
