@@ -39,7 +39,8 @@ _LOOKS_SECRET = [
     re.compile(rf"(?i)((?:{_SECRET_WORD}|_key|_pass|\bsig|signature)=){_VALUE}"),
     re.compile(rf"(?i)(--[\w-]{{0,40}}{_SECRET_WORD} +|\baws_\w{{0,20}}{_SECRET_WORD} +){_VALUE}"),
     re.compile(rf"""(?i)({_SECRET_WORD}["']?: *["']?)[^\s"']+"""),  # JSON, YAML or a header
-    re.compile(rf"(\bwandb login (?:--\S+ )*|\bsshpass -p ?|\bcurl [^|;&]{{0,200}}?-u ?){_VALUE}"),
+    re.compile(rf"(\bwandb login (?:--\S+ )*|\bsshpass -p ?){_VALUE}"),
+    re.compile(rf"(\bcurl (?:[^|;&]{{0,200}}? )?(?:-u ?|--user )){_VALUE}"),
     re.compile(r"(://)[^/\s]+(?=@)"),
     re.compile(r"(?i)(\bBearer |\bAuthorization: \w+ )[\w.~+/=-]+"),
     re.compile(r"\b()(?:hf_|ghp_|github_pat_|sk-|AKIA|ASIA)[A-Za-z0-9_-]{16,}"),

@@ -45,7 +45,7 @@ def test_no_part_of_a_secret_is_shown(detail):
 
 
 def test_what_only_resembles_a_secret_is_shown():
-    command = "python train.py --tokenizer gpt2 --max-tokens 64 --key=a"
+    command = "python train.py --tokenizer gpt2 --max-tokens 64 --key=a; curl s3-us/x"
     assert traced(command) == f"x {command}"
 
 

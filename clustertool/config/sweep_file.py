@@ -123,7 +123,7 @@ def default_sweep_file(name: str) -> Path:
         if path.exists():
             return path
     raise InputError(
-        f"There is no ./{name} or configs/{name}. Name a file with --sweep, or give --command.\n"
+        f"There is no ./{name} or configs/{name}. Name a file with --sweep, or give --command. "
         "To write one for your script: fab init"
     )
 
