@@ -1,13 +1,16 @@
-"""What the keeper says of other releases of Ray. These are outlines of them, and start nothing."""
+"""Other releases of Ray, and its agents. These are outlines of them, and start no Ray."""
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 
 import pytest
 
+from agent.scope import ENGINE, PART
+from agent.stopping import terminate
 from tests.helpers import ROOT
 
 ADVICE = "Ray 2.9.0 is untested, and clustertool uses Ray's internals. Add `pip install 'ray==2.61"
@@ -94,3 +97,15 @@ def test_a_worker_whose_ray_would_not_check_versions_is_refused_too(tmp_path, he
     line = first_words(tmp_path, unchecked, head_release)
     assert "second (127.0.0.1) has Ray 2.9.0 on Python" in line
     assert "but first (127.0.0.1) has its own" in line
+
+
+@pytest.mark.parametrize(
+    ("title", "number"), [("ray::DashboardAgent", signal.SIGKILL), ("torchrun", signal.SIGTERM)]
+)
+def test_rays_agents_get_no_grace_to_sit_out(title, number):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([title], executable="/bin/cat", env={PART: ENGINE}, **pipes) as child:
+        child.stdin.write(b"up\n")
+        child.stdout.readline()
+        terminate(lambda table: [p for p in table.values() if p.pid == child.pid], 60)
+        assert child.wait() == -number

@@ -66,12 +66,19 @@ def terminate(
                 send_signal(process, signal.SIGKILL)
             elif first_signal and key in unsignalled and process.pid not in serving:
                 unsignalled.remove(key)
-                send_signal(process, signal.SIGTERM if process.pid in engines else first_signal)
+                is_ours = process.pid in engines
+                send_signal(process, _engines_signal(process) if is_ours else first_signal)
         for process in alive if is_first_round and first_signal else ():
             send_signal(process, signal.SIGCONT)  # a suspended process handles no signal
         time.sleep(POLL_S)
     fates.update({(p.pid, p.birth): (p, "survived") for p in alive})
     return list(fates.values())
+
+
+def _engines_signal(process: Process) -> int:
+    """Ray's agents hold no work, and do not end on TERM once their head is gone."""
+    is_rays_agent = process.command in ("ray::DashboardAgent", "ray::RuntimeEnvAgent")
+    return signal.SIGKILL if is_rays_agent else signal.SIGTERM
 
 
 def kill_python(

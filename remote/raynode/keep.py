@@ -179,8 +179,7 @@ class Member:
             no_monitor=True,
             **settings,
         )
-        # On Linux the "reaper" is the kernel, which kills them if we are killed. A raylet that
-        # has lost its head would sit out the whole of `stop_grace`.
+        # On Linux the "reaper" is the kernel, which kills them if we are killed.
         is_tied = platform.system() == "Linux"
         self._node = kind(
             parameters, head=not orders.rank, shutdown_at_exit=False, spawn_reaper=is_tied
