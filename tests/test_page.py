@@ -135,7 +135,8 @@ def test_a_real_sweep_is_reported_after_shutdown_with_its_commands_code_and_logs
     cluster.submit(sweep).wait()
     assert cluster.shutdown(delete_storage=True).ok
 
-    assert project.fab("report").stdout == "clustertool-results/s/report.html\n"
+    written = project.fab("report", "--cluster", "cluster.yaml")
+    assert written.stdout == "clustertool-results/s/report.html\n"
     page = show(project.results / "s/report.html")
     assert column(page, "lr") == ["3", "6", "0.3"]
     assert column(page, "loss") == ["1", "2", "0.1"]
@@ -144,6 +145,8 @@ def test_a_real_sweep_is_reported_after_shutdown_with_its_commands_code_and_logs
     expect(page.locator("#cost")).to_contain_text("Nothing is rented on local")
     page.locator("#ranking .link").first.click()
     assert page.inner_text("#trial-log").endswith("loss=1.0\ngot it's $HOME in checkpoints")
+    for task in ("logs", "fetch"):
+        assert f"fab {task} --cluster cluster.yaml --name s" in page.inner_text("#trial-body")
     assert page.inner_text("#trial-code").endswith(f"git commit {git('rev-parse', 'HEAD')}")
     again = subprocess.check_output(["bash", "-c", page.inner_text("#trial-command")], text=True)
     assert again.endswith("loss=1.0\n\x1b[31mgot it's $HOME in checkpoints\n")

@@ -17,6 +17,7 @@ from clustertool.config.command import variable_of
 from clustertool.config.hosts import fold
 from clustertool.nodes.revision import DIRTY
 from clustertool.report.account import cost_line
+from clustertool.report.hints import pasteable
 from clustertool.report.text import (
     counted,
     dollars,
@@ -85,7 +86,8 @@ def page_data(facts: Facts, curves: Iterable[Curve]) -> Json:
     return {
         "name": facts.sweep.name,
         "about": f"Cluster {facts.cluster} on {facts.provider}, as of {moment(facts.now)}",
-        "warnings": [log_text(text) for text in facts.warnings],
+        "warnings": [pasteable(log_text(text)) for text in facts.warnings],
+        "commands": {task: pasteable(f"fab {task}") for task in ("logs", "fetch")},
         "summary": _summary(facts),
         "metric": metric
         and {"name": plain(metric.name), "title": _metric_title(facts), "goal": metric.goal},
