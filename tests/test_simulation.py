@@ -148,9 +148,9 @@ def our_own_network_is_never_suspected(real, board):
 
 
 @bug(verdicts, "_after_loss", breaks="the right end")
-def one_loss_fails_a_trial(real, trial, end):
+def one_loss_fails_a_trial(real, trial, *rest):
     trial.barren_losses += verdicts.MAX_BARREN_LOSSES
-    return real(trial, end)
+    return real(trial, *rest)
 
 
 @bug(scheduler._Turn, "finish_sweeps", breaks="hooks come last")
