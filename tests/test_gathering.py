@@ -38,8 +38,8 @@ class Gangs(Rig):
             outcome = step(self.board, events.pop(0), self.now)
             self.store.record(outcome.changes)
             for action in outcome.actions:
-                if e.node_of(action) not in self.down:
-                    events += self._answers(action, e.node_of(action))
+                if action.node not in self.down:
+                    events += self._answers(action, action.node)
 
     def _answers(self, action, node):
         match action:

@@ -17,7 +17,7 @@ from clustertool.supervisor.store import Store
 from clustertool.sweep import events as e
 from clustertool.sweep import ledger, scheduler, verdicts
 from clustertool.sweep.board import Board, NodeState
-from clustertool.sweep.model import End, Trial
+from clustertool.sweep.model import End, Origin, StopReason, Trial
 from tests.helpers import ROOT
 from tests.simulation import faults
 from tests.simulation.world import SEARCH_SEEDS, SeedError, World, simulate
@@ -68,6 +68,22 @@ def test_a_sweep_that_could_not_be_prepared_on_hung_storage_starts_once_that_ans
     rig.end(End(fault="cannot start trials: Input/output error"))
     rig.send(e.StorageObserved("a", ""))
     assert rig.counts() == {"queued": 1, "running": 1}
+
+
+def test_actions_go_to_the_node_that_was_asked_though_the_attempt_proves_to_have_run_elsewhere():
+    rig = Rig(a=1, b=0)
+    rig.submit(1)
+    (attempt,) = rig.alive.values()
+    recalled = End(exit=0, origin=Origin(node="b", folder=attempt.folder, fence=attempt.fence))
+    one_batch = [
+        e.NodeConnected("a"),
+        e.Cancelled("s", None, StopReason.CANCELLED),
+        e.AttemptEnded(attempt.key, recalled),
+    ]
+    actions = [a for event in one_batch for a in scheduler.step(rig.board, event, 0).actions]
+    assert attempt.node == "b"
+    sent = [(type(action), action.node) for action in actions if isinstance(action, e.OnAttempt)]
+    assert sent == [(e.Start, "a"), (e.Stop, "a"), (e.Forget, "a")]
 
 
 def test_a_cluster_that_is_done_a_second_time_is_closed_without_delay(monkeypatch):

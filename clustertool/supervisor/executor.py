@@ -69,7 +69,7 @@ class AgentExecutor:
                 self.keepers[node.name] = self._keep(node)
 
     def act(self, action: e.Action) -> None:
-        keeper = self.keepers.get(e.node_of(action))
+        keeper = self.keepers.get(action.node)
         if keeper is None:
             return
         match action:

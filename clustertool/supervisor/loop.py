@@ -285,7 +285,7 @@ class Supervisor:
         self._pool.connect_s, self._pool.silence_s = timeouts.connect_s, timeouts.silence_s
         self._pool.reread_settings()
         # For the others, what still matters is decided again as each connects.
-        self._actions = [action for action in self._actions if e.node_of(action) in kept]
+        self._actions = [action for action in self._actions if action.node in kept]
         names = [node.name for node in deployment.nodes]
         # A node that is back just in time must not be lost to the pause before our next try.
         margin_s = longest_retry_s(timeouts.node_lost_s) + RECONNECT_S

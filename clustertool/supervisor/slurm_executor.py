@@ -13,7 +13,7 @@ from clustertool.sweep.model import Attempt
 
 class SlurmExecutor(AgentExecutor):
     def act(self, action: e.Action) -> None:
-        keeper = self.keepers.get(e.node_of(action))
+        keeper = self.keepers.get(action.node)
         if keeper and isinstance(action, e.Inspect):  # whatever runs there blocks no job
             slots = [e.Slot(None)] * (keeper.node.slots or 0)
             self._post(keeper, e.NodeInspected(action.node, slots))

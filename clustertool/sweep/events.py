@@ -191,21 +191,26 @@ Event = (
 )
 
 
-class Start(Struct):
-    """Start the attempt, or adopt it if it runs already."""
-
+class OnAttempt(Struct):
     attempt: Attempt
     place: int = 0  # which of its nodes is meant
+    node: str = ""
+
+    def __post_init__(self) -> None:
+        # Now, because before this is sent the attempt may prove to have run on another node.
+        self.node = self.attempt.places[self.place].node
 
 
-class Stop(Struct):
-    attempt: Attempt
-    place: int = 0
+class Start(OnAttempt):
+    """Start the attempt, or adopt it if it runs already."""
 
 
-class Forget(Struct):
-    attempt: Attempt
-    place: int = 0
+class Stop(OnAttempt):
+    pass
+
+
+class Forget(OnAttempt):
+    pass
 
 
 class Inspect(Struct):
@@ -233,10 +238,6 @@ class RunHooks(Struct):
 OnNode = Inspect | Prepare | Discard | RunHooks
 Action = Start | Stop | Forget | OnNode
 Change = SweepRecord | Trial | Attempt | Note
-
-
-def node_of(action: Action) -> str:
-    return action.node if isinstance(action, OnNode) else action.attempt.places[action.place].node
 
 
 class Outcome(Struct):

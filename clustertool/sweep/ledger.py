@@ -239,7 +239,7 @@ class Ledger:
 
     def _vacate(self, attempt: Attempt) -> None:
         for place in self.board.vacate(attempt):
-            self.act(e.Forget(replace(attempt), place))
+            self.act(e.Forget(attempt, place))
 
     def _stop_everywhere(self, attempt: Attempt, but: str = "") -> None:
         for place, name in enumerate(attempt.nodes):
