@@ -47,6 +47,30 @@ def test_how_often_a_trial_is_tried(keys, end, pulse, state, attempts):
     assert run_out(rig, end, pulse) == ({state: 1}, attempts)
 
 
+@pytest.mark.parametrize(
+    ("end", "pulse", "is_shared", "next_node"),
+    [
+        (End(lost="its runner was killed"), None, False, "b"),
+        (End(lost="its runner was killed"), Pulse(), False, "b"),
+        (End(lost="its runner was killed"), Pulse(), True, "a"),
+        (failure(), SAVED, False, "b"),
+        (failure(), Pulse(), False, "a"),
+    ],
+)
+def test_a_trial_returns_to_the_only_node_that_may_have_its_checkpoint(
+    end, pulse, is_shared, next_node
+):
+    rig = Rig(a=1, b=1)
+    rig.submit(2, retries=1)
+    rig.board.sweeps["s"].record.shared = is_shared
+    on_a, on_b = sorted(rig.alive.values(), key=lambda attempt: attempt.node)
+    rig.end(OK, on_a.key)
+    if pulse:
+        rig.send(e.AttemptPulsed(on_b.key, pulse))
+    rig.end(end, on_b.key)
+    assert [attempt.node for attempt in rig.alive.values()] == [next_node]
+
+
 def run_with(rig, fails):
     """Failures come at once, and so before any success."""
     while rig.alive:

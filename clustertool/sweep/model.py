@@ -185,7 +185,7 @@ class Trial(Struct):
     rejected: tuple[str, ...] = ()  # a checkpoint's stamp for each crash on it
     has_reported: bool = False
     last_node: str = ""
-    home: str = ""  # the node that last had its checkpoints
+    home: str = ""  # the node that last had its checkpoints, or may have
     avoid: str = ""  # the node on which it has just crashed on resuming
     rungs: tuple[float | None, ...] = ()  # its setting's value at each that it was judged at
 

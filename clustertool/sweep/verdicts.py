@@ -44,6 +44,8 @@ def judge(trial: Trial, attempt: Attempt, end: End, plan: Plan) -> Verdict:
         trial.last_node = attempt.node
     if pulse.has_saved or pulse.stamp:
         trial.home = attempt.node
+    elif end.lost and not end.is_blameless:  # it may have saved, and had no time to say so
+        trial.home = trial.home or attempt.node
     if pulse.has_saved:
         trial.barren_losses, trial.barren_slices, trial.rejected = 0, 0, ()
     if _succeeded(end) and not (end.stopped or end.cause):
