@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 
 import clustertool
 from clustertool.config.sweep_file import read_sweep
-from clustertool.sweep.halving import Rung
+from clustertool.search.pruner import Rung
 
 FILE = Path("configs/early-stopping.yaml")
 ORDERS = 1000

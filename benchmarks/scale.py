@@ -19,12 +19,12 @@ from pathlib import Path
 from benchmarks.measure import megabytes, require
 from benchmarks.report import figure, say, table
 from clustertool.config.sweep_file import read_sweep
+from clustertool.model.space import Value, trial_id
+from clustertool.model.sweeps import Code, End, SweepRecord, TrialState
+from clustertool.scheduler import events as e
+from clustertool.scheduler.step import step
+from clustertool.store.records import Store
 from clustertool.supervisor.loop import BATCH, TICK_S
-from clustertool.supervisor.store import Store
-from clustertool.sweep import events as e
-from clustertool.sweep.model import Code, End, SweepRecord, TrialState
-from clustertool.sweep.scheduler import step
-from clustertool.sweep.space import Value, trial_id
 
 CODE = Code("snapshot", "version")
 SLOTS = 4

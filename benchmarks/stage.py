@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import measure
 from benchmarks.delay import delayed
 from benchmarks.measure import require
-from clustertool.state import StateFolder
+from clustertool.store.cluster_state import StateFolder
 from clustertool.supervisor.client import supervisor_daemon
 from tests.helpers import FAB, ROOT
 from tests.lab import UIDS, Lab

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING
 from clustertool.errors import ClusterToolError, InputError
 
 if TYPE_CHECKING:
-    from clustertool.aws_check.check import AwsCheck
-    from clustertool.cluster import Cluster
+    from clustertool.api.check_aws import AwsCheck
+    from clustertool.api.cluster import Cluster
+    from clustertool.api.sweep import Sweep
     from clustertool.config.sweep_file import Metric
-    from clustertool.sweep.model import TrialState
-    from clustertool.sweeps import Sweep
+    from clustertool.model.sweeps import TrialState
 
 __all__ = ["AwsCheck", "Cluster", "ClusterToolError", "InputError", "Metric", "Sweep", "TrialState"]
 
 # Imported on first use, so that `fab --list` and `--help` stay as quick as Fabric itself.
 _HOMES = {
-    "AwsCheck": "aws_check.check",
-    "Cluster": "cluster",
+    "AwsCheck": "api.check_aws",
+    "Cluster": "api.cluster",
     "Metric": "config.sweep_file",
-    "Sweep": "sweeps",
-    "TrialState": "sweep.model",
+    "Sweep": "api.sweep",
+    "TrialState": "model.sweeps",
 }
 
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from clustertool.state import StateFolder
+from clustertool.store.cluster_state import StateFolder
 from clustertool.supervisor.client import supervisor_daemon
 from tests import cloud as cloud_module
 from tests import lab as lab_module
@@ -94,7 +94,7 @@ def wheelhouse():
 
 
 def _remove_cluster(state, output):
-    from clustertool.cluster import Cluster
+    from clustertool.api.cluster import Cluster
 
     deployment = state.read()
     if deployment and deployment.config.provider == "local":

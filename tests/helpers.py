@@ -80,7 +80,7 @@ def storage_of(cloud):
 
 
 def supervisor_pids(host):
-    return host.runs("-m clustertool.providers.aws.master")
+    return host.runs("-m clustertool.providers.cloud.master.service")
 
 
 def said(done):

@@ -4,10 +4,19 @@ import math
 import random
 
 from clustertool.config.sweep_file import read_sweep
-from clustertool.state import StateFolder
-from clustertool.supervisor.store import Store
-from clustertool.sweep.model import Attempt, Code, End, Place, Pulse, SweepRecord, Trial, TrialState
-from clustertool.sweep.space import Value, trial_id
+from clustertool.model.space import Value, trial_id
+from clustertool.model.sweeps import (
+    Attempt,
+    Code,
+    End,
+    Place,
+    Pulse,
+    SweepRecord,
+    Trial,
+    TrialState,
+)
+from clustertool.store.cluster_state import StateFolder
+from clustertool.store.records import Store
 
 CODE = Code("5" * 12, "c0de" * 3, "a1" * 20 + "-dirty")
 BEGAN = 1_800_000_000

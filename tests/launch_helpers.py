@@ -7,7 +7,7 @@ import tempfile
 from tests.helpers import FAB, wait_until
 
 MASTER, WORKER = ({"clustertool:role": role} for role in ("master", "worker"))
-SUPERVISOR = "clustertool.providers.aws.master"
+SUPERVISOR = "clustertool.providers.cloud.master.service"
 
 
 def tags(resource):

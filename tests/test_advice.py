@@ -10,12 +10,12 @@ import pytest
 from msgspec.structs import replace
 
 from agent.files import tail_of
-from clustertool.advising import advise
+from clustertool.api.advice import advise
 from clustertool.config.cluster_file import read_cluster
 from clustertool.config.sweep_file import read_sweep
-from clustertool.sweep.causes import Cause, Kind, cause_of
-from clustertool.sweep.model import End
-from clustertool.sweep.results import TrialResult
+from clustertool.model.sweeps import End
+from clustertool.results.failure_causes import Cause, Kind, cause_of
+from clustertool.results.ranking import TrialResult
 from tests.helpers import ROOT
 
 TRIAL = "/home/me/.clustertool/c-1/sweeps/s/0123456789ab"

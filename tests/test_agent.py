@@ -10,22 +10,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent import gpus, processes, workspace
-from agent.activity import Rules, find_occupants
-from agent.lines import parse_line
-from agent.metrics import MetricReader
-from agent.output import Output
-from agent.ownership import Viewer
-from agent.points import ROWS_AT_FULL_RATE
+from agent.attempt.output import Output
+from agent.attempt.watchdog import Limits, Vigil
+from agent.gpus import query
+from agent.metrics.lines import parse_line
+from agent.metrics.parser import MetricReader
+from agent.metrics.points import ROWS_AT_FULL_RATE
+from agent.processes import table as processes_table
+from agent.processes.activity import Rules, find_occupants
+from agent.processes.ownership import Viewer
 from agent.scope import Scope
-from agent.template import finish_template
-from agent.vigil import Limits, Vigil
+from agent.workspace import build
+from agent.workspace.template import finish_template
 from clustertool.config.cluster_file import ClusterConfig
+from clustertool.model.node import Gpu, Inspection, Node, statuses
 from clustertool.nodes.hostfiles import private_address
-from clustertool.nodes.node import Gpu, Inspection, Node, statuses
-from clustertool.providers.local import LocalProvider
+from clustertool.providers.local.provider import LocalProvider
 from clustertool.ssh.settings import Target
-from clustertool.state import StateFolder
+from clustertool.store.cluster_state import StateFolder
 from tests.helpers import ROOT
 
 FOUR_GPUS = (ROOT / "tests/data/nvidia-smi/four-gpus.csv").read_text()
@@ -88,16 +90,16 @@ def test_a_flood_of_metrics_is_thinned_but_the_last_values_are_exact(tmp_path):
 
 
 def test_gpus_and_their_processes_are_parsed():
-    found = gpus.parse_gpus("WARNING: infoROM is corrupted at gpu 0000:3B:00.0\n" + FOUR_GPUS)
+    found = query.parse_gpus("WARNING: infoROM is corrupted at gpu 0000:3B:00.0\n" + FOUR_GPUS)
     assert [gpu.number for gpu in found] == [0, 1, 2, 3]
     assert found[1][2:6] == ("NVIDIA A100-SXM4-40GB", 31207, 40960, 98)
     assert found[3].use_percent is None
     text = f"{found[1].uuid}, 41, /a b/c, d, 900\n{found[3].uuid}, [N/A], [Not Found], [N/A]\n"
-    assert gpus.parse_processes(text, found) == [
+    assert query.parse_processes(text, found) == [
         (1, 41, "/a b/c, d", 900),
         (3, -1, "[Not Found]", None),
     ]
-    assert gpus.parse_processes("No running processes found\n", found) == []
+    assert query.parse_processes("No running processes found\n", found) == []
 
 
 @pytest.mark.parametrize(
@@ -121,15 +123,17 @@ def test_gpus_and_their_processes_are_parsed():
     ],
 )
 def test_what_counts_as_busy(command, uid, cpu, kind):
-    table = {9: processes.Process(9, 1, uid, "b", "", tuple(command.split()), {})}
+    table = {9: processes_table.Process(9, 1, uid, "b", "", tuple(command.split()), {})}
     found = find_occupants(table, {9: cpu}, [], Viewer("c/n", 1000), Rules([], [], 50), set())
     assert [occupant.kind for occupant in found] == [kind] * bool(kind)
 
 
 def test_a_job_and_its_workers_are_one_occupant():
     argv = ("python", "train.py")
-    table = {pid: processes.Process(pid, pid - 1, 5000, "b", "", argv, {}) for pid in (7, 8, 9)}
-    on_gpus = [gpus.GpuProcess(0, 8, ""), gpus.GpuProcess(1, 9, "")]
+    table = {
+        pid: processes_table.Process(pid, pid - 1, 5000, "b", "", argv, {}) for pid in (7, 8, 9)
+    }
+    on_gpus = [query.GpuProcess(0, 8, ""), query.GpuProcess(1, 9, "")]
     (job,) = find_occupants(
         table, {8: 60, 9: 40}, on_gpus, Viewer("c/n", 1), Rules([], [], 50), set()
     )
@@ -138,7 +142,7 @@ def test_a_job_and_its_workers_are_one_occupant():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="compares psutil with /proc")
 def test_psutil_tells_the_same_as_proc():
-    ours, theirs = processes.from_proc(os.getpid()), processes.from_psutil(os.getpid())
+    ours, theirs = processes_table.from_proc(os.getpid()), processes_table.from_psutil(os.getpid())
     for field in ("parent", "uid", "exe", "argv", "marks", "is_python"):
         assert getattr(ours, field) == getattr(theirs, field)
 
@@ -147,7 +151,7 @@ def test_psutil_tells_the_same_as_proc():
 def test_local_nodes_divide_the_machines_gpus(tmp_path, monkeypatch, count, slots):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     nodes = LocalProvider(ClusterConfig("a", "local", "."), StateFolder(tmp_path)).plan(None)
-    seen = Inspection(gpus=tuple(Gpu(*gpu) for gpu in gpus.parse_gpus(FOUR_GPUS)[:count]))
+    seen = Inspection(gpus=tuple(Gpu(*gpu) for gpu in query.parse_gpus(FOUR_GPUS)[:count]))
     found = statuses([(node, seen) for node in nodes])
     assert [node.slots for node in found] == slots
     assert sorted(gpu.number for node in found for gpu in node.gpus) == list(range(count))
@@ -180,8 +184,8 @@ def test_another_nodes_upload_in_progress_is_no_part_of_a_template(tmp_path, mon
     shell = {"activate": "", "env": {}, "timeout_s": 60}
     finish_template(Scope("c", "n"), str(template), "work", "code", {}, [], **shell)
     draft.unlink()
-    workspace.borrow(template, trial)
-    assert sorted(os.listdir(trial)) == [workspace.BORROWED, "params.json", "work"]
+    build.borrow(template, trial)
+    assert sorted(os.listdir(trial)) == [build.BORROWED, "params.json", "work"]
 
 
 @pytest.mark.parametrize("only_latest", [False, True])

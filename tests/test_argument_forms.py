@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clustertool import InputError
-from clustertool.config.hydra_programs import hydra_programs
+from clustertool.config.hydra.programs import hydra_programs
 from clustertool.config.sweep_file import for_workdir, read_sweep
 
 HYDRA = "import hydra\n@hydra.main(config_path=None)\ndef main(cfg): ...\n"

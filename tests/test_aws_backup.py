@@ -8,16 +8,16 @@ import sqlite3
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from agent import receive
+from agent.transfer import receive
 from clustertool.config.cluster_file import find_cluster
 from clustertool.errors import NodeError
-from clustertool.nodes.checked_snapshots import CheckedSnapshots
-from clustertool.nodes.snapshots import Snapshots
-from clustertool.nodes.workdir import list_workdir
-from clustertool.providers.aws.backup import RefusedBackupError, open_backup
-from clustertool.providers.aws.policies import worker_policy
-from clustertool.providers.aws.signatures import sign, signer_of
-from clustertool.supervisor.store import Store
+from clustertool.nodes.ship.checked_snapshots import CheckedSnapshots
+from clustertool.nodes.ship.snapshots import Snapshots
+from clustertool.nodes.ship.workdir import list_workdir
+from clustertool.providers.aws.resources.policies import worker_policy
+from clustertool.providers.cloud.master.backup.archive import RefusedBackupError, open_backup
+from clustertool.providers.cloud.master.backup.signatures import sign, signer_of
+from clustertool.store.records import Store
 from tests.cloud.policies import decide
 from tests.helpers import host_of, instance_of, said, states, storage_of, wait_until
 from tests.launch_helpers import MASTER

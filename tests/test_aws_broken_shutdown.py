@@ -107,7 +107,9 @@ def test_a_hung_supervisor_a_hung_results_folder_and_no_ssm_parameters(cloud, pr
     master.run(f"kill -STOP {supervisor_pids(master)[0]}")
     cloud.client("ssm").delete_parameters(Names=cloud.leftovers()["parameters"])
     released = threading.Event()
-    monkeypatch.setattr("clustertool.keeping.write_tables", lambda *_: released.wait())
+    monkeypatch.setattr(
+        "clustertool.providers.save_results.write_tables", lambda *_: released.wait()
+    )
 
     report = project.load().shutdown()
     released.set()

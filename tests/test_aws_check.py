@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from clustertool import AwsCheck
-from clustertool.aws_check.probes import BALLAST_MIB
-from clustertool.providers.aws.policies import user_policy
+from clustertool.providers.aws.check.probes import BALLAST_MIB
+from clustertool.providers.aws.resources.policies import user_policy
 from tests.cloud.environment import ACCOUNT
 from tests.helpers import Terminal, said, wait_until
 from tests.launch_helpers import MASTER, Background, changes

@@ -7,13 +7,13 @@ from types import SimpleNamespace as Has
 
 import pytest
 
-from clustertool.aws_check import probes
-from clustertool.aws_check.redaction import redacted
-from clustertool.aws_check.scratch import is_over, new_name
-from clustertool.billing import Cost
-from clustertool.diagnosis import Check
+from clustertool.api.scratch_cluster import is_over, new_name
 from clustertool.errors import ClusterToolError
-from clustertool.supervisor.requests import Readiness
+from clustertool.model.cost import Cost
+from clustertool.nodes.diagnosis import Check
+from clustertool.providers.aws.check import probes
+from clustertool.providers.aws.check.redaction import redacted
+from clustertool.supervisor.protocol import Readiness
 
 TRIED_ON_THE_STAND_IN = {
     "images",

@@ -8,15 +8,16 @@ import pytest
 from msgspec.structs import replace
 
 from clustertool.config.cloud import Limits, Machines
-from clustertool.providers.aws import placement, review, spend
-from clustertool.providers.aws.images import login_user, parameter_of
-from clustertool.providers.aws.inventory import Caller, Found, choose_ours
-from clustertool.providers.aws.machines import Machine, read_machine
-from clustertool.providers.aws.quotas import quota_of
-from clustertool.providers.aws.review import Record
-from clustertool.providers.aws.site import Identity, Image, InstanceType, Shape, Site, Subnet
-from clustertool.providers.aws.spend import Ledger
-from clustertool.providers.aws.starter import Pace
+from clustertool.providers.aws.fleet.quotas import quota_of
+from clustertool.providers.aws.fleet.run_instances import Pace
+from clustertool.providers.aws.resources.images import login_user, parameter_of
+from clustertool.providers.aws.resources.tags import Caller, Found, choose_ours
+from clustertool.providers.cloud.fleet import health, offers
+from clustertool.providers.cloud.fleet.health import Record
+from clustertool.providers.cloud.instance import Machine, read_machine
+from clustertool.providers.cloud.master.budget import spend
+from clustertool.providers.cloud.master.budget.spend import Ledger
+from clustertool.providers.cloud.spec import Identity, Image, InstanceType, Shape, Site, Subnet
 
 HOUR = 3600
 G5 = InstanceType("g5", "x86_64", 4, 1, ("a", "b"), 1.0)
@@ -52,7 +53,7 @@ def machine(rank=1, **fields):
 
 
 def pools(*arguments, **options):
-    return [" ".join(offer.pool) for offer in placement.offers(*arguments, **options)]
+    return [" ".join(offer.pool) for offer in offers.offers(*arguments, **options)]
 
 
 def test_offers_go_from_the_cheapest_and_on_demand_comes_last():
@@ -75,7 +76,7 @@ def test_a_pool_that_took_an_instance_back_is_tried_last():
         Record(machine(zone="b"), lost_at=HOUR - 200),
     ]
     in_zone_b = [record.machine for record in records]
-    assert pools(site_with(), "worker", SPOT, in_zone_b, review.shunned_pools(records, HOUR)) == [
+    assert pools(site_with(), "worker", SPOT, in_zone_b, health.shunned_pools(records, HOUR)) == [
         *("g6 a spot", "g5 a spot", "g6 b spot", "g5 b spot")
     ]
 
@@ -83,16 +84,16 @@ def test_a_pool_that_took_an_instance_back_is_tried_last():
 def test_max_price_leaves_out_dearer_pools_and_is_named_when_none_is_left():
     assert pools(site_with(max_price=0.4), "worker", SPOT) == ["g5 b spot", "g6 a spot"]
     assert pools(site_with(max_price=0.2), "worker", SPOT) == []
-    assert "$0.3 an hour" in placement.why_no_offer(site_with(max_price=0.2), "worker", SPOT)
+    assert "$0.3 an hour" in offers.why_no_offer(site_with(max_price=0.2), "worker", SPOT)
 
 
 def test_a_price_includes_the_disk_and_the_address():
-    assert placement.offers(site_with(), "worker", SPOT)[0].usd_per_hour == pytest.approx(0.315)
+    assert offers.offers(site_with(), "worker", SPOT)[0].usd_per_hour == pytest.approx(0.315)
 
 
 def test_an_unknown_price_comes_last_and_under_a_budget_not_at_all():
     known = {("g6", "b"): 5.0}
-    listed = placement.offers(site_with(), "worker", known)
+    listed = offers.offers(site_with(), "worker", known)
     assert [offer.usd_per_hour is None for offer in listed] == [False, True, True, True]
     assert pools(site_with(budget=9), "worker", known) == ["g6 b spot"]
 
@@ -108,11 +109,11 @@ def test_an_unknown_price_comes_last_and_under_a_budget_not_at_all():
     ],
 )
 def test_idle_workers_go_first_and_names_stay(count, present, busy, wanted):
-    assert placement.wanted_ranks(count, present, busy) == wanted
+    assert offers.wanted_ranks(count, present, busy) == wanted
 
 
 def test_one_request_never_spans_a_name_that_is_taken():
-    assert placement.first_run([2, 3, 5, 6]) == [2, 3]
+    assert offers.first_run([2, 3, 5, 6]) == [2, 3]
 
 
 def test_requests_never_outrun_a_bucket_like_awss():
@@ -174,7 +175,7 @@ def test_an_instances_name_comes_from_its_launch_index_and_its_end_from_the_reas
 
 
 def why(record, holder=None, ranks=(1,), busy=(), now=10):
-    verdict = review.judge(record, holder or record, site_with(), ranks, busy, now)
+    verdict = health.judge(record, holder or record, site_with(), ranks, busy, now)
     return verdict and verdict.why
 
 
@@ -194,7 +195,7 @@ def test_a_node_that_no_longer_matches_the_file_keeps_its_trial():
 
 def test_of_two_instances_with_one_name_the_one_in_use_stays():
     older, used = Record(machine(id="i-a")), Record(machine(id="i-b", launched=5), secured=True)
-    assert review.holders([older, used]) == review.holders([used, older]) == {1: used}
+    assert health.holders([older, used]) == health.holders([used, older]) == {1: used}
     assert (why(older, used), why(used, used)) == ("is a double", None)
 
 
@@ -210,7 +211,7 @@ def test_of_two_instances_with_one_name_the_one_in_use_stays():
 def test_every_status_check_counts(states, outcome):
     parts = ("InstanceStatus", "SystemStatus", "AttachedEbsStatus")
     assert (
-        review.checks_of({p: {"Status": s} for p, s in zip(parts, states, strict=True)}) == outcome
+        health.checks_of({p: {"Status": s} for p, s in zip(parts, states, strict=True)}) == outcome
     )
 
 

@@ -1,6 +1,6 @@
 """The Deep Learning image, in an account whose disks are encrypted with a KMS key of its own."""
 
-from clustertool.providers.aws.policies import user_policy
+from clustertool.providers.aws.resources.policies import user_policy
 from tests.helpers import host_of, said
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from clustertool.providers.aws.policies import user_policy
+from clustertool.providers.aws.resources.policies import user_policy
 from tests.cloud.resource_types import fits, takes_resources
 from tests.launch_helpers import changes, said
 

@@ -3,12 +3,12 @@
 import pytest
 
 from clustertool.errors import NodeError, UnreachableError
-from clustertool.nodes.node import Gpu, Inspection, Instance, Node
+from clustertool.model.node import Gpu, Inspection, Instance, Node
 from clustertool.nodes.set_up_outcomes import SetUpFailure, SetUpOutcomes
-from clustertool.providers.aws import review
-from clustertool.providers.aws.drivers import lacks_driver
-from clustertool.providers.aws.machines import Machine
-from clustertool.providers.aws.site import InstanceType
+from clustertool.providers.aws.fleet.gpu_drivers import lacks_driver
+from clustertool.providers.cloud.fleet import health
+from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.spec import InstanceType
 from tests.helpers import PATIENCE_S, said, wait_until
 
 pytestmark = pytest.mark.timeout(600)
@@ -101,13 +101,13 @@ def test_a_set_up_fails_for_a_missing_gpu_but_not_for_a_slow_driver_or_a_lost_co
 @pytest.mark.parametrize("lacks_gpus", [False, True])
 def test_after_a_setup_a_failed_node_gets_ten_minutes(lacks_gpus):
     failure = SetUpFailure("", 0, lacks_gpus)
-    assert [review.is_given_up(failure, True, now) for now in (599, 600)] == [False, True]
-    assert review.is_given_up(failure, False, 0) == lacks_gpus
+    assert [health.is_given_up(failure, True, now) for now in (599, 600)] == [False, True]
+    assert health.is_given_up(failure, False, 0) == lacks_gpus
 
 
 def test_it_is_replaced_only_where_its_type_has_worked_and_not_for_ever():
     facts = {"id": "", "rank": 1, "state": "", "market": "", "zone": "", "launched": 0}
     machine = Machine(type="g5.xlarge", **facts)
-    assert not review.may_replace_unfit(machine, {"g6.xlarge"}, 1)
-    tries = [review.may_replace_unfit(machine, {"g5.xlarge"}, n) for n in (1, 2, 3)]
+    assert not health.may_replace_unfit(machine, {"g6.xlarge"}, 1)
+    tries = [health.may_replace_unfit(machine, {"g5.xlarge"}, n) for n in (1, 2, 3)]
     assert tries == [True, True, False]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from botocore.exceptions import ClientError
 
-from clustertool.providers.aws.policies import user_policy
+from clustertool.providers.aws.resources.policies import user_policy
 from tests.helpers import FAB, wait_until
 from tests.lab import make_key
 from tests.launch_helpers import (

@@ -3,7 +3,7 @@
 import json
 import re
 
-from clustertool.providers.aws.policies import master_policy, user_policy
+from clustertool.providers.aws.resources.policies import master_policy, user_policy
 from tests.helpers import ROOT
 from tests.test_aws_decisions import site_with
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from clustertool.providers.aws.steward import QUIET_POLL_S
+from clustertool.providers.cloud.fleet.workers import QUIET_POLL_S
 from tests.helpers import (
     host_of,
     instance_of,

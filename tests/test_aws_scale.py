@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from clustertool.config.cluster_file import find_cluster
 from clustertool.providers.aws.api import Api
-from clustertool.providers.aws.census import Census
-from clustertool.providers.aws.keys import Keys, Route, new_key
-from clustertool.providers.aws.resolving import resolve
-from clustertool.providers.aws.roster import Roster
-from clustertool.providers.aws.site import Identity
-from clustertool.providers.aws.spend import Ledger
+from clustertool.providers.aws.resolve import resolve
+from clustertool.providers.cloud.fleet.instances import Census
+from clustertool.providers.cloud.fleet.reconciler import Roster
+from clustertool.providers.cloud.keys import Keys, Route, new_key
+from clustertool.providers.cloud.master.budget.spend import Ledger
+from clustertool.providers.cloud.spec import Identity
 from clustertool.ssh.logins import Keyring
 from clustertool.ssh.pool import Pool
 from tests.launch_helpers import nodes

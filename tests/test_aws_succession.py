@@ -5,14 +5,16 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from clustertool.nodes.node import Node
-from clustertool.providers.aws import election, placement, review, spend
+from clustertool.model.node import Node
 from clustertool.providers.aws.api import AwsError
-from clustertool.providers.aws.muster import roll_of
-from clustertool.providers.aws.quotas import quota_of
-from clustertool.providers.aws.review import Record
-from clustertool.providers.aws.roster import Seat
-from clustertool.providers.aws.shopping import shop
+from clustertool.providers.aws.fleet.quotas import quota_of
+from clustertool.providers.cloud.fleet import health, offers
+from clustertool.providers.cloud.fleet.capacity import shop
+from clustertool.providers.cloud.fleet.health import Record
+from clustertool.providers.cloud.fleet.membership import roll_of
+from clustertool.providers.cloud.fleet.reconciler import Seat
+from clustertool.providers.cloud.master.budget import spend
+from clustertool.providers.cloud.master.failover import election
 from clustertool.ssh.settings import Target
 from tests.test_aws_decisions import HOUR, M7, machine, site_with, why
 
@@ -25,7 +27,7 @@ def test_a_successor_leaves_the_old_master_its_notice_and_then_ends_it():
     assert election.standing_of(NEXT, [OLD, NEXT], 1100).to_end == ()
     assert election.standing_of(NEXT, [OLD, NEXT], 1200).to_end == ("i-b",)
     old, new = Record(OLD, secured=True), Record(NEXT)
-    assert review.holders([old, new]) == {0: new}
+    assert health.holders([old, new]) == {0: new}
     assert [why(old, new, [0], now=now) for now in (1100, 1200)] == [None, "is a double"]
 
 
@@ -44,7 +46,7 @@ def test_of_any_masters_one_ends_the_others_and_none_ends_that_one():
         assert not any(ends.values())
         for order in itertools.permutations(masters):
             records = [Record(m, secured=m is not winner) for m in order]
-            assert review.holders(records)[0].machine is winner
+            assert health.holders(records)[0].machine is winner
 
 
 def test_a_generation_is_never_used_again_although_ec2_forgets():
@@ -54,8 +56,8 @@ def test_a_generation_is_never_used_again_although_ec2_forgets():
 
 def test_a_doomed_worker_is_missing_at_once_and_is_left_to_ec2():
     doomed, spare = Record(machine(), secured=True, doomed_at=5), Record(machine(id="i-new"))
-    assert review.holders([doomed]) == {}
-    assert review.holders([doomed, spare]) == {1: spare}
+    assert health.holders([doomed]) == {}
+    assert health.holders([doomed, spare]) == {1: spare}
     assert why(doomed, spare, now=125) is None
     assert why(doomed, spare, now=HOUR) == "outlived its notice"
 
@@ -97,9 +99,9 @@ def test_the_roll_tells_who_is_dead_and_who_was_reclaimed():
 
 
 def test_a_name_that_a_sweep_may_be_held_to_outlives_its_instance():
-    assert placement.wanted_ranks(2, [1], [], before=[1, 3]) == [1, 3]
-    assert placement.wanted_ranks(1, [4], [], before=[3, 4]) == [4]
-    assert placement.wanted_ranks(3, [], [], before=[3]) == [1, 2, 3]
+    assert offers.wanted_ranks(2, [1], [], before=[1, 3]) == [1, 3]
+    assert offers.wanted_ranks(1, [4], [], before=[3, 4]) == [4]
+    assert offers.wanted_ranks(3, [], [], before=[3]) == [1, 2, 3]
 
 
 def test_one_worker_makes_room_in_the_quota_and_only_if_it_shares_it():
@@ -107,7 +109,7 @@ def test_one_worker_makes_room_in_the_quota_and_only_if_it_shares_it():
 
     def given_up(kind):
         quotas = [quota_of(kind, "spot").name]
-        return review.to_make_room(records, site_with(), quotas, busy={"worker-2"})
+        return health.to_make_room(records, site_with(), quotas, busy={"worker-2"})
 
     assert given_up("m7") is None
     assert given_up("g5") is records[1]

@@ -10,10 +10,11 @@ import subprocess
 import psutil
 import pytest
 
-from clustertool import deadline, teardown
-from clustertool.namesakes import Namesake
-from clustertool.origin import Origin, OriginRecord
-from clustertool.state import Deployment
+from clustertool.providers.hosts import shutdown
+from clustertool.providers.hosts.discovery import Namesake
+from clustertool.store.cluster_state import Deployment
+from clustertool.store.origin import Origin, OriginRecord
+from clustertool.util import deadline
 from tests.helpers import is_alive, said, states, wait_until, wait_until_started
 from tests.lab.slurm import Slurm
 from tests.test_project_copies import config_in
@@ -51,12 +52,12 @@ class Scene:
 
     def hurry(self):
         self.monkeypatch.setattr(deadline, "FILE_S", 2)
-        self.monkeypatch.setattr(teardown, "LOCK_S", 0.1)
+        self.monkeypatch.setattr(shutdown, "LOCK_S", 0.1)
 
     def suspend(self, *names):
         for name in names:
             os.kill(self.project.daemon_pid(name), signal.SIGSTOP)
-        self.monkeypatch.setattr(teardown, "SUPERVISOR_S", 1)
+        self.monkeypatch.setattr(shutdown, "SUPERVISOR_S", 1)
 
     def spoil(self, *patterns):
         for path in (path for pattern in patterns for path in self.state.glob(pattern)):

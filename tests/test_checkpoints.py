@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from agent.checkpoints import layouts
-from agent.checkpoints.custody import Custodian
+from agent.checkpoints.directory import Shelf
 from agent.checkpoints.resuming import put_back, resume
-from agent.checkpoints.shelf import Shelf
+from agent.checkpoints.watcher import Custodian
 
 _times = itertools.count(1_700_000_000)
 

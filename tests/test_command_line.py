@@ -43,7 +43,7 @@ def test_the_program_refuses_fabrics_remainder(project):
 def test_listing_the_tasks_imports_nothing_heavy():
     code = "import clustertool.tasks, sys; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert not loaded & {"rich", "matplotlib", "asyncssh", "tabulate", "clustertool.cluster"}
+    assert not loaded & {"rich", "matplotlib", "asyncssh", "tabulate", "clustertool.api.cluster"}
 
 
 def test_a_dry_run_fills_in_the_commands_and_contacts_no_node(project):

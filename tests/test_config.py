@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from clustertool.config.cluster_file import find_cluster, read_cluster
 from clustertool.config.hosts import expand, fold, names_in
 from clustertool.config.sweep_file import read_sweep
-from clustertool.sweep.space import texts, typed
+from clustertool.model.space import texts, typed
 from tests.helpers import ROOT
 
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from agent.attempt.imports import WITH_STARTUP
 from agent.crashes.watch import find_crash, watched
-from agent.imports import WITH_STARTUP
 from agent.scope import Scope
 from agent.shell import start_bash
 

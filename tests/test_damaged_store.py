@@ -7,9 +7,9 @@ import sqlite3
 import pytest
 
 from clustertool.errors import DamagedStoreError
-from clustertool.state import StateFolder
+from clustertool.store.cluster_state import StateFolder
+from clustertool.store.records import opened
 from clustertool.supervisor.client import supervisor_daemon
-from clustertool.supervisor.store import opened
 from tests.helpers import said, states, wait_until, wait_until_started
 from tests.test_scheduler import Rig
 

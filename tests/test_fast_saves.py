@@ -9,9 +9,9 @@ from zipfile import ZipFile
 import pytest
 
 from agent.checkpoints import write_order
-from agent.checkpoints.custody import Custodian
+from agent.checkpoints.directory import Shelf
 from agent.checkpoints.resuming import resume
-from agent.checkpoints.shelf import Shelf
+from agent.checkpoints.watcher import Custodian
 from agent.checkpoints.write_order import WriteOrder
 from tests.helpers import wait_until
 

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import urllib.request
 
-from clustertool.nodes import blobs
+from clustertool.nodes.ship import blobs
 from tests.helpers import Terminal, wait_until
 
 AWKWARD = "it's a $(file) é.txt"

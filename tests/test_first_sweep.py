@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
+from clustertool.api.init.files import starter, write_new
 from clustertool.config.cluster_file import read_cluster
-from clustertool.config.hydra_config import composed
+from clustertool.config.hydra.defaults import composed
 from clustertool.config.sweep_file import read_sweep
-from clustertool.starting import starter, write_new
 
 MAIN = "\nif __name__ == '__main__': main()"
 ARGPARSE = """

@@ -2,9 +2,9 @@
 
 import pytest
 
-from agent.checkpoints import custody
-from agent.checkpoints.custody import Custodian
-from agent.checkpoints.shelf import Shelf
+from agent.checkpoints import watcher
+from agent.checkpoints.directory import Shelf
+from agent.checkpoints.watcher import Custodian
 from tests.helpers import log_of, wait_until
 
 # It is always amid a save, and no file of its says when one is whole.
@@ -24,7 +24,7 @@ for step in itertools.count(10):
 
 @pytest.fixture
 def keeper(tmp_path, monkeypatch):
-    monkeypatch.setattr(custody, "FOLDER_REST_S", 999)  # so that nothing here rests
+    monkeypatch.setattr(watcher, "FOLDER_REST_S", 999)  # so that nothing here rests
     return Custodian(Shelf(tmp_path, "ckpt*"), 0, lambda: (), pytest.fail)
 
 

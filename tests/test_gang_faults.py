@@ -8,9 +8,9 @@ import pytest
 import trialkit
 from agent.networks import offered
 from clustertool.errors import InputError
-from clustertool.sweep import events as e
-from clustertool.sweep.model import End
-from clustertool.sweep.progress import progress_of
+from clustertool.model.sweeps import End
+from clustertool.scheduler import events as e
+from clustertool.scheduler.wait_reasons import progress_of
 from tests.helpers import instance_of, said, wait_until
 from tests.test_gangs import RANKS, rank_log, wait_for_ranks
 from tests.test_gathering import Gangs

@@ -4,15 +4,15 @@ import random
 
 import pytest
 
-from agent.gang.blame import joint_end
+from agent.gang.failure import joint_end
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
-from clustertool.fitting import misfit
-from clustertool.nodes.node import Gpu, NodeStatus
-from clustertool.sweep import events as e
-from clustertool.sweep.model import End, Pulse
-from clustertool.sweep.progress import progress_of
-from clustertool.sweep.scheduler import step
+from clustertool.model.node import Gpu, NodeStatus
+from clustertool.model.sweeps import End, Pulse
+from clustertool.scheduler import events as e
+from clustertool.scheduler.gang_fit import misfit
+from clustertool.scheduler.step import step
+from clustertool.scheduler.wait_reasons import progress_of
 from tests.test_scheduler import CODE, OK, Rig, failure
 
 

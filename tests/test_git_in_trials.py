@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from agent import repository
+from agent.transfer import repository
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.nodes.file_kinds import holds_a_secret
-from clustertool.nodes.repositories import descriptions, without_credentials
-from clustertool.nodes.workdir import left_at_home, list_workdir
+from clustertool.nodes.ship.file_kinds import holds_a_secret
+from clustertool.nodes.ship.repositories import descriptions, without_credentials
+from clustertool.nodes.ship.workdir import left_at_home, list_workdir
 from tests.helpers import log_of, said
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="compares with git")

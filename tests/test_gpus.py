@@ -6,15 +6,16 @@ import re
 import msgspec
 import pytest
 
-from agent import amd_gpus, inspection
-from agent.processes import Process
+from agent import inspection
+from agent.gpus import amd
+from agent.processes.table import Process
 from agent.scope import Scope
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.nodes.node import Inspection, Node, slots_of, statuses
-from clustertool.providers.local import LocalProvider
+from clustertool.model.node import Inspection, Node, slots_of, statuses
+from clustertool.providers.local.provider import LocalProvider
+from clustertool.scheduler import events as e
 from clustertool.ssh.settings import Target
-from clustertool.state import StateFolder
-from clustertool.sweep import events as e
+from clustertool.store.cluster_state import StateFolder
 from tests.fake_gpus import Nvidia, give_amd, mig_uuid, uuid, write_amd
 from tests.helpers import log_of, states, wait_until, wait_until_started
 from tests.test_scheduler import OK, Rig
@@ -40,7 +41,7 @@ def look(tmp_path, monkeypatch):
     """The agent's inspection of a node with these processes, and others by its end."""
     monkeypatch.setattr(inspection, "SAMPLE_S", 0)
     monkeypatch.setattr(inspection, "live_attempts", lambda _: {"s.t.1", "s.u.1"})
-    monkeypatch.setattr(amd_gpus, "ROOT", tmp_path)
+    monkeypatch.setattr(amd, "ROOT", tmp_path)
     for name in ("CUDA", "HIP", "ROCR"):
         monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
 
@@ -103,7 +104,7 @@ def test_files_that_linux_caches_in_a_gpu_do_not_block_it(
         (folder := tmp_path / f"numa/node{node}").mkdir(parents=True)
         (folder / "cpulist").write_text(f"{cpus}\n")
         (folder / "meminfo").write_text(f"Node {node} FilePages:  {mib * 1024} kB\n")
-    monkeypatch.setattr("agent.gpus.NUMA_NODES", tmp_path / "numa", raising=False)
+    monkeypatch.setattr("agent.gpus.query.NUMA_NODES", tmp_path / "numa", raising=False)
     nvidia.show({"name": f"NVIDIA {name}", "used": used, "total": 97871})
     assert blocked(look()) == [0] * is_blocked
 

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agent.activity import Rules, find_occupants
-from agent.gpus import parse_gpus, parse_processes
-from agent.ownership import Viewer
-from agent.processes import Process
+from agent.gpus.query import parse_gpus, parse_processes
+from agent.processes.activity import Rules, find_occupants
+from agent.processes.ownership import Viewer
+from agent.processes.table import Process
 from tests.helpers import ROOT, log_of, states, wait_until, wait_until_started
 
 SLEEP = "import time; time.sleep(999)"

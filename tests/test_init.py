@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from clustertool.api.init.files import PROVIDERS, starter, write_new
+from clustertool.api.init.guess import guess_script
 from clustertool.config.cluster_file import find_cluster, read_cluster
 from clustertool.config.script import Call, find_script, needs_of, python_call, source_files
 from clustertool.config.sweep_file import read_sweep
-from clustertool.guessing import guess_script
-from clustertool.starting import PROVIDERS, starter, write_new
-from clustertool.state import StateFolder
+from clustertool.store.cluster_state import StateFolder
 
 PROGRAM = Path(sys.executable).with_name("clustertool")
 SCRIPT = """

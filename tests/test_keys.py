@@ -12,11 +12,11 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from clustertool import InputError
 from clustertool.config.cluster_file import read_cluster
-from clustertool.nodes import key_check
-from clustertool.nodes.file_kinds import holds_a_secret
-from clustertool.nodes.key_formats import key_in
-from clustertool.nodes.workdir import list_workdir
-from clustertool.state import StateFolder
+from clustertool.nodes.ship import key_check
+from clustertool.nodes.ship.file_kinds import holds_a_secret
+from clustertool.nodes.ship.key_formats import key_in
+from clustertool.nodes.ship.workdir import list_workdir
+from clustertool.store.cluster_state import StateFolder
 from tests.helpers import said
 
 RSA, ED = rsa.generate_private_key(65537, 2048), ed25519.Ed25519PrivateKey.generate()

@@ -195,7 +195,7 @@ def test_a_program_that_drives_clustertool_from_a_node_does_not_kill_itself(lab,
     )
     output = host.run(f"cd /srv; {shlex.quote(sys.executable)} -B -c {shlex.quote(program)}")
     assert output == f"[{victim}] idle\n"
-    assert host.runs("clustertool.supervisor")
+    assert host.runs("clustertool.daemons.supervisor")
 
 
 def test_on_local_only_that_nodes_processes_die(project):

@@ -9,8 +9,8 @@ import zipfile
 import pytest
 
 from agent.checkpoints import layouts
+from agent.checkpoints.directory import exists
 from agent.checkpoints.resuming import put_back, resume
-from agent.checkpoints.shelf import exists
 from tests.test_checkpoints import chosen, custodian, put
 from tests.test_whole_saves import resumed
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from agent import metrics
+from agent.metrics import parser
 from clustertool import InputError
 from clustertool.config import (
     cloud,
@@ -22,13 +22,13 @@ from clustertool.config import (
     item,
     overrides,
     parameters,
-    searching,
+    search,
     sweep_file,
     table,
     text,
 )
 from clustertool.config.sweep_file import read_sweep
-from clustertool.nodes import workdir
+from clustertool.nodes.ship import workdir
 from tests.helpers import ROOT
 
 RUN = "command: ls {{args}}\n"
@@ -206,9 +206,9 @@ def test_workers_and_files(project, monkeypatch):
 
 
 def test_a_programs_long_lines_and_many_names_are_passed_over():
-    reader = metrics.MetricReader("loss")
+    reader = parser.MetricReader("loss")
     assert not [row for _ in range(200) for row in reader.feed(b"a=1 " * (1 << 18))]
-    assert sys.getsizeof(reader._unfinished) < 2 * metrics.MAX_LINE_BYTES
+    assert sys.getsizeof(reader._unfinished) < 2 * parser.MAX_LINE_BYTES
     lines = ["", "x" * 101 + "=1", *(f"m{n}=1" for n in range(300)), "loss=2"]
     names = {name for line in lines for row in reader.feed(f"{line}\n".encode()) for name in row}
     assert names == {"loss", *(f"m{n}" for n in range(199))}
@@ -232,16 +232,16 @@ def test_the_manual_states_these_limits():
         "on `aws`": cloud.MAX_WORKERS,
         "Nodes of": gang.MAX_NODES,
         "workdir": workdir.MAX_FILES,
-        "Trials": searching.MAX_TRIALS,
+        "Trials": search.MAX_TRIALS,
         "Parameters": parameters.MAX_PARAMETERS,
         "parameter's value": parameters.MAX_VALUE_CHARACTERS,
         "One setting": item.MAX_VARIABLE_BYTES,
         "All settings": f"{sweep_file.MAX_SETTINGS_BYTES // 10**9} GB",
         "text of `--set`": overrides.MAX_CHARACTERS,
         "`metric.name`": sweep_file.MAX_METRIC_CHARACTERS,
-        "line of output": f"{metrics.MAX_LINE_BYTES >> 10} KiB",
-        "Metric names": metrics.MAX_NAMES,
-        "metric's name": metrics.MAX_NAME_LENGTH,
+        "line of output": f"{parser.MAX_LINE_BYTES >> 10} KiB",
+        "Metric names": parser.MAX_NAMES,
+        "metric's name": parser.MAX_NAME_LENGTH,
     }.items():
         stated = next(most for what, most in rows.items() if words in what)
         assert f"{stated} ".startswith(f"{limit:,} " if isinstance(limit, int) else limit), words

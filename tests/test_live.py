@@ -14,18 +14,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from agent.activity import machine_use
-from clustertool import TrialState, watching
-from clustertool.billing import Cost
+from agent.processes.activity import machine_use
+from clustertool import TrialState
+from clustertool.api import watch
+from clustertool.api.sweep import SweepStatus
+from clustertool.api.watch import Monitor, Scene, SweepScene
 from clustertool.config.sweep_file import Metric
-from clustertool.nodes.node import Gpu, NodeStatus
+from clustertool.model.cost import Cost
+from clustertool.model.node import Gpu, NodeStatus
+from clustertool.model.space import Value
 from clustertool.report.frame import frame
 from clustertool.report.live import _encodable, _rest_after
-from clustertool.sweep.outlook import Outlook, outlook_of
-from clustertool.sweep.results import Results, TrialResult
-from clustertool.sweep.space import Value
-from clustertool.sweeps import SweepStatus
-from clustertool.watching import Monitor, Scene, SweepScene
+from clustertool.results.eta import Outlook, outlook_of
+from clustertool.results.ranking import Results, TrialResult
 from tests.helpers import Terminal, wait_until
 from tests.invented import invent
 from tests.test_idle import give_gpus
@@ -180,8 +181,8 @@ def test_watching_shows_gpus_steps_and_the_best_and_heeds_no_color(lab, project,
 def test_watching_never_repeats_a_login_that_was_refused(lab, project, monkeypatch):
     _, closed = lab.start(2)
     (closed.home / ".ssh/authorized_keys").write_text("")
-    monkeypatch.setattr(watching, "NODES_EVERY_S", 0)
-    monkeypatch.setattr(watching, "RETRY_NODE_S", 0)
+    monkeypatch.setattr(watch, "NODES_EVERY_S", 0)
+    monkeypatch.setattr(watch, "RETRY_NODE_S", 0)
     monitor = Monitor(project.on(lab)._control)
 
     def next_look():

@@ -9,12 +9,13 @@ import threading
 import pytest
 from msgspec.structs import replace
 
-from clustertool import InputError, deadline
-from clustertool.origin import origin_of
-from clustertool.ownership import other_owner
-from clustertool.state import Deployment, StateFolder
+from clustertool import InputError
+from clustertool.store.cluster_state import Deployment, StateFolder
+from clustertool.store.origin import origin_of
+from clustertool.store.ownership import other_owner
 from clustertool.supervisor.client import supervisor_daemon
 from clustertool.tasks.invocation import Invocation
+from clustertool.util import deadline
 from tests.helpers import FAB, said, states, wait_until, wait_until_started
 from tests.test_project_copies import config_in
 

@@ -6,16 +6,16 @@ import shutil
 
 import pytest
 
-from agent.lines import number_in
-from agent.metrics import MetricReader
-from agent.points import ROWS_AT_FULL_RATE, Printed
-from agent.tails import CsvTail, EventTail
-from agent.vigil import Limits, Vigil
+from agent.attempt.watchdog import Limits, Vigil
+from agent.metrics.lines import number_in
+from agent.metrics.parser import MetricReader
+from agent.metrics.points import ROWS_AT_FULL_RATE, Printed
+from agent.metrics.tails import CsvTail, EventTail
+from clustertool.api.metrics import read_file
 from clustertool.config.sweep_file import Metric
-from clustertool.eventfiles import rows_of
-from clustertool.reading import read_file
-from clustertool.sweep.curves import Stretch, curve_of
-from clustertool.sweep.tally import Tally
+from clustertool.nodes.tensorboard_events import rows_of
+from clustertool.results.curves import Stretch, curve_of
+from clustertool.results.summary import Tally
 from tests.helpers import ROOT
 
 DATA = ROOT / "tests/data/metrics"

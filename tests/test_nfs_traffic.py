@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from clustertool.nodes.scripts import script
-from clustertool.providers.aws.meters import parse_reading
+from clustertool.providers.cloud.master.budget.meters import parse_reading
 from tests import guests
 from tests.helpers import PATIENCE_S
 

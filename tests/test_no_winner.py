@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from clustertool import ClusterToolError, submitting
+from clustertool import ClusterToolError
+from clustertool.api import submit
 from clustertool.report.export import results_json
 from clustertool.report.sweeps import ranking
-from clustertool.sweep.outlook import outlook_of
-from clustertool.sweep.results import Results
+from clustertool.results.eta import outlook_of
+from clustertool.results.ranking import Results
 from tests.test_reports import ACCURACY, result
 
 
@@ -46,7 +47,7 @@ def test_a_trial_in_doubt_is_not_the_best_for_its_value(repeat_over):
         name="s", results=lambda: results, status=lambda: SimpleNamespace(unfinished=0)
     )
     with pytest.raises(ClusterToolError, match=r"no winner for model=b, .* b1.*allow_crashes"):
-        submitting._load_winners(None, "", None, search, "model", None)
+        submit._load_winners(None, "", None, search, "model", None)
     allowed = Results("s", replace(ACCURACY, allow_crashes=True), ranked, repeat_over)
     assert (allowed.best_per("model")["b"].trial, allowed.no_winner_per("model")) == ("b1", "")
 

@@ -30,8 +30,9 @@ def cluster(project, python):
 
 def test_every_file_compiles_and_every_module_imports(python):
     files = sorted((ROOT / "remote").rglob("*.py"))
-    modules = [f"{p.parent.name}.{p.stem}" for p in files if p.parent.name in ("agent", "trialkit")]
-    assert "agent.runner" in modules
+    names = [path.relative_to(ROOT / "remote").with_suffix("").parts for path in files]
+    modules = [".".join(parts) for parts in names if parts[0] in ("agent", "trialkit")]
+    assert "agent.attempt.runner" in modules
     check = """if True:
         import importlib, json, sys
         files, modules, folder = json.load(sys.stdin)

@@ -17,14 +17,14 @@ import urllib.parse
 
 import pytest
 
-from agent import own_folders
-from agent.own_folders import ForeignFolderError, Made, claim_folder, objection
+from agent.workspace import own_folders
+from agent.workspace.own_folders import ForeignFolderError, Made, claim_folder, objection
 from clustertool.config.cluster_file import read_cluster
 from clustertool.report.redaction import redacted, secrets_among
 from clustertool.ssh.archive import extract
 from clustertool.ssh.forward import forward
-from clustertool.state import StateFolder
-from clustertool.trace import masked
+from clustertool.store.cluster_state import StateFolder
+from clustertool.util.trace import masked
 from tests.helpers import log_of, said, states, wait_until
 from tests.lab import UIDS
 

@@ -9,11 +9,12 @@ from zipfile import ZipFile
 
 import pytest
 
-from agent import AgentError, link_views, workspace
-from agent.checkpoints.shelf import Shelf
-from agent.outside_links import delete_own_folders
+from agent import AgentError
+from agent.checkpoints.directory import Shelf
 from agent.scope import Scope
-from agent.template import finish_template
+from agent.workspace import build, link_views
+from agent.workspace.outside_links import delete_own_folders
+from agent.workspace.template import finish_template
 from tests.helpers import log_of, said, states, wait_until, wait_until_started
 from tests.lab.slurm import Slurm
 
@@ -42,14 +43,14 @@ class Node:
     def start(self, trial, command=""):
         folder = self.storage / "sweeps/s" / trial
         folder.mkdir(parents=True, exist_ok=True)
-        workspace.borrow(self.template, folder, command)
+        build.borrow(self.template, folder, command)
         return folder / "work"
 
     def end(self, work):
         """Why it fails, if it does."""
-        rows = workspace.borrowed_rows(work.parent)
-        problem = workspace.shared_write(self.template, work.parent, rows)
-        workspace.give_back(work.parent, rows)
+        rows = build.borrowed_rows(work.parent)
+        problem = build.shared_write(self.template, work.parent, rows)
+        build.give_back(work.parent, rows)
         return problem
 
 
@@ -69,7 +70,7 @@ def walked(folder):
 
 
 def own(work):
-    return sorted(workspace.own_files(work.parent))
+    return sorted(build.own_files(work.parent))
 
 
 def test_each_trial_reads_what_is_there_and_keeps_what_it_writes(node):

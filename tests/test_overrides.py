@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from clustertool import InputError
 from clustertool.config.sweep_file import Flags, read_sweep
-from clustertool.sweep.method import Uniform
-from clustertool.sweep.space import typed
+from clustertool.model.search_method import Uniform
+from clustertool.model.space import typed
 
 FILE = {"command": "t {{overrides}}", "parameters": {"lr": [1, 2], "db.user": "me"}}
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from agent.imports import import_variables, mark_environments
+from agent.attempt.imports import import_variables, mark_environments
 from agent.scope import Scope
-from agent.workspace import BORROWED
+from agent.workspace.build import BORROWED
 from tests.helpers import ROOT, log_of, wait_until_started
 
 UV = str(Path(sys.executable).with_name("uv"))

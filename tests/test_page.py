@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from playwright.sync_api import expect, sync_playwright
 
 from clustertool import InputError
-from clustertool.nodes.revision import commit_of
-from clustertool.nodes.snapshots import Snapshot
-from clustertool.nodes.workdir import Entry
+from clustertool.model.sweeps import Attempt, End, Place, Pulse, StopReason
+from clustertool.nodes.ship.revision import commit_of
+from clustertool.nodes.ship.snapshots import Snapshot
+from clustertool.nodes.ship.workdir import Entry
 from clustertool.report.page_data import command_of, kind_of, thinned
 from clustertool.report.plot import curves_figure
-from clustertool.sweep.model import Attempt, End, Place, Pulse, StopReason
 from tests.helpers import PATIENCE_S, wait_until_started
 from tests.invented import CODE, invent, random_search
 

@@ -5,16 +5,16 @@ import shutil
 
 import pytest
 
-from clustertool.providers.aws import pending
-from clustertool.state import StateFolder
-from clustertool.supervisor import replica
-from clustertool.supervisor import requests as r
-from clustertool.supervisor.past_attempts import read_here, reader_on, take_in_past_attempts
-from clustertool.supervisor.store import opened
-from clustertool.supervisor.unattended import cancel_the_rest
-from clustertool.sweep.method import Choice, Method, Uniform
-from clustertool.sweep.past_attempts import setting_of
-from clustertool.sweep.space import Value, trial_id
+from clustertool.model.search_method import Choice, Method, Uniform
+from clustertool.model.space import Value, trial_id
+from clustertool.providers.cloud.master.backup import pending
+from clustertool.scheduler.restore import setting_of
+from clustertool.store import replica
+from clustertool.store.cluster_state import StateFolder
+from clustertool.store.records import opened
+from clustertool.supervisor import protocol as r
+from clustertool.supervisor.offline import cancel_the_rest
+from clustertool.supervisor.restore import read_here, reader_on, take_in_past_attempts
 from tests.helpers import wait_until_started
 
 COUNT = 4

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from clustertool import InputError
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.origin import origin_of
-from clustertool.ownership import other_owner
-from clustertool.state import Deployment
+from clustertool.store.cluster_state import Deployment
+from clustertool.store.origin import origin_of
+from clustertool.store.ownership import other_owner
 from tests.helpers import said, states, wait_until_started
 
 

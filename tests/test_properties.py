@@ -16,15 +16,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.gang.wire import Wire
-from agent.metrics import MetricReader
+from agent.metrics.parser import MetricReader
 from clustertool import InputError
 from clustertool.config.command import read_command
 from clustertool.config.hosts import expand, fold, hosts_of, names_in
 from clustertool.config.item import Item
 from clustertool.config.sweep_file import read_sweep
+from clustertool.model.space import texts
 from clustertool.nodes.agent import PROTOCOL
 from clustertool.ssh.session import Cutter
-from clustertool.sweep.space import texts
 from tests.helpers import ROOT
 
 ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"), max_size=12)

@@ -8,9 +8,9 @@ from zipfile import ZipFile
 
 import pytest
 
-from agent.checkpoints.custody import Custodian
+from agent.checkpoints.directory import Shelf
 from agent.checkpoints.resuming import resume
-from agent.checkpoints.shelf import Shelf
+from agent.checkpoints.watcher import Custodian
 
 LOSSES = [0.9, 0.7, 0.3, 0.5, 0.6, 0.4]
 BEST, LAST = 2, 5

@@ -5,15 +5,15 @@ import math
 
 import pytest
 
-from agent.metrics import MAX_JSON_BYTES, MetricReader
-from agent.output import Output
-from agent.points import ROWS_AT_FULL_RATE
-from agent.vigil import Limits, Vigil
+from agent.attempt.output import Output
+from agent.attempt.watchdog import Limits, Vigil
+from agent.metrics.parser import MAX_JSON_BYTES, MetricReader
+from agent.metrics.points import ROWS_AT_FULL_RATE
 from clustertool.config.sweep_file import Metric
 from clustertool.report.metrics import Preview
-from clustertool.sweep.curves import Stretch
-from clustertool.sweep.series import base_of, contenders, options_for, tier_among
-from clustertool.sweep.tally import Tally
+from clustertool.results.curves import Stretch
+from clustertool.results.series import base_of, contenders, options_for, tier_among
+from clustertool.results.summary import Tally
 from tests.test_metrics import points
 
 

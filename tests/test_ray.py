@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.metrics import MetricReader
+from agent.metrics.parser import MetricReader
 from tests import lab as lab_module
 from tests.helpers import ROOT, log_of, states, wait_until
 from tests.test_chaos import kill_one

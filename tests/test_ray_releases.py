@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
+from agent.processes.stop import terminate
 from agent.scope import ENGINE, PART
-from agent.stopping import terminate
 from clustertool.config.cluster_file import read_cluster
 from tests.helpers import ROOT, log_of
 

@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from clustertool.supervisor import replica
+from clustertool.store import replica
 from tests.helpers import is_alive, log_of, said, states, wait_until, wait_until_started
 
 # Counts to --steps, and saves a zip after each. With --hold N it waits at step N for --gate.

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from clustertool.supervisor import replica
-from clustertool.supervisor.store import opened
-from clustertool.sweep import events as e
+from clustertool.scheduler import events as e
+from clustertool.store import replica
+from clustertool.store.records import opened
 from tests.test_scheduler import OK, Rig, failure
 
 

@@ -16,13 +16,13 @@ import pytest
 
 from agent.files import TAIL_BYTES, tail_of
 from clustertool import ClusterToolError
-from clustertool.state import StateFolder
-from clustertool.supervisor import replica
+from clustertool.model.sweeps import Pulse
+from clustertool.scheduler import events as e
+from clustertool.store import replica
+from clustertool.store.cluster_state import StateFolder
+from clustertool.store.records import Store, opened
 from clustertool.supervisor.client import supervisor_daemon
-from clustertool.supervisor.store import Store, opened
-from clustertool.sweep import events as e
-from clustertool.sweep.model import Pulse
-from clustertool.trace import masked
+from clustertool.util.trace import masked
 from tests.helpers import FAB, log_of, said, states, wait_until, wait_until_started
 from tests.lab import UIDS
 from tests.test_gathering import Gangs

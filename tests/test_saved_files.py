@@ -6,12 +6,12 @@ import subprocess
 import pytest
 
 from clustertool import InputError
+from clustertool.api.metrics import read_file
 from clustertool.config.cluster_file import read_cluster
 from clustertool.config.sweep_file import read_sweep
-from clustertool.reading import read_file
+from clustertool.model.space import texts, typed
 from clustertool.report.sweeps import ranking
-from clustertool.sweep.results import Results
-from clustertool.sweep.space import texts, typed
+from clustertool.results.ranking import Results
 from tests.helpers import log_of
 from tests.test_idle import give_gpus
 

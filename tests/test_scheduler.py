@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 from clustertool.config.sweep_file import read_sweep
-from clustertool.nodes.node import Instance, Node
+from clustertool.model.node import Instance, Node
+from clustertool.model.sweeps import Code, End, SweepRecord
+from clustertool.scheduler import events as e
+from clustertool.scheduler.step import step
+from clustertool.scheduler.wait_reasons import progress_of
 from clustertool.ssh.settings import Target
-from clustertool.supervisor.requests import Roll
-from clustertool.supervisor.roll import events_of
-from clustertool.supervisor.store import Store
-from clustertool.sweep import events as e
-from clustertool.sweep.model import Code, End, SweepRecord
-from clustertool.sweep.progress import progress_of
-from clustertool.sweep.scheduler import step
+from clustertool.store.records import Store
+from clustertool.supervisor.membership import events_of
+from clustertool.supervisor.protocol import Roll
 
 CODE = Code("s", "v")
 OK = End(exit=0)

@@ -16,16 +16,16 @@ import pytest
 from msgspec.structs import replace
 
 from clustertool.config.sweep_file import read_sweep
-from clustertool.supervisor import loop, reviewer
-from clustertool.supervisor import requests as r
-from clustertool.supervisor.specs import spec_of
-from clustertool.sweep import drawing, halving
-from clustertool.sweep import events as e
-from clustertool.sweep.method import Beta, Choice, Halving, Method, Normal, Uniform
-from clustertool.sweep.model import End, Pulse, Stage, StopReason
-from clustertool.sweep.progress import progress_of
-from clustertool.sweep.scales import place_of, random_value, value_at
-from clustertool.sweep.space import Value, typed
+from clustertool.model.search_method import Beta, Choice, Halving, Method, Normal, Uniform
+from clustertool.model.space import Value, typed
+from clustertool.model.sweeps import End, Pulse, Stage, StopReason
+from clustertool.scheduler import events as e
+from clustertool.scheduler.wait_reasons import progress_of
+from clustertool.search import pruner, samplers
+from clustertool.search.scales import place_of, random_value, value_at
+from clustertool.supervisor import loop, search_worker
+from clustertool.supervisor import protocol as r
+from clustertool.supervisor.executors.spec import spec_of
 from tests.helpers import ROOT
 from tests.test_scheduler import CODE, OK, Rig, failure, rented
 
@@ -51,7 +51,9 @@ class Searcher(Rig):
 
     def restart(self):
         self._reviews = []
-        self._reviewers = reviewer.Reviewers(None, lambda *review: self._reviews.append(review))
+        self._reviewers = search_worker.Reviewers(
+            None, lambda *review: self._reviews.append(review)
+        )
         super().restart()
 
     def review(self):
@@ -109,12 +111,12 @@ class Searcher(Rig):
 def searcher(monkeypatch):
     def make(**slots):
         rig = Searcher(**slots)
-        monkeypatch.setattr(reviewer, "opened", lambda _: contextlib.nullcontext(rig.store))
+        monkeypatch.setattr(search_worker, "opened", lambda _: contextlib.nullcontext(rig.store))
         return rig
 
-    monkeypatch.setattr(reviewer, "aside", lambda work: work())
-    monkeypatch.setattr(reviewer, "LEAST_PAUSE_S", 0)
-    monkeypatch.setattr(reviewer, "PAUSE_FACTOR", 0)
+    monkeypatch.setattr(search_worker, "aside", lambda work: work())
+    monkeypatch.setattr(search_worker, "LEAST_PAUSE_S", 0)
+    monkeypatch.setattr(search_worker, "PAUSE_FACTOR", 0)
     return make
 
 
@@ -158,10 +160,10 @@ def test_the_model_takes_a_value_that_was_rounded_to_zero_and_keeps_off_an_impos
     choice = Choice((Value("a", "a"), Value("b", "b")), (1, 0))
     space = {"n": Uniform(1, 64, is_log=True, q=8), "c": choice, "m": Normal(0, 1, True, 1)}
     method = Method("bayes", space, 20)
-    points = list(itertools.islice(drawing.random_points(method), 12))
+    points = list(itertools.islice(samplers.random_points(method), 12))
     assert 0 in {point["n"].typed for point in points}
-    findings = [drawing.Finding(point, point["n"].typed) for point in points]
-    assert {point["c"].text for point in drawing.suggestions(method, findings)} == {"a"}
+    findings = [samplers.Finding(point, point["n"].typed) for point in points]
+    assert {point["c"].text for point in samplers.suggestions(method, findings)} == {"a"}
 
 
 @pytest.mark.parametrize("method", ["random", "bayes"])
@@ -174,7 +176,7 @@ def test_a_search_is_the_same_with_restarts_and_in_two_submissions(searcher, met
     plain = searcher(a=1)
     plain.search(run_cap=16, **keys)
     plain.play(loss)
-    first = drawing.first_trials(plain.record.plan.method)
+    first = samplers.first_trials(plain.record.plan.method)
     assert list(first) == plain.store.trial_ids("s")[: 10 if method == "bayes" else 16]
 
     broken = searcher(a=1)
@@ -274,8 +276,8 @@ def test_a_search_whose_first_trials_fail_alike_pauses(searcher):
 def test_a_sampler_that_cannot_work_pauses_the_sweep_and_says_why(searcher, monkeypatch):
     rig = searcher(a=1)
     with monkeypatch.context() as patch:
-        patch.delattr("clustertool.sweep.drawing")
-        patch.setitem(sys.modules, "clustertool.sweep.drawing", None)
+        patch.delattr("clustertool.search.samplers")
+        patch.setitem(sys.modules, "clustertool.search.samplers", None)
         rig.search(method="random", run_cap=2, parameters=X)
     progress = progress_of(rig.board, "s", rig.now)
     assert progress.stuck
@@ -437,8 +439,8 @@ def test_repeats_that_blew_up_do_not_pause_the_search(searcher):
 
 
 def test_a_rung_keeps_its_standard_when_it_forgets_old_rivals(monkeypatch):
-    monkeypatch.setattr(halving, "RIVALS", 20)
-    rung = halving.Rung(Halving((1,), eta=2.6))
+    monkeypatch.setattr(pruner, "RIVALS", 20)
+    rung = pruner.Rung(Halving((1,), eta=2.6))
     verdicts = [(n * 7 % 10, rung.admits(n * 7 % 10)) for n in range(200)]
     assert {score for score, goes_on in verdicts[20:] if not goes_on} >= set(range(4, 10))
     assert all(goes_on for score, goes_on in verdicts[20:] if score < 2)

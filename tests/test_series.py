@@ -8,15 +8,15 @@ from msgspec.structs import replace
 
 from clustertool import ClusterToolError
 from clustertool.config.sweep_file import Metric
+from clustertool.model.space import Value
+from clustertool.model.sweeps import TrialState
 from clustertool.report.export import results_json
 from clustertool.report.sweeps import ranking
-from clustertool.sweep.choosing import candidates_of, ranked_in, tier_of
-from clustertool.sweep.curves import Stretch, curve_of
-from clustertool.sweep.model import TrialState
-from clustertool.sweep.outlook import outlook_of
-from clustertool.sweep.results import Results, TrialResult
-from clustertool.sweep.space import Value
-from clustertool.sweep.tally import Tally, last_values_of
+from clustertool.results.curves import Stretch, curve_of
+from clustertool.results.eta import outlook_of
+from clustertool.results.ranking import Results, TrialResult
+from clustertool.results.series_choice import candidates_of, ranked_in, tier_of
+from clustertool.results.summary import Tally, last_values_of
 from tests.test_metrics import points
 from tests.test_search import searcher  # noqa: F401
 

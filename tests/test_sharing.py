@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from clustertool.sweep import events as e
-from clustertool.sweep.model import End
-from clustertool.sweep.progress import progress_of
-from clustertool.sweep.scheduler import step
+from clustertool.model.sweeps import End
+from clustertool.scheduler import events as e
+from clustertool.scheduler.step import step
+from clustertool.scheduler.wait_reasons import progress_of
 from tests.test_scheduler import OK, Rig
 
 
@@ -128,7 +128,7 @@ def lines_run_by_an_end(nodes, trials):
     def count(frame, *_):
         nonlocal lines
         # Only ours: a garbage collection may run any finalizer in between.
-        lines += frame.f_globals.get("__name__", "").startswith("clustertool.sweep.")
+        lines += frame.f_globals.get("__name__", "").startswith("clustertool.scheduler.")
         return count
 
     before = sys.gettrace()

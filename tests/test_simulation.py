@@ -8,16 +8,16 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from agent import claims
-from agent.checkpoints import layouts, shelf
+from agent.attempt import claims
+from agent.checkpoints import directory, layouts
 from clustertool.config.sweep_file import read_sweep
-from clustertool.providers.aws import review, steward
-from clustertool.supervisor import requests as r
-from clustertool.supervisor.store import Store
-from clustertool.sweep import events as e
-from clustertool.sweep import ledger, scheduler, verdicts
-from clustertool.sweep.board import Board, NodeState
-from clustertool.sweep.model import End, Origin, StopReason, Trial
+from clustertool.model.sweeps import End, Origin, StopReason, Trial
+from clustertool.providers.cloud.fleet import health, workers
+from clustertool.scheduler import events as e
+from clustertool.scheduler import retries, step, transitions
+from clustertool.scheduler.state import Board, NodeState
+from clustertool.store.records import Store
+from clustertool.supervisor import protocol as r
 from tests.helpers import ROOT
 from tests.simulation import faults
 from tests.simulation.world import SEARCH_SEEDS, SeedError, World, simulate
@@ -85,7 +85,7 @@ def test_actions_go_to_the_node_that_was_asked_though_the_attempt_proves_to_have
         e.Cancelled("s", None, StopReason.CANCELLED),
         e.AttemptEnded(attempt.key, recalled),
     ]
-    actions = [a for event in one_batch for a in scheduler.step(rig.board, event, 0).actions]
+    actions = [a for event in one_batch for a in step.step(rig.board, event, 0).actions]
     assert attempt.node == "b"
     sent = [(type(action), action.node) for action in actions if isinstance(action, e.OnAttempt)]
     assert sent == [(e.Start, "a"), (e.Stop, "a"), (e.Forget, "a")]
@@ -122,7 +122,7 @@ def bug(owner, name, breaks):
     return plant
 
 
-@bug(ledger, "judge", breaks="one writer a folder")
+@bug(transitions, "judge", breaks="one writer a folder")
 def a_moved_trial_keeps_its_folder(real, trial, attempt, end, plan):
     return real(trial, attempt, replace(end, survivors=False), plan)
 
@@ -133,7 +133,7 @@ def giving_up_an_attempt_frees_its_slot(real, node):
     return [slot for slot in range(len(node.slots or ())) if slot not in used]
 
 
-@bug(ledger.Ledger, "close", breaks="one accepted result")
+@bug(transitions.Ledger, "close", breaks="one accepted result")
 def a_late_result_is_accepted(real, turn, attempt, node, end):
     real(turn, attempt, node, end)
     if attempt.abandoned and end.exit == 0 and not end.stopped:
@@ -149,7 +149,7 @@ def a_return_to_the_queue_is_not_stored(real, store, changes):
     real(store, [change for change in changes if not is_return(change)])
 
 
-@bug(scheduler._Turn, "_connect", breaks="the sweep finishes")
+@bug(step._Turn, "_connect", breaks="the sweep finishes")
 def a_lost_start_is_not_sent_again(real, turn, node, event):
     real(turn, node, event)
     actions = turn.outcome.actions
@@ -168,13 +168,13 @@ def our_own_network_is_never_suspected(real, board):
     return True
 
 
-@bug(verdicts, "_after_loss", breaks="the right end")
+@bug(retries, "_after_loss", breaks="the right end")
 def one_loss_fails_a_trial(real, trial, *rest):
-    trial.barren_losses += verdicts.MAX_BARREN_LOSSES
+    trial.barren_losses += retries.MAX_BARREN_LOSSES
     return real(trial, *rest)
 
 
-@bug(scheduler._Turn, "finish_sweeps", breaks="hooks come last")
+@bug(step._Turn, "finish_sweeps", breaks="hooks come last")
 def hooks_wait_only_for_the_queue(real, turn):
     for sweep in turn.board.sweeps.values():
         running, sweep.running = sweep.running, {}
@@ -187,7 +187,7 @@ def claims_are_ignored(real, spec, record):
     return None
 
 
-@bug(shelf, "is_whole", breaks="no resume from a torn checkpoint")
+@bug(directory, "is_whole", breaks="no resume from a torn checkpoint")
 def every_checkpoint_is_trusted(real, *arguments):
     return True
 
@@ -197,13 +197,13 @@ def checkpoints_are_ordered_as_text(real, path):
     return tuple(path.encode())
 
 
-@bug(steward, "roll_of", breaks="one writer a folder")
+@bug(workers, "roll_of", breaks="one writer a folder")
 def an_instance_that_is_shutting_down_counts_as_dead(real, master, seats, records, ranks, _, node):
     ending = frozenset(record.machine.id for record in records if record.machine.is_ending)
     return replace(real(master, seats, records, ranks, (), node), dead=ending)
 
 
-@bug(review, "judge", breaks="no instance leaks")
+@bug(health, "judge", breaks="no instance leaks")
 def a_second_instance_for_a_node_is_kept(real, record, holder, *rest):
     return real(record, record, *rest)
 

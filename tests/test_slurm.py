@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from clustertool.supervisor.unattended import cancel_the_rest
+from clustertool.supervisor.offline import cancel_the_rest
 from tests.helpers import ROOT, log_of, said, states, wait_until, wait_until_started
 from tests.lab.slurm import SUSPENDING, Slurm
 from tests.lab.trainee import digest_after

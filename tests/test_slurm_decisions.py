@@ -5,18 +5,18 @@ import pytest
 
 from agent.slurm import commands as slurm
 from agent.slurm.commands import Job
-from agent.slurm.verdicts import is_hopeless, verdict_of
+from agent.slurm.job_end import is_hopeless, verdict_of
+from clustertool.api.sweep import SweepStatus
+from clustertool.api.watch import Scene, SweepScene
 from clustertool.config.cluster_file import read_cluster
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
+from clustertool.model import sweeps
+from clustertool.model.sweeps import Attempt, Code, End, Place, Pulse, StopReason, Trial, TrialState
 from clustertool.report.frame import frame
-from clustertool.sweep import events as e
-from clustertool.sweep import model
-from clustertool.sweep.model import Attempt, Code, End, Place, Pulse, StopReason, Trial, TrialState
-from clustertool.sweep.results import TrialResult
-from clustertool.sweep.verdicts import judge
-from clustertool.sweeps import SweepStatus
-from clustertool.watching import Scene, SweepScene
+from clustertool.results.ranking import TrialResult
+from clustertool.scheduler import events as e
+from clustertool.scheduler.retries import judge
 from tests.test_scheduler import Rig, failure
 
 # Recorded from Slurm 22.05.8. Names, partitions, the rows after job 17 and POLICY are written.
@@ -173,7 +173,7 @@ def test_time_in_the_queue_is_no_running_time_and_proves_nothing():
     rig.submit(9)
     first = next(iter(rig.alive.values()))
     rig.wait(3600)
-    rig.send(e.JobObserved(first.key, model.Job("7", "gpu[3-4]")))
+    rig.send(e.JobObserved(first.key, sweeps.Job("7", "gpu[3-4]")))
     rig.send(e.AttemptPulsed(first.key, Pulse(began=rig.now)))
     rig.wait(5)
     assert not rig.board.sweeps["s"].proven
@@ -185,7 +185,7 @@ def test_time_in_the_queue_is_no_running_time_and_proves_nothing():
 
 
 def test_the_live_view_shows_why_a_job_waits():
-    job = model.Job("41", note="Priority")
+    job = sweeps.Job("41", note="Priority")
     result = msgspec.structs.replace(TrialResult.blank(), trial="7f3a", job=job, is_waiting=True)
     status = SweepStatus("grid", {TrialState.RUNNING: 1}, [result])
     lines = [line.plain for line in frame(Scene("hpc", "slurm", [SweepScene(status)]), 80, 20)]

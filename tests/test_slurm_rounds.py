@@ -6,7 +6,7 @@ import pytest
 
 from agent.scope import Scope
 from agent.slurm import commands as slurm
-from agent.slurm import rounds as slurm_rounds
+from agent.slurm import polling as slurm_rounds
 from agent.slurm.commands import Job
 from agent.slurm.records import JobRecord
 

@@ -4,10 +4,10 @@ import shlex
 
 import pytest
 
-from agent.ownership import Viewer, python_victims
-from agent.processes import Process
+from agent.processes.kill_exemptions import spared
+from agent.processes.ownership import Viewer, python_victims
+from agent.processes.table import Process
 from agent.scope import ATTEMPT_KEY, OWNER
-from agent.sparing import spared
 from tests.helpers import ROOT, said, states, wait_until, wait_until_started
 
 KERNEL = "python -m ipykernel_launcher -f /home/me/jupyter/runtime/kernel-02db7a4f.json"

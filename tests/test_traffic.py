@@ -7,13 +7,20 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from clustertool.billing import Cost
 from clustertool.config.cloud import Limits
 from clustertool.errors import NodeError
-from clustertool.providers.aws import meters, spend
-from clustertool.providers.aws.machines import Machine
-from clustertool.providers.aws.spend import Ledger
-from clustertool.providers.aws.traffic import GB, Reading, Tally, Tariff, Traffic, Volume
+from clustertool.model.cost import Cost
+from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.master.budget import meters, spend
+from clustertool.providers.cloud.master.budget.spend import Ledger
+from clustertool.providers.cloud.master.budget.traffic import (
+    GB,
+    Reading,
+    Tally,
+    Tariff,
+    Traffic,
+    Volume,
+)
 from clustertool.report.account import cost_line
 
 US = Tariff(0.03, 0.06, 0.01, 0.09, 0.30, assumed=False)

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import trialkit
-from agent.metrics import MetricReader
+from agent.metrics.parser import MetricReader
 from tests.helpers import ROOT, wait_until
 
 

@@ -7,13 +7,13 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from agent.attempt.imports import WITH_STARTUP
 from agent.crashes.watch import examine, watched
-from agent.imports import WITH_STARTUP
 from agent.scope import Scope
 from agent.shell import start_bash
 from clustertool.config.sweep_file import Metric
-from clustertool.sweep.model import TrialState
-from clustertool.sweep.results import Results, TrialResult
+from clustertool.model.sweeps import TrialState
+from clustertool.results.ranking import Results, TrialResult
 from tests.helpers import said
 
 FILES = {

@@ -11,12 +11,12 @@ import subprocess
 import msgspec
 import pytest
 
+from clustertool.model.sweeps import Attempt, Note, SweepRecord, Trial
 from clustertool.nodes import agent
-from clustertool.state import Deployment, StateFolder
-from clustertool.supervisor import database
-from clustertool.supervisor.requests import PROTOCOL
+from clustertool.store import schema
+from clustertool.store.cluster_state import Deployment, StateFolder
+from clustertool.supervisor.protocol import PROTOCOL
 from clustertool.supervisor.versions import STILL_SPOKEN
-from clustertool.sweep.model import Attempt, Note, SweepRecord, Trial
 from tests.helpers import (
     FAB,
     ROOT,
@@ -39,14 +39,17 @@ RECORDS = {
 }
 
 
-def release(folder, protocol=PROTOCOL, store=database.FORMAT):
+def release(folder, protocol=PROTOCOL, store=schema.FORMAT):
     """A copy of this one with another agent and other versions. Returns its `fab`."""
     for name in ("clustertool", "remote"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for path, name, value in (("requests", "PROTOCOL", protocol), ("database", "FORMAT", store)):
-        file = folder / f"clustertool/supervisor/{path}.py"
+    for path, name, value in (
+        ("supervisor/protocol", "PROTOCOL", protocol),
+        ("store/schema", "FORMAT", store),
+    ):
+        file = folder / f"clustertool/{path}.py"
         file.write_text(re.sub(rf"(?m)^{name} = \d+", f"{name} = {value}", file.read_text()))
-    with (folder / "remote/agent/runner.py").open("a") as file:
+    with (folder / "remote/agent/attempt/runner.py").open("a") as file:
         file.write(f"# {folder.name}\n")
 
     def fab(*words, expect=0):
@@ -122,7 +125,7 @@ def test_a_trial_folder_or_an_agent_of_a_newer_release_is_refused(project, monke
 
 @pytest.mark.slow
 def test_upgrading_under_a_running_sweep_loses_nothing(project, tmp_path, monkeypatch):
-    older = release(tmp_path / "older", STILL_SPOKEN[0], database.FORMAT - 1)
+    older = release(tmp_path / "older", STILL_SPOKEN[0], schema.FORMAT - 1)
     patched = release(tmp_path / "patched")
     monkeypatch.setenv("TOKEN", "hunter2")
     cluster = project.local(0, secrets=["TOKEN"])
@@ -158,7 +161,7 @@ def test_upgrading_under_a_running_sweep_loses_nothing(project, tmp_path, monkey
 
 @pytest.mark.timeout(900)
 def test_a_master_of_another_release_takes_no_work_until_launch(cloud, project, tmp_path):
-    newer = release(tmp_path / "newer", PROTOCOL + 1, database.FORMAT + 1)
+    newer = release(tmp_path / "newer", PROTOCOL + 1, schema.FORMAT + 1)
     spoken = tmp_path / "newer/clustertool/supervisor/versions.py"
     spoken.write_text(spoken.read_text().replace(str(STILL_SPOKEN), str((PROTOCOL,))))
     cluster = project.on_aws(0)

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from clustertool.config.cluster_file import find_cluster
-from clustertool.providers.aws.install import bootstrap
-from clustertool.providers.aws.orders import Summons, backup_folder
-from clustertool.providers.aws.site import Identity
-from clustertool.providers.aws.user_data import user_data
-from clustertool.state import Deployment
+from clustertool.providers.cloud.fleet.user_data import user_data
+from clustertool.providers.cloud.master.settings import Summons, backup_folder
+from clustertool.providers.cloud.spec import Identity
+from clustertool.store.cluster_state import Deployment
+from clustertool.supervisor.hosting.install import bootstrap
 from tests import guests
 from tests.lab import make_key
 

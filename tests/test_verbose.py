@@ -5,10 +5,10 @@ import shlex
 
 import pytest
 
-from clustertool.nodes.mirror import reporting
-from clustertool.nodes.workdir import Entry
+from clustertool.nodes.ship.mirror import reporting
+from clustertool.nodes.ship.workdir import Entry
 from clustertool.ssh.logins import Keyring
-from clustertool.trace import showing, trace
+from clustertool.util.trace import showing, trace
 from tests.helpers import Terminal, said, wait_until
 
 SECRET = "swordfish'marlin\"halibut"

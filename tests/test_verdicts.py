@@ -4,9 +4,9 @@ import pytest
 
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
-from clustertool.sweep import events as e
-from clustertool.sweep.curves import Stretch, curve_of
-from clustertool.sweep.model import End, Pulse, StopReason
+from clustertool.model.sweeps import End, Pulse, StopReason
+from clustertool.results.curves import Stretch, curve_of
+from clustertool.scheduler import events as e
 from tests.test_scheduler import OK, Rig, failure
 
 SAVED = Pulse(has_saved=True, is_under_way=True)

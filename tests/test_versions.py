@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 import clustertool
-from clustertool.nodes.code_files import is_aside, notebook_version, used_of
-from clustertool.state import StateFolder
+from clustertool.nodes.ship.code_files import is_aside, notebook_version, used_of
+from clustertool.store.cluster_state import StateFolder
 from tests.helpers import log_of, said, wait_until, wait_until_started
 
 SCORE = {"name": "score", "goal": "maximize"}

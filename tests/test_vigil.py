@@ -2,8 +2,8 @@
 
 import pytest
 
-from agent.metrics import MetricReader, Redrawn
-from agent.vigil import Limits, Vigil
+from agent.attempt.watchdog import Limits, Vigil
+from agent.metrics.parser import MetricReader, Redrawn
 
 
 def play(lines, until=1000, **limits):

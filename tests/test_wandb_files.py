@@ -12,8 +12,8 @@ from msgspec import structs
 
 from clustertool import InputError
 from clustertool.config.sweep_file import Flags, Plan, read_sweep
-from clustertool.sweep.method import Beta, Choice, Halving, Normal, Uniform
-from clustertool.sweep.space import Value, texts, typed
+from clustertool.model.search_method import Beta, Choice, Halving, Normal, Uniform
+from clustertool.model.space import Value, texts, typed
 
 METRIC = "metric: {name: loss, goal: minimize}\n"
 SHOW = """

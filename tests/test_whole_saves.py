@@ -6,12 +6,12 @@ import random
 
 import pytest
 
-from agent.checkpoints import custody, saves
-from agent.checkpoints.custody import Custodian
+from agent.checkpoints import saves, watcher
+from agent.checkpoints.directory import Shelf
 from agent.checkpoints.resuming import put_back, resume
-from agent.checkpoints.shelf import Shelf
+from agent.checkpoints.watcher import Custodian
 from agent.files import write_json
-from agent.own_links import LINKS
+from agent.workspace.own_links import LINKS
 from tests import test_checkpoints
 from tests.test_checkpoints import chosen, custodian, put, step_in
 
@@ -89,7 +89,7 @@ def test_a_resume_gets_one_save(root, names, cut, moves):
 
 @pytest.mark.parametrize("names", LAYOUTS, ids=lambda names: "+".join(names[:2]))
 def test_a_signal_waits_from_the_first_file_of_a_save_to_its_last(root, names, monkeypatch):
-    monkeypatch.setattr(custody, "FOLDER_REST_S", 999)
+    monkeypatch.setattr(watcher, "FOLDER_REST_S", 999)
     keeper = custodian(root)
     train(root, names[:1], [11], keeper)
     assert keeper.is_amid_a_save()  # nothing tells yet what a save is
@@ -226,7 +226,7 @@ def test_a_save_is_over_once_the_training_goes_on(root, monkeypatch):
     train(root, ["work/ckpt.pt", "work/model.pt"], [1, 2], keeper)
     train(root, ["work/ckpt.pt"], [3], keeper)
     assert keeper.is_amid_a_save()
-    keeper.progress_at = custody.time.monotonic() + saves.PATIENCE_S
+    keeper.progress_at = watcher.time.monotonic() + saves.PATIENCE_S
     keeper.look()
     assert not keeper.is_amid_a_save()
     assert (chosen(root), step_in(root / "work/ckpt.pt")) == ("work/ckpt.pt", 3)
@@ -270,7 +270,7 @@ def test_a_search_that_the_program_overtakes_pairs_nothing(root, names, monkeypa
 @pytest.mark.parametrize("names", [LAYOUTS[0], LAYOUTS[7]], ids=["in place", "half numbered"])
 def test_a_first_look_amid_a_later_save_does_not_turn_the_order_around(root, names, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(custody.time, "monotonic", lambda: -99)
+        patch.setattr(watcher.time, "monotonic", lambda: -99)
         keeper = custodian(root)
     train(root, names, [11, 12])
     train(root, names[:1], [13], keeper)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from clustertool import InputError
 from clustertool.config.cluster_file import ClusterConfig, read_cluster
 from clustertool.nodes.provision import files_read_by
-from clustertool.nodes.workdir import list_workdir
+from clustertool.nodes.ship.workdir import list_workdir
 from clustertool.ssh.session import Cutter
 
 

@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from clustertool.config import hydra_syntax, hydra_words
 from clustertool.config.arguments import truth_of, words_of
 from clustertool.config.bash_syntax import ANY_PLACEHOLDER, QUOTES, Scanner
+from clustertool.config.hydra import quoting as hydra_quoting
+from clustertool.config.hydra import syntax
 from clustertool.config.item import Item
 from clustertool.errors import InputError, suggest
 
@@ -105,7 +106,7 @@ class Command(Struct, frozen=True):
                 return _built_in(piece)
             else:
                 value = built_ins[piece.name]
-                value = hydra_syntax.escaped(value) if piece.is_escaped else value
+                value = syntax.escaped(value) if piece.is_escaped else value
             if piece.quote == '"':
                 return re.sub(r'([\\"$`])', r"\\\1", value)
             if piece.quote == "$'":
@@ -119,7 +120,7 @@ class Command(Struct, frozen=True):
         self, params: Mapping[str, str], typed: Mapping[str, object], hydra: Collection[str]
     ) -> Iterator[str | _Text | _BuiltIn]:
         """A `str` is shell text."""
-        quoting, at = hydra_words.quoting(self.text, hydra, params), 0
+        quoting, at = hydra_quoting.quoting(self.text, hydra, params), 0
         for part in self.parts:
             if isinstance(part, str):
                 yield quoting.with_quotes(part, at)
@@ -135,15 +136,15 @@ class Command(Struct, frozen=True):
                 elif part.is_list:
                     yield from _spaced([_Text(word) for word in words_of(text, value)])
                 elif is_escaped:
-                    yield _Text(hydra_syntax.escaped(text, quoting.escaped[at]), part.quote)
+                    yield _Text(syntax.escaped(text, quoting.escaped[at]), part.quote)
                 elif at in quoting.spelled:
-                    yield _Text(hydra_syntax.spelled(text, value, is_multirun), part.quote)
+                    yield _Text(syntax.spelled(text, value, is_multirun), part.quote)
                 else:
                     yield _Text(text, part.quote)
             elif part.name in WORD_LISTS:
                 shown = params
                 if at in quoting.spelled:
-                    spell = hydra_syntax.spelled
+                    spell = syntax.spelled
                     shown = {n: spell(text, typed[n], is_multirun) for n, text in params.items()}
                 yield from _spaced(list(self._words(part.name, shown, typed)))
             else:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from clustertool.config import sweep_functions
 from clustertool.config.item import MAX_DEPTH, Item
-from clustertool.config.searching import check_count
+from clustertool.config.search import check_count
 from clustertool.config.sweep_functions import WHERE, Sweep, Term, gathered, size_of
 from clustertool.errors import InputError
 

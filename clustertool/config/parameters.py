@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 
 from clustertool.config.item import NO_COMMA, Item
 from clustertool.errors import InputError, suggest
-from clustertool.sweep.method import Beta, Choice, Distribution, Normal, Uniform
-from clustertool.sweep.space import Setting, Value, trial_id
+from clustertool.model.search_method import Beta, Choice, Distribution, Normal, Uniform
+from clustertool.model.space import Setting, Value, trial_id
 
 MAX_VALUE_CHARACTERS = 20_000
 MAX_PARAMETERS = 2_000

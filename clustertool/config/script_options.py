@@ -11,8 +11,8 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clustertool.config import hydra_config
-from clustertool.config.hydra_programs import entry_point
+from clustertool.config.hydra import defaults as hydra_defaults
+from clustertool.config.hydra.programs import entry_point
 from clustertool.config.script import calls_of, literal, needs_of, parsed, source_of
 
 MAX_MODULES = 25  # the nearest ones; a model library beside the script has hundreds
@@ -104,9 +104,9 @@ class _Reader:
             if "node" in stored and "group" not in stored:  # a structured config
                 for field in self._fields(stored["node"], "", 0):
                     values[field.flag] = (
-                        hydra_config.MANDATORY if field.is_required else field.default
+                        hydra_defaults.MANDATORY if field.is_required else field.default
                     )
-        values |= hydra_config.composed(folder, name) if name else {}
+        values |= hydra_defaults.composed(folder, name) if name else {}
         sources = dict(self._sources)
         for target in (str(v) for key, v in values.items() if key.endswith("_target_")):
             module = "/" + target.rpartition(".")[0].replace(".", "/") + ".py"
@@ -116,7 +116,7 @@ class _Reader:
 
         def is_required(key: str) -> bool:
             is_set_in_code = re.search(rf"\.{re.escape(key.rpartition('.')[2])} *=[^=]", text)
-            return values[key] == hydra_config.MANDATORY and not is_set_in_code
+            return values[key] == hydra_defaults.MANDATORY and not is_set_in_code
 
         options = [Option(key, values[key], is_required(key), joiner="=") for key in values]
         if not name and folder != (self._root / file).parent:

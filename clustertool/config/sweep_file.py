@@ -11,7 +11,9 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from clustertool.config import gang, recovery, searching, table, wandb_file
+from clustertool.config import gang, recovery, search, table, wandb_file
+from clustertool.config.all_parameters import Inventory
+from clustertool.config.args_json import Handover
 from clustertool.config.arguments import truth_of, words_of
 from clustertool.config.cluster_file import read_name
 from clustertool.config.command import (
@@ -24,15 +26,13 @@ from clustertool.config.command import (
 )
 from clustertool.config.document import from_python, read_yaml
 from clustertool.config.gang import Gang
-from clustertool.config.handover import Handover
-from clustertool.config.hydra_programs import hydra_programs
-from clustertool.config.inventory import Inventory
+from clustertool.config.hydra.programs import hydra_programs
 from clustertool.config.item import MAX_VARIABLE_BYTES, Item
 from clustertool.config.overrides import read_overrides
 from clustertool.config.parameters import MAX_PARAMETERS, ParameterReader
 from clustertool.errors import InputError, nearest, suggest
-from clustertool.sweep.method import Choice, Method
-from clustertool.sweep.space import Setting, Space, Value, texts, typed
+from clustertool.model.search_method import Choice, Method
+from clustertool.model.space import Setting, Space, Value, texts, typed
 
 SweepSource = str | os.PathLike[str] | Mapping[str, object]
 
@@ -46,7 +46,7 @@ _KEYS = (
     *("name", "command", "parameters", "trials", "metric", "before", "env", "retries"),
     *("stop_signal", "stop_grace", "pause_after", "plot", "gpus", "max_parallel", "decimal_comma"),
     *("tty", "encoding"),
-    *searching.KEYS,
+    *search.KEYS,
     *recovery.KEYS,
     *gang.KEYS,
 )
@@ -156,7 +156,7 @@ def read_sweep(
     root.with_keys(*_KEYS)
     named = root.get("name") if name is None else Item(name, "--name", "name", quoted=True)
 
-    method = searching.read_method(root, is_wandb)
+    method = search.read_method(root, is_wandb)
     root, tables = _with_tables(root, source, reader.notices)
     inventory = Inventory(
         reader.listed(root.get("trials")), reader.parameters(root.get("parameters").entries())
@@ -176,8 +176,8 @@ def read_sweep(
     inventory.check()
     if len(inventory.names) > MAX_PARAMETERS:
         raise root.error(f"there are more than {MAX_PARAMETERS:,} parameters. Put some in a file.")
-    method, axes = searching.divide(root, method, inventory.parameters)
-    space = searching.capped(root, method, Space(inventory.listed, axes))
+    method, axes = search.divide(root, method, inventory.parameters)
+    space = search.capped(root, method, Space(inventory.listed, axes))
     if method.distributions:
         method = structs.replace(method, bases=tuple(space.combinations()))
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from clustertool.config.document import from_python
 from clustertool.config.item import Item
-from clustertool.config.searching import MAX_TRIALS
+from clustertool.config.search import MAX_TRIALS
 from clustertool.errors import InputError
 
 WHERE = "--set"

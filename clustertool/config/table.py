@@ -13,7 +13,7 @@ from pathlib import Path
 
 from clustertool.config.item import MAX_VALUES, Item
 from clustertool.config.parameters import NAME
-from clustertool.config.searching import MAX_TRIALS
+from clustertool.config.search import MAX_TRIALS
 from clustertool.config.text import decoded, read_bytes, shown
 from clustertool.errors import InputError
 

@@ -12,7 +12,7 @@ from typing import Any
 from clustertool.config.bash_syntax import ANY_PLACEHOLDER, PLACEHOLDER
 from clustertool.config.item import Item
 from clustertool.errors import suggest
-from clustertool.sweep.space import Value
+from clustertool.model.space import Value
 
 # They concern W&B's service.
 _IDLE_KEYS = ("entity", "project", "description", "apiVersion", "kind", "controller")

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from clustertool import deadline
 from clustertool.errors import LoginError, NodeError, UnreachableError
+from clustertool.model.node import Node
 from clustertool.nodes.agent import PATIENCE_S, Agent, Conversation
-from clustertool.nodes.node import Node
-from clustertool.origin import Origin
 from clustertool.ssh.pool import Pool
-from clustertool.state import Deployment
+from clustertool.store.cluster_state import Deployment
+from clustertool.store.origin import Origin
+from clustertool.util import deadline
 
 
 class Access(Protocol):

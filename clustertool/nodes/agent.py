@@ -13,13 +13,13 @@ from typing import Any
 
 from clustertool.bundled import bundled, code_files
 from clustertool.errors import NodeError
-from clustertool.nodes.node import Node
+from clustertool.model.node import Node
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.link import Link
 from clustertool.ssh.pool import Pool
 from clustertool.ssh.session import Session
-from clustertool.state import Deployment
-from clustertool.trace import masked, trace
+from clustertool.store.cluster_state import Deployment
+from clustertool.util.trace import masked, trace
 
 PROTOCOL = 1
 PATIENCE_S = 90.0

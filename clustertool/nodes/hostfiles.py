@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import ipaddress
 
-from clustertool.nodes.node import Inspection, Node, statuses
+from clustertool.model.node import Inspection, Node, statuses
 
 
 def private_address(node: Node, seen: Inspection) -> str:

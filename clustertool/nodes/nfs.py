@@ -8,12 +8,12 @@ import secrets
 from msgspec import Struct
 
 from clustertool.errors import NodeError
-from clustertool.nodes.fleet import Fleet
-from clustertool.nodes.node import Node
+from clustertool.model.node import Node
+from clustertool.nodes.group import Fleet
 from clustertool.nodes.scripts import run_script, script
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.link import Link
-from clustertool.state import Deployment
+from clustertool.store.cluster_state import Deployment
 
 OPTIONS = "nfsvers=4.1,rsize=1048576,wsize=1048576,hard,timeo=600,retrans=2,noresvport"
 NEW_SERVER_S = 180  # an EFS mount target may not answer for a minute or two after it is made

@@ -13,18 +13,18 @@ import msgspec
 
 from clustertool.config.command import Command
 from clustertool.errors import NodeError
+from clustertool.model.node import Node, node_variables
+from clustertool.model.sweeps import Code, Data, SweepRecord
 from clustertool.nodes import nfs
 from clustertool.nodes.agent import PATIENCE_S, Agent
-from clustertool.nodes.checked_snapshots import CheckedSnapshots
-from clustertool.nodes.data import DataStager
-from clustertool.nodes.data_versions import DataVersions, Source
-from clustertool.nodes.mirror import Patch, Shipped, from_files, mirror, reporting
-from clustertool.nodes.node import Node, node_variables
 from clustertool.nodes.set_up_outcomes import SetUpOutcomes
-from clustertool.nodes.snapshots import Snapshots, digest
-from clustertool.state import Deployment, StateFolder
-from clustertool.sweep.model import Code, Data, SweepRecord
-from clustertool.trace import masked
+from clustertool.nodes.ship.checked_snapshots import CheckedSnapshots
+from clustertool.nodes.ship.data import DataStager
+from clustertool.nodes.ship.data_versions import DataVersions, Source
+from clustertool.nodes.ship.mirror import Patch, Shipped, from_files, mirror, reporting
+from clustertool.nodes.ship.snapshots import Snapshots, digest
+from clustertool.store.cluster_state import Deployment, StateFolder
+from clustertool.util.trace import masked
 
 MOUNTING = "mounting"
 

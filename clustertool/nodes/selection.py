@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from clustertool.config.hosts import fold, names_in
 from clustertool.errors import InputError, suggest
-from clustertool.nodes.node import Node, NodeStatus
+from clustertool.model.node import Node, NodeStatus
 
 Hosts = str | Iterable[str]
 

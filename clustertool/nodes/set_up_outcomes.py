@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct
 
 from clustertool.errors import ClusterToolError, NodeError, UnreachableError
-from clustertool.nodes.node import Inspection, Node
-from clustertool.ssh.fanout import InterruptedWorkError
+from clustertool.model.node import Inspection, Node
+from clustertool.util.fanout import InterruptedWorkError
 
 LOOKS = 3  # a driver that has just been loaded can be slow to answer
 

@@ -6,12 +6,12 @@ import contextlib
 from typing import Protocol
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.nodes.data_versions import Source, version_of
-from clustertool.nodes.node import Node
-from clustertool.providers.local import LocalProvider
-from clustertool.providers.own_hosts import OwnHosts
+from clustertool.model.node import Node
+from clustertool.nodes.ship.data_versions import Source, version_of
+from clustertool.providers.local.provider import LocalProvider
+from clustertool.providers.ssh import OwnHosts
 from clustertool.ssh.pool import Pool
-from clustertool.state import Deployment, StateFolder
+from clustertool.store.cluster_state import Deployment, StateFolder
 
 
 class Provider(Protocol):
@@ -40,7 +40,7 @@ def provider_for(config: ClusterConfig, state: StateFolder, pool: Pool) -> Provi
 
 def open_bucket(url: str) -> Source:
     """`data` may lie in S3 whatever the provider."""
-    from clustertool.providers.aws.s3 import open_s3  # slow to import
+    from clustertool.providers.aws.resources.s3 import open_s3  # slow to import
 
     return open_s3(url)
 

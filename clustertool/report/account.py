@@ -5,13 +5,13 @@ from __future__ import annotations
 import textwrap
 from typing import TYPE_CHECKING
 
-from clustertool.billing import ASSUMED_PRICES
-from clustertool.report.text import dollars, duration, plain, table
+from clustertool.model.cost import ASSUMED_PRICES
+from clustertool.model.text import dollars, duration, plain, table
 
 if TYPE_CHECKING:
-    from clustertool.billing import Cost
-    from clustertool.diagnosis import Check
-    from clustertool.directory import Directory
+    from clustertool.api.list_clusters import Directory
+    from clustertool.model.cost import Cost
+    from clustertool.nodes.diagnosis import Check
 
 
 def cost_line(cost: Cost) -> str:

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from clustertool.state import write_whole
-from clustertool.sweep.results import Results
+from clustertool.results.ranking import Results
+from clustertool.store.cluster_state import write_whole
 
 if TYPE_CHECKING:
-    from clustertool.billing import Cost
-    from clustertool.cluster import Cluster
-    from clustertool.nodes.node import NodeStatus
-    from clustertool.sweeps import SweepStatus
+    from clustertool.api.cluster import Cluster
+    from clustertool.api.sweep import SweepStatus
+    from clustertool.model.cost import Cost
+    from clustertool.model.node import NodeStatus
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 

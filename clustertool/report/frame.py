@@ -9,18 +9,18 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from clustertool.billing import Cost
+from clustertool.api.watch import Scene, SweepScene
 from clustertool.config.hosts import fold
-from clustertool.nodes.node import NodeStatus
+from clustertool.model.cost import Cost
+from clustertool.model.node import NodeStatus
+from clustertool.model.space import Setting, constants_of
+from clustertool.model.sweeps import TrialState
+from clustertool.model.text import clipped, counted, dollars, duration, plain, short, value_text
 from clustertool.report.hints import pasteable
 from clustertool.report.sweeps import counts_text, quiet_text
-from clustertool.report.text import clipped, counted, dollars, duration, plain, short, value_text
-from clustertool.sweep.curves import COUNTERS
-from clustertool.sweep.model import TrialState
-from clustertool.sweep.results import TrialResult
-from clustertool.sweep.series import full_name
-from clustertool.sweep.space import Setting, constants_of
-from clustertool.watching import Scene, SweepScene
+from clustertool.results.curves import COUNTERS
+from clustertool.results.ranking import TrialResult
+from clustertool.results.series import full_name
 
 BAR_WIDTH = 20
 METER_WIDTH = 8

@@ -13,7 +13,7 @@ import shlex
 import sys
 from collections.abc import Collection, Iterator
 
-from clustertool.report.text import plain
+from clustertool.model.text import plain
 
 _HINT = re.compile(r"(?<![^\s`])fab ([a-z][a-z-]*)")
 _FOR_ANY_CLUSTER = ("list-clusters",)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from clustertool.config.hosts import fold
-from clustertool.progress import progress
+from clustertool.model.text import counted, duration, plain
 from clustertool.report.hints import pasteable
 from clustertool.report.nodes import by_problem
-from clustertool.report.text import counted, duration, plain
 from clustertool.report.ticker import aside, ticking
-from clustertool.supervisor.requests import STEPS, Readiness
+from clustertool.supervisor.protocol import STEPS, Readiness
+from clustertool.util.progress import progress
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, TextIO
 
 from msgspec.structs import replace
 
+from clustertool.api.sweep import Sweep, SweepStatus, Update
 from clustertool.config.sweep_file import Metric
 from clustertool.errors import ClusterToolError
+from clustertool.model.sweeps import TrialState
+from clustertool.model.text import indented, moment, plain
 from clustertool.report import sweeps as show
 from clustertool.report.hints import pasteable
-from clustertool.report.text import indented, moment, plain
-from clustertool.sweep.board import CONNECTING, SETTING_UP
-from clustertool.sweep.model import TrialState
-from clustertool.sweep.verdicts import blurred
-from clustertool.sweeps import Sweep, SweepStatus, Update
+from clustertool.scheduler.retries import blurred
+from clustertool.scheduler.state import CONNECTING, SETTING_UP
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
 
-    from clustertool.cluster import Cluster
-    from clustertool.watching import Scene
+    from clustertool.api.cluster import Cluster
+    from clustertool.api.watch import Scene
 
 REDRAW_S = 0.5
 WATCH_S = 1.0
@@ -46,7 +46,7 @@ def follow(sweep: Sweep, out: TextIO) -> SweepStatus:
 
     from rich.live import Live
 
-    from clustertool.watching import Monitor
+    from clustertool.api.watch import Monitor
 
     console, lines, redraw_at = _console(out), list[str](), 0.0
     narrator = _Narrator(metric, lines.append, live=True)
@@ -70,7 +70,7 @@ def follow(sweep: Sweep, out: TextIO) -> SweepStatus:
 
 def watch(cluster: Cluster, name: str | None, out: TextIO) -> None:
     """On a terminal until Ctrl-C; elsewhere until no sweep goes on."""
-    from clustertool.watching import Monitor
+    from clustertool.api.watch import Monitor
 
     if cluster.provider in ("ssh", "slurm") and not cluster.is_launched:
         cluster.nodes()  # there is no supervisor, so any passphrase is asked for now

@@ -9,13 +9,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from clustertool.config.sweep_file import Metric
-from clustertool.report.text import counted, number, plain, table
-from clustertool.sweep.choosing import candidates_of, ranked_in, tier_of
-from clustertool.sweep.curves import Stretch, series_of
-from clustertool.sweep.doubts import chosen_text, undecided_text, unseen_text
-from clustertool.sweep.results import TrialResult
-from clustertool.sweep.series import full_name, shown_names
-from clustertool.sweep.tally import COUNTERS, SOURCE_TEXT, Reading, Tally, best_of, fields_of
+from clustertool.model.text import counted, number, plain, table
+from clustertool.results.curves import Stretch, series_of
+from clustertool.results.ranking import TrialResult
+from clustertool.results.series import full_name, shown_names
+from clustertool.results.series_choice import candidates_of, ranked_in, tier_of
+from clustertool.results.summary import COUNTERS, SOURCE_TEXT, Reading, Tally, best_of, fields_of
+from clustertool.results.warnings import chosen_text, undecided_text, unseen_text
 
 SHOWN_VALUES = 10
 

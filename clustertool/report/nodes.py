@@ -6,12 +6,12 @@ import sys
 from typing import Any
 
 from clustertool.config.hosts import fold
-from clustertool.launching import LaunchPlan
-from clustertool.nodes.fleet import CommandResult, NodeResult, StoppedProcess
-from clustertool.nodes.node import NodeStatus, Occupant, short_command
-from clustertool.nodes.workdir import size_text
-from clustertool.report.text import clipped, counted, paragraph, plain, problem, table
-from clustertool.teardown import ShutdownReport
+from clustertool.model.node import NodeStatus, Occupant, short_command
+from clustertool.model.text import clipped, counted, paragraph, plain, problem, table
+from clustertool.nodes.group import CommandResult, NodeResult, StoppedProcess
+from clustertool.nodes.ship.workdir import size_text
+from clustertool.providers.hosts.launch import LaunchPlan
+from clustertool.providers.hosts.shutdown import ShutdownReport
 
 MAX_LINE_BYTES = 1 << 16
 _WHY = {"gpu": "GPU", "python": "Python", "pattern": "idle.busy", "cpu": "CPU"}

@@ -14,18 +14,18 @@ from pathlib import Path
 
 import msgspec
 
-from clustertool.billing import Cost
-from clustertool.control import Control
 from clustertool.errors import ClusterToolError, InputError
+from clustertool.model.cost import Cost
+from clustertool.model.sweeps import SweepRecord
+from clustertool.nodes.trial_files import log_ends
+from clustertool.providers.context import Control
 from clustertool.report.page_data import Facts, Json, page_data
 from clustertool.report.redaction import secrets_among
 from clustertool.report.sweeps import stale_text
-from clustertool.state import write_whole
-from clustertool.sweep.curves import Curve
-from clustertool.sweep.model import SweepRecord
-from clustertool.sweep.results import Results
-from clustertool.trace import masked
-from clustertool.trial_files import log_ends
+from clustertool.results.curves import Curve
+from clustertool.results.ranking import Results
+from clustertool.store.cluster_state import write_whole
+from clustertool.util.trace import masked
 
 ASSETS = Path(__file__).with_name("assets")
 SCRIPTS = ("common", "table", "ranking", "curves", "parameters", "timeline", "trial", "main")
@@ -121,8 +121,8 @@ def _tail(end: bytes, secrets: Collection[str]) -> str:
 def _cost(control: Control, warnings: list[str]) -> Cost | None:
     if not control.config.aws:
         return None
-    from clustertool.providers.aws.account import notes_in
-    from clustertool.providers.aws.operations import Operations
+    from clustertool.providers.cloud.account import notes_in
+    from clustertool.providers.cloud.provider import Operations
 
     if not control.is_launched:  # `shutdown` left the bill here, so AWS need not be asked
         notes = notes_in(control.state)

@@ -12,14 +12,20 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clustertool.billing import Cost
 from clustertool.config.command import variable_of
 from clustertool.config.hosts import fold
-from clustertool.nodes.revision import DIRTY
-from clustertool.report.account import cost_line
-from clustertool.report.hints import pasteable
-from clustertool.report.redaction import redacted
-from clustertool.report.text import (
+from clustertool.model.cost import Cost
+from clustertool.model.space import Setting, Value
+from clustertool.model.sweeps import (
+    REASON_TEXT,
+    Attempt,
+    Code,
+    StopReason,
+    SweepRecord,
+    TrialState,
+    folder_of,
+)
+from clustertool.model.text import (
     counted,
     dollars,
     duration,
@@ -29,19 +35,13 @@ from clustertool.report.text import (
     plain,
     value_text,
 )
-from clustertool.sweep.curves import COUNTERS, Curve
-from clustertool.sweep.model import (
-    REASON_TEXT,
-    Attempt,
-    Code,
-    StopReason,
-    SweepRecord,
-    TrialState,
-    folder_of,
-)
-from clustertool.sweep.results import Results, TrialResult
-from clustertool.sweep.series import full_name
-from clustertool.sweep.space import Setting, Value
+from clustertool.nodes.ship.revision import DIRTY
+from clustertool.report.account import cost_line
+from clustertool.report.hints import pasteable
+from clustertool.report.redaction import redacted
+from clustertool.results.curves import COUNTERS, Curve
+from clustertool.results.ranking import Results, TrialResult
+from clustertool.results.series import full_name
 
 MAX_CURVE_NAMES = 16
 OTHER_COLUMNS = 2

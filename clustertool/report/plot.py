@@ -10,11 +10,11 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from clustertool.config.sweep_file import Plan
 from clustertool.errors import ClusterToolError, suggest
-from clustertool.report.text import clipped, plain, value_text
-from clustertool.sweep.curves import COUNTERS, Curve
-from clustertool.sweep.doubts import no_winner_text
-from clustertool.sweep.model import TrialState
-from clustertool.sweep.space import constants_of
+from clustertool.model.space import constants_of
+from clustertool.model.sweeps import TrialState
+from clustertool.model.text import clipped, plain, value_text
+from clustertool.results.curves import COUNTERS, Curve
+from clustertool.results.warnings import no_winner_text
 
 MAX_PANELS = 4
 CHARACTER_IN = 0.082  # inches, in a legend

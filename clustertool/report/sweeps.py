@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 from clustertool.config.hosts import fold
 from clustertool.config.sweep_file import Metric
-from clustertool.control import Stale
-from clustertool.report.text import (
+from clustertool.model.space import Setting
+from clustertool.model.sweeps import RAN_WELL, RESUMABLE, Note, TrialState
+from clustertool.model.text import (
     clipped,
     counted,
     duration,
@@ -21,15 +22,14 @@ from clustertool.report.text import (
     plain,
     table,
 )
-from clustertool.sweep.advice import Advice, Then
-from clustertool.sweep.curves import COUNTERS
-from clustertool.sweep.model import RAN_WELL, RESUMABLE, Note, TrialState
-from clustertool.sweep.results import Results, TrialResult
-from clustertool.sweep.series import MARK, full_name
-from clustertool.sweep.space import Setting
+from clustertool.providers.context import Stale
+from clustertool.results.advice import Advice, Then
+from clustertool.results.curves import COUNTERS
+from clustertool.results.ranking import Results, TrialResult
+from clustertool.results.series import MARK, full_name
 
 if TYPE_CHECKING:
-    from clustertool.sweeps import SweepStatus
+    from clustertool.api.sweep import SweepStatus
 
 MAX_VALUE_WIDTH = 40
 OTHER_METRICS = 3

@@ -9,8 +9,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from clustertool.progress import progress
-from clustertool.report.text import clipped, duration, plain
+from clustertool.model.text import clipped, duration, plain
+from clustertool.util.progress import progress
 
 QUIET_S = 1.0  # a step that is over by then shows nothing
 REDRAW_S = 0.25
@@ -76,7 +76,7 @@ def _erase() -> None:
 
 
 def _words(seconds: float) -> str:
-    from clustertool.nodes.workdir import size_text
+    from clustertool.nodes.ship.workdir import size_text
 
     moved = f", {size_text(progress.bytes)} so far" * (progress.bytes >= LEAST_BYTES)
     return f"[{duration(seconds)}] {plain(progress.doing)}{moved}"

@@ -21,7 +21,7 @@ from clustertool.errors import LoginError
 from clustertool.ssh.certificates import SUFFIX, is_for, read_certificates, with_certificates
 from clustertool.ssh.penalties import penalises
 from clustertool.ssh.settings import Settings
-from clustertool.trace import conceal
+from clustertool.util.trace import conceal
 
 AGENT_TIMEOUT_S = 60  # an agent may ask the user to confirm
 PROMPT_TRIES = 3

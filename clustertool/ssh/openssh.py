@@ -21,7 +21,7 @@ from clustertool.errors import LoginError, UnreachableError
 from clustertool.ssh.logins import Credentials
 from clustertool.ssh.penalties import EXPLANATION
 from clustertool.ssh.settings import Settings
-from clustertool.trace import trace
+from clustertool.util.trace import trace
 
 _REFUSALS = ("Permission denied", "Host key verification failed", "authentication failures")
 _DROPPED = re.compile(

@@ -16,11 +16,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from clustertool.deadline import HungError, from_disk
 from clustertool.errors import LoginError
-from clustertool.home import state_home
-from clustertool.ssh.fanout import check_interrupt
-from clustertool.trace import trace
+from clustertool.util.deadline import HungError, from_disk
+from clustertool.util.fanout import check_interrupt
+from clustertool.util.home import state_home
+from clustertool.util.trace import trace
 
 FAILED_LOGIN_S = 5.0
 NO_LOGIN_S = 1.0  # for hanging up first, as we do at a wrong host key

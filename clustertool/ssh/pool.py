@@ -28,7 +28,7 @@ from clustertool.ssh.penalties import (
 )
 from clustertool.ssh.resolver import Resolver
 from clustertool.ssh.settings import Settings, Target
-from clustertool.trace import trace
+from clustertool.util.trace import trace
 
 HANDSHAKES = 32
 HANDSHAKES_BY_PROXY = 8  # each may log in to one bastion, and sshd drops them past 10

@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from clustertool.errors import LoginError, NodeError, UnreachableError
-from clustertool.progress import progress
-from clustertool.ssh.fanout import check_interrupt
 from clustertool.ssh.link import Link
-from clustertool.trace import trace
+from clustertool.util.fanout import check_interrupt
+from clustertool.util.progress import progress
+from clustertool.util.trace import trace
 
 # The same in sh, csh and fish. The script itself travels on standard input.
 SHELL = "exec bash --noprofile --norc -s"

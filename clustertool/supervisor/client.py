@@ -8,14 +8,16 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-from clustertool.daemon import Daemon
 from clustertool.errors import ClusterToolError
-from clustertool.nodes.errands import line_to
-from clustertool.nodes.fleet import this_process
+from clustertool.model.sweeps import StopReason
+from clustertool.nodes.exec import line_to
+from clustertool.nodes.group import this_process
 from clustertool.ssh.logins import Keyring
-from clustertool.state import StateFolder
-from clustertool.supervisor.backup import back_up
-from clustertool.supervisor.requests import (
+from clustertool.store.backup import back_up
+from clustertool.store.cluster_state import StateFolder
+from clustertool.store.records import opened
+from clustertool.supervisor.daemon import Daemon
+from clustertool.supervisor.protocol import (
     PROTOCOL,
     Cancel,
     Configure,
@@ -26,10 +28,8 @@ from clustertool.supervisor.requests import (
     Resume,
     Submit,
 )
-from clustertool.supervisor.store import opened
 from clustertool.supervisor.versions import OtherVersionError, fingerprint, negotiate
-from clustertool.sweep.model import StopReason
-from clustertool.trace import follow_supervisor
+from clustertool.util.trace import follow_supervisor
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class NotLaunchedError(ClusterToolError):
 
 
 def supervisor_daemon(state: StateFolder) -> Daemon:
-    return Daemon(state, "supervisor", "clustertool.supervisor")
+    return Daemon(state, "supervisor", "clustertool.daemons.supervisor")
 
 
 class Client(Protocol):

@@ -16,27 +16,27 @@ from concurrent.futures import Future
 import msgspec
 from msgspec.structs import replace
 
-from clustertool.nodes.errands import Errand
-from clustertool.nodes.fleet import Caller
+from clustertool.model.space import Setting
+from clustertool.model.sweep_names import place_in_family
+from clustertool.model.sweeps import Search, SweepRecord
+from clustertool.nodes.exec import Errand
+from clustertool.nodes.group import Caller
+from clustertool.scheduler import events as e
+from clustertool.scheduler.search_updates import drawn_for
+from clustertool.scheduler.step import step
+from clustertool.scheduler.wait_reasons import Progress, progress_of
 from clustertool.ssh.logins import Credentials, Keyring
 from clustertool.ssh.pool import Pool
-from clustertool.state import Deployment, StateFolder
-from clustertool.supervisor import requests as r
-from clustertool.supervisor import views
-from clustertool.supervisor.dispatch import dispatch
-from clustertool.supervisor.executor import AgentExecutor
-from clustertool.supervisor.keeper import Keeper, Observation, Points, longest_retry_s
-from clustertool.supervisor.reviewer import Reviewer, Reviewers
-from clustertool.supervisor.roll import events_of
-from clustertool.supervisor.slurm_executor import SlurmExecutor
-from clustertool.supervisor.store import Store
-from clustertool.sweep import events as e
-from clustertool.sweep.model import Search, SweepRecord
-from clustertool.sweep.naming import place_in_family
-from clustertool.sweep.progress import Progress, progress_of
-from clustertool.sweep.reviews import drawn_for
-from clustertool.sweep.scheduler import step
-from clustertool.sweep.space import Setting
+from clustertool.store.cluster_state import Deployment, StateFolder
+from clustertool.store.records import Store
+from clustertool.supervisor import protocol as r
+from clustertool.supervisor import status
+from clustertool.supervisor.exec import dispatch
+from clustertool.supervisor.executors.agent import AgentExecutor
+from clustertool.supervisor.executors.slurm import SlurmExecutor
+from clustertool.supervisor.membership import events_of
+from clustertool.supervisor.node_session import Keeper, Observation, Points, longest_retry_s
+from clustertool.supervisor.search_worker import Reviewer, Reviewers
 
 TICK_S = 0.5
 KNOWN_CALLERS = 32
@@ -255,7 +255,7 @@ class Supervisor:
                 return r.Reply(self._submit(request))
             case r.GetProgress():
                 keepers = self._executor.keepers if self._executor else {}
-                doing = {name: views.slow_step(keeper.stage) for name, keeper in keepers.items()}
+                doing = {name: status.slow_step(keeper.stage) for name, keeper in keepers.items()}
                 return r.Reply(progress_of(self._board, request.sweep, self._clock.now(), doing))
             case r.GetNodes():
                 return r.Reply([self._readiness(node.name) for node in self._deployment.nodes])
@@ -333,9 +333,9 @@ class Supervisor:
     def _workload(self) -> r.Workload:
         assert self._executor
         board, deployment = self._board, self._deployment
-        is_active = views.is_active(board, deployment, self._clock.now())
+        is_active = status.is_active(board, deployment, self._clock.now())
         active_at = time.monotonic() if is_active else self.workload.active_at
-        workload = views.workload_of(board, deployment, active_at, self._executor.staged.is_set())
+        workload = status.workload_of(board, deployment, active_at, self._executor.staged.is_set())
         outcomes = self._executor.outcomes
         return replace(
             workload, set_up_failures=dict(outcomes.failures), proven_types=outcomes.proven_types()
@@ -374,7 +374,7 @@ class Supervisor:
 
     def _readiness(self, name: str) -> r.Readiness:
         assert self._executor
-        return views.readiness_of(self._board.nodes[name], self._executor.keepers[name].stage)
+        return status.readiness_of(self._board.nodes[name], self._executor.keepers[name].stage)
 
     def _read_deployment(self) -> Deployment:
         deployment = self._state.read()

@@ -14,10 +14,10 @@ from typing import TypeVar
 
 import msgspec
 
-from clustertool.nodes.errands import Errand
-from clustertool.supervisor.requests import Reply
+from clustertool.nodes.exec import Errand
+from clustertool.supervisor.protocol import Reply
 from clustertool.supervisor.versions import fingerprint, refusal
-from clustertool.trace import send_to
+from clustertool.util.trace import send_to
 
 T = TypeVar("T")
 

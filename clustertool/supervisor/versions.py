@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from clustertool.bundled import bundled, code_files
 from clustertool.errors import ClusterToolError
-from clustertool.supervisor.requests import PROTOCOL, Envelope, Reply
+from clustertool.supervisor.protocol import PROTOCOL, Envelope, Reply
 
 # Earlier protocols in which every request that brings no work still means what it does today.
 STILL_SPOKEN = (2,)

@@ -16,6 +16,7 @@ from clustertool.tasks.on_cluster import (
     shutdown,
     status,
 )
+from clustertool.tasks.on_init import doctor, init
 from clustertool.tasks.on_nodes import (
     forward,
     get,
@@ -28,7 +29,6 @@ from clustertool.tasks.on_nodes import (
 )
 from clustertool.tasks.on_report import report
 from clustertool.tasks.on_results import fetch, logs, metrics, results
-from clustertool.tasks.on_starting import doctor, init
 from clustertool.tasks.on_sweeps import (
     cancel,
     resume,

@@ -24,16 +24,16 @@ from invoke.parser.argument import Argument
 
 from clustertool.config.item import Item
 from clustertool.errors import ClusterToolError, InputError
+from clustertool.model.text import plain
 from clustertool.report.hints import hinting, pasteable, program_name
-from clustertool.report.text import plain
 from clustertool.report.ticker import aside
 from clustertool.tasks.examples import EXAMPLES
 from clustertool.tasks.fabric_flags import apply_fabric_flags, refuse_remainder
 
 if TYPE_CHECKING:
-    from clustertool.cluster import Cluster
+    from clustertool.api.cluster import Cluster
+    from clustertool.api.sweep import Sweep
     from clustertool.config.cluster_file import ClusterConfig
-    from clustertool.sweeps import Sweep
 
 _HELP = {
     "cluster": "The cluster file. Default: $CLUSTERTOOL_CLUSTER, ./cluster.yaml, or a local one.",
@@ -59,7 +59,7 @@ class Invocation:
 
     @functools.cached_property
     def cluster(self) -> Cluster:
-        from clustertool.cluster import Cluster
+        from clustertool.api.cluster import Cluster
         from clustertool.config.cluster_file import cluster_file_above
 
         if above := cluster_file_above(self.cluster_file):
@@ -76,9 +76,9 @@ class Invocation:
 
     def tolerate_a_broken_file(self) -> None:
         """A cluster file that is invalid, missing or hung must not keep a cluster running."""
-        from clustertool import deadline
-        from clustertool.cluster import Cluster
+        from clustertool.api.cluster import Cluster
         from clustertool.config.cluster_file import find_cluster, named_cluster_file
+        from clustertool.util import deadline
 
         file, failure = named_cluster_file(self.cluster_file), None
         try:
@@ -99,10 +99,10 @@ class Invocation:
             raise failure
 
     def launched_from_file(self) -> list[ClusterConfig]:
-        from clustertool import deadline
         from clustertool.config.cluster_file import named_cluster_file
-        from clustertool.origin import real_path
-        from clustertool.state import launched_from
+        from clustertool.store.cluster_state import launched_from
+        from clustertool.store.origin import real_path
+        from clustertool.util import deadline
 
         file = named_cluster_file(self.cluster_file)
         answers = real_path(str(file.parent)) is not None
@@ -224,7 +224,7 @@ def tell(text: str) -> None:
 def _traced(verbose: bool) -> contextlib.AbstractContextManager[None]:
     if not verbose:
         return contextlib.nullcontext()
-    from clustertool.trace import showing
+    from clustertool.util.trace import showing
 
     stderr, began = sys.stderr, time.monotonic()
 

@@ -8,7 +8,7 @@ import signal
 from pathlib import Path
 
 from clustertool.errors import ClusterToolError, InputError
-from clustertool.report.text import counted, dollars, paragraph, plain
+from clustertool.model.text import counted, dollars, paragraph, plain
 from clustertool.tasks.invocation import Invocation, command, note, required, tell
 
 
@@ -54,13 +54,13 @@ def attach(
     run: Invocation, name: str | None = None, region: str | None = None, id: str | None = None
 ) -> bool:
     """Take over a cluster that another folder or machine launched, or rebuild its damaged state."""
-    from clustertool.cluster import Cluster
+    from clustertool.api.cluster import Cluster
     from clustertool.config.cluster_file import (
         built_in_cluster,
         cluster_to_attach,
         named_cluster_file,
     )
-    from clustertool.state import StateFolder
+    from clustertool.store.cluster_state import StateFolder
 
     file = named_cluster_file(run.cluster_file)
     # With no file, it may be this folder's built-in cluster that needs mending.
@@ -108,7 +108,7 @@ def check_aws(
 
     It runs a small cluster of its own, and removes it again, also when it is interrupted.
     """
-    from clustertool.aws_check.check import AwsCheck
+    from clustertool.api.check_aws import AwsCheck
     from clustertool.report.export import to_json
 
     check = AwsCheck(

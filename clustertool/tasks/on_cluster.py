@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from clustertool.errors import ClusterToolError, InputError
-from clustertool.report.text import counted, paragraph, plain, problem
+from clustertool.model.text import counted, paragraph, plain, problem
 from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import Invocation, command, note, or_all, tell, whole_number
 from clustertool.tasks.on_nodes import print_results
@@ -22,11 +22,11 @@ from clustertool.tasks.on_sweeps import (
 )
 
 if TYPE_CHECKING:
-    from clustertool.billing import Cost
-    from clustertool.cluster import Cluster
+    from clustertool.api.cluster import Cluster
+    from clustertool.api.sweep import Sweep, SweepStatus
+    from clustertool.model.cost import Cost
+    from clustertool.model.node import NodeStatus
     from clustertool.nodes.nfs import Mount
-    from clustertool.nodes.node import NodeStatus
-    from clustertool.sweeps import Sweep, SweepStatus
 
 WORKERS_HELP = "How many workers, in place of the file's count."
 
@@ -92,8 +92,8 @@ def shutdown(
 
 
 def _name_those_left_behind() -> None:
-    from clustertool import deadline
-    from clustertool.state import left_behind
+    from clustertool.store.cluster_state import left_behind
+    from clustertool.util import deadline
 
     with contextlib.suppress(deadline.HungError, OSError):
         for config in deadline.from_disk("The state", left_behind):
@@ -228,7 +228,7 @@ def get_hosts(run: Invocation, output: str = "clustertool-results") -> bool:
 @command(cluster="Not used: the demo always has a local cluster of its own.")
 def demo(run: Invocation) -> bool:
     """Launch, a PyTorch grid search, loss curves and shutdown, on a local cluster of its own."""
-    from clustertool.demo import OUTPUT, demo_cluster, sweep_file
+    from clustertool.api.demo import OUTPUT, demo_cluster, sweep_file
 
     with demo_cluster() as cluster:
         if not _launch(cluster, None):
@@ -289,7 +289,7 @@ def _survey(
     cluster: Cluster, chosen: Sweep | None, is_rented: bool
 ) -> tuple[list[NodeStatus], list[SweepStatus], Cost | None]:
     """Side by side, since an inspection is mostly a wait for the nodes to take their sample."""
-    from clustertool.ssh.fanout import fan_out
+    from clustertool.util.fanout import fan_out
 
     named = [chosen] if chosen else []
 
@@ -350,8 +350,8 @@ def _shut_down(run: Invocation, yes: bool, delete_storage: bool = False, forget:
 
 
 def _unknown_instances(cluster: Cluster) -> int:
-    from clustertool import deadline
-    from clustertool.teardown import SUPERVISOR_S
+    from clustertool.providers.hosts.shutdown import SUPERVISOR_S
+    from clustertool.util import deadline
 
     def count() -> int:
         instances = [] if cluster.is_launched else cluster.cost().instances

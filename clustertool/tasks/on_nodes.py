@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from clustertool.errors import ClusterToolError, InputError
-from clustertool.report.text import counted, problem
+from clustertool.model.text import counted, problem
 from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import (
     Invocation,
@@ -21,10 +21,10 @@ from clustertool.tasks.invocation import (
     whole_number,
 )
 from clustertool.tasks.invocation import command as task
-from clustertool.trace import trace
+from clustertool.util.trace import trace
 
 if TYPE_CHECKING:
-    from clustertool.nodes.fleet import CommandResult, NodeResult
+    from clustertool.nodes.group import CommandResult, NodeResult
 
 T = TypeVar("T")
 
@@ -110,7 +110,7 @@ def kill_all_python(
 @task()
 def sync(run: Invocation, hosts: str | None = None) -> bool:
     """Send the workdir's changes to each node's copy, which run-command calls {{workdir}}."""
-    from clustertool.nodes.workdir import size_text
+    from clustertool.nodes.ship.workdir import size_text
 
     with ticking("sending the workdir's changes"):
         shipped = run.cluster.sync(or_all(hosts))
@@ -196,7 +196,7 @@ def _kill(
     yes: bool,
     as_json: bool,
 ) -> bool:
-    from clustertool.nodes.fleet import problem_of
+    from clustertool.nodes.group import problem_of
     from clustertool.providers.slurm import refuse_on_slurm
     from clustertool.report import nodes as show
     from clustertool.report.export import to_json

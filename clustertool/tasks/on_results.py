@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clustertool.errors import InputError
-from clustertool.report.text import counted, plain, problem
+from clustertool.model.text import counted, plain, problem
 from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import Invocation, command, note, required, tell, whole_number
 
@@ -73,11 +73,11 @@ def metrics(
     json: bool = False,
 ) -> bool:
     """Show which metrics would be read from a file or from a trial's log."""
-    from clustertool.reading import read_file
+    from clustertool.api.metrics import read_file
     from clustertool.report.export import results_json, to_json
     from clustertool.report.metrics import Preview
     from clustertool.report.sweeps import ranking
-    from clustertool.sweep.curves import Stretch
+    from clustertool.results.curves import Stretch
 
     if from_ is not None:
         if name or trial or apply:
@@ -117,7 +117,7 @@ def metrics(
 
 def _is_same_measure(metric: Metric, name: str) -> bool:
     """`acc::val` and `test acc` have the goal of `acc`."""
-    from clustertool.sweep.series import measure_of
+    from clustertool.results.series import measure_of
 
     return measure_of(metric.name) == measure_of(name)
 

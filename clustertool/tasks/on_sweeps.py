@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from clustertool.errors import ClusterToolError
-from clustertool.report.text import counted, plain
+from clustertool.model.text import counted, plain
 from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import Invocation, command, note, required, tell, whole_number
 
 if TYPE_CHECKING:
+    from clustertool.api.sweep import Sweep
     from clustertool.config.sweep_file import SweepSource
-    from clustertool.sweeps import Sweep
 
 RANKING_ROWS = 30
 SWEEP_HELP = {
@@ -190,7 +190,7 @@ def sweep_options(
     metric: str | None,
     goal: str | None,
 ) -> dict[str, Any]:
-    from clustertool.config.searching import MAX_TRIALS
+    from clustertool.config.search import MAX_TRIALS
 
     count = whole_number("trials", trials, least=1, most=MAX_TRIALS)
     keys = {"command": command, "method": method, "metric": metric, "goal": goal}

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .claims import CLAIMS
+from .attempt.claims import CLAIMS
 from .files import make_private, node_path, read_bytes, read_json, refresh, send_message, write_json
 from .scope import Scope
 

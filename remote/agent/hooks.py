@@ -7,9 +7,9 @@ from typing import Any
 
 from . import AgentError
 from .files import locked, make_private, node_path, read_json, refresh, require_mount, write_json
-from .own_folders import claim_folder
 from .scope import Scope
 from .setup import run_lines
+from .workspace.own_folders import claim_folder
 
 LOG = "on_finish.log"
 

@@ -6,7 +6,11 @@ import os
 import time
 from typing import Any
 
-from .activity import (
+from .attempt.records import live_attempts
+from .gpus.model import AMD, INTEGRATED, NVIDIA, Gpu, GpuProcess
+from .gpus.query import GpuError, read_desktops, read_file_cache_mib, read_gpus, read_mig_instances
+from .gpus.usage import presume, unexplained_use
+from .processes.activity import (
     Occupant,
     Rules,
     count_sessions,
@@ -15,12 +19,8 @@ from .activity import (
     machine_use,
     unlisted_occupants,
 )
-from .gpu_types import AMD, INTEGRATED, NVIDIA, Gpu, GpuProcess
-from .gpu_use import presume, unexplained_use
-from .gpus import GpuError, read_desktops, read_file_cache_mib, read_gpus, read_mig_instances
-from .ownership import Viewer
-from .processes import read_table, user_name
-from .records import live_attempts
+from .processes.ownership import Viewer
+from .processes.table import read_table, user_name
 from .scope import Scope
 
 SAMPLE_S = 0.3

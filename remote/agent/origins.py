@@ -13,8 +13,8 @@ from typing import Any, Callable
 
 from . import AgentError
 from .files import make_private, node_path, read_json, write_json
-from .ownership import Viewer, is_agent, is_visible
-from .processes import Process, is_alive, read_table
+from .processes.ownership import Viewer, is_agent, is_visible
+from .processes.table import Process, is_alive, read_table
 from .scope import ATTEMPT_KEY, OWNER, Scope
 
 DISK_S = 5.0
@@ -121,7 +121,7 @@ def _label_of(process: Process) -> str:
 
 def _jobs_of(scope: Scope, poll_s: float) -> set[str]:
     """By its records, if they show none or it is too soon for another squeue."""
-    from .slurm import commands, pacing
+    from .slurm import commands, rate_limit
     from .slurm.records import job_records
 
     recorded: list[set[str]] = []
@@ -129,7 +129,7 @@ def _jobs_of(scope: Scope, poll_s: float) -> set[str]:
     def read() -> None:
         keys = {record.key for record in job_records(scope) if record.may_have_job()}
         has_none = not keys and (scope.folder / "attempts").is_dir()
-        if has_none or pacing.wait_s(scope, poll_s, time.time()):
+        if has_none or rate_limit.wait_s(scope, poll_s, time.time()):
             recorded.append(keys)
 
     if aside(read, DISK_S) and recorded:
@@ -139,7 +139,7 @@ def _jobs_of(scope: Scope, poll_s: float) -> set[str]:
     except commands.SlurmError:
         return {""} if commands.is_installed() else set()  # it may have some
     finally:
-        aside(lambda: pacing.note_listing(scope, time.time()), DISK_S)
+        aside(lambda: rate_limit.note_listing(scope, time.time()), DISK_S)
 
 
 def _record_of(label: str) -> Path:

@@ -9,7 +9,7 @@ import stat
 from pathlib import Path
 from typing import Any
 
-from .claims import CLAIMS
+from .attempt.claims import CLAIMS
 from .files import node_path, refresh, send_message
 from .scope import Scope
 

@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from . import AgentError
-from .files import locked, node_path, read_json, require_mount, tail_of, write_json
-from .imports import (
+from .attempt.imports import (
     LIST_SITES,
     WITH_STARTUP,
     import_variables,
     is_installable,
     mark_environments,
 )
-from .own_folders import claim_folder, require_own
+from .files import locked, node_path, read_json, require_mount, tail_of, write_json
 from .package_locks import calls_apt, held_lock, was_locked_out
 from .scope import Scope
 from .shell import activated, start_bash
+from .workspace.own_folders import claim_folder, require_own
 
 LOCK_RETRY_S = 2.0
 

@@ -9,8 +9,8 @@ import subprocess
 from pathlib import Path
 from typing import IO, Any
 
-from .repository import ceiling_for
 from .scope import OWNER, Scope
+from .transfer.repository import ceiling_for
 
 
 @functools.lru_cache(maxsize=None)

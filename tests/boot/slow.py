@@ -11,7 +11,7 @@ import time
 import pytest
 
 from clustertool.nodes.scripts import script
-from clustertool.providers.aws.user_data import user_data
+from clustertool.providers.cloud.fleet.user_data import user_data
 from tests import guests
 from tests.boot.machine import BOOT_PATIENCE_S, IMAGE, Machine
 from tests.helpers import wait_until

@@ -6,9 +6,9 @@ import json
 import math
 import zipfile
 
-from clustertool.sweep.curves import curve_of, stretches_of
-from clustertool.sweep.model import Stage
-from clustertool.sweep.verdicts import MAX_BARREN_LOSSES
+from clustertool.model.sweeps import Stage
+from clustertool.results.curves import curve_of, stretches_of
+from clustertool.scheduler.retries import MAX_BARREN_LOSSES
 from tests.lab.trainee import digest_after
 
 SWEEP = "s"

@@ -6,15 +6,17 @@ from msgspec.structs import replace
 
 from clustertool.config.cloud import Limits, Machines
 from clustertool.errors import ClusterToolError
-from clustertool.providers.aws import census, placement, prices, roster, shopping, steward
 from clustertool.providers.aws.api import NO_ANSWER, AwsError
-from clustertool.providers.aws.keys import INSIDE
-from clustertool.providers.aws.machines import BY_API, Machine
-from clustertool.providers.aws.site import Identity, InstanceType, Shape, Site, Subnet
-from clustertool.providers.aws.spend import Ledger
-from clustertool.providers.aws.succession import Succession
+from clustertool.providers.aws.fleet import prices
+from clustertool.providers.cloud.fleet import capacity, instances, offers, reconciler
+from clustertool.providers.cloud.fleet import workers as fleet_workers
+from clustertool.providers.cloud.instance import BY_API, Machine
+from clustertool.providers.cloud.keys import INSIDE
+from clustertool.providers.cloud.master.budget.spend import Ledger
+from clustertool.providers.cloud.master.failover.successor import Succession
+from clustertool.providers.cloud.spec import Identity, InstanceType, Shape, Site, Subnet
 from clustertool.ssh.settings import Target
-from clustertool.supervisor import requests as r
+from clustertool.supervisor import protocol as r
 
 RECLAIMED = "Server.SpotInstanceTermination"
 SMALL, LARGE, NO_GPU = (
@@ -192,7 +194,7 @@ class Office:
             wanted, self._is_restored = memory.ranks, True
         seen.refresh()
         present = {m.rank for m in seen.machines() if m.rank and m.is_live}
-        seen.ranks[:] = placement.wanted_ranks(self.site.count, present, [], wanted)
+        seen.ranks[:] = offers.wanted_ranks(self.site.count, present, [], wanted)
         seen.save()
         return True
 
@@ -202,11 +204,12 @@ class Office:
         seen.refresh()
         keys = types.SimpleNamespace(target=lambda machine, route: Target(machine.id))
         workers, masters = (
-            roster.Roster(self.ec2, seen, role, keys, None, INSIDE) for role in ("worker", "master")
+            reconciler.Roster(self.ec2, seen, role, keys, None, INSIDE)
+            for role in ("worker", "master")
         )
         workers.changed = Flag()
         self._succession = Succession(masters, self.master, world.disk)
-        self._steward = steward.Steward(
+        self._steward = fleet_workers.Steward(
             workers, self._succession, keys, self.master, self.site, world.disk.read(), self._post
         )
         self._is_retired = False
@@ -230,7 +233,7 @@ class Office:
 
     def back_up(self):
         if not self._world.host.is_hung:
-            self._estate = self._world.disk.copy(), census.Memory.read(self._folder()), self.site
+            self._estate = self._world.disk.copy(), instances.Memory.read(self._folder()), self.site
 
     def resize(self, count):
         self.site = replace(self.site, count=count)
@@ -263,24 +266,24 @@ class Office:
         return self._world.folder / f"state-{self.master.id}"
 
     def _census(self):
-        return census.Census(self.ec2, self.site.identity, self._folder())
+        return instances.Census(self.ec2, self.site.identity, self._folder())
 
 
 def stand_ins(world):
     return {
-        census: {
+        instances: {
             "time": world,
             "Starter": lambda ec2, folder, keep: Starter(world, ec2, keep),
             "list_machines": lambda ec2, identity: ec2.listing(),
             "look_up": lambda ec2, ids: ec2.listing(ids) if ids else [],
             "read_machine": lambda machine: machine,
         },
-        roster: {
+        reconciler: {
             "time": world,
             "FirstLogin": lambda *arguments: Login(world.machines[arguments[4].id]),
             "console_of": lambda ec2, machine: "",
         },
-        steward: {"time": world, "rounds": lambda *limits, **more: range(2)},
-        shopping: {"time": world},
+        fleet_workers: {"time": world, "rounds": lambda *limits, **more: range(2)},
+        capacity: {"time": world},
         prices: {"spot_prices": lambda ec2, types: SPOT},
     }

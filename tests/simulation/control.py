@@ -10,12 +10,13 @@ from pathlib import Path
 
 import msgspec
 
+from clustertool.model.sweeps import Attempt
+from clustertool.scheduler import events as e
 from clustertool.ssh.logins import Keyring
-from clustertool.supervisor import executor, keeper, loop, past_attempts, reviewer
-from clustertool.supervisor import requests as r
-from clustertool.supervisor.store import Store
-from clustertool.sweep import events as e
-from clustertool.sweep.model import Attempt
+from clustertool.store.records import Store
+from clustertool.supervisor import loop, node_session, restore, search_worker
+from clustertool.supervisor import protocol as r
+from clustertool.supervisor.executors import agent as executors_agent
 
 
 class Killed(BaseException):
@@ -94,7 +95,7 @@ class Supervisor(loop.Supervisor):
         return [self._inbox.get() for _ in range(self._inbox.qsize())]
 
 
-class Keeper(keeper.Keeper):
+class Keeper(node_session.Keeper):
     """Messages keep their order, and those under way are lost with the connection."""
 
     def __init__(self, world, node, fleet, provisioner, post, *rest):
@@ -212,12 +213,12 @@ class Pool:
 
 def stand_ins(world):
     return {
-        past_attempts: {"time": world},
+        restore: {"time": world},
         loop: {"time": world, "Store": lambda path: world.disk, "Pool": Pool},
-        reviewer: {
+        search_worker: {
             "time": world,
             "opened": lambda path: contextlib.nullcontext(world.disk),
             "aside": lambda work: world.later(world.chance.choice([0, 0, 8]), work),
         },
-        executor: {"Keeper": lambda *arguments: Keeper(world, *arguments)},
+        executors_agent: {"Keeper": lambda *arguments: Keeper(world, *arguments)},
     }

@@ -3,7 +3,8 @@
 import functools
 import json
 
-from agent import records, serve
+from agent import server
+from agent.attempt import records
 from tests.simulation import runner
 
 
@@ -71,7 +72,7 @@ class Machine:
             self.current = parent
 
 
-class Agent(serve.Resident):
+class Agent(server.Resident):
     said = None  # the list of whichever agent is speaking
 
     def __init__(self, machine):
@@ -177,7 +178,7 @@ def _run_attempt(machine, spec):
 
 def stand_ins(world):
     return {
-        serve: {
+        server: {
             "Record": Record,
             "clean_up_after_runner": _clean_up,
             "inspect": _inspect,

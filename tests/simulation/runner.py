@@ -8,12 +8,12 @@ import zipfile
 
 import msgspec
 
-from agent import attempt, claims
+from agent.attempt import claims, lifecycle
+from agent.attempt.watchdog import Limits, Vigil
 from agent.checkpoints import resuming
-from agent.checkpoints.custody import Custodian
-from agent.checkpoints.shelf import Shelf
+from agent.checkpoints.directory import Shelf
+from agent.checkpoints.watcher import Custodian
 from agent.files import node_path
-from agent.vigil import Limits, Vigil
 from tests.lab.trainee import advance
 
 SAVE_EVERY = 3
@@ -25,7 +25,7 @@ def run_attempt(machine, record, spec):
     record.write_ticket(spec["ticket"])
     yield from machine.storage()
     os.environ["HOME"] = str(machine.home)
-    attempt._fetch_unheard(spec, record)
+    lifecycle._fetch_unheard(spec, record)
     if recalled := claims.claim_or_recall(spec, record):
         machine.world.tally["attempts recalled from their claims"] += 1
         record.write_end(recalled)

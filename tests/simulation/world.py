@@ -18,15 +18,15 @@ from msgspec.structs import replace
 from agent import past_attempts as records_on_storage
 from clustertool.config.cluster_file import ClusterConfig, Timeouts
 from clustertool.config.sweep_file import Metric, read_sweep
-from clustertool.nodes.node import Node
+from clustertool.model.node import Node
+from clustertool.model.search_method import Choice, Halving, Method
+from clustertool.model.space import Value, trial_id
+from clustertool.model.sweeps import Code, Stage
+from clustertool.scheduler.wait_reasons import progress_of
 from clustertool.ssh.settings import Target
-from clustertool.state import Deployment
-from clustertool.supervisor import past_attempts
-from clustertool.supervisor import requests as r
-from clustertool.sweep.method import Choice, Halving, Method
-from clustertool.sweep.model import Code, Stage
-from clustertool.sweep.progress import progress_of
-from clustertool.sweep.space import Value, trial_id
+from clustertool.store.cluster_state import Deployment
+from clustertool.supervisor import protocol as r
+from clustertool.supervisor import restore
 from tests.simulation import cloud, control, faults, machines
 from tests.simulation.checks import SWEEP, Checks, require
 
@@ -186,7 +186,7 @@ class World:
         self.disk, self._journal_at = disk, disk.journal_end()
         self.checks.store_was_restored()
         armed, self.armed = self.armed, set()  # if this is cut off, it starts from a new copy
-        past_attempts.take_in_past_attempts(disk, self._read_records, is_over=False)
+        restore.take_in_past_attempts(disk, self._read_records, is_over=False)
         self.armed = armed
 
     def _read_records(self, sweeps):

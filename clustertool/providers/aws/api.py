@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from clustertool.errors import ClusterToolError
-from clustertool.trace import HIDDEN, trace
+from clustertool.util.trace import HIDDEN, trace
 
 T = TypeVar("T")
 

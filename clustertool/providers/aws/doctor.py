@@ -8,22 +8,29 @@ from collections.abc import Iterator
 from typing import Any
 
 from clustertool.config.cloud import SPOT
-from clustertool.diagnosis import FAILED, OK, WARNING, Check
 from clustertool.errors import ClusterToolError, NodeError
-from clustertool.providers.aws import efs, groups, network, placement, prices
+from clustertool.model.text import dollars
+from clustertool.nodes.diagnosis import FAILED, OK, WARNING, Check
 from clustertool.providers.aws.api import NO_ANSWER, UNKNOWN_KEY, AwsError
-from clustertool.providers.aws.control import AwsControl
-from clustertool.providers.aws.disk_key import customer_key, who_needs
-from clustertool.providers.aws.images import find_images
-from clustertool.providers.aws.planning import quota_shortfall
-from clustertool.providers.aws.policies import OPTIONAL, user_policy
-from clustertool.providers.aws.quotas import allowed_vcpus, quota_of
-from clustertool.providers.aws.resolving import find_types, resolve
-from clustertool.providers.aws.s3 import list_s3
-from clustertool.providers.aws.simulation import Question, is_organisations_denial, questions
-from clustertool.providers.aws.site import Identity, Site
-from clustertool.providers.aws.starter import launch_request
-from clustertool.report.text import dollars
+from clustertool.providers.aws.fleet import prices
+from clustertool.providers.aws.fleet.quotas import allowed_vcpus, quota_of
+from clustertool.providers.aws.fleet.run_instances import launch_request
+from clustertool.providers.aws.resolve import find_types, resolve
+from clustertool.providers.aws.resources import efs, security_groups
+from clustertool.providers.aws.resources import subnets as resources_subnets
+from clustertool.providers.aws.resources.images import find_images
+from clustertool.providers.aws.resources.kms import customer_key, who_needs
+from clustertool.providers.aws.resources.policies import OPTIONAL, user_policy
+from clustertool.providers.aws.resources.policy_simulator import (
+    Question,
+    is_organisations_denial,
+    questions,
+)
+from clustertool.providers.aws.resources.s3 import list_s3
+from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.fleet import offers as fleet_offers
+from clustertool.providers.cloud.launch.plan import quota_shortfall
+from clustertool.providers.cloud.spec import Identity, Site
 from clustertool.ssh.settings import Target
 
 
@@ -91,7 +98,7 @@ class _Doctor:
         failures = len(self._failures())
         zones: set[str] = set()
         with self._checking("network"):
-            vpc, subnets = network.find_subnets(api, account.options)
+            vpc, subnets = resources_subnets.find_subnets(api, account.options)
             zones = {subnet.zone for subnet in subnets}
             self._network(vpc, [subnet.id for subnet in subnets], zones)
         if zones:
@@ -120,13 +127,15 @@ class _Doctor:
 
     def _network(self, vpc: str, subnets: list[str], zones: set[str]) -> None:
         account, api = self._account, self._account.api
-        for subnet, way in zip(subnets, network.gateways_of(api, vpc, subnets), strict=True):
+        for subnet, way in zip(
+            subnets, resources_subnets.gateways_of(api, vpc, subnets), strict=True
+        ):
             if not way:
                 raise ClusterToolError(
                     f"{subnet} has no route to the internet. Nodes need one, to reach AWS's API "
                     "and to install packages: add an internet gateway or a NAT gateway."
                 )
-        sources = groups.ssh_sources(api, account.options, vpc, account.caller.owner)
+        sources = security_groups.ssh_sources(api, account.options, vpc, account.caller.owner)
         if bastion := Target("", config=self._config.ssh.config).bastion(account.options.bastion):
             try:
                 self._control.pool.link(bastion, hops=1)
@@ -222,15 +231,15 @@ class _Doctor:
         )
         rates = []
         for role, count in (("master", 1), ("worker", site.count))[: 1 + bool(site.count)]:
-            offers = placement.offers(site, role, spot)
+            offers = fleet_offers.offers(site, role, spot)
             if not offers:
-                raise ClusterToolError(placement.why_no_offer(site, role, spot))
+                raise ClusterToolError(fleet_offers.why_no_offer(site, role, spot))
             rates += [offers[0].usd_per_hour] * count
             with self._checking("launch"):  # this meets an organisation's rules too
                 request = launch_request(site, offers[0], [int(role == "worker")])
                 del request["NetworkInterfaces"][0]["Groups"]
                 api.attempt("ec2:RunInstances", "DryRunOperation", DryRun=True, **request)
-        rate = placement.total(rates)
+        rate = fleet_offers.total(rates)
         self._say("prices", OK if rate else WARNING, f"{dollars(rate)} an hour")
 
     def _failures(self) -> list[Check]:

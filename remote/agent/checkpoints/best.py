@@ -9,9 +9,9 @@ from typing import Iterable, Iterator
 
 from ..files import read_bytes
 from . import layouts
+from .directory import Shelf
 from .integrity import description
 from .layouts import Checkpoint
-from .shelf import Shelf
 
 NOTE_BYTES = 1 << 16
 

@@ -8,10 +8,10 @@ from typing import Callable
 from . import layouts
 from .best import candidates
 from .copies import flush, remove
+from .directory import Shelf
 from .integrity import description
 from .layouts import Checkpoint
 from .saves import Group
-from .shelf import Shelf
 
 NAMING_HEADS = 4  # checkpoints that are read for the names of their best
 COUNT_EVERY_S = 5

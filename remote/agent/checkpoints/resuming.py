@@ -9,10 +9,10 @@ from typing import Iterable, NamedTuple
 from ..files import refresh, write_bytes
 from . import layouts
 from .copies import move
+from .directory import SET_ASIDE, Shelf, exists
+from .fenced_copy import seed
 from .layouts import Checkpoint
 from .pointers import Pointer, may_be_pointer
-from .seeding import seed
-from .shelf import SET_ASIDE, Shelf, exists
 from .tracking import Survey, is_whole_copy
 
 SEEDING_TRIES = 3  # the attempt that was given up may still be saving and deleting

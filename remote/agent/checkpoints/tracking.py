@@ -7,13 +7,13 @@ import functools
 from typing import Callable, Collection
 
 from ..files import read_json, write_json
-from ..workspace import KEPT
+from ..workspace.build import KEPT
 from . import layouts, saves
+from .directory import Shelf
 from .grouping import REPLAYED, Tracker
 from .integrity import is_whole
 from .layouts import Checkpoint
 from .saves import Group, Listing, Part, Save
-from .shelf import Shelf
 from .write_order import Turns
 
 RECORD = f"{KEPT}/saves.json"

@@ -9,12 +9,12 @@ import time
 from pathlib import Path
 from typing import Any, Mapping
 
+from ..attempt.role import PEER, Crew, End, Halt
 from ..crashes.watch import tail_at_crash
-from ..crew import PEER, Crew, End, Halt
 from ..files import tail_of
 from . import ray_cluster, torchrun
-from .blame import joint_end
-from .meeting import Meeting, log_name
+from .failure import joint_end
+from .membership import Meeting, log_name
 from .wire import Wire, await_any
 
 POLL_S = 0.2

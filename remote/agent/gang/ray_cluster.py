@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..files import write_bytes
 from ..scope import ENGINE, PART, PROGRAM
-from .meeting import Meeting
+from .membership import Meeting
 
 KEEPER = Path(__file__).parents[2] / "raynode" / "keep.py"
 SCRATCH_LINK = "ray-scratch"

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..files import read_bytes, tail_of, write_bytes
 from ..scope import ENGINE, PART, PROGRAM
-from .meeting import Meeting, log_name
+from .membership import Meeting, log_name
 
 REPORT_BYTES = 1 << 16
 _FAILED = re.compile(rb"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")

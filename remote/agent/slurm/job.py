@@ -21,13 +21,13 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from ..attempt import clean_up_after_runner, run_attempt
+from ..attempt.lifecycle import clean_up_after_runner, run_attempt
+from ..attempt.records import Record
 from ..files import node_path, refresh
-from ..records import Record
 from ..scope import Scope
 from .commands import SlurmError, is_undisturbed, words_of
+from .job_end import TERMINATED, UNMET, WARNED, is_plain
 from .records import JobRecord
-from .verdicts import TERMINATED, UNMET, WARNED, is_plain
 
 POLL_S = 0.1
 LOOK_S = 2.0

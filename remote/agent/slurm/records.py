@@ -18,8 +18,8 @@ import os
 import time
 from typing import Any
 
+from ..attempt.records import Record
 from ..files import make_private, read_bytes, read_json, write_bytes, write_json
-from ..records import Record
 from ..scope import Scope
 
 OUTPUT = "slurm.out"

@@ -1,0 +1,1 @@
+"""The library: `Cluster`, `Sweep`, and a file for each operation. It prints nothing."""

@@ -1,0 +1,1 @@
+"""`init`: write a project's first cluster file, sweep file and fabfile."""

@@ -1,0 +1,104 @@
+"""`list-clusters`: those that this machine knows, and those that AWS's tags show."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec import Struct
+
+from clustertool.config.cluster_file import ClusterConfig
+from clustertool.errors import ClusterToolError, DamagedStateError
+from clustertool.providers.aws.api import Api
+from clustertool.providers.aws.resources.tags import find_clusters
+from clustertool.providers.cloud.account import notes_in
+from clustertool.providers.cloud.cost import cost_of
+from clustertool.store.cluster_state import known_clusters
+
+
+class Listed(Struct, frozen=True, kw_only=True):
+    name: str
+    id: str
+    provider: str
+    state: str  # running, orphaned (workers without a master), stopped or storage only
+    nodes: int
+    known_here: bool
+    region: str | None = None
+    owner: str | None = None
+    usd_per_hour: float | None = 0.0
+    spent_usd: float | None = 0.0
+    file_systems: list[str] = []
+
+
+class Directory(Struct, frozen=True):
+    clusters: list[Listed]
+    regions: list[str]  # those that were searched
+    problems: list[str]
+
+
+def list_clusters(
+    config: ClusterConfig | None = None, region: str | None = None, all_regions: bool = False
+) -> Directory:
+    """By default, AWS is searched in its default region and wherever a known cluster has been."""
+    clusters, known_ids, problems = [], set(), []
+    profile = config.aws.profile if config and config.aws else None
+    places = {(config.aws.region if config and config.aws else None, profile), (None, profile)}
+    for state in known_clusters():
+        try:
+            deployment, notes = state.read(), notes_in(state)
+        except DamagedStateError as error:
+            problems.append(error.summary)
+            continue
+        if deployment and deployment.config.aws:
+            places |= {(notes.region, deployment.config.aws.profile)} if notes else set()
+            known_ids |= {notes.identity.id} if notes else set()
+        elif deployment:
+            clusters.append(
+                Listed(
+                    name=deployment.config.name,
+                    id=deployment.id,
+                    provider=deployment.config.provider,
+                    state="running" if deployment.launched else "stopped",
+                    nodes=len(deployment.nodes) * deployment.launched,
+                    known_here=True,
+                )
+            )
+    if all_regions:
+        first = Api(region or next((r for r, _ in places if r), "us-east-1"), profile)
+        places = {(r["RegionName"], profile) for r in first.call("ec2:DescribeRegions")["Regions"]}
+    elif region:
+        places = {(region, profile)}
+    apis = {(api.region, p): api for r, p in places if (api := Api(r, p)).region}
+
+    def search(api: Api) -> list[Listed]:
+        try:
+            return _search(api, known_ids)
+        except ClusterToolError as error:
+            problems.append(f"{api.region} was not searched: {error}")
+            return []
+
+    with ThreadPoolExecutor(8) as threads:
+        found = {
+            (c.name, c.id, c.region): c for some in threads.map(search, apis.values()) for c in some
+        }
+    clusters = sorted([*clusters, *found.values()], key=lambda c: (c.provider, c.name, c.id))
+    return Directory(clusters, sorted({region for region, _ in apis}), sorted(problems))
+
+
+def _search(api: Api, known_ids: set[str]) -> list[Listed]:
+    return [
+        Listed(
+            name=found.identity.name,
+            id=found.identity.id,
+            provider="aws",
+            state=found.state,
+            nodes=len(found.live),
+            known_here=found.identity.id in known_ids,
+            region=api.region,
+            owner=found.identity.owner,
+            usd_per_hour=cost.usd_per_hour,
+            spent_usd=cost.spent_usd,
+            file_systems=list(found.file_systems),
+        )
+        for found in find_clusters(api)
+        for cost in [cost_of(api, found)]
+    ]

@@ -1,0 +1,383 @@
+"""A submitted sweep, as the library shows it."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from clustertool.api import versions
+from clustertool.config.sweep_file import Metric, Plan
+from clustertool.errors import ClusterToolError, InputError, suggest
+from clustertool.model.sweep_names import address_of, with_added_data
+from clustertool.model.sweeps import FINAL, RESUMABLE, Attempt, Note, Stage, SweepRecord, TrialState
+from clustertool.nodes import trial_files
+from clustertool.nodes.trial_files import Fetched, LogChunk
+from clustertool.providers.context import Control
+from clustertool.providers.hosts import launch
+from clustertool.results.advice import Advice
+from clustertool.results.curves import Curve, Stretch
+from clustertool.results.lineage import by_trial
+from clustertool.results.ranking import Results, TrialResult, flatten
+from clustertool.results.warnings import doubts
+from clustertool.scheduler.retries import is_own_failure
+from clustertool.scheduler.wait_reasons import Progress
+from clustertool.store.cluster_state import RESULTS_FOLDER
+from clustertool.store.records import Store
+from clustertool.supervisor import protocol as r
+from clustertool.supervisor.client import NotLaunchedError
+
+FOLLOW_S = 0.2
+WARNED_OF = 300  # trials of each state that `status` looks at; `results` looks at all
+_UNFINISHED = (TrialState.QUEUED, TrialState.RUNNING)
+
+
+class SweepStatus(Struct, frozen=True):
+    name: str
+    counts: dict[TrialState, int]
+    running: list[TrialResult]
+    paused: str = ""  # why
+    waiting_for: list[str] = []
+    stuck: bool = False  # nothing runs, and nothing will start until the user acts
+    finishing: bool = False  # its `on_finish` is under way
+    hook_failures: list[str] = []
+    shuts_down: bool = False  # it has asked for the cluster's shutdown
+    eventful: list[TrialResult] = []  # with `history`: those that run, or had trouble
+    warnings: list[str] = []  # with `history`: why its ranking may be wrong
+    search_ended: str = ""  # why it needs no more trials
+    advice: list[Advice] = []  # with `history`, while it is paused
+    address: str = ""  # what `--name` takes for this version
+
+    @property
+    def goes_on(self) -> bool:
+        return bool(self.unfinished or self.finishing) and not self.stuck
+
+    @property
+    def unfinished(self) -> int:
+        return sum(self.counts.get(state, 0) for state in _UNFINISHED)
+
+
+class Update(Struct, frozen=True):
+    status: SweepStatus
+    changes: list[tuple[Note, TrialResult]]  # since the last update
+    warnings: list[str] = []  # about the metric; each comes once
+
+
+class Sweep:
+    """Get one from `Cluster.submit` or `Cluster.sweep`."""
+
+    def __init__(self, control: Control, name: str, journal_start: int | None = None) -> None:
+        self.name = name
+        self.notices: list[str] = []  # what submitting it did, and what looks wrong
+        self._control = control
+        self._journal_start = journal_start
+        self._tried: set[str] = set()  # attempts that it has tried to read again
+
+    def __repr__(self) -> str:
+        return f"<Sweep {self.name}>"
+
+    @property
+    def address(self) -> str:
+        """What to give as `--name` for this version alone: `b@1`, once there is a `b-2`."""
+        with self._control.store() as store:
+            return store.address(self.name)
+
+    @property
+    def plan(self) -> Plan:
+        """How its trials are chosen, run and judged."""
+        return self._record().plan
+
+    @property
+    def metric(self) -> Metric | None:
+        return self.plan.metric
+
+    def status(self, history: bool = False) -> SweepStatus:
+        status = self._stored_status(False)
+        if not (status.goes_on or status.shuts_down):
+            return self._stored_status(True) if history else status
+        try:
+            progress = self._control.supervisor.ask(r.GetProgress(self.name), Progress)
+        except NotLaunchedError as error:
+            progress = Progress("", [str(error)], stuck=True)
+        except ClusterToolError:
+            if status.goes_on:  # else it is only shutting down
+                raise
+            return self._stored_status(True) if history else status
+        status = self._stored_status(history)  # again, so that a copy is no older than that answer
+        if not status.goes_on:
+            return status
+        advice = self.advice() if history and progress.paused else []
+        return replace(status, **asdict(progress), advice=advice)
+
+    def advice(self) -> list[Advice]:
+        """What to do about the trials that failed, for each of the commonest causes."""
+        from clustertool.api.advice import advise
+
+        with self._control.store() as store:
+            failed = store.results(self.name, state=TrialState.FAILED)
+        last = self._last_attempts() if failed else []
+        ends = {one.trial: one.end for one in last if one.end and is_own_failure(one, one.end)}
+        own = [(result, ends[result.trial]) for result in failed if result.trial in ends]
+        return advise(self._control.config, self.plan, own)
+
+    def follow(self) -> Iterator[Update]:
+        """Updates, until the sweep ends or can go no further by itself."""
+        metric, said = self.metric, set[str]()
+        self.read_again()
+        with self._control.store() as store:
+            position = store.journal_end() if self._journal_start is None else self._journal_start
+            while True:
+                status = self.status()
+                notes = store.notes(self.name, position)
+                position = self._journal_start = notes[-1][0] if notes else position
+                trials = dict.fromkeys(note.trial for _, note in notes)
+                results = {trial: store.results(self.name, trial)[0] for trial in trials}
+                if any(one.unread and one.state not in _UNFINISHED for one in results.values()):
+                    results = {one.trial: one for one in self.results() if one.trial in trials}
+                found = doubts(status.address, metric, list(results.values()))
+                warnings = [text for kind, text in found.items() if kind not in said]
+                said.update(found)
+                yield Update(status, [(note, results[note.trial]) for _, note in notes], warnings)
+                if not status.goes_on:
+                    return
+                time.sleep(FOLLOW_S)
+
+    def wait(self, timeout_s: float | None = None) -> Results:
+        """Returns when it ends or can go no further; `ok` tells whether every trial succeeded."""
+        began = time.monotonic()
+        while (status := self.status()).goes_on:
+            if timeout_s is not None and time.monotonic() - began > timeout_s:
+                raise TimeoutError(f"{self.name} has {status.unfinished} unfinished trials")
+            time.sleep(FOLLOW_S)
+        return self.results()
+
+    def results(self, trial: str | None = None) -> Results:
+        self.read_again()
+        with self._control.store() as store:
+            chosen = self._find(trial)
+            results = store.ranking(self.name)
+        return results.only(chosen) if chosen else results
+
+    def set_metric(self, metric: Metric) -> Results:
+        """Rank by this from now on, also after shutdown. Logs are read again where need be."""
+        from clustertool.api import metrics
+
+        self._tried.clear()
+        metrics.set_metric(self._control, self._record(), metric)
+        results = self.results()
+        trial_files.rewrite_tables(self._control, self._record(), results)
+        return results
+
+    def curves(self) -> list[Curve]:
+        """What each trial reported, joined across its attempts, best trial first."""
+        return list(self._curves(self.results()))
+
+    def history(self) -> list[dict[str, Any]]:
+        """A flat row for each line of metrics, with its trial and parameters."""
+        return [
+            flatten({"trial": curve.result.trial, "seconds": seconds}, curve.result.params, values)
+            for curve in self.curves()
+            for seconds, values in curve.points
+        ]
+
+    def folder(self, root: str | os.PathLike[str] = RESULTS_FOLDER) -> Path:
+        """Its own folder under `root`, which is made: `SWEEP`, unless another cluster has that."""
+        return trial_files.folder_here(self._control, self._record(), Path(root).expanduser())
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Draw the loss curves to a PNG."""
+        from clustertool.report.plot import draw_curves
+
+        target = Path(path or self.folder() / "loss-curve.png")
+        draw_curves(self.name, self.curves(), self.plan, target)
+        return target
+
+    def report(self, output: str | os.PathLike[str] | None = None) -> Path:
+        """Write one HTML file that works offline. `output` is an .html file, or its folder."""
+        from clustertool.report.page import target_of, write_page
+
+        target, results = target_of(self.folder() if output is None else output), self.results()
+        write_page(self._control, self._record(), results, self._curves(results), target)
+        return target
+
+    def logs(
+        self, trial: str | None = None, follow: bool = False, rank: int = 0
+    ) -> Iterator[LogChunk]:
+        chosen = self._find(trial)
+        if rank:
+            self._check_rank(rank)
+
+        def goes_on() -> bool:
+            if rank and follow:  # its ranks are known only once it has begun
+                self._check_rank(rank)
+            if not follow or (status := self.status()).stuck:
+                return False
+            return bool(self._count(chosen, *_UNFINISHED) if chosen else status.unfinished)
+
+        return trial_files.read_logs(self._control, self._record(), chosen, rank, goes_on)
+
+    def fetch(
+        self,
+        trial: str | None = None,
+        best: bool = False,
+        output: str | os.PathLike[str] | None = None,
+    ) -> list[Fetched]:
+        """Bring trials' files into a folder each, under `output`."""
+        if best and trial:
+            raise InputError("--best and --trial are both given. Keep one of them.")
+        chosen = self._best().trial if best else self._find(trial)
+        folder = Path(output).expanduser() if output else None
+        return trial_files.fetch(self._control, self._record(), chosen, folder)
+
+    def cancel(self, trial: str | None = None) -> int:
+        """Stop what runs and drop what is queued. Returns how many trials that was."""
+        chosen = self._find(trial)
+        count = self._count(chosen, *_UNFINISHED)
+        if count:
+            self._control.supervisor.tell(r.Cancel(self.name, [chosen] if chosen else None))
+            left = self._control.wait_until_stopped(
+                lambda attempt: attempt.sweep == self.name and chosen in (None, attempt.trial)
+            )
+            if left:
+                raise ClusterToolError(
+                    f"{left[0].node}: trial {left[0].trial} has not stopped yet. See: fab status"
+                )
+        return count
+
+    def resume(
+        self, trial: str | None = None, new_code: bool = False, rerun_old_code: bool = False
+    ) -> int:
+        """Queue the unsuccessful trials and failed hooks again, and lift any pause or hold.
+
+        With `rerun_old_code`, those in which other code than the sweep's had a part start over.
+        """
+        control, chosen = self._control, self._find(trial)
+        count = self._count(chosen, *RESUMABLE)
+        status = self.status()
+        has_work = count or status.unfinished or status.finishing or status.hook_failures
+        if not (has_work or rerun_old_code):
+            return 0
+        files = launch.check_inputs(control)
+        with control.state.locked():
+            record = self._record()
+            with control.store() as store:
+                settings = [*record.plan.method.bases, *store.settings(self.name).values()]
+            today = versions.take(control, files, record.plan, settings)
+            today = versions.hand_over(control, today, [record])
+            code = today if new_code else with_added_data(record.code, today.data or ())
+            with control.store() as store:
+                self._journal_start = store.journal_end()
+                ended = store.results(self.name, chosen) if rerun_old_code else []
+            old = [t for t in ended if t.all_code not in ("", code.version)]
+            afresh = [t.trial for t in old if t.state not in _UNFINISHED]
+            changed = code if new_code or code != record.code else None
+            request = r.Resume(self.name, [chosen] if chosen else None, changed, afresh)
+            control.supervisor.tell(request)
+        if not new_code and versions.changes(control, replace(record, code=code), today):
+            self.notices = [
+                "It keeps the code and data that it was submitted with. To use today's: --new-code"
+            ]
+        launch.log_in_where_needed(control)
+        return count + sum(t.state in FINAL for t in old)
+
+    def read_again(self) -> None:
+        """The logs that were read for another `metric`. `results` and `follow` do this first."""
+        with self._control.store() as store:
+            stale = {attempt.key for attempts in store.stale(self.name) for attempt in attempts}
+        if stale - self._tried:
+            from clustertool.api import metrics
+
+            problems = metrics.read_again(self._control, self._record(), self._tried)
+            self.notices += [f"A log could not be read again: {text}" for text in problems]
+
+    def read_trial(self, trial: str | None, metric: Metric | None) -> tuple[str, list[Stretch]]:
+        """What would be read of a trial: by default, of the best that has started."""
+        from clustertool.api import metrics
+
+        chosen = next((result.trial for result in self.results(trial) if result.attempts), None)
+        if not chosen:
+            raise ClusterToolError("There is no log to read yet.")
+        return chosen, metrics.read_trial(self._control, self._record(), chosen, metric)
+
+    def _curves(self, results: Results) -> Iterator[Curve]:
+        """Of the trials that have started, one at a time."""
+        with self._control.store() as store:
+            yield from (store.curve(self.name, result) for result in results if result.attempts)
+
+    def _stored_status(self, history: bool) -> SweepStatus:
+        with self._control.store() as store:
+            # In this order, since the last trial's end is what makes the hooks due.
+            counts = store.counts(self.name)
+            known = store.sweeps()
+            record = next(sweep for sweep in known if sweep.name == self.name)
+            ending = record.ending
+            return SweepStatus(
+                self.name,
+                counts,
+                store.results(self.name, state=TrialState.RUNNING),
+                finishing=ending.stage is Stage.HOOKS,
+                hook_failures=list(dict.fromkeys(ending.failures.values())),
+                shuts_down=ending.shuts_down,
+                eventful=store.results(self.name, eventful=True) if history else [],
+                warnings=_warnings(store, record, counts) if history else [],
+                search_ended=record.search.ended,
+                address=address_of(self.name, known),
+            )
+
+    def _record(self) -> SweepRecord:
+        with self._control.store() as store:
+            return next(sweep for sweep in store.sweeps() if sweep.name == self.name)
+
+    def _last_attempts(self) -> list[Attempt]:
+        with self._control.store() as store:
+            return [attempts[-1] for attempts in by_trial(store.attempts(self.name)).values()]
+
+    def _count(self, trial: str | None, *states: TrialState) -> int:
+        with self._control.store() as store:
+            if trial:
+                return int(store.results(self.name, trial)[0].state in states)
+            counts = store.counts(self.name)
+        return sum(counts.get(state, 0) for state in states)
+
+    def _check_rank(self, rank: int) -> None:
+        with self._control.store() as store:
+            counts = [sum(a.pulse.ranks) for a in store.attempts(self.name) if a.pulse]
+        most = max(counts, default=0) if self.plan.gang else 1
+        if rank < 0 or 0 < most <= rank:
+            raise InputError(f"--rank: {self.name} has no rank {rank}. Its last is {most - 1}.")
+
+    def _best(self) -> TrialResult:
+        results = self.results()
+        if not results.metric:
+            raise InputError(f"{self.name} has no `metric`, so no trial is best. Use --trial.")
+        if results.no_winner:
+            raise ClusterToolError(results.no_winner)
+        if not results.best:
+            name = results.metric.name
+            raise ClusterToolError(f"No trial of {self.name} has succeeded and reported `{name}`.")
+        return results.best
+
+    def _find(self, prefix: str | None) -> str | None:
+        if prefix is None:
+            return None
+        with self._control.store() as store:
+            known = store.trial_ids(self.name)
+        found = [trial for trial in known if prefix and trial.startswith(prefix)]
+        if len(found) > 1:
+            raise InputError(f"`{prefix}` starts {len(found)} trials' ids. Give more of the id.")
+        if not found:
+            raise InputError(f"{self.name} has no trial `{prefix}`. {suggest(prefix, known)}")
+        return found[0]
+
+
+def _warnings(store: Store, sweep: SweepRecord, counts: dict[TrialState, int]) -> list[str]:
+    states = [state for state in counts if state is not TrialState.QUEUED and sweep.plan.metric]
+    some = [t for state in states for t in store.results(sweep.name, state=state, limit=WARNED_OF)]
+    lead = "among its first trials, " * any(counts[state] > WARNED_OF for state in states)
+    found = doubts(store.address(sweep.name), sweep.plan.metric, some)
+    return [lead + text for text in found.values()]

@@ -1,0 +1,66 @@
+"""`sync`: bring the nodes' copies of the workdir up to date, by the shortest way there is."""
+
+from __future__ import annotations
+
+import msgspec
+
+from clustertool.model.node import Node
+from clustertool.model.sweeps import Code
+from clustertool.nodes.group import NodeResult
+from clustertool.nodes.selection import Hosts
+from clustertool.nodes.ship.mirror import Patch, Shipped, from_files, mirror, patch_between
+from clustertool.nodes.ship.workdir import list_workdir
+from clustertool.providers.context import Control
+
+COPY_PATIENCE_S = 3600.0
+
+
+def sync(control: Control, hosts: Hosts) -> list[NodeResult[Shipped]]:
+    files, nodes = list_workdir(control.config), control.select(hosts)
+    with control.state.locked():
+        before = control.deployment().code
+        code = control.snapshots.take(control.config, files, None)
+        if folder := control.share(code):
+            results = _from_shared_storage(control, nodes, code, folder)
+            control.set_code(code)  # last, or the master would be shipping it at the same time
+            return results
+        control.set_code(code)
+    return _from_here(control, nodes, before, code)
+
+
+def _from_here(
+    control: Control, nodes: list[Node], before: Code | None, code: Code
+) -> list[NodeResult[Shipped]]:
+    """A node that holds the last snapshot, untouched, needs only the difference."""
+    snapshots, fleet, workdir = control.snapshots, control.fleet(), control.deployment().workdir
+    entries, read = snapshots.read(code).entries, from_files(snapshots.content)
+    patch = Patch(code.snapshot, code.snapshot)
+    if before and before != code and snapshots.has(before):
+        old = snapshots.read(before).entries
+        patch = patch_between(before.snapshot, old, code.snapshot, entries, read) or patch
+    return fleet.ask_each(
+        nodes,
+        "patch",
+        {"folder": workdir, "patch": msgspec.to_builtins(patch)},
+        Shipped,
+        lambda node: mirror(fleet.agent(node), workdir, entries, read, patch),
+    )
+
+
+def _from_shared_storage(
+    control: Control, nodes: list[Node], code: Code, folder: str
+) -> list[NodeResult[Shipped]]:
+    snapshots, fleet, workdir = control.snapshots, control.fleet(), control.deployment().workdir
+
+    name = code.snapshot
+    arguments = {"folder": workdir, "snapshots": folder, "name": name}
+
+    def copy(node: Node) -> Shipped:
+        agent = fleet.agent(node)
+        if copied := agent.call("copy", COPY_PATIENCE_S, **arguments):
+            return msgspec.convert(copied, Shipped)
+        # It has not mounted the storage yet.
+        entries, read = snapshots.read(code).entries, from_files(snapshots.content)
+        return mirror(agent, workdir, entries, read, Patch(name, name))
+
+    return fleet.ask_each(nodes, "copy", arguments, Shipped, copy, COPY_PATIENCE_S)

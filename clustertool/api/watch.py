@@ -1,0 +1,196 @@
+"""What the live view shows beside the sweeps' status, kept fresh at little cost to anyone."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+
+from clustertool.api.sweep import SweepStatus
+from clustertool.config.sweep_file import Metric
+from clustertool.errors import ClusterToolError, LoginError, NodeError
+from clustertool.model.cost import Cost
+from clustertool.model.node import Inspection, Node, NodeStatus, statuses
+from clustertool.model.sweeps import TrialState
+from clustertool.nodes.group import Fleet
+from clustertool.providers.context import Control
+from clustertool.results.eta import Outlook, outlook_of
+from clustertool.results.ranking import Results
+from clustertool.ssh.logins import Keyring
+from clustertool.ssh.pool import Pool
+from clustertool.store.records import opened
+from clustertool.util.fanout import interrupt_on
+
+T = TypeVar("T")
+
+NODES_EVERY_S = 3.0
+NODES_A_SECOND = 10  # so 200 nodes are looked at every 20 s
+RETRY_NODE_S = 60.0
+COST_EVERY_S = 60.0
+OUTLOOK_EVERY_S = 0.5
+OUTLOOK_SHARE = 0.05  # of one core, however many trials have ended
+_UNTELLING = (TrialState.QUEUED, TrialState.RUNNING, TrialState.CANCELLED, TrialState.KILLED)
+
+
+class SweepScene(Struct, frozen=True):
+    status: SweepStatus
+    metric: Metric | None = None
+    outlook: Outlook = Outlook()
+    elapsed: dict[str, float] = {}  # by running trial, earlier attempts included
+
+
+class Scene(Struct, frozen=True):
+    cluster: str
+    provider: str
+    sweeps: list[SweepScene]
+    nodes: list[NodeStatus] | None = None  # None until they have been looked at
+    cost: Cost | None = None
+    problems: list[str] = []
+    is_at_rest: bool = False  # the nodes are not looked at again until a trial runs
+
+
+class Monitor:
+    """Each slow thing has a thread of its own, so a dead node never holds up the view."""
+
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._closed = threading.Event()
+        keyring = Keyring()  # which never prompts, as that would tear the view
+        keyring.refresh(control.pool.keyring.credentials)
+        self._pool = Pool(keyring, control.pool.connect_s, control.pool.silence_s)
+        self._resting: dict[str, tuple[float, NodeError]] = {}
+        self._at_rest: list[Node] | None = None  # as at the last look, if no trial ran then
+        self._wanted: list[str] = []
+        self._known: dict[str, tuple[object, Outlook]] = {}
+        self._nodes = _Fresh(self._look_at_nodes, self._closed)
+        self._outlooks = _Fresh(self._read_outlooks, self._closed)
+        self._cost = _Fresh(self._ask_cost, self._closed) if control.config.aws else None
+
+    def close(self) -> None:
+        self._closed.set()
+        self._pool.close()
+
+    def wait_for_a_first_look(self) -> None:
+        self._nodes.has_come.wait()
+        if self._cost:
+            self._cost.has_come.wait()
+
+    def scene(self, sweeps: list[SweepStatus], at_once: bool = False) -> Scene:
+        """`at_once` reads the best so far now, for a view that is drawn seldom."""
+        self._wanted = [sweep.name for sweep in sweeps]
+        # A sweep that has ended names its winner, which must not be that of a moment ago.
+        due = [sweep.name for sweep in sweeps if at_once or not sweep.unfinished]
+        outlooks = (self._outlooks.value or {}) | self._outlooks_of(due)
+        with opened(self._control.state.store) as store:  # asking for `sweeps` made it current
+            metrics = {record.name: record.plan.metric for record in store.sweeps()}
+            started = {(a.sweep, a.trial): a.started for a in store.running()}
+        now = time.time()
+
+        def scene_of(status: SweepStatus) -> SweepScene:
+            elapsed = {
+                result.trial: max(0, now - started.get((status.name, result.trial), now))
+                + sum(attempt.seconds or 0 for attempt in result.history)
+                for result in status.running
+                if not result.is_waiting
+            }
+            outlook = outlooks.get(status.name, Outlook())
+            return SweepScene(status, metrics.get(status.name), outlook, elapsed)
+
+        config, cost = self._control.config, self._cost
+        return Scene(
+            config.name,
+            config.provider,
+            [scene_of(status) for status in sweeps],
+            self._nodes.value,
+            cost.value if cost else None,
+            [f.problem for f in (self._nodes, self._outlooks, cost) if f and f.problem],
+            bool(self._at_rest),
+        )
+
+    def _look_at_nodes(self) -> tuple[list[NodeStatus], float]:
+        control = self._control
+        if not (nodes := control.nodes()):
+            return [], NODES_EVERY_S
+        # A look is a login, and logins hold off `idle_shutdown`: a view left open would bill.
+        with opened(control.state.store) as store:
+            at_rest = nodes if control.config.aws and not store.running() else None
+        if at_rest and at_rest == self._at_rest and self._nodes.value:
+            return self._nodes.value, NODES_EVERY_S
+        self._at_rest = None
+        own = Fleet(self._pool, control.deployment())  # for nodes that no supervisor reaches
+
+        def directly(node: Node) -> Inspection:
+            until, failure = self._resting.get(node.name, (0, None))
+            if failure and time.monotonic() < until:
+                raise NodeError(str(failure))
+            try:
+                return own.inspect_one(node)
+            except NodeError as error:
+                # Refused logins, over and over, get an account locked.
+                is_refusal = isinstance(error, LoginError) and not control.config.aws
+                rest_s = math.inf if is_refusal else RETRY_NODE_S
+                self._resting[node.name] = (time.monotonic() + rest_s, error)
+                raise
+
+        seen = control.fleet().inspect(nodes, directly=directly)
+        self._at_rest = at_rest
+        return statuses(seen), max(NODES_EVERY_S, len(nodes) / NODES_A_SECOND)
+
+    def _read_outlooks(self) -> tuple[dict[str, Outlook], float]:
+        began = time.monotonic()
+        outlooks = self._outlooks_of(self._wanted)
+        return outlooks, max(OUTLOOK_EVERY_S, (time.monotonic() - began) / OUTLOOK_SHARE)
+
+    def _outlooks_of(self, wanted: list[str]) -> dict[str, Outlook]:
+        outlooks = {}
+        with opened(self._control.state.store) as store:
+            for record in (record for record in store.sweeps() if record.name in wanted):
+                name, plan = record.name, record.plan
+                counts = {s: n for s, n in store.counts(name).items() if s not in _UNTELLING}
+                version, outlook = self._known.get(name, (None, Outlook()))
+                if version != (counts, plan):
+                    ended = [one for state in counts for one in store.results(name, state=state)]
+                    outlook = outlook_of(Results(name, plan.metric, ended, plan.repeat_over))
+                    self._known[name] = ((counts, plan), outlook)
+                outlooks[name] = outlook
+        return outlooks
+
+    def _ask_cost(self) -> tuple[Cost | None, float]:
+        from clustertool.providers.cloud.provider import Operations
+
+        if not self._control.is_launched:
+            return None, NODES_EVERY_S
+        try:
+            return Operations(self._control).cost(), COST_EVERY_S
+        except ClusterToolError:  # credentials expire, while all that goes over SSH still works
+            return Cost(None, None), COST_EVERY_S
+
+
+class _Fresh(Generic[T]):
+    """The latest that `read` gave. It also says how long to rest before the next."""
+
+    def __init__(self, read: Callable[[], tuple[T, float]], closed: threading.Event) -> None:
+        self.value: T | None = None
+        self.problem = ""
+        self.has_come = threading.Event()
+        threading.Thread(target=self._keep, args=(read, closed), daemon=True).start()
+
+    def _keep(self, read: Callable[[], tuple[T, float]], closed: threading.Event) -> None:
+        interrupt_on(closed)
+        rest_s = 0.0
+        try:
+            while not closed.wait(rest_s):
+                try:
+                    (self.value, rest_s), self.problem = read(), ""
+                except (ClusterToolError, OSError) as error:
+                    self.value, rest_s, self.problem = None, NODES_EVERY_S, str(error)
+                self.has_come.set()
+        except Exception:
+            if not closed.is_set():  # else its connections were closed under it
+                raise
+        finally:
+            self.has_come.set()  # so that nobody waits for a thread that has died

@@ -1,1 +1,0 @@
-"""`check-aws`: run a small cluster on a real account, and report which assumptions held."""

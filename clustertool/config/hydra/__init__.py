@@ -1,0 +1,1 @@
+"""Pass values to a Hydra program so that it reads them as they were meant."""

@@ -1,0 +1,1 @@
+"""Entry points of the background processes. They wire the layers together."""

@@ -1,0 +1,105 @@
+"""Commands and inspections by way of the supervisor, whose connections are open already."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+from msgspec import Struct
+
+from clustertool.errors import ClusterToolError
+from clustertool.ssh.settings import Target
+from clustertool.util.trace import follow_supervisor
+
+STOP = b"stop\n"
+STOP_WAIT_S = 3.0
+_SIZE = struct.Struct("!I")
+
+
+class Errand(Struct, tag=True):
+    request: str  # the agent's `run`, `look`, `patch` or `copy`
+    arguments: dict[str, Any]
+    targets: dict[str, Target]  # by node. One that the supervisor knows by another is unserved.
+    env: dict[str, dict[str, str]] = {}  # by node, over that of `arguments`
+    parallel: int = 1
+    answer_s: float = 0  # for an agent's first sign of life
+    timeout_s: float | None = None
+
+
+class News(Struct, array_like=True):
+    node: str
+    kind: str  # "stdout" or "stderr"; last, "done", "failed", "lost", "timeout" or "unserved"
+    value: Any = None
+
+
+def encoded(news: News) -> bytes:
+    body = msgspec.msgpack.encode(news)
+    return _SIZE.pack(len(body)) + body
+
+
+def line_to(path: Path) -> socket.socket:
+    """To a supervisor on this machine."""
+    line = socket.socket(socket.AF_UNIX)
+    try:
+        line.settimeout(STOP_WAIT_S)
+        line.connect(str(path))
+    except OSError:
+        line.close()
+        raise
+    return line
+
+
+class Courier:
+    """One errand. With no supervisor, every node is unserved: none is started for it."""
+
+    def __init__(self, connect: Callable[[], socket.socket], protocol: int, errand: Errand) -> None:
+        self._waiting = set(errand.targets)
+        self._connection: socket.socket | None = None
+        self._replies: BinaryIO | None = None
+        self._is_taken = False
+        follow_supervisor(connect, protocol)
+        with contextlib.suppress(OSError, ClusterToolError):
+            self._connection = connect()
+            self._connection.settimeout(STOP_WAIT_S)
+            line = msgspec.json.encode({"protocol": protocol, "errand": errand})
+            self._connection.sendall(line + b"\n")
+            self._replies = self._connection.makefile("rb")
+            # It starts nothing before our word, so one that is stuck can safely be passed by.
+            if self._replies.readline() == b"ready\n":
+                self._connection.sendall(b"go\n")
+                self._connection.settimeout(None)
+                self._is_taken = True
+
+    def news(self) -> Iterator[News]:
+        decoder = msgspec.msgpack.Decoder(News)
+        with contextlib.suppress(ConnectionError, TimeoutError, struct.error, msgspec.DecodeError):
+            while self._waiting and self._is_taken and self._replies:
+                (size,) = _SIZE.unpack(self._replies.read(_SIZE.size))
+                news = decoder.decode(self._replies.read(size))
+                if news.kind not in ("stdout", "stderr"):
+                    self._waiting.discard(news.node)
+                yield news
+        while self._waiting:
+            kind = "lost" if self._is_taken else "unserved"
+            yield News(self._waiting.pop(), kind, "the supervisor stopped, and the output with it")
+
+    def stop(self) -> None:
+        """Stop the commands, and give them a moment to end. Closing alone lets them go on."""
+        if not self._connection:
+            return
+        with contextlib.suppress(OSError):
+            self._connection.sendall(STOP)
+            self._connection.settimeout(STOP_WAIT_S)
+            while self._is_taken and self._connection.recv(1 << 20):
+                pass
+
+    def close(self) -> None:
+        if self._replies:
+            self._replies.close()
+        if self._connection:
+            self._connection.close()

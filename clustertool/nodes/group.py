@@ -1,0 +1,327 @@
+"""Do things on many nodes at once, each with a result of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from clustertool.config.command import Command
+from clustertool.config.item import MAX_VARIABLE_BYTES
+from clustertool.errors import NodeError
+from clustertool.model.node import Inspection, Node
+from clustertool.nodes.agent import PATIENCE_S, Agent
+from clustertool.nodes.exec import Courier, Errand, News
+from clustertool.ssh.commands import remote_path, run_command
+from clustertool.ssh.link import Link
+from clustertool.ssh.pool import Pool
+from clustertool.ssh.session import START_S
+from clustertool.store.cluster_state import Deployment
+from clustertool.util.fanout import fan_out
+
+T = TypeVar("T")
+
+KEPT_OUTPUT_BYTES = 256 << 20
+KEPT_STREAMED_BYTES = 64 << 10
+WINDOWS_BYTES = 8 << 20  # the output that the supervisor may hold for a slow reader
+LEAST_WINDOW_BYTES = 1 << 20
+LEAST_ANSWER_S = 2.0
+
+Caller = tuple[int, str]  # a process id, and when it started
+OnOutput = Callable[[str, str, bytes], None]  # the node, "stdout" or "stderr", and the bytes
+
+
+class NodeResult(Struct, Generic[T], frozen=True):
+    node: str
+    value: T | None = None
+    error: str | None = None
+
+
+class CommandResult(Struct, frozen=True):
+    node: str
+    exit: int | None  # None if it never ran, or never ended
+    stdout_bytes: bytes
+    stderr_bytes: bytes
+    error: str | None = None
+    truncated: bool = False  # only the end of the output was kept
+
+    @property
+    def ok(self) -> bool:
+        return self.exit == 0
+
+    @property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+
+class StoppedProcess(Struct, frozen=True):
+    pid: int
+    user: str
+    command: str
+    fate: str  # terminated, killed, survived, spared or "would be stopped"
+    attempt: str = ""
+    kind: str = ""  # of one that is spared: what it is, such as "notebook kernel"
+    gpus: tuple[int, ...] = ()  # that a spared one holds
+
+
+class _Output:
+    """What one node's command has printed, less the start if it is too long."""
+
+    def __init__(
+        self,
+        node: str,
+        reporting: threading.Lock,
+        on_output: OnOutput | None,
+        on_result: Callable[[CommandResult], None] | None,
+    ) -> None:
+        self.result: CommandResult | None = None
+        self._node, self._on_output, self._on_result = node, on_output, on_result
+        self._limit = KEPT_STREAMED_BYTES if on_output else KEPT_OUTPUT_BYTES
+        self._kept = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
+        self._truncated = False
+        self._reporting = reporting
+
+    def keep(self, stream: str, data: bytes) -> None:
+        self._kept[stream].write(data)
+        self._trim(stream, self._limit * 5 // 4)
+        if self._on_output:
+            with self._reporting:
+                self._on_output(self._node, stream, data)
+
+    def end(self, status: int | None, error: str | None = None) -> None:
+        for stream in self._kept:
+            self._trim(stream, self._limit)
+        stdout, stderr = (kept.getvalue() for kept in self._kept.values())  # which copies nothing
+        self.result = CommandResult(self._node, status, stdout, stderr, error, self._truncated)
+        if self._on_result:
+            with self._reporting:
+                self._on_result(self.result)
+
+    def _trim(self, stream: str, beyond: int) -> None:
+        kept = self._kept[stream]
+        if kept.tell() > beyond:
+            with kept.getbuffer() as view:
+                view[: self._limit] = view[-self._limit :]
+            kept.truncate(kept.seek(self._limit))
+            self._truncated = True
+
+
+class Fleet:
+    def __init__(
+        self, pool: Pool, deployment: Deployment, courier: Callable[[Errand], Courier] | None = None
+    ) -> None:
+        self._courier = courier
+        self._pool = pool
+        self._deployment = deployment
+        self._config = deployment.config
+
+    @property
+    def knows_secrets(self) -> bool:
+        return self._pool.keyring.secrets.keys() >= set(self._config.secrets)
+
+    def agent(self, node: Node) -> Agent:
+        return Agent(self._pool, self._deployment, node)
+
+    def link(self, node: Node) -> Link:
+        return self._pool.link(node.target)
+
+    def each(self, nodes: list[Node], work: Callable[[Node], T]) -> list[NodeResult[T]]:
+        outcomes = fan_out(work, nodes, self._config.ssh.parallel)
+        return [
+            NodeResult(node.name, error=str(outcome))
+            if isinstance(outcome, NodeError)
+            else NodeResult(node.name, outcome)
+            for node, outcome in zip(nodes, outcomes, strict=True)
+        ]
+
+    def run(
+        self,
+        nodes: list[Node],
+        command: Command,
+        environment: Callable[[Node], Mapping[str, str]],
+        timeout_s: float | None,
+        on_output: OnOutput | None,
+        on_result: Callable[[CommandResult], None] | None,
+    ) -> list[CommandResult]:
+        # A failed `activate` is shown but is not fatal: the command may be what repairs it.
+        activate = f"{{ {self._config.activate}\n}}; " if self._config.activate else ""
+        script = (
+            f"export CLUSTERTOOL_WORKDIR={remote_path(self._deployment.workdir)}\n"
+            f'cd "$CLUSTERTOOL_WORKDIR" 2>/dev/null; {activate}cd "$HOME"\n{command.script({})[0]}'
+        )
+        reporting = threading.Lock()
+        outputs = {node.name: _Output(node.name, reporting, on_output, on_result) for node in nodes}
+
+        def run_on(node: Node) -> None:
+            output = outputs[node.name]
+            try:
+                env = environment(node)
+                output.end(run_command(self.link(node), script, env, output.keep, timeout_s))
+            except NodeError as failure:
+                output.end(None, str(failure))
+
+        def hear(news: News) -> bool:
+            output = outputs[news.node]
+            if news.kind in ("stdout", "stderr"):
+                output.keep(news.kind, news.value)
+            elif news.kind == "done":
+                output.end(news.value)
+            elif news.kind != "unserved":
+                is_late = news.kind == "timeout"
+                output.end(None, f"timed out after {timeout_s:g}s" if is_late else news.value)
+            return news.kind != "unserved"
+
+        if self._courier and nodes and len(os.fsencode(script)) < MAX_VARIABLE_BYTES:
+            envs = {node.name: environment(node) for node in nodes}
+            common = dict(envs[nodes[0].name])
+            own = {name: dict(env.items() - common.items()) for name, env in envs.items()}
+            window = max(LEAST_WINDOW_BYTES, WINDOWS_BYTES // len(nodes))
+            errand = Errand(
+                "run",
+                {"script": script, "env": common, "window": window},
+                {},
+                own,
+                1,
+                START_S,
+                timeout_s,
+            )
+            self._send(errand, nodes, hear, run_on)
+        else:
+            self.each(nodes, run_on)
+        return [output.result for output in outputs.values() if output.result]
+
+    def inspect_one(self, node: Node, addresses: bool = False) -> Inspection:
+        seen = self.agent(node).call("inspect", **self._inspection(addresses))
+        return msgspec.convert(seen, Inspection)
+
+    def inspect(
+        self,
+        nodes: list[Node],
+        addresses: bool = False,
+        directly: Callable[[Node], Inspection] | None = None,
+    ) -> list[tuple[Node, Inspection | Exception]]:
+        """`directly` is for the nodes that no supervisor reaches, in place of `inspect_one`."""
+        directly = directly or (lambda node: self.inspect_one(node, addresses))
+        results = self.ask_each(nodes, "look", self._inspection(addresses), Inspection, directly)
+        return [
+            (node, NodeError(result.error) if result.value is None else result.value)
+            for node, result in zip(nodes, results, strict=True)
+        ]
+
+    def _inspection(self, addresses: bool) -> dict[str, Any]:
+        rules = msgspec.to_builtins(self._config.idle)
+        extra = {"is_login": True} if self._config.slurm else {}
+        return {"rules": rules, "callers": this_process(), "addresses": addresses, **extra}
+
+    def ask_each(
+        self,
+        nodes: list[Node],
+        request: str,
+        arguments: dict[str, Any],
+        answer: type[T],
+        directly: Callable[[Node], T],
+        patience_s: float = PATIENCE_S,
+    ) -> list[NodeResult[T]]:
+        """Ask the resident agents something that is safe to repeat, or else do it `directly`."""
+        if not self._courier:
+            return self.each(nodes, directly)
+        results: dict[str, NodeResult[T]] = {}
+
+        def work(node: Node) -> None:
+            try:
+                results[node.name] = NodeResult(node.name, directly(node))
+            except NodeError as error:
+                results[node.name] = NodeResult(node.name, error=str(error))
+
+        def hear(news: News) -> bool:
+            if news.kind == "done" and news.value is not None:
+                results[news.node] = NodeResult(news.node, msgspec.convert(news.value, answer))
+            return news.node in results
+
+        answer_s = max(LEAST_ANSWER_S, self._config.timeouts.connect_s / 2)
+        errand = Errand(request, arguments, {}, answer_s=answer_s, timeout_s=patience_s)
+        self._send(errand, nodes, hear, work)
+        return [results[node.name] for node in nodes]
+
+    def _send(
+        self,
+        errand: Errand,
+        nodes: list[Node],
+        hear: Callable[[News], bool],
+        directly: Callable[[Node], None],
+    ) -> None:
+        """Through the supervisor, and `directly` for each node whose news `hear` declines."""
+        assert self._courier
+        by_name = {node.name: node for node in nodes}
+        errand.targets = {node.name: node.target for node in nodes}
+        errand.parallel = self._config.ssh.parallel
+        with contextlib.closing(self._courier(errand)) as courier:
+            try:
+                declined = (by_name[news.node] for news in courier.news() if not hear(news))
+                fan_out(directly, declined, self._config.ssh.parallel)
+            except BaseException:
+                courier.stop()
+                raise
+
+    def kill_python(
+        self, nodes: list[Node], trials_only: bool, dry_run: bool, grace_s: float, spares: bool
+    ) -> list[NodeResult[list[StoppedProcess]]]:
+        choice = {"trials_only": trials_only, "dry_run": dry_run, "spares": spares}
+        return self._stop(nodes, "kill", grace_s, **choice)
+
+    def clean(
+        self, nodes: list[Node], delete: list[str], grace_s: float = 5
+    ) -> list[NodeResult[list[StoppedProcess]]]:
+        """Stop all that the cluster started on these nodes, and delete the named folders."""
+        patience_s = self._config.timeouts.launch_s
+
+        def delete_behind_links(node: Node) -> list[StoppedProcess]:
+            self.agent(node).call("purge", patience_s, storages=delete)
+            return []
+
+        # First on every node: the storage, which they may share, has the only list of those.
+        purged = self.each(nodes, delete_behind_links) if delete else []
+        if any(result.error for result in purged):
+            return purged
+        return self._stop(nodes, "clean", grace_s, delete=delete)
+
+    def _stop(
+        self, nodes: list[Node], mode: str, grace_s: float, **arguments: Any
+    ) -> list[NodeResult[list[StoppedProcess]]]:
+        patience_s = 2 * grace_s + (
+            self._config.timeouts.launch_s if mode == "clean" else PATIENCE_S
+        )
+
+        def stop(node: Node) -> list[StoppedProcess]:
+            agent = self.agent(node)
+            rows = agent.call(
+                mode, patience_s, grace_s=grace_s, callers=this_process(), **arguments
+            )
+            return msgspec.convert(rows, list[StoppedProcess])
+
+        return self.each(nodes, stop)
+
+
+def problem_of(result: NodeResult[list[StoppedProcess]]) -> str | None:
+    survivors = [str(process.pid) for process in result.value or () if process.fate == "survived"]
+    return result.error or (f"survived KILL: pid {', '.join(survivors)}" if survivors else None)
+
+
+def this_process() -> list[Caller]:
+    """This process as an agent would identify it, so that a node that is this machine spares it."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        started = Path("/proc/self/stat").read_text().rpartition(") ")[2].split()[19]
+        return [(os.getpid(), f"{boot}/{started}")]
+    return []

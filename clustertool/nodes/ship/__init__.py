@@ -1,0 +1,1 @@
+"""Choose, freeze and copy the code and data that nodes need."""

@@ -1,0 +1,112 @@
+"""`data`: stage each version of each source once, and tell trials where it is."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import posixpath
+import threading
+from collections.abc import Callable, Iterable
+
+from clustertool.config.cluster_file import DataFolder
+from clustertool.errors import NodeError
+from clustertool.model.sweeps import Data
+from clustertool.nodes.agent import Agent
+from clustertool.nodes.ship.data_versions import DataVersions, Source, version_of
+from clustertool.nodes.ship.mirror import UPLOAD_PATIENCE_S, mirror, reporting
+from clustertool.nodes.ship.snapshots import digest
+from clustertool.store.cluster_state import Deployment
+
+Report = Callable[[str], None]
+
+
+def unversioned(data: DataFolder) -> Data:
+    return Data(data.path, data.source, data.on_node)
+
+
+class DataStager:
+    def __init__(
+        self, deployment: Deployment, versions: DataVersions, open_bucket: Callable[[str], Source]
+    ) -> None:
+        self._deployment = deployment
+        self._config = deployment.config
+        self._listing, self._staging = threading.Lock(), threading.Lock()
+        self._source = functools.cache(
+            lambda data: open_bucket(data.source) if data.is_in_s3 else versions.open(data)
+        )
+
+    def of(self, pinned: tuple[Data, ...] | None) -> tuple[Data, ...]:
+        """What a sweep or a deployment sees. One that was stored without any has the file's."""
+        return tuple(map(unversioned, self._config.data)) if pinned is None else pinned
+
+    def links(self, seen: Iterable[Data]) -> dict[str, str]:
+        """By the path that a trial uses. Each is a link to the best copy that the node has."""
+        return {data.path: data.source if data.on_node else self._link(data) for data in seen}
+
+    def stage(self, agent: Agent, data: Data, report: Report, repair: bool = False) -> None:
+        """With `repair`, what has changed on the node since the last round is sent again."""
+        if self._is_staged(agent, data, repair):
+            return
+        # On shared storage the first node does it, and the others need not go through it again.
+        with self._staging if self._config.shared else contextlib.nullcontext():
+            if not self._is_staged(agent, data, repair):
+                self._upload(agent, data, report)
+
+    def show(self, agent: Agent, data: Data) -> None:
+        """Make the node's link. EFS is slow, and bills for each read, so `aws` nodes copy."""
+        cache = self._config.provider == "aws" and agent.node.slots != 0
+        folder, link = self._folder(data), self._link(data)
+        agent.call("show", UPLOAD_PATIENCE_S, folder=folder, link=link, cache=cache)
+
+    def keep_only(self, agent: Agent, wanted: Iterable[Data]) -> None:
+        agent.call(
+            "prune_data",
+            UPLOAD_PATIENCE_S,
+            folder=posixpath.join(self._deployment.storage, "data"),
+            wanted=[self._name(data) for data in wanted if not data.on_node],
+            round=self._deployment.data_round,
+        )
+
+    def _is_staged(self, agent: Agent, data: Data, repair: bool) -> bool:
+        stamp = agent.call("stamp", folder=self._folder(data))
+        if not (stamp and repair and data.version) or stamp["round"] == self._deployment.data_round:
+            return bool(stamp)
+        with contextlib.suppress(NodeError):  # without the source, the node's copy is all there is
+            self._open(data)
+            return False
+        return True
+
+    def _open(self, data: Data) -> Source:
+        with self._listing:
+            entries, read, file = self._source(data)
+        if data.version not in ("", version_of(entries, file)):
+            raise NodeError(
+                f"{data.source}, the `data` for {data.path}, has changed, and this node has no "
+                "copy of it as it was. To use it as it is now, run the sweep again"
+            )
+        return entries, read, file
+
+    def _upload(self, agent: Agent, data: Data, report: Report) -> None:
+        folder, (entries, read, file) = self._folder(data), self._open(data)
+        earlier = agent.call("earlier_data", folder=folder)
+        read = reporting(read, f"uploading {data.path}", report)
+        mirror(agent, folder, entries, read, reuse=earlier, link=True)
+        size, this_round = sum(entry.size for entry in entries), self._deployment.data_round
+        stamp = {"round": this_round, "version": version_of(entries, file), "bytes": size}
+        agent.call("stamp", folder=folder, value=stamp | {"file": file})
+
+    def _link(self, data: Data) -> str:
+        """On `aws` each node has its own. Elsewhere, nodes' homes may lie at different paths."""
+        root = self._deployment.home if self._config.aws else self._deployment.storage
+        return f"{root}/data-links/{self._name(data)}"
+
+    def _folder(self, data: Data) -> str:
+        return posixpath.join(self._deployment.storage, "data", self._name(data))
+
+    def _name(self, data: Data) -> str:
+        """The same for a colleague whose checkout lies elsewhere."""
+        if data.version:
+            return f"{digest(data.path)}-{data.version}"
+        here = os.path.relpath(data.source, self._config.workdir)
+        return digest(data.source if data.is_in_s3 else here)

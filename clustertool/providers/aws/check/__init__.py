@@ -1,0 +1,1 @@
+"""What `check-aws` tests on a real account."""

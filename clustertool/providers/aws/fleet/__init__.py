@@ -1,0 +1,1 @@
+"""EC2's instances, prices and quotas."""

@@ -1,0 +1,1 @@
+"""What a cluster needs in AWS besides its instances."""

@@ -1,0 +1,147 @@
+"""The shared file system, and a way into it from each zone."""
+
+from __future__ import annotations
+
+import ipaddress
+from typing import Any
+
+from clustertool.errors import ClusterToolError, InputError
+from clustertool.providers.aws.api import Api
+from clustertool.providers.aws.resources import security_groups
+from clustertool.providers.aws.resources.subnets import ranges_of
+from clustertool.providers.cloud.spec import Identity, Site
+from clustertool.providers.cloud.waiting import once_known, rounds
+
+
+def our_file_system(api: Api, identity: Identity) -> dict[str, Any] | None:
+    token = identity.resource()
+    found = api.all("elasticfilesystem:DescribeFileSystems", "FileSystems", CreationToken=token)
+    return next((s for s in found if identity.marks(s) and s["LifeCycleState"] != "deleted"), None)
+
+
+def mount_targets(api: Api, file_system: str) -> list[dict[str, Any]]:
+    reply = api.attempt(
+        "elasticfilesystem:DescribeMountTargets",
+        "FileSystemNotFound",
+        FileSystemId=file_system,
+        MaxItems=100,
+    )
+    return [t for t in reply["MountTargets"] if t["LifeCycleState"] != "deleted"] if reply else []
+
+
+def groups_of(api: Api, target: dict[str, Any]) -> list[str]:
+    reply = api.attempt(
+        "elasticfilesystem:DescribeMountTargetSecurityGroups",
+        "MountTargetNotFound|IncorrectMountTargetState",
+        MountTargetId=target["MountTargetId"],
+    )
+    return list(reply["SecurityGroups"]) if reply else []
+
+
+def zones_served(api: Api, file_system: str, vpc: str) -> list[str]:
+    """Of one that the user names. None, if it has no mount target yet and so gets ours."""
+    reply = api.attempt(
+        "elasticfilesystem:DescribeFileSystems", "FileSystemNotFound", FileSystemId=file_system
+    )
+    if not (reply and reply["FileSystems"]):
+        raise InputError(f"`shared.efs`: there is no {file_system} in {api.region}.")
+    targets = mount_targets(api, file_system)
+    for other in {target["VpcId"] for target in targets} - {vpc}:
+        raise InputError(f"`shared.efs`: {file_system} is in {other}. Name `aws.subnets` there.")
+    one_zone = reply["FileSystems"][0].get("AvailabilityZoneName")
+    zones = {target["AvailabilityZoneName"] for target in targets} or {one_zone}
+    return sorted(filter(None, zones))
+
+
+def bills_for_traffic(api: Api, file_system: str) -> bool:
+    """In the other throughput modes, the bill is the same whatever the cluster reads and writes."""
+    found = api.all(
+        "elasticfilesystem:DescribeFileSystems", "FileSystems", FileSystemId=file_system
+    )
+    return any(system.get("ThroughputMode") == "elastic" for system in found)
+
+
+def check_admission(api: Api, site: Site, file_system: str, named: tuple[str, ...]) -> None:
+    """The user's mount targets are never changed, so they must let the nodes in as they are."""
+    ours = {group["GroupId"] for group in security_groups.find_groups(api, site.identity).values()}
+    ranges = [ipaddress.IPv4Network(text) for text in ranges_of(api, site.vpc)]
+    for target in mount_targets(api, file_system):
+        ids = groups_of(api, target)
+        if not ids or ours & set(ids):
+            continue
+        found = api.all("ec2:DescribeSecurityGroups", "SecurityGroups", GroupIds=ids)
+        rules = [
+            rule
+            for group in found
+            for rule in security_groups.rules_for(group, security_groups.NFS)
+        ]
+        sources = [ipaddress.IPv4Network(r["CidrIp"]) for rule in rules for r in rule["IpRanges"]]
+        by_range = any(source.overlaps(block) for source in sources for block in ranges)
+        if not by_range and not any(
+            security_groups.admits(g, security_groups.NFS, [*named, *ours]) for g in found
+        ):
+            raise InputError(
+                f"`shared.efs`: the mount targets of {file_system} would not admit the nodes. List "
+                "a group that they admit under `aws.security_groups`, or let the VPC in:\n"
+                f"  aws ec2 authorize-security-group-ingress --region {site.region} "
+                f"--group-id {ids[0]} --protocol tcp --port {security_groups.NFS} "
+                f"--cidr {ranges[0]}"
+            )
+
+
+def ensure_file_system(api: Api, site: Site) -> str:
+    for _ in rounds(site.boot_s):
+        system = our_file_system(api, site.identity) or api.attempt(
+            "elasticfilesystem:CreateFileSystem",
+            "FileSystemAlreadyExists",
+            CreationToken=site.identity.resource(),
+            Encrypted=True,
+            ThroughputMode="elastic",  # `bursting` slows a small file system to 1 MB/s
+            Backup=False,
+            Tags=site.identity.tags(site.tags),
+        )
+        state = system["LifeCycleState"] if system else "creating"
+        if system and state in ("available", "updating"):
+            return str(system["FileSystemId"])
+        if state == "error":
+            break
+    raise ClusterToolError(f"The cluster's EFS file system is still `{state}`. Run this again.")
+
+
+def ensure_mount_targets(api: Api, site: Site) -> dict[str, str]:
+    """Each zone's export. A new one may need a minute more to answer, and mounting waits for it."""
+    subnets = {subnet.zone: subnet.id for subnet in reversed(site.subnets)}
+    exports: dict[str, str] = {}
+    group = None
+    if site.identity.resource(security_groups.NFS_GROUP) in security_groups.find_groups(
+        api, site.identity
+    ):
+        group = security_groups.ensure_nfs_group(api, site)  # the nodes' groups may have changed
+    for _ in rounds(site.boot_s):
+        targets = {t["AvailabilityZoneName"]: t for t in mount_targets(api, site.file_system)}
+        for zone in sorted(subnets.keys() - targets.keys() - exports.keys()):
+            group = group or security_groups.ensure_nfs_group(api, site)
+            if made := _create_target(api, site.file_system, subnets[zone], group):
+                targets[zone] = made
+        exports |= {
+            zone: f"{target['IpAddress']}:/"
+            for zone, target in targets.items()
+            if target["LifeCycleState"] in ("creating", "available", "updating")
+        }
+        if subnets.keys() <= exports.keys():
+            return exports
+    missing = ", ".join(sorted(subnets.keys() - exports.keys()))
+    raise ClusterToolError(f"{site.file_system} got no mount target in {missing}. Run this again.")
+
+
+def _create_target(api: Api, file_system: str, subnet: str, group: str) -> dict[str, Any] | None:
+    return once_known(
+        lambda: api.attempt(
+            "elasticfilesystem:CreateMountTarget",
+            "MountTargetConflict",
+            FileSystemId=file_system,
+            SubnetId=subnet,
+            SecurityGroups=[group],
+        ),
+        "SecurityGroupNotFound|IncorrectFileSystemLifeCycleState",
+    )

@@ -1,0 +1,1 @@
+"""What every cloud shares. A cloud's own calls are in its own folder, such as `aws/`."""

@@ -1,0 +1,74 @@
+"""Take control of a cluster that was launched from another machine, or by a colleague."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from clustertool.errors import ClusterToolError, InputError
+from clustertool.providers.aws.resources.security_groups import admit_this_machine
+from clustertool.providers.aws.resources.tags import Found
+from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.repair_state import mend
+
+
+class Attached(Struct, frozen=True):
+    id: str
+    owner: str
+    region: str
+    state: str
+    nodes: int
+    file_text: str = ""  # its cluster file, if it has a master to ask
+    notes: list[str] = []  # what was taken over or rebuilt
+
+
+def attach(control: AwsControl, cluster_id: str | None) -> Attached:
+    account, name = control.account, control.config.name
+    damaged = mend(control.state)
+    control.check_provider()
+    with control.state.locked():
+        ours, others = account.find()
+        chosen = _choose(name, account.api.region, ours, others, cluster_id)
+        if ours and ours is not chosen and ours.live and account.is_launched:
+            raise InputError(
+                f"This machine runs another `{name}` (id {ours.identity.id}). Shut that one down "
+                "first, or attach under another CLUSTERTOOL_HOME."
+            )
+        account.bind(chosen.identity, launched=chosen.state != "storage only")
+        if damaged:
+            account.note(is_current=False)
+        control.master.use(None)
+        who = chosen.identity
+        attached = Attached(who.id, who.owner, chosen.region, chosen.state, len(chosen.live))
+        if chosen.state != "running":
+            return attached
+        if not account.options.bastion:
+            admit_this_machine(account.api, chosen.identity, account.caller.owner)
+        control.survey()
+        deployed = control.deployed()
+        # As launched, so that a file here that differs in what cannot change is noticed.
+        where = {key: getattr(deployed.config, key) for key in ("shared", "efs", "nfs")}
+        assert deployed.config.aws
+        where["aws"] = replace(account.options, security_groups=deployed.config.aws.security_groups)
+        control.state.write(replace(control.deployment(), config=replace(control.config, **where)))
+        if failure := control.copy_store():
+            raise failure
+        return replace(attached, file_text=deployed.file_text)
+
+
+def _choose(
+    name: str, region: str, ours: Found | None, others: list[Found], cluster_id: str | None
+) -> Found:
+    found = [one for one in [ours, *others] if one and one.identity.id]
+    if not found:
+        raise ClusterToolError(f"There is no cluster `{name}` in {region}. See: fab list-clusters")
+    if cluster_id is not None:
+        fitting = [one for one in found if one.identity.id == cluster_id]
+    elif ours and ours.live:
+        fitting = [ours]
+    else:
+        fitting = [one for one in found if one.live] or ([ours] if ours else found)
+    if len(fitting) != 1:
+        listed = ", ".join(f"{f.identity.id} ({f.identity.owner}, {f.state})" for f in found)
+        raise InputError(f"Say which `{name}` with --id. There is {listed}.")
+    return fitting[0]

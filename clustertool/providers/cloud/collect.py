@@ -1,0 +1,143 @@
+"""Start the master alone, with no supervisor, to read the shared storage. Then stop it again."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from clustertool.config.cloud import Limits
+from clustertool.errors import ClusterToolError
+from clustertool.nodes import nfs
+from clustertool.nodes.agent import Agent
+from clustertool.nodes.scripts import run_script
+from clustertool.providers.aws.resolve import resolve
+from clustertool.providers.cloud.context import AwsControl, named_master
+from clustertool.providers.cloud.launch.stages import readiness_of
+from clustertool.providers.cloud.launch.start_master import BringUp
+from clustertool.providers.cloud.master.backup import pending
+from clustertool.providers.cloud.master.backup.archive import STORE, RefusedBackupError, open_backup
+from clustertool.providers.cloud.master.backup.signers import known_signers
+from clustertool.providers.cloud.master.budget.spend import Ledger
+from clustertool.providers.cloud.master.settings import backup_folder
+from clustertool.providers.cloud.repair_state import mend
+from clustertool.providers.cloud.shutdown.steps import remove
+from clustertool.providers.save_results import save_results
+from clustertool.ssh import transfer
+from clustertool.ssh.commands import remote_path
+from clustertool.store import replica
+from clustertool.store.records import opened
+from clustertool.supervisor.offline import cancel_the_rest
+from clustertool.supervisor.protocol import Readiness
+from clustertool.supervisor.restore import reader_on, take_in_past_attempts
+
+# The budget may be spent, and the user has asked. If we are killed, the master goes by itself.
+VISIT = Limits(idle_shutdown_s=None, orphan_after_s=900)
+
+
+@contextlib.contextmanager
+def collecting(
+    control: AwsControl, output: Path, on_change: Callable[[Readiness], None]
+) -> Iterator[list[str]]:
+    """Yields what could not be saved. A cluster that has a master is used as it is."""
+    account, config = control.account, control.config
+    mend(control.state)
+    with control.state.locked():
+        ours, _ = account.find()
+        if not ours and (config.efs == "create" or not account.notes):
+            raise ClusterToolError(f"`{config.name}` has no storage in {account.api.region}.")
+        is_cleared = not (ours and ours.has_more)
+        identity = account.identity_for(ours)
+        account.bind(identity, launched=not is_cleared)
+        control.master.use(None)
+        before = account.vault.ledger()
+        if before and before.is_visit:  # an earlier visit was killed; its master is ours
+            before = replace(before, limits=config.limits)
+        elif not is_cleared and account.live_master():
+            if failure := control.copy_store():
+                raise failure
+            yield []
+            return
+        site = replace(resolve(account.api, config, identity, 0, None), limits=VISIT)
+        master = None
+        try:
+            master = BringUp(control, site, launched=not is_cleared, is_visit=True)
+            machine = master.wait_for_master(lambda seat: on_change(readiness_of(seat, None, None)))
+            on_change(readiness_of(master.seat(), Readiness("master", "collecting", False), None))
+            with master.kept_alive(machine), named_master():
+                agent = control.master_agent()
+                nfs.mount(agent.link, control.deployment(), agent.node, may_cover=True)
+                control.visited = [agent.node]
+                refusal = _copy_backup(control, agent)
+                is_quiet = not (ours and any(machine.rank for machine in ours.live))
+                _catch_up_with_the_trials(control, agent, before, is_quiet)
+                unsaved = [refusal] if refusal else []
+                save_results(control, control.visited, output, unsaved)
+                account.note(is_current=is_quiet and not unsaved)
+                yield unsaved
+        finally:
+            control.visited = []
+            control.master.use(None)
+            if master:
+                master.roster.close()
+            _stop_again(control, master, before, is_cleared)
+
+
+def _stop_again(
+    control: AwsControl,
+    master: BringUp | None,
+    before: Ledger | None,
+    is_cleared: bool,
+) -> None:
+    account = control.account
+    ledger = None
+    with contextlib.suppress(ClusterToolError):  # that must not keep the master running
+        ledger = account.vault.ledger()
+    if ledger and ledger.heard_at > (before.heard_at if before else 0):
+        account.bind(account.identity, launched=True)  # someone has launched on that master since
+        return
+    left = {"master": "EC2 does not confirm its end"} if master and not master.end_master() else {}
+    account.note(master=None)
+    if is_cleared:
+        assert account.notes
+        site, census = account.notes.site, account.census()
+        left, _ = remove(account.api, account.identity, control.config, site, census, False)
+        if not left:
+            account.forget_instances()
+    elif before and (after := account.vault.ledger()):
+        account.vault.write_ledger(replace(after, limits=before.limits, is_visit=False))
+    for name, cause in left.items():
+        raise ClusterToolError(f"{name}: {cause}. Run: fab shutdown")
+
+
+def _copy_backup(control: AwsControl, agent: Agent) -> str:
+    """Returns why the copy here stays as it is. That may seed a master, so it is checked."""
+    path = f"{backup_folder(control.deployment())}/{STORE}"
+    if not run_script(agent.link, f"[ ! -e {remote_path(path)} ] || echo yes", "look for results"):
+        return ""
+    with tempfile.TemporaryDirectory() as folder:
+        (copy,) = transfer.get(agent.link, path, Path(folder))
+        try:
+            open_backup(copy, path, known_signers(control.account))
+        except RefusedBackupError as error:
+            return f"Only the sweeps that this machine knows were collected. {error}"
+        source = f"the backup, through {agent.node.instance}"
+        replica.catch_up(control.state.store, source, lambda at: replica.page_after(copy, at))
+    return ""
+
+
+def _catch_up_with_the_trials(
+    control: AwsControl, agent: Agent, ledger: Ledger | None, is_quiet: bool
+) -> None:
+    """With what happened after the last backup. `is_quiet`: no worker is left."""
+    account = control.account
+    assert account.notes
+    account.note(edits=account.notes.edits + 1)
+    with opened(control.state.store) as store:
+        take_in_past_attempts(store, reader_on(agent), is_over=is_quiet)
+        pending.replay(store, ledger.pending if ledger else ())
+        if not ledger or ledger.stopped or not ledger.supervised:
+            cancel_the_rest(store)

@@ -1,0 +1,1 @@
+"""Keep an instance for each wanted node."""

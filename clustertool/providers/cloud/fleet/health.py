@@ -1,0 +1,160 @@
+"""What is known of each instance, and what is to become of it. No I/O, no clock."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from msgspec import Struct
+
+from clustertool.model.text import duration
+from clustertool.nodes.set_up_outcomes import SetUpFailure
+from clustertool.providers.aws.fleet.quotas import quota_of
+from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.master.failover import election
+from clustertool.providers.cloud.spec import Site
+
+IMPAIRED_S = 180  # a node that has worked gets this long, since a full memory fails a check too
+OUTLIVED_S = 600  # after a notice, by when EC2 has surely ended it
+SHUNNED_S = 600
+FAILED_SET_UP_S = 600  # to look at the node, or to fix the file and launch again
+MAX_UNFIT = 3
+OK, IMPAIRED, INITIALIZING = "ok", "impaired", "initializing"
+
+
+class Record(Struct):
+    machine: Machine
+    listed: bool = False  # EC2's listings have shown it, so other calls know its id too
+    adopted: bool = False  # someone else started it, so it may have been working for long
+    spared_until: float = 0  # however old it is, its first login has until then
+    secured: bool = False  # it is past its first login
+    checked: bool = False  # its status checks have passed once
+    impaired_since: float | None = None
+    leaving_since: float | None = None  # it goes once its trials have stopped
+    dismissed: bool = False  # it is to be terminated
+    mourned: bool = False  # its end has been acted on
+    doomed_at: float | None = None  # when we heard of its spot notice
+    lost_at: float | None = None  # when AWS ended it
+    made_room: bool = False  # it was given up so that the master's successor fits the quota
+
+    @property
+    def serves(self) -> bool:
+        return self.machine.is_live and not self.dismissed
+
+
+class Verdict(Struct, frozen=True):
+    why: str
+    drain: bool = False  # its trials get their grace period first
+    is_fault: bool = False  # it counts towards giving up on the node
+    is_final: bool = False  # another instance would fail in the same way
+
+
+def checks_of(status: dict[str, Any]) -> str:
+    parts = ("InstanceStatus", "SystemStatus", "AttachedEbsStatus")
+    states = {status[part]["Status"] for part in parts if status.get(part)}
+    if IMPAIRED in states:
+        return IMPAIRED
+    return OK if OK in states and states <= {OK, "not-applicable"} else INITIALIZING
+
+
+def holders(records: Iterable[Record]) -> dict[int, Record]:
+    """The instance that stands for each node. Of two workers, the one in use, else the older.
+
+    One that has had a notice stands for nothing, so its node is missing at once.
+    """
+
+    def order(record: Record) -> tuple[object, ...]:
+        machine = record.machine
+        if not machine.rank:
+            return False, *election.precedence(machine)
+        return not record.secured, machine.launched, machine.id
+
+    serving = [record for record in records if record.serves and not record.doomed_at]
+    return {record.machine.rank: record for record in sorted(serving, key=order, reverse=True)}
+
+
+def shunned_pools(records: Iterable[Record], now: float) -> dict[tuple[str, str, str], float]:
+    """Those that have lately taken an instance back, and when they last did."""
+    losses = sorted((r.doomed_at or r.lost_at or -math.inf, r.machine.pool) for r in records)
+    return {pool: at for at, pool in losses if now - at < SHUNNED_S}
+
+
+def is_quota_freeing(records: Iterable[Record]) -> bool:
+    """An instance counts against its quota to the very end."""
+    return any(
+        (record.doomed_at or record.machine.is_ending) and record.machine.state != "terminated"
+        for record in records
+    )
+
+
+def to_make_room(
+    records: Iterable[Record], site: Site, quotas: Collection[str], busy: Collection[str]
+) -> Record | None:
+    """The worker to give up when `quotas` refuse a successor. Without one, all would be lost."""
+    vcpus = {kind.name: kind.vcpus for kind in site.workers.types}
+    sharing = [
+        record
+        for record in records
+        if record.machine.rank
+        and quota_of(record.machine.type, record.machine.market).name in quotas
+    ]
+    freed = sum(vcpus.get(record.machine.type, 1) for record in sharing if record.made_room)
+    if freed >= min(kind.vcpus for kind in site.master.types):
+        return None
+    return min(
+        (record for record in sharing if record.serves and not record.made_room),
+        key=lambda r: (r.secured, r.machine.name in busy, not r.doomed_at, -r.machine.rank),
+        default=None,
+    )
+
+
+def is_outdated(machine: Machine, site: Site) -> bool:
+    shape = site.shape(machine.role)
+    return (
+        machine.type not in (kind.name for kind in shape.types)
+        or machine.market not in shape.machines.markets
+        or machine.zone not in (subnet.zone for subnet in site.subnets)
+        or machine.shape != site.version(machine.role)
+    )
+
+
+def is_given_up(failure: SetUpFailure, has_setup: bool, now: float) -> bool:
+    """A `setup` that installs a driver may go on to reboot. With none, no GPU can still appear."""
+    return (failure.lacks_gpus and not has_setup) or now - failure.since >= FAILED_SET_UP_S
+
+
+def may_replace_unfit(machine: Machine, proven_types: Collection[str], tries: int) -> bool:
+    """Only where its like has worked can the fault be that one machine's."""
+    return machine.type in proven_types and tries < MAX_UNFIT
+
+
+def judge(
+    record: Record,
+    holder: Record | None,
+    site: Site,
+    ranks: Collection[int],
+    busy: Collection[str],
+    now: float,
+) -> Verdict | None:
+    """For an instance that is neither ending nor dismissed. None keeps it."""
+    machine = record.machine
+    if not machine.is_live:
+        return Verdict("was stopped")  # its disk would go on billing
+    if record.doomed_at:  # its trials are saving, and EC2 will end it
+        return Verdict("outlived its notice") if now - record.doomed_at > OUTLIVED_S else None
+    if holder is not record:
+        is_spared = holder and election.is_handing_over(machine, holder.machine, now)
+        return None if is_spared else Verdict("is a double")
+    may_have_worked = record.checked or record.adopted or now - machine.launched > site.boot_s
+    patience_s = IMPAIRED_S if may_have_worked else 0
+    if record.impaired_since is not None and now - record.impaired_since >= patience_s:
+        return Verdict("failed its status checks", is_fault=True)
+    if machine.rank not in ranks:
+        return Verdict("is no longer wanted", drain=record.secured)
+    if not record.secured and now > max(machine.launched + site.boot_s, record.spared_until):
+        late = f"did not boot within timeouts.launch ({duration(site.boot_s)})"
+        return Verdict(late, is_fault=True, is_final=True)
+    if machine.rank and machine.name not in busy and is_outdated(machine, site):
+        return Verdict("no longer matches the cluster file", drain=record.secured)
+    return None

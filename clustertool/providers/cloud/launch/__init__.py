@@ -1,0 +1,1 @@
+"""`launch` on a cloud."""

@@ -1,0 +1,243 @@
+"""What a launch would start and what that costs, before anything is created."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from clustertool.config.cloud import MAX_WORKERS
+from clustertool.config.hosts import fold
+from clustertool.errors import ClusterToolError, InputError
+from clustertool.model.cost import ASSUMED_PRICES
+from clustertool.model.node import name_of, role_of
+from clustertool.model.text import dollars, duration
+from clustertool.providers.aws.fleet import prices
+from clustertool.providers.aws.fleet.gpu_drivers import missing_driver
+from clustertool.providers.aws.fleet.quotas import Quota, allowed_vcpus, quota_of
+from clustertool.providers.aws.resolve import resolve
+from clustertool.providers.aws.resources import efs
+from clustertool.providers.aws.resources.ssm import MAX_SECRET_BYTES, Vault
+from clustertool.providers.aws.resources.tags import Found
+from clustertool.providers.cloud.attach import attach
+from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.fleet import offers as fleet_offers
+from clustertool.providers.cloud.fleet.capacity import SHORTEST_RUN_S, vcpus_wanted
+from clustertool.providers.cloud.fleet.health import is_outdated
+from clustertool.providers.cloud.fleet.offers import SpotPrices
+from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.master.budget import spend
+from clustertool.providers.cloud.master.budget.spend import Ledger
+from clustertool.providers.cloud.master.budget.traffic import Tariff
+from clustertool.providers.cloud.spec import Site
+from clustertool.supervisor.client import NotLaunchedError
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    site: Site
+    nodes: list[str]
+    added: list[str]
+    removed: list[str]
+    trials_moved: int
+    usd_per_hour: float | None
+    notes: list[str]
+    obstacle: str = ""  # a quota that allows nothing, or GPUs that would have no driver
+
+
+def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> Plan:
+    config, account = control.config, control.account
+    count = config.worker_count if workers is None else workers
+    if not 0 <= count <= MAX_WORKERS:
+        raise InputError(f"--workers must be from 0 to {MAX_WORKERS:,} on `aws`.")
+    for name in config.secrets:
+        if len(control.secrets()[name].encode()) > MAX_SECRET_BYTES:
+            raise InputError(f"The secret {name} is over SSM's limit of {MAX_SECRET_BYTES} bytes.")
+    api, (ours, others) = account.api, account.find()
+    if ours and ours.state == "running" and not account.is_launched:
+        with contextlib.suppress(NotLaunchedError):  # `launch` will deal with a silent master
+            attach(control, ours.identity.id)  # to learn what runs, and how it was launched
+    control.check_unmoved()
+    notes = account.notes
+    running = notes.site if notes and account.is_launched else None
+    site = resolve(api, config, account.identity_for(ours), count, running)
+    if config.efs and config.efs != "create":
+        efs.check_admission(api, site, config.efs, account.options.security_groups)
+    spot = prices.spot_prices(api, {kind.name for kind in site.master.types + site.workers.types})
+    machines = ours.machines if ours and not after_shutdown else []
+    live = {machine.rank: machine for machine in machines if machine.is_live}
+    with control.store() as store:
+        occupied = [node for attempt in store.running() for node in attempt.nodes]
+    busy = [rank for rank in live if name_of(rank) in occupied]
+    ranks = [0, *fleet_offers.wanted_ranks(count, [rank for rank in live if rank], busy)]
+    removed = [name_of(rank) for rank in sorted(live) if rank not in ranks]
+
+    kept = [live[rank] for rank in ranks if rank in live]
+    lines, rate = _quote(site, spot, kept, [rank for rank in ranks if rank not in live])
+    stored = Vault(api, site.identity).ledger() if ours and not after_shutdown else None
+    ledger = ledger_for(stored, site, machines, spot, has_master=0 in live)
+    lines += limit_lines(ledger, rate)
+    _check_budget(ledger, rate)
+    lines += _outdated_lines(kept, site, running)
+    shortfalls = [quota_shortfall(control, site, role) for role in ("master", "worker")]
+    shortfalls = [s for s, n in zip(shortfalls, (0 in live, len(live) > 1), strict=True) if not n]
+    drivers = [missing_driver(site, config, role) for role in ("master", "worker")]
+    # A driver may have been installed by hand on a node that runs.
+    shortfalls += [(text, is_sure and not live) for text, is_sure in drivers]
+    return Plan(
+        site=site,
+        nodes=[name_of(rank) for rank in ranks],
+        added=[name_of(rank) for rank in ranks if rank not in live],
+        removed=removed,
+        trials_moved=sum(node in removed for node in occupied),
+        usd_per_hour=rate,
+        notes=[
+            *lines,
+            *(text for text, is_total in shortfalls if text and not is_total),
+            *map(describe_other, others),
+        ],
+        obstacle=next((text for text, is_total in shortfalls if is_total), ""),
+    )
+
+
+def ledger_for(
+    stored: Ledger | None, site: Site, machines: list[Machine], spot: SpotPrices, has_master: bool
+) -> Ledger:
+    """The budget runs on until `fab shutdown`. The lifetime starts anew with each master."""
+    now = time.time()
+    first = min((machine.launched for machine in machines if machine.is_live), default=now)
+    ledger = spend.advance(stored or Ledger(at=first - 1, started=first), machines, spot, now)
+    started = ledger.started if has_master else now
+    return replace(ledger, limits=site.limits, started=started, spared_until=0)
+
+
+def limit_lines(ledger: Ledger, rate: float | None) -> list[str]:
+    limits, lines = ledger.limits, []
+    if limits.budget_usd is not None and rate:
+        left = max(0.0, limits.budget_usd - ledger.usd)
+        spent = f", of which {dollars(ledger.usd)} is spent," if ledger.usd >= 0.0005 else ""
+        lasts = duration(left / rate * 3600)
+        lines.append(
+            f"The budget of {dollars(limits.budget_usd)}{spent} lasts {lasts} at that rate."
+        )
+    ends = []
+    if limits.idle_shutdown_s is not None:
+        ends.append(f"after {duration(limits.idle_shutdown_s)} idle")
+    if limits.max_lifetime_s is not None:
+        left_s = max(0.0, ledger.started + limits.max_lifetime_s - ledger.at)
+        ends.append(f"in {duration(left_s)} at the latest")
+    if limits.budget_usd is not None:
+        ends.append("before the budget is spent")
+    when = ", or ".join(ends)
+    return [*lines, f"It shuts itself down {when}." if ends else "It bills until: fab shutdown"]
+
+
+def quota_shortfall(control: AwsControl, site: Site, role: str) -> tuple[str, bool]:
+    """What the quotas allow less of than is wanted, and whether they allow none at all."""
+    shape, wanted = site.shape(role), site.count if role == "worker" else 1
+    smallest = {
+        quota_of(kind.name, market): (kind, market)
+        for kind in sorted(shape.types, key=lambda kind: -kind.vcpus)
+        for market in shape.machines.markets
+    }
+    room = 0.0
+    for quota, (kind, _) in smallest.items() if wanted else ():
+        allowed = allowed_vcpus(control.account.api, quota)
+        taken = _taken_by_master(site, quota) if role == "worker" else 0
+        room += math.inf if allowed is None else max(0, allowed - taken) // kind.vcpus
+    if room >= wanted:
+        return "", False
+    quota, (kind, market) = next(iter(smallest.items()))
+    advice = quota.advice(site.region, vcpus_wanted(site, kind.name, market))
+    start = f"At most {room:g} of the {wanted} workers" if room else f"No {role}"
+    return f"{start} can start: {advice}", not room
+
+
+def _taken_by_master(site: Site, quota: Quota) -> int:
+    """The least that it takes of this quota, in the market that it tries first."""
+    market = site.master.machines.markets[0]
+    return min(kind.vcpus * (quota_of(kind.name, market) == quota) for kind in site.master.types)
+
+
+def describe_other(other: Found) -> str:
+    who, running = other.identity, f", {len(other.live)} running" if other.live else ""
+    return (
+        f"Another cluster named `{who.name}` (id {who.id or 'none'}, of {who.owner}{running}) is "
+        f"left alone.{f' To join it: fab attach --id {who.id}' if who.id else ''}"
+    )
+
+
+def _quote(
+    site: Site, spot: SpotPrices, kept: list[Machine], missing: list[int]
+) -> tuple[list[str], float | None]:
+    rows: dict[tuple[str, str, str, float | None], list[int]] = {}
+    for machine in kept:
+        row = (machine.type, machine.zone, machine.market, spend.rate_of(machine, spot))
+        rows.setdefault(row, []).append(machine.rank)
+    for role in ("master", "worker"):
+        if ranks := [rank for rank in missing if role_of(rank) == role]:
+            offers = fleet_offers.offers(site, role, spot, kept)
+            if not offers:
+                raise ClusterToolError(
+                    f"No {role} can start: {fleet_offers.why_no_offer(site, role, spot)}"
+                )
+            rows.setdefault((*offers[0].pool, offers[0].usd_per_hour), []).extend(ranks)
+    lines = [
+        f"{fold(map(name_of, sorted(ranks)))}: {kind} {market} in {zone}, "
+        + (f"{dollars(usd)} an hour{' each' * (len(ranks) > 1)}" if usd else "price unknown")
+        for (kind, zone, market, usd), ranks in sorted(rows.items(), key=lambda row: min(row[1]))
+    ]
+    rate = fleet_offers.total(usd for (*_, usd), ranks in rows.items() for _ in ranks)
+    price = f"That is {dollars(rate)} an hour" if rate else "The price for an hour is unknown"
+    return [*lines, f"{price}, with disks and addresses.", _tariff_line(site.tariff)], rate
+
+
+def _tariff_line(tariff: Tariff) -> str:
+    uses = {
+        "written to EFS": tariff.efs_written,
+        "read from EFS": tariff.efs_read,
+        "kept on EFS for a month": tariff.efs_month,
+        "fetched": tariff.out,
+        "sent between zones": 2 * tariff.between_zones,
+    }
+    listed = ", ".join(f"{dollars(usd)} {use}" for use, usd in uses.items() if usd)
+    return f"Each GB adds to the spend: {listed}.{f' {ASSUMED_PRICES}' * tariff.assumed}"
+
+
+def _check_budget(ledger: Ledger, rate: float | None) -> None:
+    budget = ledger.limits.budget_usd
+    if budget is None:
+        return
+    if rate is None or ledger.incomplete:
+        raise ClusterToolError(
+            "An instance of this cluster has no known price, so `limits.budget_usd` cannot be "
+            "kept. Remove the budget, or run fab shutdown first."
+        )
+    if (budget - ledger.usd) / rate * 3600 < SHORTEST_RUN_S:
+        raise InputError(
+            f"`limits.budget_usd` is {dollars(budget)} and {dollars(ledger.usd)} is spent, which "
+            f"leaves under a minute at {dollars(rate)} an hour. Raise it. A budget starts anew "
+            "after: fab shutdown"
+        )
+
+
+def _outdated_lines(kept: list[Machine], site: Site, running: Site | None) -> list[str]:
+    if not running:
+        return []
+    # Groups and profiles get their names only as they are made.
+    site = replace(
+        site,
+        groups=running.groups,
+        master=replace(site.master, profile=running.master.profile),
+        workers=replace(site.workers, profile=running.workers.profile),
+    )
+    outdated = [machine for machine in kept if is_outdated(machine, site)]
+    workers = [machine.name for machine in outdated if machine.rank]
+    lines = [f"{fold(workers)}: to be replaced once idle, to match the file."] if workers else []
+    if len(workers) < len(outdated):
+        lines.append(
+            "The master no longer matches the file. It is kept until a reclaim, or: fab shutdown"
+        )
+    return lines

@@ -1,0 +1,256 @@
+"""`launch` on `aws`. We start the master, and it starts the workers once the data is in."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from clustertool.errors import ClusterToolError, NodeError, UnreachableError
+from clustertool.model.sweeps import FINAL, Code
+from clustertool.model.text import duration, paragraph
+from clustertool.nodes import nfs
+from clustertool.nodes.provision import MOUNTING
+from clustertool.nodes.scripts import run_script
+from clustertool.providers.cloud.client import HandoverError, NoAnswerError, NoMasterError
+from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.fleet.reconciler import Seat
+from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.launch.plan import Plan
+from clustertool.providers.cloud.launch.stages import readiness_of
+from clustertool.providers.cloud.launch.start_master import POLL_S, BringUp
+from clustertool.providers.cloud.master import protocol as q
+from clustertool.providers.cloud.master.backup.archive import STORE
+from clustertool.providers.cloud.master.backup.signatures import sign
+from clustertool.providers.cloud.master.backup.signers import known_signers, note_signer
+from clustertool.providers.cloud.master.failover.election import NOTICE_S
+from clustertool.providers.cloud.master.settings import backup_folder
+from clustertool.providers.cloud.waiting import rounds
+from clustertool.providers.hosts.launch import OnReadiness, check_inputs
+from clustertool.providers.mount import with_sharing_checked
+from clustertool.ssh import transfer
+from clustertool.ssh.commands import remote_path
+from clustertool.store import replica
+from clustertool.store.cluster_state import Deployment
+from clustertool.store.records import opened
+from clustertool.supervisor.hosting.install import call_off_bootstrap, install_supervisor
+from clustertool.supervisor.protocol import Readiness
+from clustertool.supervisor.versions import NewerVersionError
+
+DISCARD, TRUST = "discard", "trust"
+SURVEY_S = 0.5
+EC2_NOTICES_S = 10.0  # that an instance has gone, after its connection broke
+
+
+class _MasterGoneError(Exception):
+    pass
+
+
+def launch(
+    control: AwsControl, plan: Plan, on_change: OnReadiness, wait_for_checks: bool, backup: str = ""
+) -> list[Readiness]:
+    """`backup` is what a new master does with one that fails its check: `discard` or `trust` it."""
+    if plan.obstacle:
+        raise ClusterToolError(f"{paragraph(plan.obstacle)}\nNothing was started.")
+    files = check_inputs(control)
+    with control.state.locked():
+        code = control.snapshots.take(control.config, files, None)
+        master = BringUp(control, plan.site, launched=True)
+    with contextlib.closing(master.roster):
+        return _Launch(control, master, code, on_change, wait_for_checks, backup).run(plan.nodes)
+
+
+class _Launch:
+    def __init__(
+        self,
+        control: AwsControl,
+        master: BringUp,
+        code: Code,
+        on_change: OnReadiness,
+        checks: bool,
+        backup: str,
+    ) -> None:
+        self._backup = backup
+        self._control, self._master, self._code = control, master, code
+        self._on_change, self._waits_for_checks = on_change, checks
+        self._shown: dict[str, Readiness] = {}
+        self._since: dict[object, float] = {}
+        self._seat = Seat(0)
+
+    def run(self, names: list[str]) -> list[Readiness]:
+        control = self._control
+        for name in names:
+            self._show(Readiness(name, "waits for the master", settled=False))
+        while True:
+            try:
+                with control.state.locked():
+                    if not control.account.is_launched:
+                        raise ClusterToolError(f"`{control.config.name}` was shut down meanwhile.")
+                    machine = self._master.wait_for_master(self._show_master)
+                    with self._unless_gone(machine):
+                        self._hand_over(machine)
+                with self._unless_gone(machine):
+                    nodes = self._wait(machine)
+                return with_sharing_checked(control, nodes)
+            except _MasterGoneError:  # the roster counts these, and gives up after a few
+                continue
+
+    @contextlib.contextmanager
+    def _unless_gone(self, machine: Machine) -> Iterator[None]:
+        try:
+            yield
+        except ClusterToolError as error:
+            is_silent = isinstance(error, UnreachableError | NoAnswerError | NoMasterError)
+            for _ in rounds(EC2_NOTICES_S if is_silent else 0):
+                self._check_master(machine)
+            orphan_s = duration(self._master.site.limits.orphan_after_s)
+            raise ClusterToolError(
+                f"{'master: ' * isinstance(error, NodeError)}{error}\n"
+                f"The master, {machine.id}, still runs and bills; without a supervisor it powers "
+                f"off within {orphan_s}. To go on: fab launch. To stop: fab shutdown"
+            ) from None
+
+    def _check_master(self, machine: Machine) -> None:
+        self._seat = self._master.seat()
+        if not self._seat.machine or self._seat.machine.id != machine.id:
+            ledger = self._control.account.vault.ledger()
+            if ledger and ledger.stopped and ledger.heard_at > machine.launched:
+                raise ClusterToolError(f"The cluster has shut itself down: {ledger.stopped}.")
+            raise _MasterGoneError
+
+    def _hand_over(self, machine: Machine) -> None:
+        control, config = self._control, self._control.config
+        control.account.vault.write_secrets({n: control.secrets()[n] for n in config.secrets})
+        last = self._last_deployment(machine)
+        with contextlib.nullcontext() if last else self._master.kept_alive(machine):
+            agent = control.master_agent()
+            if machine.succeeds:
+                self._show_master(self._seat, f"taking over from {machine.succeeds}")
+                call_off_bootstrap(agent.link, config.timeouts.launch_s)
+            self._show_master(self._seat, MOUNTING)
+            nfs.mount(agent.link, control.deployment(), agent.node, may_cover=True)
+            self._show_master(self._seat, "installing the supervisor", mounted=True)
+            install_supervisor(agent.link, config.timeouts.launch_s)
+            deployment = control.next_deployment(self._code, last, update_data=True)
+            control.send_files(deployment, lambda stage: self._show_master(self._seat, stage, True))
+            self._send_older_snapshots()
+            # Both before the key signs anything and after: a backup that is not signed yet must
+            # not come to be refused, nor one that is signed with a key that is not on record.
+            if signers := known_signers(control.account):
+                note_signer(control.account)
+            if not last:
+                self._seed_backup(deployment)
+        self._deploy(machine, deployment, None if self._backup == TRUST else signers)
+        note_signer(control.account)
+        control.state.write(deployment)
+
+    def _deploy(
+        self, machine: Machine, deployment: Deployment, signers: tuple[str, ...] | None
+    ) -> None:
+        """A new master takes its orders only once EC2 confirms that the last one is gone."""
+        master, request = (
+            self._control.master,
+            q.Deploy(deployment, machine, self._master.site, signers),
+        )
+        for _ in rounds(self._master.site.boot_s + NOTICE_S, longest_pause_s=2):
+            try:
+                return master.tell(request)
+            except HandoverError as error:
+                self._check_master(machine)
+                self._show_master(self._seat, error.stage, mounted=True)
+                master.use(machine)
+        return master.tell(request)
+
+    def _last_deployment(self, machine: Machine) -> Deployment | None:
+        """None if no supervisor has been given one yet, or none of this version answers."""
+        try:
+            return self._control.deployed()
+        except NewerVersionError:  # ours could not read its store
+            raise
+        except ClusterToolError:
+            self._control.master.use(machine)
+            return None
+
+    def _send_older_snapshots(self) -> None:
+        """Of the sweeps that can still run, in case the master has had to refuse a file of one."""
+        control = self._control
+        with opened(control.state.store) as store:
+            codes = [s.code for s in store.sweeps() if store.counts(s.name).keys() - set(FINAL)]
+        if codes := [code for code in codes if control.snapshots.is_whole(code)]:
+            control.send_snapshots(codes)
+
+    def _seed_backup(self, deployment: Deployment) -> None:
+        """New storage gets the sweeps that this machine knows, or they would vanish from it."""
+        control, path = self._control, f"{backup_folder(deployment)}/{STORE}"
+        with opened(control.state.store) as store:
+            codes = [sweep.code for sweep in store.sweeps()]
+        link = control.master_agent().link
+        if self._backup == DISCARD:
+            aside = remote_path(f"{path}.discarded-{int(time.time())}")
+            text = f"[ ! -e {remote_path(path)} ] || mv {remote_path(path)} {aside}"
+            run_script(link, text, "set the backup aside")
+        if codes and not run_script(link, f"[ ! -e {remote_path(path)} ] || echo yes", "look"):
+            control.send_snapshots([code for code in codes if control.snapshots.is_whole(code)])
+            with tempfile.TemporaryDirectory() as folder:
+                replica.copy_whole(control.state.store, Path(folder, STORE))
+                sign(Path(folder, STORE), control.account.keys().signing_key)
+                transfer.put(link, Path(folder, STORE), path)
+
+    def _wait(self, machine: Machine) -> list[Readiness]:
+        check_at = 0.0
+        while True:
+            if not self._seat.checked and time.monotonic() >= check_at:
+                self._check_master(machine)
+                check_at = time.monotonic() + 2 * POLL_S
+            survey = self._control.survey()
+            if survey.closing:
+                raise ClusterToolError(q.closing_text(survey.closing))
+            if survey.succession:  # go on with the successor, as soon as there is one
+                self._check_master(machine)
+            kept = {node.node: node for node in survey.nodes}
+            master = self._readiness(self._seat, kept)
+            nodes = [master, *(self._readiness(seat, kept) for seat in survey.workers)]
+            hindrance = ""
+            if kept and not survey.staged and master.settled and not kept["master"].ready:
+                hindrance = "not started, because the master has no storage or data for it"
+            elif survey.problem and self._has_lasted(survey.problem, self._master.site.boot_s / 10):
+                hindrance = f"the master cannot manage the workers: {survey.problem}"
+                nodes[0] = replace(master, stage=hindrance, settled=True, ready=False)
+            if hindrance:
+                nodes[1:] = [
+                    n if n.settled else replace(n, stage=hindrance, settled=True) for n in nodes[1:]
+                ]
+            for name in self._shown.keys() - {node.node for node in nodes}:
+                self._show(Readiness(name, "removed", removed=True))
+            for node in nodes:
+                self._show(node)
+            # With a problem, a worker that was to go may still run.
+            if all(node.settled for node in nodes) and (hindrance or not survey.problem):
+                return nodes
+            time.sleep(SURVEY_S)
+
+    def _readiness(self, seat: Seat, kept: dict[str, Readiness]) -> Readiness:
+        timeouts, machine = self._control.config.timeouts, seat.machine
+        is_overdue = bool(machine and time.time() - machine.launched > timeouts.launch_s)
+        node = kept.get(machine.name) if machine else None
+        # It may have been reclaimed, which EC2 tells us a little later.
+        if node and not node.connected and not self._has_lasted(machine, timeouts.node_lost_s):
+            node = replace(node, settled=False)
+        return readiness_of(seat, node, is_overdue if self._waits_for_checks else None)
+
+    def _has_lasted(self, what: object, limit_s: float) -> bool:
+        return time.monotonic() - self._since.setdefault(what, time.monotonic()) > limit_s
+
+    def _show_master(self, seat: Seat, stage: str = "", mounted: bool = False) -> None:
+        self._seat = seat
+        node = Readiness("master", stage, settled=False, mounted=mounted) if stage else None
+        self._show(readiness_of(seat, node, None))
+
+    def _show(self, node: Readiness) -> None:
+        if self._shown.get(node.node) != node:
+            self._shown[node.node] = node
+            self._on_change(node)

@@ -1,0 +1,1 @@
+"""What a cloud's master runs around the supervisor."""

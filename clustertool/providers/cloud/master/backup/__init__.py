@@ -1,0 +1,1 @@
+"""What the next master needs of this one."""

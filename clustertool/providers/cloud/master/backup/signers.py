@@ -1,0 +1,45 @@
+"""Whose signature a backup may have. `shutdown` deletes the key, and the storage outlasts it.
+
+So the names of the last keys are kept on this machine, and in a tag of the cluster's file system.
+"""
+
+from __future__ import annotations
+
+import contextlib
+
+from clustertool.providers.aws.api import AwsError
+from clustertool.providers.aws.resources import efs
+from clustertool.providers.cloud.account import Account
+from clustertool.providers.cloud.master.backup.signatures import signer_of
+from clustertool.providers.cloud.spec import SIGNERS, tags_of
+
+KEPT = 7  # as many as a tag holds
+
+
+def known_signers(account: Account) -> tuple[str, ...] | None:
+    """None if no backup is known to have been signed, as on storage that the first release left."""
+    recorded, ledger = _recorded(account), account.vault.ledger()
+    if not (recorded or (ledger and ledger.is_backup_signed)):
+        return None
+    return tuple(dict.fromkeys([*recorded, signer_of(account.keys().signing_key)]))
+
+
+def note_signer(account: Account) -> None:
+    """The cluster's present key."""
+    own = signer_of(account.keys().signing_key)
+    signers = (*(one for one in _recorded(account) if one != own), own)[-KEPT:]
+    account.note(signers=signers)
+    system, text = efs.our_file_system(account.api, account.identity), " ".join(signers)
+    if system and tags_of(system).get(SIGNERS) != text:
+        with contextlib.suppress(AwsError):  # an older policy does not allow it
+            tags = [{"Key": SIGNERS, "Value": text}]
+            action = "elasticfilesystem:TagResource"
+            account.api.call(action, ResourceId=system["FileSystemId"], Tags=tags)
+
+
+def _recorded(account: Account) -> list[str]:
+    """The latest last."""
+    assert account.notes
+    system = efs.our_file_system(account.api, account.identity)
+    tagged = tags_of(system).get(SIGNERS, "").split() if system else []
+    return [*(one for one in account.notes.signers if one not in tagged), *tagged]

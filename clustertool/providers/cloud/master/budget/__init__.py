@@ -1,0 +1,1 @@
+"""Count the spend, and stop the cluster at its limits."""

@@ -1,0 +1,1 @@
+"""Replace a master, with never two acting at once."""

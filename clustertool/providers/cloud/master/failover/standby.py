@@ -1,0 +1,100 @@
+"""Answers on a master from its process's start, and lets it in once it may take office."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from clustertool.errors import ClusterToolError
+from clustertool.nodes.exec import Errand
+from clustertool.providers import bucket_version
+from clustertool.providers.cloud.master import protocol as q
+from clustertool.providers.cloud.master.failover.takeover import Accession, NotYetError
+from clustertool.providers.cloud.master.settings import Orders, Summons
+from clustertool.providers.cloud.spec import Identity
+from clustertool.store.cluster_state import StateFolder
+from clustertool.supervisor import protocol as r
+
+RETRY_S = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Office(Protocol):
+    def run(self, started: threading.Event) -> None: ...
+    def answer(self, request: q.MasterRequest) -> r.Reply: ...
+    def dispatch(self, errand: Errand, client: socket.socket) -> None: ...
+
+
+class Door:
+    """A master gets its orders from `launch`, or, if it is a successor, from the backup."""
+
+    def __init__(self, state: StateFolder, build: Callable[[Orders, bool], Office]) -> None:
+        """`build` is also told whether the process has restarted in office."""
+        self._state, self._build = state, build
+        self._entering = threading.Lock()
+        self._built, self._started = threading.Event(), threading.Event()
+        self._accession: Accession | None = None
+        self._master: Office | None = None
+        self._summons = Summons.read(state)
+        self._refusal = str(NotYetError("it is starting")) if self._summons else q.NOT_DEPLOYED
+
+    def resume(self) -> None:
+        if orders := Orders.read(self._state):
+            self._master = self._build(orders, True)
+            self._built.set()
+
+    def answer(self, envelope: r.Envelope[q.Request]) -> r.Reply:
+        request = envelope.request
+        try:
+            if isinstance(request, q.GetBucketVersion):  # `launch` asks before it gives orders
+                return r.Reply(bucket_version(request.url))
+            if isinstance(request, q.Deploy) and (site := request.site):
+                self._enter(
+                    site.region,
+                    site.identity,
+                    lambda accession: accession.by_launch(
+                        request.master, site, request.deployment, request.signers
+                    ),
+                )
+            if not self._master:
+                return r.Reply(error=self._refusal)
+            self._started.wait()
+            return self._master.answer(request)
+        except NotYetError as error:
+            return r.Reply(error=str(error))
+        except (ClusterToolError, OSError) as error:
+            return r.Reply(error=f"master: {error}")
+
+    def dispatch(self, errand: Errand, client: socket.socket) -> None:
+        if self._master and self._started.is_set():
+            self._master.dispatch(errand, client)
+
+    def run(self) -> None:
+        while self._summons and not self._master:
+            self._follow(self._summons)
+            self._built.wait(RETRY_S)
+        self._built.wait()
+        assert self._master
+        self._master.run(self._started)
+
+    def _follow(self, summons: Summons) -> None:
+        """Whatever fails may pass. If it does not, the instance's deadline ends the tries."""
+        try:
+            self._enter(summons.region, summons.identity, lambda a: a.by_summons(summons))
+        except (ClusterToolError, OSError) as error:
+            why = error if isinstance(error, NotYetError) else NotYetError(str(error).rstrip("."))
+            if str(why) != self._refusal:
+                log.warning("%s", why)
+            self._refusal = str(why)
+
+    def _enter(self, region: str, who: Identity, accede: Callable[[Accession], Orders]) -> None:
+        with self._entering:
+            if not self._master:
+                self._accession = self._accession or Accession(self._state, region, who)
+                orders = Orders.read(self._state) or accede(self._accession)
+                self._master = self._build(orders, False)
+                self._built.set()

@@ -1,0 +1,69 @@
+"""What `fab` asks of a supervisor on a master, beyond what it asks of any."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from clustertool.providers.cloud.fleet.reconciler import Seat
+from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.spec import Site
+from clustertool.store.cluster_state import Deployment
+from clustertool.store.replica import Position
+from clustertool.supervisor import protocol as r
+
+BY_USER = "fab shutdown is under way"
+NOT_DEPLOYED = "The master is up, but `launch` did not get to its end. Run: fab launch"
+TAKING_OVER = "A new master is taking over"  # the start of a message
+
+
+class Deploy(Struct, tag=True):
+    deployment: Deployment
+    master: Machine
+    site: Site | None = None  # only `launch` changes what is rented
+    signers: tuple[str, ...] | None = ()  # whose backup a new master may take; None is anyone's
+
+
+class GetSurvey(Struct, tag=True):
+    is_use: bool = False  # a command is about to use the nodes, so the cluster is not idle
+
+
+class GetDeployment(Struct, tag=True):
+    pass
+
+
+class GetBucketVersion(Struct, tag=True):
+    url: str
+
+
+class GetRows(Struct, tag=True):
+    after: Position
+
+
+class Close(Struct, tag=True):
+    """Start no more instances and stop the trials. Asked again, it tells whether they have."""
+
+
+MasterRequest = r.Request | Deploy | GetSurvey | GetDeployment | GetRows | Close
+Request = MasterRequest | GetBucketVersion
+
+
+class Survey(Struct, frozen=True):
+    site: Site
+    workers: list[Seat]
+    nodes: list[r.Readiness]
+    staged: bool
+    problem: str = ""  # with AWS
+    closing: str = ""  # why
+    succession: str = ""  # how it stands, once the master has had a spot notice
+
+
+class Closed(Struct, frozen=True):
+    machines: list[Machine]  # some may be too new for EC2's listings
+    is_quiet: bool
+    problem: str = ""  # why it cannot stop the trials, or record how they end
+
+
+def closing_text(why: str) -> str:
+    if why == BY_USER:
+        return "The cluster is being shut down. To finish that: fab shutdown. To go on: fab launch"
+    return f"The cluster is shutting itself down, because {why}. In a minute or two: fab launch"

@@ -1,0 +1,60 @@
+"""What a master has been told, as it keeps it on its own disk."""
+
+from __future__ import annotations
+
+import msgspec
+from msgspec import Struct
+
+from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.spec import Identity, Site
+from clustertool.store.cluster_state import (
+    FORMAT,
+    Deployment,
+    StateFolder,
+    read_stored,
+    write_whole,
+)
+
+SUMMONS = "summons.json"
+_ORDERS = "orders.json"
+
+
+def backup_folder(deployment: Deployment) -> str:
+    return f"{deployment.storage}/supervisor"
+
+
+class Orders(Struct, kw_only=True):
+    """A master that has these is in office."""
+
+    format: int = FORMAT
+    site: Site
+    master: Machine
+    is_restored: bool = False  # its store began as a backup, which may have been behind
+
+    @staticmethod
+    def read(state: StateFolder) -> Orders | None:
+        return read_stored(state.path / _ORDERS, Orders)
+
+    def write(self, state: StateFolder) -> None:
+        write_whole(state.path / _ORDERS, msgspec.json.encode(self))
+
+    @staticmethod
+    def withdraw(state: StateFolder) -> None:
+        (state.path / _ORDERS).unlink(missing_ok=True)
+
+
+class Summons(Struct, kw_only=True):
+    """From a successor's user data: enough to find itself, and all the rest."""
+
+    format: int = FORMAT
+    region: str
+    identity: Identity
+    token: str  # of the request that started it
+    folder: str  # with the backup
+
+    @staticmethod
+    def read(state: StateFolder) -> Summons | None:
+        return read_stored(state.path / SUMMONS, Summons)
+
+    def write(self, state: StateFolder) -> None:
+        write_whole(state.path / SUMMONS, msgspec.json.encode(self))

@@ -1,0 +1,85 @@
+"""Set aside what is damaged in a cluster's folder on this machine. AWS has all of it again."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import stat
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from clustertool.errors import ClusterToolError, DamagedStoreError
+from clustertool.providers.cloud.account import notes_in
+from clustertool.providers.cloud.fleet.instances import Memory
+from clustertool.providers.cloud.keys import Keys
+from clustertool.store.cluster_state import FORMAT, StateFolder, aside_of, make_private, write_whole
+from clustertool.store.records import opened
+from clustertool.store.schema import set_aside
+
+ROOM_BYTES = 1 << 20
+
+
+def mend(state: StateFolder) -> list[str]:
+    """Returns the names of what was set aside. It raises if the folder cannot be written in."""
+    make_private(state.path)
+    with tempfile.TemporaryFile(dir=state.path, buffering=0) as probe:
+        probe.write(bytes(ROOM_BYTES))
+        probe.write(b".")  # the write that fills a disk is only cut short
+    cache = state.path / "aws"
+    files = [*state.path.glob("*.*"), *cache.glob("*.json"), *cache.glob("keys/*")]
+    damaged = [path for path in files if _is_no_file(path) and ".damaged-" not in path.name]
+    for path in damaged:  # first, since reading a pipe would never end
+        path.rename(aside_of(path))
+    order = cache / "order.json"
+    readers: dict[Path, Callable[[], object]] = {
+        state.path / "cluster.json": state.read,
+        state.path / "aws.json": lambda: notes_in(state),
+        cache / "instances.json": lambda: Memory.read(cache),
+        order: lambda: json.loads(order.read_bytes())["ClientToken"],
+        cache / "keys/key": lambda: Keys(cache / "keys"),
+    }
+    for path, read in readers.items():
+        if path.exists() and not _is_readable(path, read):
+            path.rename(aside_of(path))
+            damaged.append(path)
+    if not is_sound(state.store):
+        set_aside(state.store)
+        damaged.append(state.store)
+    if damaged:
+        for known_hosts in cache.glob("keys/i-*"):  # they follow from the key
+            known_hosts.unlink()
+        if notes := notes_in(state):
+            behind = msgspec.structs.replace(notes, is_current=False)
+            write_whole(state.path / "aws.json", msgspec.json.encode(behind))
+    return [str(path.relative_to(state.path)) for path in dict.fromkeys(damaged)]
+
+
+def is_sound(store: Path) -> bool:
+    """It raises for one that is only busy, or on a full disk."""
+    try:
+        with opened(store) as opened_store:
+            opened_store.verify()
+            opened_store.board(0)
+    except (DamagedStoreError, UnicodeDecodeError):
+        return False
+    return True
+
+
+def _is_no_file(path: Path) -> bool:
+    try:
+        return not stat.S_ISREG(path.stat().st_mode)
+    except FileNotFoundError:  # another command's draft
+        return False
+
+
+def _is_readable(path: Path, read: Callable[[], object]) -> bool:
+    try:
+        read()
+    except (ClusterToolError, OSError, ValueError, LookupError, TypeError):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            return bool(json.loads(path.read_bytes())["format"] > FORMAT)  # newer is not damaged
+        return False
+    return True

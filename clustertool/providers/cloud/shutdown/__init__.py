@@ -1,0 +1,1 @@
+"""`shutdown` on a cloud."""

@@ -1,0 +1,166 @@
+"""What `shutdown` saves on `aws`. Each step is an attempt with a deadline, and none raises."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from clustertool.errors import ClusterToolError
+from clustertool.model.node import Node
+from clustertool.providers.cloud.bounded import attempt
+from clustertool.providers.cloud.client import NoMasterError
+from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.master import protocol as q
+from clustertool.providers.cloud.shutdown.locate import Located
+from clustertool.providers.cloud.waiting import rounds
+from clustertool.providers.save_results import save_results
+from clustertool.store.records import opened
+from clustertool.supervisor.client import NotLaunchedError
+from clustertool.supervisor.offline import cancel_the_rest
+from clustertool.util.progress import progress
+
+T = TypeVar("T")
+
+ANSWER_S = 60.0
+STOP_MARGIN_S = 60.0
+_NO_GRACE = "The trials get no grace period, since the master cannot stop them"
+
+
+class Saving:
+    def __init__(self, control: AwsControl, located: Located) -> None:
+        self.control = control
+        self.warnings: list[str] = []
+        self.machines: list[Machine] = []  # some may be too new for EC2's listings
+        self.master: Node | None = None  # once it has answered
+        self.cancelled = 0
+        self.saved: list[Path] = []
+        self.is_stale = True  # the store here may lack what the last master knew
+        self.has_failed = False  # to save some of what the store has
+        self.has_sweeps = False
+        self._located = located
+        self._is_bound = False
+        self._is_master_behind = False
+        timeouts = control.config.timeouts
+        self._limit_s = timeouts.launch_s
+        self._silence_s = 2 * timeouts.silence_s + timeouts.connect_s
+
+    def prepare(self, is_behind: bool) -> None:
+        """`is_behind`: the store that it works with is not the one that was kept here."""
+        account, identity = self.control.account, self._located.identity
+        assert identity
+
+        def bind() -> bool:
+            account.api = self._located.api
+            if not (account.is_launched and account.identity == identity):
+                account.bind(identity, launched=True)
+            if is_behind:
+                account.note(is_current=False)
+            return True
+
+        def settle() -> None:
+            census = account.census()
+            try:
+                census.starter.settle()
+            except ClusterToolError:  # what it has started, if anything, is looked for by its tags
+                pass
+            finally:
+                self.machines += census.machines()
+
+        self._is_bound = bool(self._try("Nothing can be saved", bind))
+        self.has_failed = not self._is_bound
+        attempt(self._silence_s, settle)
+
+    def stop_the_trials(self, master: Machine | None) -> None:
+        """`master` is given where it cannot be looked up in the usual way."""
+        client = self.control.master
+        client.use(master)
+        client.patience_s = ANSWER_S
+        progress.begin("stopping the trials")
+        if not self._is_bound or not self._try(_NO_GRACE, self._greet):
+            return
+        counted, _ = attempt(self._limit_s, self._count, self._silence_s)
+        self.cancelled, grace_s = counted or (0, 0)
+        patience_s = 2 * grace_s + STOP_MARGIN_S
+        answer, cause = attempt(patience_s + ANSWER_S, lambda: self._close(patience_s))
+        if not answer:
+            self.warnings.append(f"{_NO_GRACE}: {cause}.")
+            return
+        closed, self.master = answer
+        self.machines += closed.machines
+        if closed.problem:
+            self._is_master_behind = True
+            self.warnings.append(f"{_NO_GRACE}: {_cause_in(closed.problem)}.")
+
+    def save(self, output: Path) -> None:
+        """From here on, the cluster does not count as launched."""
+        control, account = self.control, self.control.account
+        if not self._is_bound:
+            return
+
+        def copy() -> None:
+            if failure := control.copy_store():
+                raise failure
+            account.note(is_current=not self._is_master_behind)
+
+        def close_the_store() -> tuple[bool, bool]:
+            notes = account.notes
+            assert notes
+            account.note(edits=notes.edits + 1)
+            control.state.write(replace(control.deployment(), launched=False))
+            with opened(control.state.store) as store:
+                cancel_the_rest(store)
+                return not notes.is_current, any(not s.files_deleted for s in store.sweeps())
+
+        def bring() -> tuple[list[Path], list[str]]:
+            unsaved: list[str] = []
+            nodes = [self.master] if self.master else []
+            return save_results(control, nodes, output, unsaved), unsaved
+
+        if self.master:
+            self._try("The master's last results were not copied", copy)
+        facts = self._try("The results were not saved", close_the_store)
+        brought = facts and self._try(f"The results were not all saved in {output}", bring)
+        self.is_stale, self.has_sweeps = facts or (True, True)
+        self.saved, unsaved = brought or ([], [])
+        self.has_failed = not brought or bool(unsaved)
+        self.warnings += unsaved
+
+    def _greet(self) -> bool:
+        try:
+            self.control.survey()
+        except msgspec.ValidationError:  # the first release's answer when its disk is full
+            pass
+        except NotLaunchedError as error:
+            if isinstance(error, NoMasterError) or str(error) == q.NOT_DEPLOYED:
+                return False
+            raise
+        return True
+
+    def _count(self) -> tuple[int, float]:
+        with self.control.store() as store:
+            grace_s = max((sweep.plan.stop_grace_s for sweep in store.sweeps()), default=0)
+            return sum(store.unfinished().values()), grace_s
+
+    def _close(self, patience_s: float) -> tuple[q.Closed, Node]:
+        client = self.control.master
+        for _ in rounds(patience_s, longest_pause_s=1):
+            closed = client.ask(q.Close(), q.Closed)
+            if closed.is_quiet or closed.problem:
+                break
+        return closed, client.node(client.machine())
+
+    def _try(self, consequence: str, work: Callable[[], T]) -> T | None:
+        result, cause = attempt(self._limit_s, work, self._silence_s)
+        if cause:
+            self.warnings.append(f"{consequence}: {cause}.")
+        return result
+
+
+def _cause_in(problem: str) -> str:
+    """Without what it says of trials that go on."""
+    return problem.removeprefix("Nothing was changed, because ").partition(". ")[0].rstrip(".")

@@ -1,0 +1,327 @@
+"""`shutdown` on `aws`. Saving the results comes first, but nothing may keep the bill running.
+
+Stopping needs EC2 alone. Whatever touches the state folder, the master or the results folder is
+an attempt with a deadline.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from clustertool.config.cluster_file import ClusterConfig
+from clustertool.errors import InputError, NodeError
+from clustertool.model.node import Node
+from clustertool.model.text import counted, dollars
+from clustertool.nodes.group import problem_of
+from clustertool.nodes.scripts import run_script, script
+from clustertool.providers.aws.api import Api, AwsError
+from clustertool.providers.aws.resources import efs
+from clustertool.providers.aws.resources.remove import Removal
+from clustertool.providers.aws.resources.ssm import Vault
+from clustertool.providers.cloud.account import Notes
+from clustertool.providers.cloud.bounded import attempt
+from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.cost import storage_text
+from clustertool.providers.cloud.fleet.instances import Census
+from clustertool.providers.cloud.launch.plan import describe_other
+from clustertool.providers.cloud.master.budget import spend
+from clustertool.providers.cloud.master.budget.spend import Ledger
+from clustertool.providers.cloud.master.failover import election
+from clustertool.providers.cloud.repair_state import mend
+from clustertool.providers.cloud.shutdown.locate import Known, Located, left_billing, locate, recall
+from clustertool.providers.cloud.shutdown.save import Saving
+from clustertool.providers.cloud.spec import Identity, Site
+from clustertool.providers.hosts.shutdown import ShutdownReport
+from clustertool.providers.save_results import tidy_state
+from clustertool.ssh.commands import remote_path
+from clustertool.store.cluster_state import StateFolder
+from clustertool.util.progress import progress
+
+NOT_SAVED = (
+    "not deleted, because it may hold results that are not saved here. To save them: "
+    "fab results --collect. To delete them all the same, add: --forget master"
+)
+
+
+def shut_down(
+    control: AwsControl, delete_storage: bool, forget: list[str], output: Path
+) -> ShutdownReport:
+    """With the master in `forget`, it is not asked for its results."""
+    for name in set(forget) - {"master"}:
+        raise InputError(f"--forget {name}: on `aws`, only the master can be forgotten.")
+    config, limit_s = control.config, control.config.timeouts.silence_s
+    with contextlib.ExitStack() as stack:
+        warnings, is_usable = _take_state(control.state, stack, limit_s)
+        known = recall(control.state, limit_s)
+        located = locate(config, known)
+        billing = left_billing(located.others, known, located.owner)
+        notes = [describe_other(other) for other in located.others]
+        left = {
+            f"`{config.name}` with id {one.identity.id}": (
+                f"it runs {counted(len(one.live), 'instance')}, and bills. It was launched from "
+                "another machine or folder, or by someone else. To stop it: "
+                f"fab attach --id {one.identity.id}, then fab shutdown"
+            )
+            for one in billing
+        }
+        if not located.identity:
+            left |= {"AWS": located.problems[0]} if located.problems else {}
+            if delete_storage and not forget and known.notes:
+                left |= _try_to_delete_our_folder(control, None)
+            if not known.notes:  # so the region and the credentials may not be those of `launch`
+                notes.append(
+                    f"Only {located.api.region} of the account {located.account} was searched. "
+                    "For every region: fab list-clusters --all-regions"
+                )
+            return ShutdownReport(warnings=warnings, leftovers=left, notes=notes)
+        work = control if is_usable else _with_scratch_state(control, known, stack)
+        shutdown = _Shutdown(control, Saving(work, located), located, known)
+        report = shutdown.run(delete_storage, bool(forget), output, is_behind=bool(warnings))
+    return replace(
+        report,
+        warnings=warnings + report.warnings,
+        leftovers=report.leftovers | left,
+        notes=notes + report.notes,
+    )
+
+
+class _Shutdown:
+    def __init__(self, control: AwsControl, saving: Saving, located: Located, known: Known) -> None:
+        assert located.identity
+        self._control, self._saving, self._located = control, saving, located
+        self._config, self._api, self._identity = control.config, located.api, located.identity
+        is_same = known.notes and known.notes.identity.id == located.identity.id
+        self._notes: Notes | None = known.notes if is_same else None
+        self._limit_s = self._config.timeouts.silence_s + self._config.timeouts.connect_s
+        self._census = Census(self._api, self._identity, None)
+
+    def run(
+        self, delete_storage: bool, forgets: bool, output: Path, is_behind: bool
+    ) -> ShutdownReport:
+        saving, found, config = self._saving, self._located.found, self._config
+        was_running = not found or found.state != "storage only"  # EC2 may not list its master yet
+        saving.prepare(is_behind)
+        ledger = self._stop_all_but_the_master(asks_master=not forgets)
+        is_removed = False
+        try:
+            if saving.control is not self._control:  # a `launch` with the lock is to give up
+                attempt(self._limit_s, lambda: _mark(self._control, launched=False))
+            saving.save(output)
+            last_bill = self._notes.bill if self._notes else None
+            account = ledger or last_bill
+            # This machine may never have seen them.
+            has_sweeps = saving.has_sweeps or (account.has_sweeps if account else self._has_storage)
+            is_needed = delete_storage and not forgets
+            is_needed &= saving.has_failed or (saving.is_stale and has_sweeps)
+            deleting = delete_storage and not is_needed
+            kept = {"storage": NOT_SAVED} if is_needed else {}
+            if deleting:
+                kept = _try_to_delete_our_folder(saving.control, saving.master)
+            attempt(self._limit_s, lambda: _hang_up(saving.control))
+            site = self._notes.site if self._notes else None
+            left, bill = remove(self._api, self._identity, config, site, self._census, deleting)
+            is_removed = not left
+        finally:
+            if not is_removed:  # so that commands still find what is left, in its own region
+                attempt(self._limit_s, self._stay_launched)
+        deleted = deleting and not kept and not (config.efs == "create" and left)
+        self._record(is_removed, deleted, bill)
+        notes = [_bill_text(bill)] if is_removed and bill and bill != last_bill else []
+        if deleted:
+            notes.append("Deleted the trials' files and the data on the shared storage.")
+        elif not delete_storage:
+            notes += self._storage_words(saving.is_stale or saving.has_failed)
+        return ShutdownReport(
+            was_running, saving.cancelled, saving.saved, None, saving.warnings, kept | left, notes
+        )
+
+    @property
+    def _has_storage(self) -> bool:
+        found = self._located.found
+        is_unknown = self._config.efs != "create" or self._located.problems
+        return bool(is_unknown or (found and found.file_systems))
+
+    def _stop_all_but_the_master(self, asks_master: bool) -> Ledger | None:
+        """So that the others do not bill while the logs come over, and no successor takes office.
+
+        A master that does not answer goes with them.
+        """
+        saving, census, found = self._saving, self._census, self._located.found
+        census.remember([*(found.machines if found else ()), *saving.machines])
+        census.expect([self._notes.master] if self._notes and self._notes.master else [])
+        ledger, cause = attempt(self._limit_s, Vault(self._api, self._identity).ledger)
+        if asks_master:
+            live = [m for m in election.masters_in(found.machines if found else ()) if m.is_live]
+            saving.stop_the_trials(live[-1] if cause and live else None)
+        census.remember(saving.machines)
+        for ended in (machine for machine in saving.machines if machine.is_ending):
+            census.records[ended.id].machine = ended  # we may have last seen it running
+        spared = saving.master and saving.master.instance and saving.master.instance.id
+        machines = sorted(census.machines(), key=lambda machine: machine.rank)
+        with contextlib.suppress(AwsError):  # the removal will say so
+            census.terminate([m.id for m in machines if m.id != spared and not m.is_ending])
+        return ledger
+
+    def _stay_launched(self) -> None:
+        _mark(self._control, launched=True)
+        self._control.account.census().remember(self._census.machines())
+
+    def _record(self, is_removed: bool, deleted: bool, bill: Ledger | None) -> None:
+        saving = self._saving
+
+        def record(control: AwsControl) -> None:
+            account, is_saved_here = control.account, control is saving.control
+            _mark(control, launched=not is_removed)
+            if account.notes:
+                is_whole = is_saved_here and not (saving.is_stale or saving.has_failed)
+                account.note(is_current=deleted or is_whole, bill=bill or account.notes.bill)
+            if is_removed:
+                account.forget_instances()
+                account.disconnect()
+            if is_removed and account.notes:
+                account.note(master=None, site=None if deleted else account.notes.site)
+            if is_removed or deleted:
+                tidy_state(control, control.deployment(), deleted)
+
+        if cause := attempt(self._limit_s, lambda: record(self._control))[1]:
+            saving.warnings.append(f"The shutdown is not wholly on record here: {cause}.")
+
+    def _storage_words(self, is_stale: bool) -> list[str]:
+        config, identity, deletion = self._config, self._identity, "fab shutdown --delete-storage"
+        kept, _ = attempt(self._limit_s, lambda: efs.our_file_system(self._api, identity))
+        if kept and kept["LifeCycleState"] != "deleting":
+            lines = [f"Kept: {storage_text(kept['FileSystemId'], kept['SizeInBytes']['Value'])}"]
+        elif config.efs != "create":
+            place, deletion = config.nfs or config.efs, f"fab launch --workers 0, then {deletion}"
+            lines = [f"The trials' files are kept in {identity.name}-{identity.id} on {place}."]
+        else:
+            return []
+        if is_stale:
+            lines.append(
+                "The results here may lack the last trials. To get those: fab results --collect"
+            )
+        return [
+            *lines,
+            "To bring files here: fab fetch --collect. To work with them: fab launch. "
+            f"To delete them: {deletion}",
+        ]
+
+
+def remove(
+    api: Api,
+    identity: Identity,
+    config: ClusterConfig,
+    site: Site | None,
+    census: Census,
+    delete_storage: bool,
+) -> tuple[dict[str, str], Ledger | None]:
+    """All of the cluster in AWS. Returns the leftovers, and the bill if SSM had it."""
+    options, vault, bills = config.aws, Vault(api, identity), list[Ledger]()
+    assert options
+    limit_s = config.timeouts.silence_s + config.timeouts.connect_s
+    named = {config.efs} if config.efs and config.efs != "create" else set()
+    used = {site.file_system} - {""} if site else set()
+    roles = ["master"] * (not options.instance_profile) + ["worker"] * bool(options.policies)
+
+    def close_the_books() -> None:
+        if ledger := attempt(limit_s, vault.ledger)[0]:
+            bills.append(spend.advance(ledger, census.machines(), {}, time.time()))
+
+    watch_until = 0.0
+    if ledger := attempt(limit_s, vault.ledger)[0]:
+        census.expect(ledger.masters)
+        watch_until = min(spend.successor_may_hide_until(ledger), time.time() + spend.UNLISTED_S)
+    removal = Removal(api, identity, census, named, used, roles, delete_storage)
+    progress.begin("terminating the instances, and waiting until AWS lists nothing")
+    left = removal.run(config.timeouts.launch_s, close_the_books, watch_until)
+    return left, next(iter(bills), None)
+
+
+def _take_state(
+    state: StateFolder, stack: contextlib.ExitStack, limit_s: float
+) -> tuple[list[str], bool]:
+    """Mend the state folder and lock it. Returns what is wrong, and whether it can be used."""
+    damaged, cause = attempt(2 * limit_s, lambda: mend(state))
+    warnings = (
+        [f"Damaged or missing in {state.path}, and set aside: {', '.join(damaged)}."]
+        if damaged
+        else []
+    )
+    if not cause:
+        _, cause = attempt(2 * limit_s, lambda: stack.enter_context(state.locked(wait_s=limit_s)))
+    if cause:
+        warnings.append(f"Going on without {state.path}: {cause.partition('. ')[0]}.")
+    return warnings, not cause
+
+
+def _with_scratch_state(
+    control: AwsControl, known: Known, stack: contextlib.ExitStack
+) -> AwsControl:
+    """The master can give all that saving needs. With no folder to be had, saving will say so."""
+    try:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        scratch = AwsControl(
+            control.config, control.pool.keyring, StateFolder(Path(folder, control.config.name))
+        )
+        scratch.state.path.mkdir()
+        stack.callback(scratch.pool.close)
+        if known.deployment:
+            scratch.state.write(known.deployment)
+        if known.notes:
+            scratch.account.keep(known.notes)
+    except OSError:
+        return control
+    return scratch
+
+
+def _mark(control: AwsControl, launched: bool) -> None:
+    control.state.write(replace(control.deployment(), launched=launched))
+
+
+def _hang_up(control: AwsControl) -> None:
+    control.master.use(None)
+    control.master.patience_s = type(control.master).patience_s
+    control.pool.close()
+
+
+def _try_to_delete_our_folder(control: AwsControl, master: Node | None) -> dict[str, str]:
+    limit_s = control.config.timeouts.launch_s
+    kept, cause = attempt(limit_s, lambda: _delete_our_folder(control, master))
+    return {"storage": f"its folder was not deleted: {cause}"} if kept is None else kept
+
+
+def _delete_our_folder(control: AwsControl, master: Node | None) -> dict[str, str]:
+    """On storage that is the user's, that folder is all that we made."""
+    notes = control.account.notes
+    if control.config.efs == "create" or not (master or (notes and notes.site)):
+        return {}
+    folder = control.deployment().storage
+    if not master:
+        return {folder: "no master runs to delete it. First: fab launch --workers 0"}
+    fleet, path = control.fleet(), remote_path(folder)
+
+    def run(text: str, doing: str) -> None:
+        run_script(fleet.link(master), script("system.sh") + text, doing)
+
+    try:
+        fleet.agent(master).call("mounted", path=control.config.shared)
+        # Or it would make the folder again.
+        run("as_root systemctl stop clustertool-supervisor", "stop the supervisor")
+        if problem := problem_of(fleet.clean([master], [folder])[0]):
+            return {folder: problem}
+        # The folder above may be root's, so that ours was only emptied.
+        run(f"[ ! -e {path} ] || as_root rmdir {path}", "delete it")
+    except NodeError as error:
+        return {folder: str(error)}
+    return {}
+
+
+def _bill_text(bill: spend.Ledger) -> str:
+    if bill.incomplete:
+        return "What it cost is unknown, because an instance had no known price."
+    return f"Its instances, storage and traffic cost about {dollars(bill.usd)}."

@@ -1,0 +1,1 @@
+"""What `local`, `ssh` and `slurm` share: machines that the user already has."""

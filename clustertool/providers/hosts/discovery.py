@@ -1,0 +1,98 @@
+"""The clusters of one name that the nodes know, and which of them are this project's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from clustertool.config.cluster_file import ClusterConfig
+from clustertool.config.hosts import fold
+from clustertool.errors import NodeError
+from clustertool.model.text import counted
+from clustertool.nodes.access import Access, call
+from clustertool.nodes.agent import PATIENCE_S
+from clustertool.store.cluster_state import Deployment
+from clustertool.store.origin import Origin, OriginRecord
+from clustertool.util.fanout import fan_out
+
+T = TypeVar("T")
+
+NO_ID = "00000000"
+
+
+class Sighting(Struct, frozen=True):
+    """A cluster, as one node sees it."""
+
+    label: str
+    record: Any = None
+    is_running: bool = False
+    trials: int = 0
+
+
+class Namesake(Struct):
+    id: str
+    record: OriginRecord | None = None  # None on the nodes of an earlier release
+    running_on: list[str] = []
+    trials: int = 0
+
+    def is_ours(self, origin: Origin, known: Deployment | None) -> bool:
+        if self.record and self.record.origin.digest == origin.digest:
+            return True
+        if known and known.id == self.id:
+            return not (self.record and self.record.takeovers > known.takeovers)
+        return False
+
+    def describe(self, name: str) -> str:
+        whose = f"launched from {self.record.origin}" if self.record else "of unknown origin"
+        work = f"runs {counted(self.trials, 'trial')}" if self.trials else "is up"
+        doing = f"{work} on {fold(self.running_on)}" if self.running_on else "is stopped"
+        return f"`{name}` (id {self.id}, {whose}) {doing}"
+
+
+def on_each(
+    config: ClusterConfig, nodes: Sequence[Access], work: Callable[[Access], T]
+) -> tuple[list[tuple[Access, T]], dict[str, str]]:
+    """The answers, and the problems by node."""
+    outcomes = list(zip(nodes, fan_out(work, nodes, config.ssh.parallel), strict=True))
+    answers = [(node, one) for node, one in outcomes if not isinstance(one, NodeError)]
+    return answers, {node.name: str(one) for node, one in outcomes if isinstance(one, NodeError)}
+
+
+def find_namesakes(
+    config: ClusterConfig, nodes: Sequence[Access]
+) -> tuple[list[Namesake], dict[str, str]]:
+    """Also returns why each node that did not say did not."""
+
+    def survey(node: Access) -> list[Sighting]:
+        arguments = {
+            "name": config.name,
+            "slurm_poll_s": config.slurm.poll_s if config.slurm else 0,
+        }
+        seen = call(node, NO_ID, "survey", 2 * PATIENCE_S, **arguments)
+        return msgspec.convert(seen, list[Sighting])
+
+    answers, problems = on_each(config, nodes, survey)
+    found: dict[str, Namesake] = {}
+    for node, sightings in answers:
+        if node.origin and not any(sighting.is_running for sighting in sightings):
+            # Its processes name no cluster, as when `run-command` left them in the background.
+            label = sightings[0].label if sightings else NO_ID
+            sightings.append(Sighting(label, is_running=True))
+        for sighting in sightings:
+            cluster_id = sighting.label.rpartition("-")[2]
+            _add(found.setdefault(cluster_id, Namesake(cluster_id)), node, sighting)
+    return list(found.values()), problems
+
+
+def _add(namesake: Namesake, node: Access, sighting: Sighting) -> None:
+    record = OriginRecord(node.origin, takeovers=-1) if node.origin else None
+    with contextlib.suppress(msgspec.ValidationError):
+        record = msgspec.convert(sighting.record, OriginRecord)
+    if record and not (namesake.record and namesake.record.takeovers >= record.takeovers):
+        namesake.record = record
+    namesake.running_on += [node.name] * sighting.is_running
+    namesake.trials += sighting.trials

@@ -1,0 +1,126 @@
+"""Bring the store up to date from the records that attempts leave on the nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from clustertool.model.space import Setting
+from clustertool.model.sweeps import Attempt, End, Ending, Pulse, Search, Stage, SweepRecord
+from clustertool.nodes import tensorboard_events
+from clustertool.nodes.access import Access
+from clustertool.nodes.agent import PATIENCE_S
+from clustertool.providers.hosts.discovery import on_each
+from clustertool.scheduler.replay import Replay
+from clustertool.store.cluster_state import Deployment
+from clustertool.store.records import Store
+
+# Files here are named after sweeps, trials and snapshots, so a node must not give a path for one.
+_PLAIN_NAME = re.compile(r"(?!\.\.?$)[^/\0]+")
+
+
+class _Recorded(Struct):
+    key: str
+    ticket: Attempt | None  # an earlier release kept neither this nor the setting
+    setting: Setting | None
+    result: dict[str, Any] | None
+    rows: list[tuple[int, dict[str, Any]]]
+    offset: int
+
+
+class History(Struct):
+    sweeps: dict[str, SweepRecord | None] = {}  # all that have files; None if not described
+    attempts: dict[str, _Recorded] = {}
+    problems: dict[str, str] = {}  # by node
+
+
+class TakenIn(Struct):
+    attempts: int = 0
+    sweeps: list[str] = []  # those that only the nodes knew
+    unknown: list[str] = []  # those that have files, but are described nowhere
+
+
+def read_history(store: Store, deployment: Deployment, nodes: Sequence[Access]) -> History:
+    """All that the store does not know to be over. The caller keeps the supervisor away."""
+    sweeps = store.sweeps()
+    storages = sorted({deployment.home, deployment.storage, *(one.storage for one in sweeps)})
+    known = [a.key for one in sweeps for a in store.attempts(one.name) if a.is_over]
+    history = History()
+
+    def read(node: Access) -> None:
+        others = [other.name for other in nodes if other.name != node.name]
+        arguments = {"storages": storages, "known": known, "others": others}
+        with node.open(deployment.id, "history", PATIENCE_S, **arguments) as talk:
+            while (message := talk.hear()).keys() != {"result"}:
+                with contextlib.suppress(msgspec.ValidationError):  # as if it were not there
+                    _hear(history, message, storages)
+
+    answers, history.problems = on_each(deployment.config, nodes, read)
+    if history.problems and answers and deployment.config.shared:
+        nodes = [answers[0][0]]  # which sees what the others wrote
+        if not on_each(deployment.config, nodes, read)[1]:
+            history.problems = {}
+    return history
+
+
+def _hear(history: History, message: dict[str, Any], storages: list[str]) -> None:
+    if "key" in message:
+        history.attempts[message["key"]] = msgspec.convert(message, _Recorded)
+    elif "sweep" in message:
+        known = history.sweeps.setdefault(message["sweep"], None)
+        record = msgspec.convert(message["record"], SweepRecord)
+        is_sound = record.name == message["sweep"] and record.storage in storages
+        is_sound &= all(map(_PLAIN_NAME.fullmatch, (record.name, record.code.snapshot)))
+        if is_sound and not (known and known.submitted >= record.submitted):
+            history.sweeps[record.name] = record
+
+
+def take_in(store: Store, history: History) -> TakenIn:
+    taken = _add_sweeps(store, history)
+    replay = Replay(store.board(time.time()), time.time())
+    for one in sorted(history.attempts.values(), key=lambda one: int(one.key.rpartition(".")[2])):
+        if one.key not in replay.board.attempts and not _begin(store, replay, one):
+            continue
+        attempt = replay.board.attempts[one.key]
+        if one.result and not attempt.is_over:
+            with contextlib.suppress(msgspec.ValidationError):
+                pulse = msgspec.convert(one.result.get("pulse") or None, Pulse | None)
+                replay.finish(attempt, pulse, msgspec.convert(one.result, End))
+                taken.attempts += 1
+        store.record(replay.outcome.changes)
+        replay.outcome.changes.clear()
+        rows = [
+            (offset, row) for offset, sent in one.rows for row in tensorboard_events.rows_of(sent)
+        ]
+        store.add_points(one.key, rows, one.offset)
+    return taken
+
+
+def _add_sweeps(store: Store, history: History) -> TakenIn:
+    taken, known = TakenIn(), {sweep.name for sweep in store.sweeps()}
+    for name in sorted(history.sweeps.keys() - known):
+        record = history.sweeps[name]
+        (taken.sweeps if record else taken.unknown).append(name)
+        if record:
+            # Trials that had not begun left no record, so it is not known to be at its end.
+            record.ending, record.search, record.output = Ending(Stage.OVER), Search(), ""
+            store.record([record])
+    return taken
+
+
+def _begin(store: Store, replay: Replay, one: _Recorded) -> bool:
+    ticket = one.ticket
+    if not ticket or one.setting is None or ticket.sweep not in replay.board.sweeps:
+        return False
+    if ticket.key != one.key or not (ticket.places and _PLAIN_NAME.fullmatch(ticket.trial)):
+        return False
+    ticket.setting = None
+    earlier = store.attempts(ticket.sweep, ticket.trial)
+    store.add_settings(ticket.sweep, {ticket.trial: one.setting})
+    return replay.begin(ticket, earlier[-1].code.version if earlier else "")

@@ -1,0 +1,99 @@
+"""Stop the supervisor and all that runs on the nodes. No step here depends on our state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from clustertool.config.cluster_file import ClusterConfig
+from clustertool.errors import ClusterToolError, NodeError
+from clustertool.nodes.access import Access, call
+from clustertool.nodes.agent import PATIENCE_S
+from clustertool.nodes.group import this_process
+from clustertool.providers.hosts.discovery import Namesake, find_namesakes, on_each
+from clustertool.providers.slurm import DISMISS_S
+from clustertool.store.cluster_state import Deployment, StateFolder
+from clustertool.store.origin import origin_of
+from clustertool.supervisor.client import supervisor_daemon
+from clustertool.supervisor.daemon import Daemon, StillRunningError
+from clustertool.util import deadline
+from clustertool.util.progress import progress
+
+
+class Halted(Struct):
+    ours: list[Namesake] = []
+    others: list[Namesake] = []
+    unreached: dict[str, str] = {}  # by node: why it is not known what runs there
+    failed: dict[str, str] = {}  # by node or process: why it may still run
+
+    @property
+    def is_anothers(self) -> bool:
+        """Then a state folder that cannot be read may be that one's too, and its supervisor."""
+        return any(one.running_on for one in self.others) and not self.ours
+
+
+def halt(
+    config: ClusterConfig,
+    state: StateFolder,
+    known: Deployment | None,
+    find_nodes: Callable[[], Sequence[Access]],
+    grace_s: float,
+) -> Halted:
+    """The cluster that is `known`, and any that this machine launched from this folder."""
+    halted, origin = Halted(), origin_of(config)
+    if known:
+        halted.failed |= stop_daemon(supervisor_daemon(state))
+    progress.begin("looking at what runs on the nodes")
+    found, halted.unreached = find_namesakes(config, find_nodes())
+    for one in found:
+        (halted.ours if one.is_ours(origin, known) else halted.others).append(one)
+    if not known and not halted.is_anothers:
+        halted.failed |= stop_daemon(supervisor_daemon(state))
+    for one in halted.ours:
+        if one.running_on and one.record and one.record.state not in ("", str(state.path)):
+            halted.failed |= _stop_elsewhere(StateFolder(Path(one.record.state)), one.id)
+    # Also those that seemed idle: a supervisor may have started something before it was stopped.
+    ids = {one.id for one in halted.ours}
+    if known and known.id not in {one.id for one in found}:
+        ids.add(known.id)
+
+    def stop(node: Access) -> None:
+        poll_s = config.slurm.poll_s if config.slurm else 0
+        arguments = {"grace_s": grace_s, "callers": this_process(), "slurm_poll_s": poll_s}
+        patience_s = 2 * (grace_s + poll_s) + (DISMISS_S if config.slurm else PATIENCE_S)
+        survivors = [pid for one in ids for pid in call(node, one, "halt", patience_s, **arguments)]
+        if survivors:
+            raise NodeError(f"survived KILL: pid {', '.join(map(str, survivors))}")
+
+    progress.begin("stopping processes")
+    nodes = [node for node in find_nodes() if node.name not in halted.unreached]
+    halted.failed |= on_each(config, nodes, stop)[1]
+    return halted
+
+
+def stop_daemon(daemon: Daemon) -> dict[str, str]:
+    """Returns the problem, if it may still run."""
+    try:
+        daemon.kill()
+        try:  # its files tell of one that is being started, or that runs on another machine
+            deadline.from_disk(daemon.name, daemon.stop)
+        except StillRunningError:
+            raise
+        except (ClusterToolError, OSError):
+            daemon.kill()
+    except StillRunningError as error:
+        return {daemon.name: str(error)}
+    return {}
+
+
+def _stop_elsewhere(state: StateFolder, cluster_id: str) -> dict[str, str]:
+    """It was launched under another $CLUSTERTOOL_HOME, whose supervisor would start more trials."""
+    with contextlib.suppress(ClusterToolError, OSError):
+        if theirs := deadline.from_disk(state.path, state.read):
+            if theirs.id != cluster_id:
+                return {}
+            deadline.from_disk(state.path, lambda: state.mark_stopped(theirs))
+    return stop_daemon(supervisor_daemon(state))

@@ -1,0 +1,85 @@
+"""Reach `local` nodes without their SSH server, whose keys and tokens are in the state folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from clustertool.bundled import bundled
+from clustertool.nodes.agent import PATIENCE_S, Conversation
+from clustertool.providers.local.provider import (
+    ORIGIN_VARIABLE,
+    TOKEN_VARIABLE,
+    LocalFolder,
+    OwnShell,
+)
+from clustertool.store.cluster_state import StateFolder
+from clustertool.store.origin import Origin
+from clustertool.supervisor.daemon import own_processes
+from clustertool.util import deadline
+
+
+class Directly:
+    def __init__(self, cluster: str, home: Path, token: str, origin: Origin | None = None) -> None:
+        self.name, self.origin, self._cluster = home.name, origin, cluster
+        # Without a token, its agent would take all of the user's processes for the node's.
+        env = {"HOME": str(home), TOKEN_VARIABLE: token or "none"}
+        self._shell = OwnShell({**env, "PATH": os.environ.get("PATH", os.defpath)})
+
+    def open(self, cluster_id: str, mode: str, patience_s: float, **arguments: Any) -> Conversation:
+        agent = [sys.executable, "-IB", str(bundled("remote"))]
+        scope = [f"{self._cluster}-{cluster_id}", self.name]
+        talk = Conversation(self._shell, f"cd /; exec {shlex.join([*agent, mode, *scope])}")
+        try:
+            talk.patience_s = PATIENCE_S
+            talk.hear()
+            talk.patience_s = patience_s
+            talk.say(arguments)
+        except BaseException:
+            talk.close()
+            raise
+        return talk
+
+
+def busy_nodes(state: StateFolder) -> list[Directly]:
+    """Those that have processes, which carry their node's home and token in their environment."""
+    folder, found = LocalFolder(state), {}
+    for process in own_processes():
+        with contextlib.suppress(psutil.Error):
+            env = process.environ()
+            if env.get(TOKEN_VARIABLE) and "HOME" in env:
+                found[Path(env["HOME"]), env[TOKEN_VARIABLE]] = env.get(ORIGIN_VARIABLE, "")
+    return [
+        Directly(state.path.name, home, token, _origin_in(origin))
+        for (home, token), origin in sorted(found.items())
+        if _is_same(home.parent, folder.nodes)
+    ]
+
+
+def all_nodes(state: StateFolder) -> list[Directly]:
+    """Also those that only have files."""
+    busy = busy_nodes(state)
+    names = {node.name for node in busy}
+    homes = [home for home in sorted(LocalFolder(state).nodes.glob("*")) if home.name not in names]
+    return busy + [Directly(state.path.name, home, "") for home in homes]
+
+
+def _is_same(theirs: Path, ours: Path) -> bool:
+    """$CLUSTERTOOL_HOME may have been spelled with a link."""
+    if theirs != ours and theirs.parts[-4:] == ours.parts[-4:]:
+        with contextlib.suppress(OSError, deadline.HungError):
+            return deadline.from_disk(ours, lambda: theirs.resolve() == ours.resolve())
+    return theirs == ours
+
+
+def _origin_in(text: str) -> Origin | None:
+    with contextlib.suppress(msgspec.DecodeError):
+        return msgspec.json.decode(text, type=Origin)
+    return None

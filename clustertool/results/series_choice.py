@@ -1,0 +1,86 @@
+"""Rank all trials of a sweep by the same series of its metric. No I/O."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from clustertool.config.sweep_file import Metric
+from clustertool.results.series import Option, Tier, contenders, full_name, options_for, tier_among
+from clustertool.results.summary import Reading, Tally, best_of, closing_nulls, found_in
+
+if TYPE_CHECKING:
+    from clustertool.results.ranking import TrialResult
+
+
+class Candidate(Struct, frozen=True):
+    """A series that the metric's name may stand for, in one trial."""
+
+    option: Option
+    last: float
+    reading: Reading | None  # None while a bar has only a draft of it
+    nulls: int = 0  # the closing ones that void it
+
+    @property
+    def series(self) -> str:
+        return self.option.series
+
+
+def candidates_of(tallies: list[Tally], metric: Metric) -> tuple[Candidate, ...]:
+    """From a trial's attempts since it last started afresh."""
+    latest = {name: value for tally in tallies for name, value in tally.latest().items()}
+    # What the first release has ranked stays as it is.
+    borrows = not (metric.pattern or any(tally.kinds(metric.name) for tally in tallies))
+    found = []
+    for option in options_for(metric.name, found_in(tallies), borrows):
+        reading = _reading(tallies, metric, option.series)
+        if nulls := closing_nulls(tallies, option.series):
+            found.append(
+                Candidate(option, math.nan, reading and replace(reading, value=math.nan), nulls)
+            )
+        else:
+            found.append(Candidate(option, latest[option.series], reading))
+    return tuple(found)
+
+
+def tier_of(trials: Iterable[TrialResult]) -> Tier | None:
+    return tier_among([one.option for one in trial.candidates[:1]] for trial in trials)
+
+
+def alike(trials: Sequence[TrialResult]) -> list[TrialResult]:
+    """One that never got to evaluation has no value, and does not compete with its training's."""
+    tier = tier_of(trial for trial in trials if not trial.kinds)
+    return [ranked_in(trial, tier) if tier else trial for trial in trials]
+
+
+def ranked_in(result: TrialResult, tier: Tier | None) -> TrialResult:
+    if not result.candidates:
+        return result
+    if result.kinds:  # the first release gave its series no label
+        tier = result.candidates[0].option.tier
+    names = tuple(contenders([one.option for one in result.candidates], tier))
+    chosen = next((one for one in result.candidates if (one.series,) == names), None)
+    if names == result.series and result.reading is (chosen and chosen.reading) and names:
+        return result
+    metrics = dict(result.metrics)
+    if chosen:
+        metrics[result.metric] = chosen.last
+    else:
+        metrics.pop(result.metric, None)
+        metrics |= {full_name(c.series): c.last for c in result.candidates if c.series in names}
+    return replace(result, metrics=metrics, reading=chosen and chosen.reading, series=names)
+
+
+def _reading(tallies: list[Tally], metric: Metric, series: str) -> Reading | None:
+    readings, before = [], 0
+    for tally in tallies:
+        if reading := tally.reading(metric, series):
+            readings.append(replace(reading, report=before + reading.report))
+            before += tally.count(series)
+    if not readings:
+        return None
+    return best_of(readings, metric) if metric.rank_by == "best" else readings[-1]

@@ -1,0 +1,129 @@
+"""Which nodes a trial on several of them gets, and when.
+
+They seldom come free at once. So when it is such a sweep's turn, its nodes are kept for it: they
+finish what they run, and take nothing new.
+"""
+
+from __future__ import annotations
+
+from clustertool.model.sweeps import Trial
+from clustertool.scheduler.placement import gather, may_serve
+from clustertool.scheduler.state import CONNECTING, Board, NodeState, SweepState
+from clustertool.scheduler.transitions import Ledger
+
+
+def keep_nodes(ledger: Ledger, waiting: list[SweepState]) -> set[str]:
+    """Before other trials are placed: serve the gangs that are due. Returns the kept nodes."""
+    kept: set[str] = set()
+    gangs = [sweep for sweep in waiting if sweep.gang]
+    for sweep in sorted(gangs, key=lambda sweep: (sweep.slots_held, sweep.waits_since)):
+        former, sweep.gathering, sweep.lacks_setting = sweep.gathering, (), False
+        while former or _is_due(ledger, sweep, waiting):
+            if not _place(ledger, sweep, kept, former, may_wait=True):
+                break
+            former = ()
+    return kept
+
+
+def use_leftovers(ledger: Ledger, waiting: list[SweepState], kept: set[str]) -> None:
+    """After them: gangs may have what nobody else has taken."""
+    for sweep in waiting:
+        while sweep.gang and not sweep.gathering and _place(ledger, sweep, kept, (), False):
+            pass
+
+
+def _is_due(ledger: Ledger, sweep: SweepState, waiting: list[SweepState]) -> bool:
+    assert sweep.gang
+    nodes = [node for node in ledger.board.nodes.values() if ledger.board.can_serve(node, sweep)]
+    rivals = [
+        other
+        for other in waiting
+        if other is not sweep
+        and not other.is_at_limit
+        and any(_could_use(ledger, other, node) for node in nodes)
+    ]
+    if sweep.running:  # one more only from a sweep that would still have as much
+        more = sweep.slots_held + sweep.slots_held // len(sweep.running)
+        return any(other.slots_held >= more for other in rivals)
+    # A gang that was before it has kept its nodes already.
+    idle = (other for other in rivals if not (other.running or other.gang))
+    return not any(other.waits_since <= sweep.waits_since for other in idle)
+
+
+def _could_use(ledger: Ledger, sweep: SweepState, node: NodeState) -> bool:
+    board = ledger.board
+    is_willing = may_serve(board, sweep, node, ledger.now) and board.can_serve(node, sweep)
+    return is_willing and bool(_slots_for(sweep, node, node.unblocked_slots(), leads=False))
+
+
+def _place(
+    ledger: Ledger, sweep: SweepState, kept: set[str], former: tuple[str, ...], may_wait: bool
+) -> bool:
+    """Start a trial, and return True. Or else keep nodes for one."""
+    if not sweep.waiting or sweep.is_at_limit:
+        return False
+    trial = sweep.trials[next(iter(sweep.queue))] if sweep.queue else None
+    nodes = _choose(ledger, sweep, trial, kept, former)
+    slots = [_free_slots(ledger, sweep, node, not rank) for rank, node in enumerate(nodes)]
+    is_free = bool(nodes) and all(slots)
+    if is_free and trial and not sweep.awaits_review:
+        ledger.start(sweep, trial, list(zip(nodes, slots, strict=True)))
+        return True
+    if is_free or may_wait:
+        sweep.gathering = tuple(node.name for node in nodes)
+        sweep.lacks_setting = is_free and not trial
+        kept.update(sweep.gathering)
+    return False
+
+
+def _choose(
+    ledger: Ledger, sweep: SweepState, trial: Trial | None, kept: set[str], former: tuple[str, ...]
+) -> list[NodeState]:
+    """The lead first. None at all if too few could serve, even once our own trials have ended."""
+    assert sweep.gang
+    board, avoid = ledger.board, trial.avoid if trial else ""
+
+    def wait_for(node: NodeState) -> tuple[bool, ...]:
+        is_busy = not _free_slots(ledger, sweep, node, leads=False)
+        return is_busy, node.name == avoid, node.name not in former, bool(node.attempts)
+
+    pool = [n for n in board.nodes.values() if n.name not in kept and _could_use(ledger, sweep, n)]
+    pool.sort(key=lambda node: (*wait_for(node), node.is_spare))
+    leads = [node for node in pool if _may_lead(board, sweep, node)]
+    home = board.nodes.get(trial.home) if trial and not sweep.record.shared else None
+    if home and board.may_come_to_serve(home, sweep, ledger.now):
+        leads = [node for node in leads if node is home]  # only it has the checkpoints
+    if not leads or len(pool) < sweep.gang.nodes:
+        return []
+    chosen = [leads[0], *(node for node in pool if node is not leads[0])][: sweep.gang.nodes]
+    # In the cluster's order, so that the same nodes have the same ranks each time.
+    order = {name: place for place, name in enumerate(board.nodes)}
+    chosen.sort(key=lambda node: order[node.name])
+    lead = next(node for node in chosen if node in leads)
+    return [lead, *(node for node in chosen if node is not lead)]
+
+
+def _may_lead(board: Board, sweep: SweepState, node: NodeState) -> bool:
+    wants_gpus = sweep.record.plan.gpus and any(
+        (other.has_gpus and other.slots != []) or other.problem == CONNECTING
+        for other in board.nodes.values()
+        if not other.removed and sweep.allows(other.name)
+    )
+    is_fit = _slots_for(sweep, node, node.unblocked_slots(), leads=True)
+    return bool(is_fit) and (node.has_gpus or not wants_gpus)
+
+
+def _free_slots(ledger: Ledger, sweep: SweepState, node: NodeState, leads: bool) -> list[int]:
+    is_ready = node.prepared.get(sweep.record.name) == "" and not node.kept
+    return _slots_for(sweep, node, node.free_slots(ledger.now), leads) if is_ready else []
+
+
+def _slots_for(sweep: SweepState, node: NodeState, free: list[int], leads: bool) -> list[int]:
+    """What a trial would take of these; nothing if they are too few."""
+    gang, width = sweep.gang, sweep.width
+    if gang and gang.takes_whole_nodes:
+        return free if len(free) == len(node.slots or ()) else []
+    if gang and gang.is_served and not leads:
+        width = max(1, min(width, node.gpu_count()))
+    slots = gather(node, free, width)
+    return slots if len(slots) == width else []

@@ -1,0 +1,138 @@
+"""Take attempts that only the shared storage knows of back into a board. No I/O, no clock.
+
+Trials can write those records. So nothing in one is taken that says what is to run: the code, the
+command and the folder are the sweep's own, and a setting must be one that the search could draw.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from msgspec import Struct
+
+from clustertool.model.search_method import Choice, Distribution, Method
+from clustertool.model.space import Setting, Value, trial_id
+from clustertool.model.sweeps import (
+    REASON_TEXT,
+    Attempt,
+    End,
+    Place,
+    Pulse,
+    StopReason,
+    Trial,
+    TrialState,
+    folder_of,
+)
+from clustertool.scheduler.state import NodeState, SweepState
+from clustertool.scheduler.transitions import Ledger
+
+_SHUT_DOWN = REASON_TEXT[StopReason.SHUTDOWN]
+
+
+class Recorded(Struct, frozen=True):
+    """An attempt, as its claim and its folder tell of it."""
+
+    sweep: str
+    trial: str
+    number: int
+    node: str
+    fence: int
+    version: str
+    params: dict[str, Any]
+    end: End | None  # None if it still runs, or went with its machine
+    pulse: Pulse | None
+
+
+def is_unsettled(trial: Trial) -> bool:
+    """A shutdown cancels by the store alone, which may not have known that the trial was done."""
+    return trial.state in (TrialState.QUEUED, TrialState.RUNNING) or _was_shut_down(trial)
+
+
+def setting_of(method: Method, trial: str, params: dict[str, Any]) -> Setting | None:
+    names = list(method.distributions)
+    options = [_values(method.distributions[name], params.get(name)) for name in names]
+    for values, base in itertools.product(itertools.product(*options), method.bases):
+        setting = dict(zip(names, values, strict=True)) | base
+        if trial_id(setting) == trial:
+            return setting
+    return None
+
+
+def take_draw(ledger: Ledger, sweep: SweepState, recorded: Recorded) -> Setting | None:
+    """Add its trial, if the search drew that since, and has not reached its count."""
+    search = sweep.record.search
+    if recorded.trial in sweep.trials or not search.undrawn:
+        return None
+    setting = setting_of(sweep.record.plan.method, recorded.trial, recorded.params)
+    if setting:
+        search.undrawn -= 1
+        ledger.record(sweep.record)
+        ledger.add_trial(sweep, recorded.trial)
+        if search.withheld:
+            reason = REASON_TEXT[search.withheld]
+            ledger.move(sweep.trials[recorded.trial], TrialState.CANCELLED, reason)
+    return setting
+
+
+def take_attempt(ledger: Ledger, recorded: Recorded, end: End) -> None:
+    """Judge it as if its node had just told of its `end`, unless the store has gone past it."""
+    board, sweep = ledger.board, ledger.board.sweeps[recorded.sweep]
+    trial = sweep.trials.get(recorded.trial)
+    if not trial or not is_unsettled(trial) or recorded.number < trial.attempts:
+        return
+    attempt = board.attempts.get(f"{recorded.sweep}.{recorded.trial}.{recorded.number}")
+    was_shut_down = _was_shut_down(trial)
+    if was_shut_down:
+        ledger.move(trial, TrialState.QUEUED, "")
+        if attempt and not attempt.end and trial.attempts == attempt.number:
+            _take_back(ledger, sweep, trial, attempt)
+    if not attempt:
+        attempt = Attempt(
+            sweep=recorded.sweep,
+            trial=recorded.trial,
+            number=recorded.number,
+            places=(Place(recorded.node, (), None),),
+            folder=folder_of(sweep.record, recorded.trial, recorded.fence),
+            fence=recorded.fence,
+            code=sweep.record.code,
+            started=recorded.pulse.began if recorded.pulse else ledger.now,
+        )
+        _begin(ledger, sweep, trial, attempt)
+    taken = sweep.running.get(trial.id)
+    taken = taken if taken and taken.number == recorded.number else None
+    if taken:
+        taken.pulse = recorded.pulse or taken.pulse
+        ledger.close(taken, taken.node, end)
+    if was_shut_down and trial.state is TrialState.QUEUED:
+        ledger.move(trial, TrialState.CANCELLED, _SHUT_DOWN)
+
+
+def _begin(ledger: Ledger, sweep: SweepState, trial: Trial, attempt: Attempt) -> None:
+    node = ledger.board.nodes.setdefault(attempt.node, NodeState(attempt.node, ledger.now))
+    if trial.attempts < attempt.number:
+        # It has ended, so it shares its folder with nothing, whatever the store feared.
+        fence, trial.fence = trial.fence, min(trial.fence, attempt.fence)
+        if earlier := sweep.running.get(trial.id):
+            lost = End(lost="a later attempt had begun already", is_blameless=True)
+            ledger.close(earlier, earlier.node, lost)
+        if not ledger.adopt(node, attempt):
+            trial.fence = max(trial.fence, fence)
+
+
+def _take_back(ledger: Ledger, sweep: SweepState, trial: Trial, attempt: Attempt) -> None:
+    """It was given up only because no supervisor was there to hear its end."""
+    attempt.abandoned, attempt.stopping = False, None
+    trial.fence = attempt.fence
+    ledger.board.add(attempt)
+    ledger.move(trial, TrialState.RUNNING, "")
+
+
+def _was_shut_down(trial: Trial) -> bool:
+    return trial.state is TrialState.CANCELLED and trial.reason == _SHUT_DOWN
+
+
+def _values(distribution: Distribution, typed: Any) -> list[Value]:
+    if isinstance(distribution, Choice):
+        return [value for value in distribution.values if value.typed == typed]
+    return [Value(repr(typed), typed)] if type(typed) in (int, float) else []

@@ -1,0 +1,100 @@
+"""What a review of a sweep's results does to its trials: it draws them, prunes them, or ends."""
+
+from __future__ import annotations
+
+from clustertool.config.sweep_file import Plan
+from clustertool.model.search_method import Method
+from clustertool.model.space import Setting, texts
+from clustertool.model.sweeps import REASON_TEXT, StopReason, TrialState
+from clustertool.scheduler import events as e
+from clustertool.scheduler.state import SweepState
+from clustertool.scheduler.transitions import Ledger
+
+NOT_NEEDED = "not run, as the target was reached"
+RAN_OUT = "its parameters have no other settings"
+
+
+def heed(ledger: Ledger, review: e.Reviewed) -> None:
+    """The review is a little behind: a trial may have ended, or the sweep been cancelled."""
+    sweep = ledger.board.sweeps[review.sweep]
+    record, search = sweep.record, sweep.record.search
+    sweep.reviewed = max(sweep.reviewed, review.successes)
+    for trial_id in review.drawn:
+        if sweep.undrawn and trial_id not in sweep.trials:
+            search.undrawn -= 1
+            ledger.add_trial(sweep, trial_id)
+    for trial_id, values in review.rungs.items():
+        if judged := sweep.trials.get(trial_id):  # not a draw that was past the cap, or too late
+            judged.rungs = values
+            ledger.record(judged)
+    for trial_id, why in review.pruned.items():
+        attempt = sweep.running.get(trial_id)
+        if attempt and attempt.stopping in (None, StopReason.MOVED):
+            ledger.stop(attempt, StopReason.PRUNED, why)
+        elif trial_id in sweep.queue:
+            reason = f"{REASON_TEXT[StopReason.PRUNED]}: {why}"
+            ledger.move(sweep.trials[trial_id], TrialState.PRUNED, reason)
+    if review.target:
+        needed = set(review.needed)
+        for trial in [sweep.trials[trial] for trial in sweep.queue if trial not in needed]:
+            if not trial.attempts:
+                ledger.move(trial, TrialState.PRUNED, NOT_NEEDED)
+        search.undrawn, search.ended, search.reached = 0, review.target, record.plan.metric
+    elif review.is_exhausted and sweep.undrawn:
+        search.undrawn, search.ended = 0, RAN_OUT
+    if review.problem and sweep.is_unfinished:
+        record.paused = review.problem
+    if review.drawn or review.target or review.is_exhausted or review.problem:
+        ledger.record(record)
+
+
+def reconsider(
+    ledger: Ledger, sweep: SweepState, former: Plan, undrawn: int, submitted: list[str]
+) -> None:
+    """The sweep is submitted again. What was decided by rules that are gone is undone."""
+    plan, search = sweep.record.plan, sweep.record.search
+    if _measure(former) != _measure(plan):
+        forget_rungs(ledger, sweep)
+    has_same_bases = former.method.bases == plan.method.bases
+    # More repeats make another mean, which may miss the target.
+    has_same_trials = has_same_bases and sweep.trials.keys() >= set(submitted)
+    is_settled = search.reached and search.reached == plan.metric and has_same_trials
+    for trial in filter(None, map(sweep.trials.get, submitted)):
+        is_upheld = is_settled or (plan.method.halving and trial.reason != NOT_NEEDED)
+        if trial.state is TrialState.PRUNED and not is_upheld:
+            ledger.move(trial, TrialState.QUEUED, "")
+    if search.withheld is StopReason.SHUTDOWN or undrawn > search.undrawn:
+        search.withheld = None
+    has_run_out = search.ended == RAN_OUT and has_same_bases
+    if not (is_settled or has_run_out):
+        search.undrawn, search.ended, search.reached = undrawn, "", None
+    sweep.successes += 1  # nothing starts until the target is looked at again
+
+
+def forget_rungs(ledger: Ledger, sweep: SweepState) -> None:
+    """The next reviews find them again in the curves."""
+    for trial in sweep.trials.values():
+        if trial.rungs:
+            trial.rungs = ()
+            ledger.record(trial)
+
+
+def drawn_for(method: Method, known: dict[str, Setting]) -> dict[str, Setting]:
+    """The trials that count against `run_cap`: not those of a repeat that is no longer listed."""
+    bases = [texts(base) for base in method.bases]
+    return {
+        trial: setting
+        for trial, setting in known.items()
+        if {n: text for n, text in texts(setting).items() if n not in method.distributions} in bases
+    }
+
+
+def _measure(plan: Plan) -> object:
+    metric = plan.metric
+    return metric and (
+        metric.name,
+        metric.goal,
+        metric.pattern,
+        plan.repeat_over,
+        plan.method.halving,
+    )

@@ -1,0 +1,273 @@
+"""The scheduler's state: sweeps, nodes and open attempts, indexed for its decisions."""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from clustertool.config.gang import Gang
+from clustertool.model.sweeps import RAN_WELL, Attempt, Stage, SweepRecord, Trial, TrialState
+from clustertool.scheduler.events import Slot
+
+CONNECTING = "connecting"
+SETTING_UP = "setting up"
+INSPECTION_VALID_S = 7.0  # nothing starts on the strength of an older one
+
+
+@dataclass
+class SweepState:
+    record: SweepRecord
+    trials: dict[str, Trial] = field(default_factory=dict)
+    queue: OrderedDict[str, None] = field(default_factory=OrderedDict)
+    running: dict[str, Attempt] = field(default_factory=dict)  # by trial
+    next_position: int = 0
+    proven: set[str] = field(default_factory=set)  # nodes on which a trial has run well
+    kept: set[tuple[str, int]] = field(default_factory=set)  # trials to come: node, first slot
+    last_turn: int = 0
+    came_at_turn: int = 0
+    gathering: tuple[str, ...] = ()  # the nodes that are kept for its next gang
+    lacks_setting: bool = False  # they are all free
+    # Any success may have reached the target, and so may one from before this board.
+    successes: int = 1
+    reviewed: int = 0  # of those
+    takes_jobs: bool = False  # Slurm finds a trial's GPUs and nodes, so it takes one slot here
+
+    @property
+    def undrawn(self) -> int:
+        return 0 if self.record.search.withheld else self.record.search.undrawn
+
+    @property
+    def waiting(self) -> int:
+        return len(self.queue) + self.undrawn
+
+    @property
+    def is_unfinished(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    @property
+    def width(self) -> int:
+        """The slots that a trial takes."""
+        return 1 if self.takes_jobs else max(1, self.record.plan.gpus)
+
+    @property
+    def gang(self) -> Gang | None:
+        return None if self.takes_jobs else self.record.plan.gang
+
+    @property
+    def slots_held(self) -> int:
+        if not self.gang:
+            return (len(self.running) + len(self.kept)) * self.width
+        return sum(len(place.slots) for one in self.running.values() for place in one.places)
+
+    @property
+    def waits_since(self) -> int:
+        return max(self.last_turn, self.came_at_turn)
+
+    @property
+    def awaits_review(self) -> bool:
+        metric = self.record.plan.metric
+        return bool(metric and metric.target is not None) and self.reviewed < self.successes
+
+    @property
+    def is_at_limit(self) -> bool:
+        return 0 < self.record.plan.max_parallel <= len(self.running)
+
+    @property
+    def draws_wanted(self) -> int:
+        """Trials for which slots are standing free."""
+        if self.gang:
+            return min(self.undrawn, self.lacks_setting and not self.queue)
+        ready = len(self.queue) if self.awaits_review or self.width > 1 else 0
+        return max(0, min(self.undrawn, len(self.kept) - ready))
+
+    @property
+    def is_suspect(self) -> bool:
+        """Its first trials failed alike. Nothing more starts until the running ones tell."""
+        failures = self.record.early_failures or {}
+        return 0 < self.record.plan.pause_after <= len(failures)
+
+    def has_set_aside(self, node: str) -> bool:
+        return node in self.record.streaks and self.record.streaks[node].aside_at is not None
+
+    def allows(self, node: str) -> bool:
+        record = self.record
+        return (record.hosts is None or node in record.hosts) and node not in record.held
+
+    def wants(self, node: str) -> bool:
+        is_open = not self.record.paused and not self.is_suspect
+        return bool(self.waiting) and self.allows(node) and is_open
+
+
+@dataclass
+class NodeState:
+    name: str
+    silent_since: float | None
+    problem: str = CONNECTING  # why it takes no trials; empty when it does
+    needs_user: bool = False  # the problem will not go away by itself
+    removed: bool = False
+    awaited: bool = False  # its machine is still to come, which may take any time
+    has_gpus: bool = False
+    is_spare: bool = False
+    is_master: bool = False
+    is_own_machine: bool = False
+    notice: str = ""  # EC2 is about to take it
+    hung: str = ""
+    hung_since: float | None = None  # its shared storage does not answer
+    strays: set[str] = field(default_factory=set)  # attempts that are being discarded
+    finishing: set[str] = field(default_factory=set)  # sweeps whose hooks it was asked to run
+    slots: list[Slot] | None = None
+    inspected_at: float = -math.inf
+    inspecting: bool = False
+    attempts: dict[str, Attempt] = field(default_factory=dict)  # open ones, abandoned too
+    prepared: dict[str, str | None] = field(default_factory=dict)  # problem; None if under way
+    kept: list[tuple[str, int]] = field(default_factory=list)  # as in a sweep's: sweep, first slot
+
+    @property
+    def connected(self) -> bool:
+        return self.silent_since is None
+
+    @property
+    def obstacle(self) -> str:
+        """Why it takes no new work of any sweep."""
+        if self.connected and self.hung_since is not None:
+            return self.hung
+        clearing = "stopping attempts that are no longer wanted" if self.strays else ""
+        return self.problem or (self.notice and f"got a spot notice: {self.notice}") or clearing
+
+    def has_room(self) -> bool:
+        """Now, or once one of our trials ends."""
+        return bool(self.attempts) or any(not slot.blocker for slot in self.slots or ())
+
+    def gpu_count(self) -> int:
+        return len({slot.gpu for slot in self.slots or ()} - {None})
+
+    def is_too_small(self, sweep: SweepState) -> bool:
+        if sweep.width == 1 or not self.slots or (sweep.gang and sweep.gang.is_served):
+            return False
+        may_hide_gpus = any(slot.gpu is None and slot.blocker for slot in self.slots)
+        return self.gpu_count() < sweep.width and not may_hide_gpus
+
+    def unused_slots(self) -> list[int]:
+        places = (p for a in self.attempts.values() for p in a.places if p.node == self.name)
+        used = {slot for place in places for slot in place.slots}
+        return [index for index in range(len(self.slots or ())) if index not in used]
+
+    def unblocked_slots(self) -> list[int]:
+        return [index for index, slot in enumerate(self.slots or ()) if not slot.blocker]
+
+    def free_slots(self, now: float) -> list[int]:
+        known = self.slots if now - self.inspected_at <= INSPECTION_VALID_S else None
+        free = [slot for slot in self.unused_slots() if known and not known[slot].blocker]
+        return [slot for slot in free if known and not self.is_in_doubt(known[slot])]
+
+    def is_in_doubt(self, slot: Slot) -> bool:
+        """Its GPU's use was taken for an attempt's that has since ended. It may be another's."""
+        return any(key not in self.attempts for key in slot.presumes)
+
+
+class Board:
+    def __init__(
+        self,
+        sweeps: Iterable[SweepRecord] = (),
+        trials: Iterable[Trial] = (),
+        open_attempts: Iterable[Attempt] = (),
+        now: float = 0,
+    ) -> None:
+        self.node_lost_s = math.inf
+        self.is_retired = False  # another supervisor is about to take over
+        self.is_reconciling = False  # the store may be behind, and not every node has reported
+        self.takes_jobs = False
+        self.turns = 0
+        self.sweeps = {record.name: SweepState(record) for record in sweeps}
+        self.nodes: dict[str, NodeState] = {}
+        self.attempts: dict[str, Attempt] = {}
+        for trial in sorted(trials, key=lambda trial: trial.position):
+            sweep = self.sweeps[trial.sweep]
+            sweep.trials[trial.id] = trial
+            sweep.next_position = trial.position + 1
+            if trial.state is TrialState.QUEUED:
+                sweep.queue[trial.id] = None
+            elif trial.state in RAN_WELL and sweep.record.early_failures is None:
+                sweep.proven.add(trial.last_node)
+        for attempt in open_attempts:
+            for name in attempt.nodes:
+                self.nodes.setdefault(name, NodeState(name, silent_since=now))
+            self.add(attempt)
+
+    def add(self, attempt: Attempt) -> None:
+        self.attempts[attempt.key] = attempt
+        for place, name in enumerate(attempt.nodes):
+            if attempt.holds(place):
+                self.nodes[name].attempts[attempt.key] = attempt
+        if not attempt.is_over:
+            self.sweeps[attempt.sweep].running[attempt.trial] = attempt
+
+    def vacate(self, attempt: Attempt) -> list[int]:
+        """Take it off the nodes that it holds no longer. Returns their places."""
+        if not attempt.is_open:
+            self.attempts.pop(attempt.key, None)
+        booked = [
+            p for p, name in enumerate(attempt.nodes) if attempt.key in self.nodes[name].attempts
+        ]
+        left = [place for place in booked if not attempt.holds(place)]
+        for place in left:
+            del self.nodes[attempt.places[place].node].attempts[attempt.key]
+        return left
+
+    def stands_back(self, node: NodeState, sweep: SweepState, or_may: bool = False) -> bool:
+        """A spare node leaves the trials to nodes with GPUs, or to those that `or_may` have any.
+
+        So does any node without one, for a gang whose nodes must be alike.
+        """
+        gang = sweep.gang
+        is_odd = node.is_spare or bool(gang and sweep.record.plan.gpus and not node.has_gpus)
+        if not is_odd or (gang and gang.is_served):
+            return False
+        return any(
+            (other.has_gpus and not (gang and other.slots == []))
+            or (or_may and other.problem == CONNECTING)
+            for other in self.nodes.values()
+            if not other.removed and other.name in (sweep.record.hosts or self.nodes)
+        )
+
+    def can_serve(self, node: NodeState, sweep: SweepState) -> bool:
+        return not node.obstacle and self._is_fit(node, sweep)
+
+    def may_come_to_serve(self, node: NodeState, sweep: SweepState, now: float) -> bool:
+        """It serves the sweep, or is only away for a moment."""
+        is_gone = node.awaited or node.needs_user or node.notice or self.is_lost(node, now)
+        return not is_gone and self._is_fit(node, sweep)
+
+    def _is_fit(self, node: NodeState, sweep: SweepState) -> bool:
+        is_barred = sweep.has_set_aside(node.name) or node.prepared.get(sweep.record.name)
+        has_slots = node.slots != [] and not self.stands_back(node, sweep, or_may=True)
+        is_out = node.removed or is_barred or node.is_too_small(sweep)
+        return sweep.allows(node.name) and has_slots and not is_out
+
+    def master(self) -> NodeState | None:
+        return next((n for n in self.nodes.values() if n.is_master and not n.removed), None)
+
+    def has_witness(self) -> bool:
+        """Some answer shows that our own network works."""
+        nodes = [node for node in self.nodes.values() if not (node.removed or node.awaited)]
+        remote = [node for node in nodes if not node.is_own_machine]
+        return any(node.connected for node in (remote if len(remote) > 1 else self.nodes.values()))
+
+    def has_storage(self) -> bool:
+        return any(node.connected and node.hung_since is None for node in self.nodes.values())
+
+    def is_hung(self, node: NodeState, now: float) -> bool:
+        hung_s = 0 if node.hung_since is None else now - node.hung_since
+        return node.connected and hung_s >= self.node_lost_s
+
+    def is_done(self) -> bool:
+        """A sweep has asked for a shutdown, and no sweep has anything left to do."""
+        sweeps = self.sweeps.values()
+        is_busy = any(s.is_unfinished or s.record.ending.stage != Stage.OVER for s in sweeps)
+        return not is_busy and any(sweep.record.ending.shuts_down for sweep in sweeps)
+
+    def is_lost(self, node: NodeState, now: float) -> bool:
+        silent_s = 0 if node.silent_since is None else now - node.silent_since
+        return not (node.needs_user or node.awaited) and silent_s >= self.node_lost_s

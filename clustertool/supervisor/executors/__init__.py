@@ -1,0 +1,1 @@
+"""Carry out the scheduler's actions on nodes."""

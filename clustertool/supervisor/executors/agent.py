@@ -1,0 +1,171 @@
+"""Carry out the scheduler's actions through the nodes' agents."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import msgspec
+
+from clustertool.model.node import Node
+from clustertool.model.sweeps import Attempt, StopReason
+from clustertool.nodes.group import Caller, Fleet
+from clustertool.nodes.provision import Provisioner
+from clustertool.providers import open_bucket
+from clustertool.report.export import tables_of
+from clustertool.scheduler import events as e
+from clustertool.scheduler.state import Board
+from clustertool.ssh.pool import Pool
+from clustertool.store.cluster_state import Deployment, StateFolder
+from clustertool.store.records import Store, data_in_use
+from clustertool.supervisor.executors.spec import spec_of
+from clustertool.supervisor.node_session import Keeper, Observation, longest_retry_s
+
+
+class AgentExecutor:
+    """Serves one deployment. A new one takes over the running attempts from the old."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        pool: Pool,
+        state: StateFolder,
+        secrets: dict[str, str],
+        callers: Collection[Caller],
+        store: Store,
+        board: Board,
+        post: Callable[[Keeper, Observation], None],
+        generation: int,
+        kept: dict[str, Keeper],
+    ) -> None:
+        self._generation = generation
+        self._callers = callers
+        self._store = store
+        self._board = board
+        self._config = deployment.config
+        # On `aws` the instances' tags say it, and colleagues share the cluster.
+        self._origin = None if self._config.aws else deployment.record_for_nodes(state)
+        self._copies = deployment.code_copies
+        self._provisioner = Provisioner(
+            deployment, state, secrets, open_bucket, lambda: data_in_use(state)
+        )
+        self.staged, self.outcomes = self._provisioner.staged, self._provisioner.outcomes
+        self._fleet = Fleet(pool, deployment)
+        self._pool = pool
+        self._post = post
+        occupied = {node for attempt in board.attempts.values() for node in attempt.nodes}
+        leaving = [node for node in deployment.former if node.name in occupied]
+        self.keepers = {node.name: self._keep(node, is_leaving=True) for node in leaving}
+        self.keepers |= {n.name: kept.get(n.name) or self._keep(n) for n in deployment.nodes}
+        for keeper in kept.values():
+            keeper.set_up(self._provisioner)
+
+    def follow(self, deployment: Deployment) -> None:
+        """Nodes have come and gone. The others are not disturbed."""
+        self._provisioner.nodes = deployment.nodes
+        present = set(deployment.nodes + deployment.former)
+        for keeper in [keeper for keeper in self.keepers.values() if keeper.node not in present]:
+            self.keepers.pop(keeper.node.name).stop()
+            self._pool.drop(keeper.node.target)
+        for node in deployment.nodes:
+            if node.name not in self.keepers:
+                self.keepers[node.name] = self._keep(node)
+
+    def act(self, action: e.Action) -> None:
+        keeper = self.keepers.get(action.node)
+        if keeper is None:
+            return
+        match action:
+            case e.Start(attempt, place):
+                spec = self._spec(attempt, keeper.node, place)
+                keeper.send("start", spec=spec, offset=self._store.points_read(attempt.key))
+            case e.Stop(attempt):
+                reason = (attempt.stopping or StopReason.MOVED).value
+                offset = self._store.points_read(attempt.key)
+                keeper.send("stop", key=attempt.key, reason=reason, offset=offset)
+            case e.Forget(attempt):
+                keeper.send("forget", key=attempt.key)
+            case e.Discard(_, key):
+                keeper.send("discard", key=key)
+            case e.RunHooks():
+                self._finish(keeper, action)
+            case e.Inspect():
+                rules = msgspec.to_builtins(self._config.idle)
+                keeper.send("inspect", rules=rules, callers=list(self._callers))
+            case e.Prepare(_, sweep):
+                keeper.prepare(msgspec.structs.replace(self._board.sweeps[sweep].record))
+
+    def stop(self, but: Collection[Node] = ()) -> dict[str, Keeper]:
+        """Returns the keepers that go on."""
+        spared = set(but)
+        for keeper in self.keepers.values():
+            if keeper.node not in spared:
+                keeper.stop()
+        return {name: keeper for name, keeper in self.keepers.items() if keeper.node in spared}
+
+    def _spec(self, attempt: Attempt, node: Node, place: int) -> dict[str, Any]:
+        sweep, provisioner = self._board.sweeps[attempt.sweep], self._provisioner
+        trial, setting = (
+            sweep.trials[attempt.trial],
+            self._store.setting(attempt.sweep, attempt.trial),
+        )
+        env, patience_s = provisioner.environment(node), self._board.node_lost_s
+        devices = self.keepers[node.name].devices
+        is_closed = self._config.has_closed_ports
+        spec = spec_of(
+            attempt, trial, sweep.record, setting, node, env, place, patience_s, devices, is_closed
+        )
+        return spec | {
+            "template": provisioner.template(node, sweep.record, attempt.code),
+            "mount": provisioner.mount_of(node),
+            "work": provisioner.work_path(attempt.code),
+            "copies": self._copies,
+            "is_shared": sweep.record.shared,
+            "activate": self._config.activate,
+            "unheard": [] if place else self._unheard(attempt),
+        }
+
+    def _unheard(self, attempt: Attempt) -> list[dict[str, Any]]:
+        """The lost attempts since the last that had begun and ended in our sight."""
+        earlier = self._store.attempts(attempt.sweep, attempt.trial) if attempt.number > 1 else []
+        lost = itertools.takewhile(
+            lambda other: not (other.pulse and other.end and not other.end.lost),
+            (other for other in reversed(earlier) if other.number < attempt.number),
+        )
+        read = self._store.points_read
+        return [
+            {
+                "key": a.key,
+                "folder": a.folder,
+                "number": a.number,
+                "offset": read(a.key),
+                "was_given_up": a.abandoned,
+            }
+            for a in lost
+        ]
+
+    def _finish(self, keeper: Keeper, action: e.RunHooks) -> None:
+        sweep = copy.deepcopy(self._board.sweeps[action.sweep].record)
+        results = self._store.ranking(sweep.name)
+        best = results.best
+        best_dir = self._store.attempts(sweep.name, best.trial)[-1].folder if best else ""
+        keeper.finish(sweep, action.round, tables_of(results), best_dir)
+
+    def _keep(self, node: Node, is_leaving: bool = False) -> Keeper:
+        config = self._config
+        settings = {
+            name: value for name, value in config.env.items() if name.startswith("AWS_EC2_")
+        }
+        watch = {
+            "generation": self._generation,
+            "storage": config.shared or "",
+            "hung_s": config.timeouts.silence_s,
+            "metadata": settings if node.watches_notices else None,
+            "origin": msgspec.to_builtins(self._origin),
+            "slurm_poll_s": config.slurm.poll_s if config.slurm else 0,
+        }
+        provisioner = None if is_leaving else self._provisioner
+        retry_s = longest_retry_s(config.timeouts.node_lost_s)
+        return Keeper(node, self._fleet, provisioner, self._post, watch, retry_s)

@@ -1,0 +1,35 @@
+"""Carry out the scheduler's actions as Slurm jobs, through the agent on the login node."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from clustertool.model.node import Node
+from clustertool.model.sweeps import Attempt
+from clustertool.scheduler import events as e
+from clustertool.supervisor.executors.agent import AgentExecutor
+from clustertool.supervisor.executors.spec import as_follower
+
+
+class SlurmExecutor(AgentExecutor):
+    def act(self, action: e.Action) -> None:
+        keeper = self.keepers.get(action.node)
+        if keeper and isinstance(action, e.Inspect):  # whatever runs there blocks no job
+            slots = [e.Slot(None)] * (keeper.node.slots or 0)
+            self._post(keeper, e.NodeInspected(action.node, slots))
+        else:
+            super().act(action)
+
+    def _spec(self, attempt: Attempt, node: Node, place: int) -> dict[str, Any]:
+        slurm, plan = self._config.slurm, self._board.sweeps[attempt.sweep].record.plan
+        assert slurm
+        spec, nodes = super()._spec(attempt, node, place), plan.gang.nodes if plan.gang else 1
+        # A plain trial's `gpus` is 1 unless the sweep says otherwise.
+        has_own_count = not plan.gang.takes_whole_nodes if plan.gang else plan.gpus != 1
+        other: dict[str, Any] = as_follower(spec) | {"unheard": []} if nodes > 1 else {}
+        return spec | {
+            "sbatch": slurm.arguments(
+                plan.gpus if has_own_count else None, nodes, plan.stop_grace_s
+            ),
+            "follower": {key: value for key, value in other.items() if value is not spec.get(key)},
+        }

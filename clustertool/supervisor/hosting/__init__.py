@@ -1,0 +1,1 @@
+"""Where the supervisor runs: on this machine, or on a node."""

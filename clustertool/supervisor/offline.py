@@ -1,0 +1,46 @@
+"""Bring a store up to date while no supervisor runs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection
+
+from clustertool.model.sweeps import StopReason
+from clustertool.scheduler.events import Cancelled, Event, NodeAwaited, NodeDisconnected
+from clustertool.scheduler.step import step
+from clustertool.store.records import Store
+
+
+def cancel_the_rest(store: Store) -> None:
+    """After a shutdown, nothing may stay on record as queued or running."""
+    cancel = Cancelled(None, reason=StopReason.SHUTDOWN)
+    _apply(store, lambda node: NodeDisconnected(node, "shut down"), cancel)
+
+
+def cancel_waiting(store: Store, sweep: str) -> None:
+    """As a shutdown would, so that running the sweep again picks them up."""
+    board = store.board(time.time())
+    if queued := list(board.sweeps[sweep].queue):
+        board.is_retired = True
+        cancel = Cancelled(sweep, queued, StopReason.SHUTDOWN)
+        store.record(step(board, cancel, time.time()).changes)
+
+
+def end_attempts(
+    store: Store, why: str, confirmed_dead: bool, nodes: Collection[str] | None = None
+) -> None:
+    _apply(store, lambda node: NodeAwaited(node, why, confirmed_dead=confirmed_dead), nodes=nodes)
+
+
+def _apply(
+    store: Store,
+    for_each_node: Callable[[str], Event],
+    *then: Event,
+    nodes: Collection[str] | None = None,
+) -> None:
+    now = time.time()
+    board = store.board(now)
+    board.is_retired = True
+    chosen = [name for name in board.nodes if nodes is None or name in nodes]
+    for event in [*map(for_each_node, chosen), *then]:
+        store.record(step(board, event, now).changes)

@@ -1,0 +1,141 @@
+"""What `fab` asks of the supervisor: one JSON line each way, on an owner-only Unix socket."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct, field
+
+from clustertool.config.sweep_file import Metric, Plan
+from clustertool.model.node import Instance, Node
+from clustertool.model.space import Setting
+from clustertool.model.sweeps import Code, StopReason
+from clustertool.nodes.group import Caller
+from clustertool.nodes.set_up_outcomes import SetUpFailure
+from clustertool.ssh.logins import Credentials
+from clustertool.store.cluster_state import Deployment
+
+T = TypeVar("T")
+
+PROTOCOL = 3  # raised when an older `fab` or supervisor would misread the other; see `versions`
+STEPS = ("requested", "running", "status checks", "SSH", "mounted", "set up")
+
+
+class Configure(Struct, tag=True):
+    """Read the deployment again, then connect to each node and set it up."""
+
+    # On a master: the one to take, less its nodes, which only the master knows.
+    deployment: Deployment | None = None
+    keeps_agents: bool = False  # on nodes that are ready, unless the cluster file has changed
+
+
+class Roll(Struct, tag=True, frozen=True):
+    """Where nodes come and go by themselves: the ones there are now."""
+
+    nodes: list[Node]
+    leaving: list[Node]  # their trials are to be stopped, and moved
+    awaited: dict[str, tuple[str, bool]]  # why each is missing, and whether the user must act
+    dead: frozenset[str]  # the instances that are confirmed to have ended
+    reclaimed: frozenset[str] = frozenset()  # those that EC2 took back
+
+
+class Retire(Struct, tag=True):
+    """Start nothing more: another supervisor is about to take over."""
+
+
+class Submit(Struct, tag=True):
+    family: str
+    plan: Plan
+    code: Code
+    settings: dict[str, Setting]
+    hosts: tuple[str, ...] | None
+    replace: bool
+    output: str = ""
+
+
+class Cancel(Struct, tag=True):
+    sweep: str | None
+    trials: list[str] | None = None
+    reason: StopReason = StopReason.CANCELLED
+
+
+class Resume(Struct, tag=True):
+    sweep: str
+    trials: list[str] | None
+    code: Code | None
+    afresh: list[str] = []
+
+
+class ReadAgain(Struct, tag=True):
+    """Make this the sweep's metric, and take what some attempts' logs say of it."""
+
+    sweep: str
+    metric: Metric | None
+    rows: dict[str, str]  # by attempt, in JSON that may hold NaN
+
+
+class Kill(Struct, tag=True):
+    nodes: list[str]
+    signalled: bool
+
+
+class GetProgress(Struct, tag=True):
+    sweep: str
+
+
+class GetNodes(Struct, tag=True):
+    pass
+
+
+Request = (
+    Configure | Roll | Retire | Submit | Cancel | Resume | ReadAgain | Kill | GetProgress | GetNodes
+)
+
+
+class Envelope(Struct, Generic[T]):
+    protocol: int
+    request: T
+    credentials: Credentials = field(default_factory=Credentials)
+    secrets: dict[str, str] = {}
+    callers: list[Caller] = []
+    fingerprint: str = ""  # of the code that the supervisor must have, if that matters
+
+
+class Reply(Struct):
+    value: Any = None
+    error: str = ""
+
+
+class Submitted(Struct):
+    name: str
+    added: int
+    warning: str = ""
+
+
+class Readiness(Struct, frozen=True):
+    node: str
+    stage: str  # what it is doing, or "ready", or the problem
+    settled: bool = True
+    ready: bool = False
+    connected: bool = False
+    needs_login: bool = False
+    removed: bool = False
+    mounted: bool = False
+    # On `aws`:
+    instance: Instance | None = None
+    steps: tuple[str, ...] = ()  # those of STEPS that it has passed
+    pending: bool = False  # AWS has no room for it now; it will be started when there is
+
+
+class Workload(Struct, frozen=True):
+    """What the loop tells the threads that start and end machines."""
+
+    busy: frozenset[str] = frozenset()  # the nodes that run trials
+    active_at: float = 0  # when it last had trials or set-up under way, by the monotonic clock
+    staged: bool = False  # the storage and the data are there for new nodes
+    all_ready: bool = False
+    grace_s: float = 0
+    doomed: frozenset[str] = frozenset()  # the instances that have had a spot notice
+    is_done: bool = False  # `shutdown_when_done` is due
+    set_up_failures: dict[str, SetUpFailure] = {}  # by instance
+    proven_types: frozenset[str] = frozenset()  # a worker of each has been set up

@@ -1,1 +1,0 @@
-"""Search spaces, trial states, the scheduler and ranking. No I/O and no clock."""

@@ -1,0 +1,63 @@
+"""Give up on work that hangs. A call into a dead file server cannot be broken off, only left."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from clustertool.errors import ClusterToolError
+from clustertool.util.fanout import WIND_UP_S, interrupt_on
+from clustertool.util.progress import progress
+
+T = TypeVar("T")
+
+FILE_S = 10.0  # for a small file on this machine
+_LOOK_S = 0.25
+_COMPUTING = 0.1  # of a core
+
+
+class HungError(ClusterToolError):
+    pass
+
+
+def within(seconds: float, what: object, work: Callable[[], T], stall_s: float = math.inf) -> T:
+    """Its result or its error. With `stall_s`, it must also keep computing or transferring."""
+    results: list[T] = []
+    errors: list[BaseException] = []
+    given_up = threading.Event()
+
+    def run() -> None:
+        interrupt_on(given_up)
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    began = moved_at = time.monotonic()
+    try:
+        while thread.is_alive():
+            if time.monotonic() - began > seconds or time.monotonic() - moved_at > stall_s:
+                raise HungError(f"{what} gave no answer in {time.monotonic() - began:.0f}s.")
+            transferred, computed_s = progress.bytes, time.process_time()
+            thread.join(_LOOK_S)
+            is_computing = time.process_time() - computed_s > _COMPUTING * _LOOK_S
+            if is_computing or progress.bytes != transferred:
+                moved_at = time.monotonic()
+    except KeyboardInterrupt:
+        given_up.set()
+        thread.join(WIND_UP_S)
+        raise
+    finally:
+        given_up.set()
+    if errors:
+        raise errors[0]
+    return results[0]
+
+
+def from_disk(path: object, work: Callable[[], T]) -> T:
+    return within(FILE_S, path, work)

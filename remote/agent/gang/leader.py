@@ -1,0 +1,35 @@
+"""An attempt on the first of its nodes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Callable
+
+from ..attempt.records import Record
+from ..attempt.role import Crew, End
+from ..scope import Scope
+from .ranks import Lead
+from .rendezvous import Cancelled, Host
+
+
+def lead(
+    scope: Scope,
+    spec: dict[str, Any],
+    record: Record,
+    folder: Path,
+    checkpoint: str,
+    pulse: dict[str, Any],
+    run_with: Callable[[Crew], End],
+) -> End:
+    try:
+        meeting, wires = Host(scope, spec, record).assemble(folder, checkpoint, pulse)
+    except Cancelled as cancelled:
+        record.write_pulse(pulse)  # without the invitation
+        return cancelled.end
+    try:
+        return run_with(Lead(spec, meeting, folder, dict(wires)))
+    except OSError as error:
+        return {"fault": f"cannot start trials: {error}", "survivors": bool(wires)}
+    finally:
+        for wire in wires.values():
+            wire.close()

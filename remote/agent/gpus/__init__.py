@@ -1,0 +1,1 @@
+"""This node's GPUs, and who uses them."""

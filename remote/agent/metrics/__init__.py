@@ -1,0 +1,1 @@
+"""Read numbers from a program's output and from its metric files."""

@@ -1,0 +1,80 @@
+"""Follow the files that a program keeps its metrics in: TensorBoard's events and metrics.csv."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import threading
+import time
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..attempt.output import Output
+    from ..checkpoints.directory import Shelf
+    from .tails import CsvTail, EventTail
+
+LOOK_EVERY_S = 0.5
+IDLE_PER_LOOK = 20
+
+
+def is_logbook(path: str) -> bool:
+    name = path.rpartition("/")[2]
+    return name == "metrics.csv" or ".tfevents." in name
+
+
+class Logbooks:
+    def __init__(self, shelf: Shelf, output: Output, metric: str) -> None:
+        """The shelf meets such files in its search for checkpoints, so none is made here.
+
+        What they hold now is an earlier attempt's, or came with the code.
+        """
+        self._folder, self._found = shelf.root, shelf.logbooks
+        self._output, self._metric = output, metric
+        self._tails: dict[str, EventTail | CsvTail] = {}
+        self._done = threading.Event()
+        self._thread: threading.Thread | None = None
+        for path in sorted(self._found):
+            with contextlib.suppress(OSError):
+                if (self._folder / path).is_file():
+                    self._tail(path).skip()
+
+    def follow(self) -> None:
+        """Touches no storage."""
+        if self._found and not self._thread:
+            self._thread = threading.Thread(target=self._watch, daemon=True)
+            self._thread.start()
+
+    def finish(self) -> None:
+        """The program has ended."""
+        self._done.set()
+        if self._thread:
+            self._thread.join()
+        self._look(is_over=True)
+
+    def _watch(self) -> None:
+        pause_s = 0.0
+        while not self._done.wait(pause_s):
+            began = time.monotonic()
+            self._look()
+            pause_s = max(LOOK_EVERY_S, min(5.0, IDLE_PER_LOOK * (time.monotonic() - began)))
+
+    def _look(self, is_over: bool = False) -> None:
+        changed = {}
+        for path in self._found.copy():
+            with contextlib.suppress(OSError):
+                status = os.stat(self._folder / path)
+                if stat.S_ISREG(status.st_mode):  # a named pipe would never open
+                    changed[path] = status.st_mtime
+        for path in sorted(changed, key=lambda path: (changed[path], path)):
+            tail = self._tail(path)
+            with contextlib.suppress(OSError):  # it may be moved or removed at any time
+                for news in tail.read(is_over):
+                    self._output.take(path, news, changed[path])
+
+    def _tail(self, path: str) -> EventTail | CsvTail:
+        from .tails import tail_of  # most trials have no such file, and start sooner without
+
+        if path not in self._tails:
+            self._tails[path] = tail_of(self._folder / path, self._metric)
+        return self._tails[path]

@@ -1,0 +1,38 @@
+"""Read saved files just as a running attempt's are read. `fab` runs this on its own machine."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Iterator
+
+from ..files import send_message
+from ..scope import Scope
+from .parser import MetricReader
+from .points import READ_BYTES, Point, Printed
+from .tails import CsvTail, EventTail
+
+
+def read_files(scope: Scope, files: list[list[str]], metric: str, pattern: str) -> None:
+    """Each is a kind and a path. Their points are sent in turn, with the share that was read."""
+    for kind, path in files:
+        if kind == "log":
+            points = list(_printed(path, metric, pattern))
+        else:
+            tail = (EventTail if kind == "events" else CsvTail)(Path(path), metric)
+            points = [point for news in tail.read(is_over=True) for point in news.points]
+        send_message({"points": points})
+
+
+def _printed(path: str, metric: str, pattern: str) -> Iterator[Point]:
+    printed, size = Printed(MetricReader(metric, pattern)), os.path.getsize(path)
+    with open(path, "rb") as file:
+        while True:
+            chunk = file.read(READ_BYTES)
+            # A saved log has no clock, so where it is thinned, each read passes for a second.
+            points = printed.points_of(printed.rows_in(chunk), file.tell() / READ_BYTES, not chunk)
+            start = file.tell() - len(chunk)
+            for n, point in enumerate(points, 1):
+                yield {**point, "share": (start + len(chunk) * n / len(points)) / size}
+            if not chunk:
+                return

@@ -1,0 +1,1 @@
+"""List, classify and stop this node's processes."""

@@ -1,0 +1,91 @@
+"""The resident agent on Slurm's login node. It runs no attempt, but has each submitted as a job."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from ..files import read_json, refresh, send_message
+from ..scope import Scope
+from ..server import Resident
+from . import rate_limit
+from .polling import make_round
+from .records import JobRecord
+
+LOOK_S, LOOKS_A_POLL = 4.0, 5  # the records are read at whichever pace is quicker
+
+
+class Broker(Resident):
+    def __init__(self, scope: Scope, poll_s: float) -> None:
+        super().__init__(scope)
+        self._poll_s = poll_s
+        self._round_at = self._listed_at = self._look_at = -math.inf  # when each last ended
+        self._is_in_round = self._is_hurried = False
+        self._outage = ""
+        self._jobs: dict[str, dict[str, str]] = {}
+        self._holder = read_json(scope.folder / "agent")
+
+    def _on_start(self, spec: dict[str, Any], offset: int) -> None:
+        key = spec["key"]
+        self._offsets.setdefault(key, offset)
+        self._unheard[key] = spec["unheard"]
+        self._is_hurried = True
+        try:
+            JobRecord(self._scope, key).place_order(spec)
+        except OSError as error:
+            self._report(key, str(error))
+
+    def _on_stop(self, key: str, reason: str, offset: int) -> None:
+        self._is_hurried = True
+        super()._on_stop(key, reason, offset)
+
+    def _signal_runner(self, record: Any) -> None:
+        """It is on another machine, and the request will be made again."""
+
+    def _report_attempts(self) -> None:
+        """Seldom, since each look goes to the file server."""
+        now, soon_s = time.monotonic(), min(LOOK_S, self._poll_s / LOOKS_A_POLL)
+        if now >= self._look_at + soon_s:
+            if read_json(self._scope.folder / "agent") != self._holder:
+                sys.exit()  # its successor is on another login node, and could not signal it
+            for key in list(self._offsets):
+                refresh(Path(JobRecord(self._scope, key).folder))
+                self._report(key)
+            self._look_at = time.monotonic()
+        if not self._offsets or self._is_in_round or now < self._round_at + soon_s:
+            return
+        # By our own clock too, since a full disk keeps no note of the last squeue.
+        may_list = now >= self._listed_at + self._poll_s
+        if may_list and (wait_s := rate_limit.wait_s(self._scope, self._poll_s, time.time())):
+            may_list, self._listed_at = False, now + wait_s - self._poll_s
+        if may_list or (self._is_hurried and not self._outage):
+            scope, keys = self._scope, list(self._offsets)
+            self._is_in_round, self._is_hurried = True, False
+            self._fork(lambda: make_round(scope, keys, self._poll_s, may_list), self._after_round)
+
+    def _after_round(self, reply: dict[str, Any]) -> None:
+        self._is_in_round, self._round_at, self._look_at = False, time.monotonic(), -math.inf
+        if reply.get("result", "") is not None:
+            self._listed_at = self._round_at
+            self._outage = reply.get("result") or reply.get("error", "")
+
+    def _state_of(self, key: str, failure: str) -> tuple[bool, Any]:
+        record = JobRecord(self._scope, key)
+        verdict = record.verdict()
+        job = record.job()
+        if self._outage:
+            job["note"] = f"Slurm cannot be asked: {self._outage}"
+        if job != self._jobs.get(key) and key not in self._strays:
+            self._jobs[key] = job
+            send_message({"event": "job", "key": key, "job": job})
+        if failure:
+            verdict = {"fault": f"cannot submit jobs: {failure}"}
+        elif record.is_gone():
+            verdict = {"lost": "its record on the login node was deleted", "survivors": True}
+        if verdict:
+            self._jobs.pop(key, None)
+        self._is_hurried |= not verdict and (record.is_about_to_end() or not record.docket())
+        return True, verdict

@@ -1,0 +1,1 @@
+"""Receive code and data from the controller, and send trials' files back."""

@@ -1,0 +1,1 @@
+"""Build a trial's working directory, with its data and its links."""
