@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from agent.attempt.watchdog import Limits, Vigil
+from agent.attempt.watchdog import Limits, Watchdog
 from agent.metrics.lines import number_in
 from agent.metrics.parser import MetricReader
 from agent.metrics.points import ROWS_AT_FULL_RATE, Printed
@@ -333,9 +333,9 @@ def test_a_files_steps_are_progress_and_its_nans_diverge(tmp_path):
     assert not any(news.has_stepped for news in tail.read(False))
     shutil.copy(DATA / "lightning" / EVENTS, path)
     assert [news.has_stepped for news in tail.read(False)] == [True]
-    vigil = Vigil(Limits(stall_after_s=10), "loss", 0)
+    watchdog = Watchdog(Limits(stall_after_s=10), "loss", 0)
     for file in ("metrics.csv", EVENTS):
-        vigil.saw_logged(file, [math.nan] * 2, True, 8)
-    assert (vigil.verdict(17), vigil.verdict(18)[0]) == (None, "stalled")
-    vigil.saw_logged(EVENTS, [math.nan], True, 9)
-    assert vigil.verdict(9)[0] == "diverged"
+        watchdog.saw_logged(file, [math.nan] * 2, True, 8)
+    assert (watchdog.verdict(17), watchdog.verdict(18)[0]) == (None, "stalled")
+    watchdog.saw_logged(EVENTS, [math.nan], True, 9)
+    assert watchdog.verdict(9)[0] == "diverged"

@@ -52,7 +52,7 @@ def first_words(folder, changes, head_release=None, needs_token=False):
         port.bind(("127.0.0.1", 0))
         if head_release:
             port.listen()
-        orders = {
+        settings = {
             "rank": count - 1,
             "names": ["first", "second"][:count],
             "addresses": ["127.0.0.1"] * count,
@@ -65,7 +65,7 @@ def first_words(folder, changes, head_release=None, needs_token=False):
         }
         env = {"PYTHONPATH": folder, "CLUSTERTOOL_TRIAL_DIR": folder, "CLUSTERTOOL_ATTEMPT": "1"}
         # -S hides the real Ray.
-        argv = [sys.executable, "-S", ROOT / "remote/raynode/keep.py", json.dumps(orders)]
+        argv = [sys.executable, "-S", ROOT / "remote/raynode/keep.py", json.dumps(settings)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(argv, cwd=folder, env=env | {"RAY_ADDRESS": "x"}, **pipes) as keeper:
             line = keeper.stdout.readline()

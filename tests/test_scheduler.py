@@ -14,7 +14,7 @@ from clustertool.scheduler.wait_reasons import progress_of
 from clustertool.ssh.settings import Target
 from clustertool.store.records import Store
 from clustertool.supervisor.membership import events_of
-from clustertool.supervisor.protocol import Roll
+from clustertool.supervisor.protocol import Membership
 
 CODE = Code("s", "v")
 OK = End(exit=0)
@@ -215,9 +215,9 @@ def rented(name, instance):
     return Node(name=name, role="worker", rank=1, address="", target=Target(""), instance=place)
 
 
-def take_roll(rig, before, nodes=(), leaving=(), awaited=(), dead=()):
-    roll = Roll(list(nodes), list(leaving), dict(awaited), frozenset(dead))
-    events = events_of(roll, before, rig.board)
+def take_membership(rig, before, nodes=(), leaving=(), awaited=(), dead=()):
+    membership = Membership(list(nodes), list(leaving), dict(awaited), frozenset(dead))
+    events = events_of(membership, before, rig.board)
     for event in events:
         rig.send(event)
     return events
@@ -227,7 +227,7 @@ def take_roll(rig, before, nodes=(), leaving=(), awaited=(), dead=()):
 def test_a_new_machine_gets_a_new_attempt_and_the_folder_only_of_a_dead_one(dead, folder):
     rig = Rig(a=1)
     rig.submit(1)
-    take_roll(rig, [rented("a", "i-old")], [rented("a", "i-new")], dead=dead)
+    take_membership(rig, [rented("a", "i-old")], [rented("a", "i-new")], dead=dead)
     rig.connect("a")
     assert rig.started == ["s.0.1", "s.0.2"]
     assert rig.alive["s.0.2"].folder == f"~/sweeps/s/{folder}"
@@ -238,8 +238,8 @@ def test_a_sweep_waits_for_capacity_however_long_but_not_for_a_quota(needs_user)
     rig = Rig()
     rig.submit(1)
     awaited = {"a": ("no room", needs_user)}
-    assert take_roll(rig, [], awaited=awaited)
-    assert not take_roll(rig, [], awaited=awaited)
+    assert take_membership(rig, [], awaited=awaited)
+    assert not take_membership(rig, [], awaited=awaited)
     rig.wait(1e6)
     progress = progress_of(rig.board, "s", rig.now)
     assert (progress.waiting_for, progress.stuck) == (["a: no room"], needs_user)
@@ -249,7 +249,7 @@ def test_a_leaving_node_has_its_trial_stopped_and_the_others_are_not_disturbed()
     rig = Rig(a=1, b=1)
     rig.submit(2)
     a, b = rented("a", "i-a"), rented("b", "i-b")
-    assert take_roll(rig, [a, b], [a], leaving=[b]) == [e.NodeRemoved("b")]
+    assert take_membership(rig, [a, b], [a], leaving=[b]) == [e.NodeRemoved("b")]
     assert rig.stopped == ["s.1.1"]
     rig.end(End(stopped=True), "s.1.1")
     assert rig.counts() == {"queued": 1, "running": 1}

@@ -51,7 +51,7 @@ class Searcher(Rig):
 
     def restart(self):
         self._reviews = []
-        self._reviewers = search_worker.Reviewers(
+        self._search_workers = search_worker.SearchWorkers(
             None, lambda *review: self._reviews.append(review)
         )
         super().restart()
@@ -59,7 +59,7 @@ class Searcher(Rig):
     def review(self):
         """Until there is nothing more to say."""
         while True:
-            self._reviewers.begin(self.board)
+            self._search_workers.begin(self.board)
             reviews, self._reviews = self._reviews, []
             before = self.store._db.total_changes
             for review in reviews:
@@ -114,7 +114,7 @@ def searcher(monkeypatch):
         monkeypatch.setattr(search_worker, "opened", lambda _: contextlib.nullcontext(rig.store))
         return rig
 
-    monkeypatch.setattr(search_worker, "aside", lambda work: work())
+    monkeypatch.setattr(search_worker, "in_thread", lambda work: work())
     monkeypatch.setattr(search_worker, "LEAST_PAUSE_S", 0)
     monkeypatch.setattr(search_worker, "PAUSE_FACTOR", 0)
     return make
@@ -218,7 +218,7 @@ def test_a_search_is_unfinished_between_its_draws_and_can_be_cancelled_and_resum
     assert not rig.board.is_done()
     assert not progress_of(rig.board, "s", rig.now).stuck
 
-    rig._reviewers.begin(rig.board)  # this draw comes too late
+    rig._search_workers.begin(rig.board)  # this draw comes too late
     rig.send(e.Cancelled("s"))
     rig.search(**keys)
     assert (rig.counts(), rig.store.unfinished()) == ({"succeeded": 1, "cancelled": 4}, {})
@@ -260,7 +260,7 @@ def test_a_search_keeps_its_turn_while_it_draws_and_draws_no_more_than_it_can_ru
 def test_a_search_with_nothing_to_draw_or_watch_does_not_wake_the_loop(searcher):
     rig = searcher(a=1)
     rig.search(method="random", run_cap=2, parameters=X, metric=None)
-    rig._reviewers.begin(rig.board)
+    rig._search_workers.begin(rig.board)
     assert (len(rig.alive), rig._reviews) == (1, [])
 
 
@@ -402,7 +402,7 @@ def test_a_rung_is_no_news_for_a_repeat_that_the_cap_left_out(searcher):
 
 
 def findings_of(rig):
-    return rig._reviewers._by_sweep["s"]._study._findings()
+    return rig._search_workers._by_sweep["s"]._study._findings()
 
 
 def test_bayes_takes_the_result_of_a_trial_that_finished_before_its_verdict_came(searcher):
@@ -504,10 +504,11 @@ def test_a_grid_with_a_target_never_imports_optuna():
 import sys
 from pathlib import Path
 from clustertool.config.sweep_file import read_sweep
-from clustertool.supervisor import loop, reviewer, store
+from clustertool.supervisor import loop, search_worker
+from clustertool.store import records as store
 metric = {"name": "loss", "goal": "minimize", "target": 1}
 plan = read_sweep({"command": "x", "metric": metric}).plan
-reviewer.Reviewer("s", plan).review(store.Store(Path(":memory:")), 1, 0)
+search_worker.SearchWorker("s", plan).review(store.Store(Path(":memory:")), 1, 0)
 sys.exit("optuna" in sys.modules or "numpy" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

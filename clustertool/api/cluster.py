@@ -225,7 +225,7 @@ class Cluster:
         control, parsed = self._control, read_node_command(command)
         nodes = control.select(hosts)
         environment = self._provisioner().environment
-        return control.fleet().run(nodes, parsed, environment, timeout_s, on_output, on_result)
+        return control.node_group().run(nodes, parsed, environment, timeout_s, on_output, on_result)
 
     def kill_python(
         self,
@@ -245,7 +245,9 @@ class Cluster:
             raise InputError("--all and --trials-only are both given. Keep one of them.")
         nodes = self._control.select(hosts)
         if dry_run:
-            return self._control.fleet().kill_python(nodes, trials_only, True, grace_s, not all)
+            return self._control.node_group().kill_python(
+                nodes, trials_only, True, grace_s, not all
+            )
         return kill_python.kill_python(self._control, nodes, trials_only, grace_s, not all)
 
     def sync(self, hosts: Hosts = "all") -> list[NodeResult[Shipped]]:
@@ -259,21 +261,21 @@ class Cluster:
         if not local or not source.exists():
             raise InputError(f"`{local}` does not exist on this machine.")
         check_folder(self._control.config, source)
-        nodes, fleet = self._control.select(hosts), self._control.fleet()
-        return fleet.each(nodes, lambda node: transfer.put(fleet.link(node), source, remote))
+        nodes, group = self._control.select(hosts), self._control.node_group()
+        return group.each(nodes, lambda node: transfer.put(group.link(node), source, remote))
 
     def get(
         self, remote: str, local: PathLike = RESULTS_FOLDER, hosts: Hosts = "all"
     ) -> list[NodeResult[list[Path]]]:
         """Copy a file or a folder from each node into `local/NODE/`."""
-        nodes, fleet = self._control.select(hosts), self._control.fleet()
+        nodes, group = self._control.select(hosts), self._control.node_group()
         root, label = Path(local).expanduser(), self._control.deployment().label
 
         def copy(node: Node) -> list[Path]:
-            link = fleet.link(node)
+            link = group.link(node)
             return transfer.get(link, remote, node_folder(root, node.name, label, remote))
 
-        return fleet.each(nodes, copy)
+        return group.each(nodes, copy)
 
     def forward(
         self,
@@ -284,13 +286,13 @@ class Cluster:
         on_error: Callable[[NodeError], None] | None = None,
     ) -> contextlib.AbstractContextManager[int]:
         """While open, the yielded port on 127.0.0.1 leads to `port` on the node."""
-        node, fleet = self._one(host), self._control.fleet()
+        node, group = self._one(host), self._control.node_group()
         try:
-            fleet.link(node)
+            group.link(node)
         except NodeError as error:
             raise ClusterToolError(f"{node.name}: {error}") from None
         report = on_error or (lambda _: None)
-        return forward(lambda: fleet.link(node).tunnel("localhost", port), local_port, report)
+        return forward(lambda: group.link(node).tunnel("localhost", port), local_port, report)
 
     def ssh_command(self, host: str = "master") -> list[str]:
         """The arguments that make the system's `ssh` log in to the node."""
@@ -303,7 +305,7 @@ class Cluster:
         """Returns the files, and why each node that is not in them is not."""
         refuse_on_slurm(self.provider, "get-hosts")
         nodes = self._control.select("all")
-        seen = self._control.fleet().inspect(nodes, addresses=True)
+        seen = self._control.node_group().inspect(nodes, addresses=True)
         files = host_files([(node, look) for node, look in seen if isinstance(look, Inspection)])
         folder = Path(output).expanduser()
         folder.mkdir(parents=True, exist_ok=True)

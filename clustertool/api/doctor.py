@@ -29,7 +29,7 @@ from clustertool.nodes.diagnosis import (
     no_login,
 )
 from clustertool.nodes.examine import Facts, examine, questions
-from clustertool.nodes.group import Fleet
+from clustertool.nodes.group import NodeGroup
 from clustertool.nodes.nfs import check_sharing
 from clustertool.nodes.ship.workdir import Entry, outside_links, size_text
 from clustertool.providers.context import Control
@@ -62,7 +62,7 @@ class _Doctor:
         known = control.state.read() or Deployment(id="doctor", config=self._config)
         self._launched = known.config if known.launched else None
         self._deployment = replace(known, config=self._config)
-        self._fleet = Fleet(control.pool, self._deployment)
+        self._group = NodeGroup(control.pool, self._deployment)
         self._files: dict[str, Entry] | None = None
         self._plan: Plan | None = None
         self._call: Call | None = None
@@ -126,7 +126,7 @@ class _Doctor:
             return self._with_packages(
                 folded({"this machine": list(diagnose(facts, expected))}), [facts]
             )
-        answers = fan_out(lambda n: ask(n, self._fleet.link(n)), nodes, config.ssh.parallel)
+        answers = fan_out(lambda n: ask(n, self._group.link(n)), nodes, config.ssh.parallel)
         seen: dict[Node, Facts] = {}
         silent: dict[Check, list[str]] = {}
         for node, answer in zip(nodes, answers, strict=True):
@@ -200,7 +200,7 @@ class _Doctor:
         ]
         if not folder or len(nodes) < 2:
             return
-        if problems := check_sharing(self._fleet, self._deployment, nodes, folder):
+        if problems := check_sharing(self._group, self._deployment, nodes, folder):
             detail = (
                 f"{fold(problems)}: {config.shared} is not the folder that {nodes[0].name} sees"
             )

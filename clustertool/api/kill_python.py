@@ -28,7 +28,7 @@ def kill_python(
 
     held = tell(signalled=False)  # first, or each freed slot would start the next trial
     try:
-        results = control.fleet().kill_python(nodes, trials_only, False, grace_s, spares)
+        results = control.node_group().kill_python(nodes, trials_only, False, grace_s, spares)
     finally:
         held = held and tell(signalled=True)
     if held:

@@ -32,35 +32,43 @@ def _from_here(
     control: Control, nodes: list[Node], before: Code | None, code: Code
 ) -> list[NodeResult[Shipped]]:
     """A node that holds the last snapshot, untouched, needs only the difference."""
-    snapshots, fleet, workdir = control.snapshots, control.fleet(), control.deployment().workdir
+    snapshots, group, workdir = (
+        control.snapshots,
+        control.node_group(),
+        control.deployment().workdir,
+    )
     entries, read = snapshots.read(code).entries, from_files(snapshots.content)
     patch = Patch(code.snapshot, code.snapshot)
     if before and before != code and snapshots.has(before):
         old = snapshots.read(before).entries
         patch = patch_between(before.snapshot, old, code.snapshot, entries, read) or patch
-    return fleet.ask_each(
+    return group.ask_each(
         nodes,
         "patch",
         {"folder": workdir, "patch": msgspec.to_builtins(patch)},
         Shipped,
-        lambda node: mirror(fleet.agent(node), workdir, entries, read, patch),
+        lambda node: mirror(group.agent(node), workdir, entries, read, patch),
     )
 
 
 def _from_shared_storage(
     control: Control, nodes: list[Node], code: Code, folder: str
 ) -> list[NodeResult[Shipped]]:
-    snapshots, fleet, workdir = control.snapshots, control.fleet(), control.deployment().workdir
+    snapshots, group, workdir = (
+        control.snapshots,
+        control.node_group(),
+        control.deployment().workdir,
+    )
 
     name = code.snapshot
     arguments = {"folder": workdir, "snapshots": folder, "name": name}
 
     def copy(node: Node) -> Shipped:
-        agent = fleet.agent(node)
+        agent = group.agent(node)
         if copied := agent.call("copy", COPY_PATIENCE_S, **arguments):
             return msgspec.convert(copied, Shipped)
         # It has not mounted the storage yet.
         entries, read = snapshots.read(code).entries, from_files(snapshots.content)
         return mirror(agent, workdir, entries, read, Patch(name, name))
 
-    return fleet.ask_each(nodes, "copy", arguments, Shipped, copy, COPY_PATIENCE_S)
+    return group.ask_each(nodes, "copy", arguments, Shipped, copy, COPY_PATIENCE_S)

@@ -16,7 +16,7 @@ from clustertool.errors import ClusterToolError, LoginError, NodeError
 from clustertool.model.cost import Cost
 from clustertool.model.node import Inspection, Node, NodeStatus, statuses
 from clustertool.model.sweeps import TrialState
-from clustertool.nodes.group import Fleet
+from clustertool.nodes.group import NodeGroup
 from clustertool.providers.context import Control
 from clustertool.results.eta import Outlook, outlook_of
 from clustertool.results.ranking import Results
@@ -121,7 +121,7 @@ class Monitor:
         if at_rest and at_rest == self._at_rest and self._nodes.value:
             return self._nodes.value, NODES_EVERY_S
         self._at_rest = None
-        own = Fleet(self._pool, control.deployment())  # for nodes that no supervisor reaches
+        own = NodeGroup(self._pool, control.deployment())  # for nodes that no supervisor reaches
 
         def directly(node: Node) -> Inspection:
             until, failure = self._resting.get(node.name, (0, None))
@@ -136,7 +136,7 @@ class Monitor:
                 self._resting[node.name] = (time.monotonic() + rest_s, error)
                 raise
 
-        seen = control.fleet().inspect(nodes, directly=directly)
+        seen = control.node_group().inspect(nodes, directly=directly)
         self._at_rest = at_rest
         return statuses(seen), max(NODES_EVERY_S, len(nodes) / NODES_A_SECOND)
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from clustertool.errors import LoginError, NodeError, UnreachableError
 from clustertool.model.node import Node
-from clustertool.nodes.agent import PATIENCE_S, Agent, Conversation
+from clustertool.nodes.agent import PATIENCE_S, Agent, AgentChannel
 from clustertool.ssh.pool import Pool
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.origin import Origin
@@ -20,13 +20,13 @@ class Access(Protocol):
     name: str
     origin: Origin | None  # as its processes have it, where its files go with our state
 
-    def open(self, cluster_id: str, mode: str, patience_s: float, **arguments: Any) -> Conversation:
+    def open(self, cluster_id: str, mode: str, patience_s: float, **arguments: Any) -> AgentChannel:
         """An agent that works for the cluster of that id."""
 
 
 def call(node: Access, cluster_id: str, mode: str, patience_s: float, **arguments: Any) -> Any:
-    with node.open(cluster_id, mode, patience_s, **arguments) as talk:
-        return talk.hear()["result"]
+    with node.open(cluster_id, mode, patience_s, **arguments) as channel:
+        return channel.read_message()["result"]
 
 
 class OverSsh:
@@ -39,8 +39,8 @@ class OverSsh:
         self._pool, self._deployment, self._node = pool, deployment, node
         self._has_agent = has_agent
 
-    def open(self, cluster_id: str, mode: str, patience_s: float, **arguments: Any) -> Conversation:
-        def opener(is_passing: bool) -> Callable[[], Conversation]:
+    def open(self, cluster_id: str, mode: str, patience_s: float, **arguments: Any) -> AgentChannel:
+        def opener(is_passing: bool) -> Callable[[], AgentChannel]:
             deployment = replace(self._deployment, id=cluster_id)
             agent = Agent(self._pool, deployment, self._node, is_passing)
             return lambda: agent.open(mode, patience_s, **arguments)

@@ -57,10 +57,10 @@ _FOR_A_MOMENT = """place=$(mktemp -d -p /dev/shm 2>/dev/null || mktemp -d) || ex
 trap 'rm -rf "$place"' EXIT"""
 
 
-class Conversation(Session):
+class AgentChannel(Session):
     secrets: Collection[str] = ()
 
-    def say(self, *messages: dict[str, Any]) -> None:
+    def send(self, *messages: dict[str, Any]) -> None:
         for message in messages:
             trace(f"{self.heading} to the agent:", message)
         self.write("".join(json.dumps(message) + "\n" for message in messages))
@@ -70,10 +70,10 @@ class Conversation(Session):
             self.write(data)
         except NodeError as error:
             if type(error) is NodeError:  # the agent has quit, and its last words say why
-                self.hear()
+                self.read_message()
             raise
 
-    def hear(self) -> Any:
+    def read_message(self) -> Any:
         line = self.readline()
         if not line.endswith(b"\n"):
             raise self.failure("the agent stopped")
@@ -114,7 +114,7 @@ class Agent:
     def link(self) -> Link:
         return self._pool.link(self.node.target)
 
-    def open(self, mode: str, /, patience_s: float = PATIENCE_S, **arguments: Any) -> Conversation:
+    def open(self, mode: str, /, patience_s: float = PATIENCE_S, **arguments: Any) -> AgentChannel:
         digest, archive = _archive()
         python = self._deployment.config.python
         if python:
@@ -128,26 +128,28 @@ class Agent:
             size=len(archive),
             arguments=shlex.join([mode, self._deployment.label, self.node.key]),
         )
-        talk = Conversation(self.link, script, shown=f"python ~/.clustertool/agent-{digest} {mode}")
-        talk.secrets = self._pool.keyring.secrets.values()
+        channel = AgentChannel(
+            self.link, script, shown=f"python ~/.clustertool/agent-{digest} {mode}"
+        )
+        channel.secrets = self._pool.keyring.secrets.values()
         try:
-            talk.patience_s = PATIENCE_S
-            greeting = talk.hear()
+            channel.patience_s = PATIENCE_S
+            greeting = channel.read_message()
             if "upload" in greeting:
-                talk.write(archive)
-                greeting = talk.hear()
+                channel.write(archive)
+                greeting = channel.read_message()
             if greeting.get("protocol") != PROTOCOL:
                 raise NodeError(f"its agent speaks another protocol: {greeting}")
-            talk.patience_s = patience_s
-            talk.say(arguments)
+            channel.patience_s = patience_s
+            channel.send(arguments)
         except BaseException:
-            talk.close()
+            channel.close()
             raise
-        return talk
+        return channel
 
     def call(self, mode: str, /, patience_s: float = PATIENCE_S, **arguments: Any) -> Any:
-        with self.open(mode, patience_s, **arguments) as talk:
-            return talk.hear()["result"]
+        with self.open(mode, patience_s, **arguments) as channel:
+            return channel.read_message()["result"]
 
 
 @functools.cache

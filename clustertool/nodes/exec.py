@@ -21,7 +21,7 @@ STOP_WAIT_S = 3.0
 _SIZE = struct.Struct("!I")
 
 
-class Errand(Struct, tag=True):
+class ExecRequest(Struct, tag="Errand"):
     request: str  # the agent's `run`, `look`, `patch` or `copy`
     arguments: dict[str, Any]
     targets: dict[str, Target]  # by node. One that the supervisor knows by another is unserved.
@@ -31,13 +31,13 @@ class Errand(Struct, tag=True):
     timeout_s: float | None = None
 
 
-class News(Struct, array_like=True):
+class ExecEvent(Struct, array_like=True):
     node: str
     kind: str  # "stdout" or "stderr"; last, "done", "failed", "lost", "timeout" or "unserved"
     value: Any = None
 
 
-def encoded(news: News) -> bytes:
+def encoded(news: ExecEvent) -> bytes:
     body = msgspec.msgpack.encode(news)
     return _SIZE.pack(len(body)) + body
 
@@ -54,10 +54,12 @@ def line_to(path: Path) -> socket.socket:
     return line
 
 
-class Courier:
+class ExecClient:
     """One errand. With no supervisor, every node is unserved: none is started for it."""
 
-    def __init__(self, connect: Callable[[], socket.socket], protocol: int, errand: Errand) -> None:
+    def __init__(
+        self, connect: Callable[[], socket.socket], protocol: int, errand: ExecRequest
+    ) -> None:
         self._waiting = set(errand.targets)
         self._connection: socket.socket | None = None
         self._replies: BinaryIO | None = None
@@ -75,8 +77,8 @@ class Courier:
                 self._connection.settimeout(None)
                 self._is_taken = True
 
-    def news(self) -> Iterator[News]:
-        decoder = msgspec.msgpack.Decoder(News)
+    def news(self) -> Iterator[ExecEvent]:
+        decoder = msgspec.msgpack.Decoder(ExecEvent)
         with contextlib.suppress(ConnectionError, TimeoutError, struct.error, msgspec.DecodeError):
             while self._waiting and self._is_taken and self._replies:
                 (size,) = _SIZE.unpack(self._replies.read(_SIZE.size))
@@ -86,7 +88,9 @@ class Courier:
                 yield news
         while self._waiting:
             kind = "lost" if self._is_taken else "unserved"
-            yield News(self._waiting.pop(), kind, "the supervisor stopped, and the output with it")
+            yield ExecEvent(
+                self._waiting.pop(), kind, "the supervisor stopped, and the output with it"
+            )
 
     def stop(self) -> None:
         """Stop the commands, and give them a moment to end. Closing alone lets them go on."""

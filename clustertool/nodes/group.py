@@ -18,7 +18,7 @@ from clustertool.config.item import MAX_VARIABLE_BYTES
 from clustertool.errors import NodeError
 from clustertool.model.node import Inspection, Node
 from clustertool.nodes.agent import PATIENCE_S, Agent
-from clustertool.nodes.exec import Courier, Errand, News
+from clustertool.nodes.exec import ExecClient, ExecEvent, ExecRequest
 from clustertool.ssh.commands import remote_path, run_command
 from clustertool.ssh.link import Link
 from clustertool.ssh.pool import Pool
@@ -117,11 +117,14 @@ class _Output:
             self._truncated = True
 
 
-class Fleet:
+class NodeGroup:
     def __init__(
-        self, pool: Pool, deployment: Deployment, courier: Callable[[Errand], Courier] | None = None
+        self,
+        pool: Pool,
+        deployment: Deployment,
+        exec_client: Callable[[ExecRequest], ExecClient] | None = None,
     ) -> None:
-        self._courier = courier
+        self._exec_client = exec_client
         self._pool = pool
         self._deployment = deployment
         self._config = deployment.config
@@ -171,7 +174,7 @@ class Fleet:
             except NodeError as failure:
                 output.end(None, str(failure))
 
-        def hear(news: News) -> bool:
+        def hear(news: ExecEvent) -> bool:
             output = outputs[news.node]
             if news.kind in ("stdout", "stderr"):
                 output.keep(news.kind, news.value)
@@ -182,12 +185,12 @@ class Fleet:
                 output.end(None, f"timed out after {timeout_s:g}s" if is_late else news.value)
             return news.kind != "unserved"
 
-        if self._courier and nodes and len(os.fsencode(script)) < MAX_VARIABLE_BYTES:
+        if self._exec_client and nodes and len(os.fsencode(script)) < MAX_VARIABLE_BYTES:
             envs = {node.name: environment(node) for node in nodes}
             common = dict(envs[nodes[0].name])
             own = {name: dict(env.items() - common.items()) for name, env in envs.items()}
             window = max(LEAST_WINDOW_BYTES, WINDOWS_BYTES // len(nodes))
-            errand = Errand(
+            errand = ExecRequest(
                 "run",
                 {"script": script, "env": common, "window": window},
                 {},
@@ -234,7 +237,7 @@ class Fleet:
         patience_s: float = PATIENCE_S,
     ) -> list[NodeResult[T]]:
         """Ask the resident agents something that is safe to repeat, or else do it `directly`."""
-        if not self._courier:
+        if not self._exec_client:
             return self.each(nodes, directly)
         results: dict[str, NodeResult[T]] = {}
 
@@ -244,34 +247,34 @@ class Fleet:
             except NodeError as error:
                 results[node.name] = NodeResult(node.name, error=str(error))
 
-        def hear(news: News) -> bool:
+        def hear(news: ExecEvent) -> bool:
             if news.kind == "done" and news.value is not None:
                 results[news.node] = NodeResult(news.node, msgspec.convert(news.value, answer))
             return news.node in results
 
         answer_s = max(LEAST_ANSWER_S, self._config.timeouts.connect_s / 2)
-        errand = Errand(request, arguments, {}, answer_s=answer_s, timeout_s=patience_s)
+        errand = ExecRequest(request, arguments, {}, answer_s=answer_s, timeout_s=patience_s)
         self._send(errand, nodes, hear, work)
         return [results[node.name] for node in nodes]
 
     def _send(
         self,
-        errand: Errand,
+        errand: ExecRequest,
         nodes: list[Node],
-        hear: Callable[[News], bool],
+        hear: Callable[[ExecEvent], bool],
         directly: Callable[[Node], None],
     ) -> None:
         """Through the supervisor, and `directly` for each node whose news `hear` declines."""
-        assert self._courier
+        assert self._exec_client
         by_name = {node.name: node for node in nodes}
         errand.targets = {node.name: node.target for node in nodes}
         errand.parallel = self._config.ssh.parallel
-        with contextlib.closing(self._courier(errand)) as courier:
+        with contextlib.closing(self._exec_client(errand)) as exec_client:
             try:
-                declined = (by_name[news.node] for news in courier.news() if not hear(news))
+                declined = (by_name[news.node] for news in exec_client.news() if not hear(news))
                 fan_out(directly, declined, self._config.ssh.parallel)
             except BaseException:
-                courier.stop()
+                exec_client.stop()
                 raise
 
     def kill_python(

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from clustertool.errors import NodeError
 from clustertool.model.node import Node
-from clustertool.nodes.group import Fleet
+from clustertool.nodes.group import NodeGroup
 from clustertool.nodes.scripts import run_script, script
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.link import Link
@@ -52,7 +52,7 @@ def mount_script(deployment: Deployment, export: str, may_cover: bool, is_new: b
 
 
 def check_sharing(
-    fleet: Fleet, deployment: Deployment, nodes: list[Node], folder: str | None = None
+    group: NodeGroup, deployment: Deployment, nodes: list[Node], folder: str | None = None
 ) -> dict[str, str]:
     """The first node writes, and the others read. Returns the problems, by node."""
     # A new name each time: NFS remembers for half a minute that a file was missing.
@@ -60,17 +60,17 @@ def check_sharing(
     path = remote_path(f"{folder or deployment.storage}/.check-{token}")
 
     def run(node: Node, text: str, doing: str) -> str:
-        return run_script(fleet.link(node), text, f"{doing} {deployment.config.shared}", LOOK_S)
+        return run_script(group.link(node), text, f"{doing} {deployment.config.shared}", LOOK_S)
 
     def read(node: Node) -> None:
         doing = f"read what {nodes[0].name} wrote in"
         if run(node, f"cat {path}", doing) != token:
             raise NodeError(f"it reads something other than {nodes[0].name} wrote")
 
-    results = fleet.each(nodes[:1], lambda node: run(node, f"printf {token} >{path}", "write in"))
+    results = group.each(nodes[:1], lambda node: run(node, f"printf {token} >{path}", "write in"))
     if nodes and not results[0].error:
         try:
-            return {r.node: r.error for r in fleet.each(nodes[1:], read) if r.error}
+            return {r.node: r.error for r in group.each(nodes[1:], read) if r.error}
         finally:
             with contextlib.suppress(NodeError):
                 run(nodes[0], f"rm -f {path}", "write in")

@@ -16,7 +16,7 @@ from clustertool.errors import ClusterToolError, NodeError
 from clustertool.model.node import Node
 from clustertool.model.sweeps import Attempt, SweepRecord
 from clustertool.nodes.agent import Agent
-from clustertool.nodes.group import Fleet
+from clustertool.nodes.group import NodeGroup
 from clustertool.providers.context import Control
 from clustertool.report.export import write_tables
 from clustertool.results.lineage import by_trial
@@ -63,7 +63,7 @@ def fetch(
             replace(attempts[-1], trial=trial_folder(folder, sweep, attempts).name)
             for attempts in trials.values()
         ]
-        fetched = _collect(control.fleet(), sweep, last, nodes, folder, outputs=True)
+        fetched = _collect(control.node_group(), sweep, last, nodes, folder, outputs=True)
     return [replace(one, trial=name) for name, one in zip(trials, fetched, strict=True)]
 
 
@@ -93,7 +93,7 @@ def save_records(
         attempts = [a for a in store.attempts(sweep.name) if not store.saved_log(a.key)]
     names = {node.name for node in nodes}
     attempts = [attempt for attempt in attempts if sweep.shared or attempt.node in names]
-    fetched = _collect(control.fleet(), sweep, attempts, nodes, folder, outputs=False)
+    fetched = _collect(control.node_group(), sweep, attempts, nodes, folder, outputs=False)
     problems = {}
     with control.store() as store:
         for attempt, result in zip(attempts, fetched, strict=True):
@@ -116,7 +116,7 @@ def logs_here(
         return logs, ["the logs went with shutdown --delete-storage"]
     try:
         with control.visit() if wanted else contextlib.nullcontext([]) as nodes:
-            fetched = _collect(control.fleet(), sweep, wanted, nodes, folder, outputs=False)
+            fetched = _collect(control.node_group(), sweep, wanted, nodes, folder, outputs=False)
     except ClusterToolError as error:
         return logs, [str(error)]
     for attempt, result in zip(wanted, fetched, strict=True):
@@ -152,7 +152,7 @@ def log_ends(control: Control, attempts: list[Attempt], size: int) -> dict[str, 
 
     with contextlib.suppress(ClusterToolError):
         if nodes := running and [node for node in control.nodes() if node.name in running]:
-            control.fleet().each(nodes, read)
+            control.node_group().each(nodes, read)
     return ends
 
 
@@ -222,7 +222,7 @@ def _sources(sweep: SweepRecord, attempt: Attempt, nodes: list[Node]) -> list[No
 
 
 def _collect(
-    fleet: Fleet,
+    group: NodeGroup,
     sweep: SweepRecord,
     attempts: list[Attempt],
     nodes: list[Node],
@@ -239,7 +239,7 @@ def _collect(
     shares: dict[Node, list[Attempt]] = {}
 
     def download(node: Node) -> dict[str, Fetched]:
-        return _download(fleet.agent(node), shares[node], folder, outputs)
+        return _download(group.agent(node), shares[node], folder, outputs)
 
     while attempts:
         shares.clear()
@@ -247,7 +247,7 @@ def _collect(
             for node in _sources(sweep, attempt, nodes)[:1]:
                 shares.setdefault(node, []).append(attempt)
         attempts = []
-        for node, outcome in zip(shares, fleet.each(list(shares), download), strict=True):
+        for node, outcome in zip(shares, group.each(list(shares), download), strict=True):
             results |= outcome.value or {}
             if outcome.error:
                 nodes = [other for other in nodes if other != node]
@@ -269,12 +269,12 @@ def _download(
 ) -> dict[str, Fetched]:
     folders = sorted({(attempt.trial, attempt.folder) for attempt in attempts})
     files: dict[str, list[Path]] = {attempt.trial: [] for attempt in attempts}
-    with agent.open("pack", PATIENCE_S, folders=folders, outputs=outputs) as talk:
-        header = talk.hear()
-        for path in unpack(talk, folder, only={trial.partition("/")[0] for trial in files}):
+    with agent.open("pack", PATIENCE_S, folders=folders, outputs=outputs) as channel:
+        header = channel.read_message()
+        for path in unpack(channel, folder, only={trial.partition("/")[0] for trial in files}):
             names = path.relative_to(folder).parts
             files.get("/".join(names[:2]), files.get(names[0], [])).append(path)
-        talk.finish("read the trials' files")
+        channel.finish("read the trials' files")
     problems = dict.fromkeys(header["gone"], _GONE) | header["problems"]
     errors = {trial: f"{agent.node.name}: {problem}" for trial, problem in problems.items()}
     return {

@@ -15,8 +15,8 @@ from clustertool.config.cluster_file import ClusterConfig, DataFolder
 from clustertool.errors import InputError
 from clustertool.model.node import Node, NodeStatus, statuses
 from clustertool.model.sweeps import Attempt, Code, Data
-from clustertool.nodes.exec import Courier, line_to
-from clustertool.nodes.group import Fleet, problem_of
+from clustertool.nodes.exec import ExecClient, line_to
+from clustertool.nodes.group import NodeGroup, problem_of
 from clustertool.nodes.selection import Hosts, select
 from clustertool.nodes.ship.data import unversioned
 from clustertool.nodes.ship.data_versions import DataVersions
@@ -97,13 +97,15 @@ class Control:
         """The stored one, as the cluster file now describes it."""
         return msgspec.structs.replace(self.state.read_or_create(self.config), config=self.config)
 
-    def fleet(self) -> Fleet:
+    def node_group(self) -> NodeGroup:
         deployment = self.deployment()
-        courier = functools.partial(Courier, self.line, PROTOCOL) if deployment.launched else None
-        return Fleet(self.pool, deployment, courier)
+        exec_client = (
+            functools.partial(ExecClient, self.line, PROTOCOL) if deployment.launched else None
+        )
+        return NodeGroup(self.pool, deployment, exec_client)
 
     def line(self) -> socket.socket:
-        """To the supervisor, for one errand."""
+        """To the supervisor, for one exec request."""
         return line_to(self.state.socket)
 
     def nodes(self) -> list[Node]:
@@ -192,7 +194,7 @@ class Control:
         return self.snapshots.differences(old, new)
 
     def statuses(self, nodes: list[Node]) -> list[NodeStatus]:
-        return statuses(self.fleet().inspect(nodes)) if nodes else []
+        return statuses(self.node_group().inspect(nodes)) if nodes else []
 
     def select(self, hosts: Hosts) -> list[Node]:
         nodes = self.nodes()
@@ -218,11 +220,11 @@ class Control:
 
     def clean(self, nodes: list[Node], delete: list[str]) -> dict[str, str]:
         """Stop all that the cluster runs on the nodes, and record it. Returns the problems."""
-        fleet = self.fleet()
-        problems = {result.node: problem_of(result) for result in fleet.clean(nodes, [])}
+        group = self.node_group()
+        problems = {result.node: problem_of(result) for result in group.clean(nodes, [])}
         if delete:  # only now, because nodes may share the folders that their processes write in
             stopped = [node for node in nodes if not problems[node.name]]
-            problems |= {one.node: problem_of(one) for one in fleet.clean(stopped, delete)}
+            problems |= {one.node: problem_of(one) for one in group.clean(stopped, delete)}
         with self.store() as store:
             for name in [name for name, problem in problems.items() if not problem]:
                 store.mark_cleaned(name)

@@ -18,10 +18,10 @@ def setup_nfs(control: Control, hosts: Hosts) -> list[NodeResult[nfs.Mount]]:
             f"`{control.config.name}` has no storage to mount. On `ssh`, name it in the cluster "
             "file, as in `shared: {path: /mnt/shared, nfs: 10.0.0.5:/export}`."
         )
-    nodes, fleet, deployment = control.select(hosts), control.fleet(), control.deployment()
-    results = fleet.each(nodes, lambda n: nfs.mount(fleet.link(n), deployment, n, may_cover=True))
+    nodes, group, deployment = control.select(hosts), control.node_group(), control.deployment()
+    results = group.each(nodes, lambda n: nfs.mount(group.link(n), deployment, n, may_cover=True))
     mounted = [node for node, result in zip(nodes, results, strict=True) if result.value]
-    problems = nfs.check_sharing(fleet, deployment, mounted)
+    problems = nfs.check_sharing(group, deployment, mounted)
     if control.is_launched and mounted:
         control.supervisor.tell(r.Configure())  # nodes that were refused trials are tried again
     return [
@@ -34,7 +34,7 @@ def with_sharing_checked(control: Control, nodes: list[r.Readiness]) -> list[r.R
         return nodes
     ready = {node.node for node in nodes if node.ready}
     checked = [node for node in control.nodes() if node.name in ready]
-    problems = nfs.check_sharing(control.fleet(), control.deployment(), checked)
+    problems = nfs.check_sharing(control.node_group(), control.deployment(), checked)
     return [
         replace(n, stage=problems[n.node], ready=False) if n.node in problems else n for n in nodes
     ]

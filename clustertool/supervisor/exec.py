@@ -1,4 +1,4 @@
-"""Hand an errand to the keepers, and pass the nodes' news back. The loop takes no part."""
+"""Hand an errand to the sessions, and pass the nodes' news back. The loop takes no part."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from clustertool.nodes.exec import STOP, Errand, News, encoded
+from clustertool.nodes.exec import STOP, ExecEvent, ExecRequest, encoded
 from clustertool.ssh.commands import STOP_WAIT_S
-from clustertool.supervisor.node_session import Keeper
+from clustertool.supervisor.node_session import NodeSession
 
 ACKNOWLEDGED_BYTES = 1 << 18
 POLL_S = 0.1
@@ -27,30 +27,32 @@ _numbers = itertools.count()
 
 @dataclass
 class _Job:
-    keeper: Keeper
+    session: NodeSession
     answer_by: float
     stop_at: float
     give_up_at: float = math.inf
     has_timed_out: bool = False
 
 
-def dispatch(errand: Errand, keepers: Mapping[str, Keeper], client: socket.socket) -> None:
+def dispatch(
+    errand: ExecRequest, sessions: Mapping[str, NodeSession], client: socket.socket
+) -> None:
     with contextlib.suppress(OSError):
         client.sendall(b"ready\n")
         if client.recv(3, socket.MSG_WAITALL) == b"go\n":
-            _Dispatch(errand, keepers, client).run()
+            _Dispatch(errand, sessions, client).run()
 
 
 class _Dispatch:
     def __init__(
-        self, errand: Errand, keepers: Mapping[str, Keeper], client: socket.socket
+        self, errand: ExecRequest, sessions: Mapping[str, NodeSession], client: socket.socket
     ) -> None:
-        self._errand, self._keepers, self._client = errand, keepers, client
+        self._errand, self._sessions, self._client = errand, sessions, client
         self._number = next(_numbers)
-        self._inbox: queue.SimpleQueue[News] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[ExecEvent] = queue.SimpleQueue()
         self._unstarted = collections.deque(errand.targets)
         self._jobs: dict[str, _Job] = {}
-        self._outbox: queue.SimpleQueue[News | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[ExecEvent | None] = queue.SimpleQueue()
 
     def run(self) -> None:
         threading.Thread(target=self._hear_client, daemon=True).start()
@@ -71,15 +73,15 @@ class _Dispatch:
         finally:
             self._outbox.put(None)
             for job in self._jobs.values():
-                job.keeper.end_errand(self._number)
+                job.session.end_errand(self._number)
             self._client.shutdown(socket.SHUT_RDWR)
 
     def _hear_client(self) -> None:
         with contextlib.suppress(OSError):
             if self._client.recv(len(STOP), socket.MSG_WAITALL) == STOP:
-                self._inbox.put(News("", "stop"))
+                self._inbox.put(ExecEvent("", "stop"))
                 return
-        self._inbox.put(News("", "gone"))
+        self._inbox.put(ExecEvent("", "gone"))
 
     def _tell_client(self) -> None:
         """Apart, so that a slow reader holds up no deadline. The agents wait for it instead."""
@@ -94,30 +96,30 @@ class _Dispatch:
                 job = self._jobs.get(news.node)
                 if job and passed_on[news.node] >= ACKNOWLEDGED_BYTES:
                     size = passed_on.pop(news.node)
-                    job.keeper.send("acknowledge", errand=self._number, size=size)
+                    job.session.send("acknowledge", errand=self._number, size=size)
             self._client.sendall(unsent)
         except OSError:
-            self._inbox.put(News("", "gone"))
+            self._inbox.put(ExecEvent("", "gone"))
 
     def _start(self, node: str) -> None:
-        errand, keeper = self._errand, self._keepers.get(node)
+        errand, session = self._errand, self._sessions.get(node)
         arguments = dict(errand.arguments)
         if node in errand.env:
             arguments["env"] = arguments["env"] | errand.env[node]
-        is_same = keeper and keeper.node.target.is_same_host(errand.targets[node])
+        is_same = session and session.node.target.is_same_host(errand.targets[node])
         if (
-            keeper
+            session
             and is_same
-            and keeper.begin_errand(self._number, self._inbox, errand.request, arguments)
+            and session.begin_errand(self._number, self._inbox, errand.request, arguments)
         ):
             now = time.monotonic()
             self._jobs[node] = _Job(
-                keeper, now + errand.answer_s, now + (errand.timeout_s or math.inf)
+                session, now + errand.answer_s, now + (errand.timeout_s or math.inf)
             )
         else:
-            self._outbox.put(News(node, "unserved"))
+            self._outbox.put(ExecEvent(node, "unserved"))
 
-    def _take(self, news: News) -> None:
+    def _take(self, news: ExecEvent) -> None:
         if news.kind == "gone":
             raise ConnectionError
         if news.kind == "stop":
@@ -132,7 +134,7 @@ class _Dispatch:
         elif news.kind == "exited":  # in time, though more of its output may come
             known.stop_at = math.inf
         elif news.kind != "working":
-            self._end(News(news.node, "timeout") if known.has_timed_out else news)
+            self._end(ExecEvent(news.node, "timeout") if known.has_timed_out else news)
 
     def _check_deadlines(self) -> None:
         now = time.monotonic()
@@ -142,13 +144,13 @@ class _Dispatch:
                 self._stop(job)
             elif now >= min(job.give_up_at, job.answer_by) and self._inbox.empty():
                 silent = "it stopped answering; is its disk or network storage hung?"
-                job.keeper.send("halt", errand=self._number)
-                self._end(News(node, "timeout" if job.has_timed_out else "lost", silent))
+                job.session.send("halt", errand=self._number)
+                self._end(ExecEvent(node, "timeout" if job.has_timed_out else "lost", silent))
 
     def _stop(self, job: _Job) -> None:
-        job.keeper.send("halt", errand=self._number)
+        job.session.send("halt", errand=self._number)
         job.stop_at, job.give_up_at = math.inf, time.monotonic() + STOP_WAIT_S
 
-    def _end(self, news: News) -> None:
-        self._jobs.pop(news.node).keeper.end_errand(self._number)
+    def _end(self, news: ExecEvent) -> None:
+        self._jobs.pop(news.node).session.end_errand(self._number)
         self._outbox.put(news)

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from clustertool.model.space import Setting
 from clustertool.model.sweep_names import place_in_family
 from clustertool.model.sweeps import Search, SweepRecord
-from clustertool.nodes.exec import Errand
+from clustertool.nodes.exec import ExecRequest
 from clustertool.nodes.group import Caller
 from clustertool.scheduler import events as e
 from clustertool.scheduler.search_updates import drawn_for
@@ -35,8 +35,8 @@ from clustertool.supervisor.exec import dispatch
 from clustertool.supervisor.executors.agent import AgentExecutor
 from clustertool.supervisor.executors.slurm import SlurmExecutor
 from clustertool.supervisor.membership import events_of
-from clustertool.supervisor.node_session import Keeper, Observation, Points, longest_retry_s
-from clustertool.supervisor.search_worker import Reviewer, Reviewers
+from clustertool.supervisor.node_session import NodeSession, Observation, Points, longest_retry_s
+from clustertool.supervisor.search_worker import SearchWorker, SearchWorkers
 
 TICK_S = 0.5
 KNOWN_CALLERS = 32
@@ -50,8 +50,8 @@ LONGEST_STEP_S = 5.0
 log = logging.getLogger(__name__)
 
 _Message = (
-    tuple[Keeper, Observation]
-    | tuple[Reviewer, e.Reviewed]
+    tuple[NodeSession, Observation]
+    | tuple[SearchWorker, e.Reviewed]
     | tuple[r.Envelope[r.Request], Future[r.Reply]]
 )
 
@@ -82,7 +82,7 @@ class Supervisor:
         # None until the first request: it brings the keys, and may forbid what would start.
         self._executor: AgentExecutor | None = None
         self._actions: list[e.Action] = []
-        self._roll: r.Roll | None = None
+        self._membership: r.Membership | None = None
         self.workload = r.Workload(active_at=time.monotonic())
 
     def handle(self, envelope: r.Envelope[r.Request]) -> r.Reply:
@@ -91,9 +91,9 @@ class Supervisor:
         self._inbox.put((envelope, reply))
         return reply.result()
 
-    def dispatch(self, errand: Errand, client: socket.socket) -> None:
+    def dispatch(self, errand: ExecRequest, client: socket.socket) -> None:
         """For other threads."""
-        dispatch(errand, self._executor.keepers if self._executor else {}, client)
+        dispatch(errand, self._executor.sessions if self._executor else {}, client)
 
     def run(self, should_end: Callable[[], bool]) -> None:
         while True:
@@ -117,7 +117,7 @@ class Supervisor:
         for source, content in batch:
             if isinstance(source, r.Envelope):
                 answers.append(self._answer(source))
-            elif isinstance(source, Reviewer):
+            elif isinstance(source, SearchWorker):
                 assert isinstance(content, e.Reviewed)
                 self._heed(source, content)
             elif not isinstance(content, Future):
@@ -126,14 +126,14 @@ class Supervisor:
         if is_tick:
             self._decide(e.Tick())
         self._store.commit()
-        if self._roll and (answers or is_tick):
+        if self._membership and (answers or is_tick):
             self.workload = self._workload()
         actions, self._actions = self._actions, []
         for action in actions:
             assert self._executor  # nothing is decided about a node before it has connected
             self._executor.act(action)
         if self._executor:
-            self._reviewers.begin(self._board)
+            self._search_workers.begin(self._board)
         if not self._board.is_done():
             self._due.pop("close", None)
         elif is_tick and self._executor and self._on_done and self._is_time("close", CLOSE_AGAIN_S):
@@ -150,7 +150,9 @@ class Supervisor:
     def _load(self) -> None:
         self._board = self._store.board(self._clock.now())
         self._board.is_reconciling, self._board.is_retired = self._is_restored, self._is_retired
-        self._reviewers = Reviewers(self._state.store, lambda *review: self._inbox.put(review))
+        self._search_workers = SearchWorkers(
+            self._state.store, lambda *review: self._inbox.put(review)
+        )
 
     def _fall_back(self, error: Exception) -> None:
         """What could not be recorded is not acted on. The nodes will say it all again."""
@@ -191,8 +193,8 @@ class Supervisor:
         self._store.record(outcome.changes)
         self._actions += outcome.actions
 
-    def _observe(self, keeper: Keeper, observation: Observation) -> None:
-        if keeper.stopped.is_set():
+    def _observe(self, session: NodeSession, observation: Observation) -> None:
+        if session.stopped.is_set():
             return  # its successor will hear the same from the node
         if isinstance(observation, Points):
             self._store.add_points(observation.key, observation.rows, observation.offset)
@@ -210,11 +212,11 @@ class Supervisor:
                 if ticket and ticket.setting:
                     self._keep_settings(ticket.sweep, {ticket.trial: ticket.setting})
 
-    def _heed(self, reviewer: Reviewer, review: e.Reviewed) -> None:
-        if not self._reviewers.accepts(reviewer, review):
+    def _heed(self, worker: SearchWorker, review: e.Reviewed) -> None:
+        if not self._search_workers.accepts(worker, review):
             return
         if review.is_remeasured:
-            self._reviewers.forget(review.sweep)
+            self._search_workers.forget(review.sweep)
             self._decide(e.Remeasured(review.sweep))
         else:
             self._decide(review)
@@ -235,8 +237,8 @@ class Supervisor:
         if isinstance(request, r.Configure) and request.deployment:
             nodes, former = self._deployment.nodes, self._deployment.former
             self._state.write(replace(request.deployment, nodes=nodes, former=former))
-        if isinstance(request, r.Roll):
-            self._roll = request
+        if isinstance(request, r.Membership):
+            self._membership = request
             if self._is_restored and not (self._executor or self._deployment.nodes):
                 # Whose machines these are is unknown. Their agents will say what they have.
                 self._state.write(
@@ -245,8 +247,8 @@ class Supervisor:
         if self._executor is None or isinstance(request, r.Configure):
             self._configure(isinstance(request, r.Configure) and request.keeps_agents)
         elif msgspec.json.encode(self._pool.keyring.credentials) != before:
-            for keeper in self._executor.keepers.values():
-                keeper.retry_now()
+            for session in self._executor.sessions.values():
+                session.retry_now()
         sweep = getattr(request, "sweep", None)
         if sweep and sweep not in self._board.sweeps:
             return r.Reply(error=f"The supervisor knows no sweep `{sweep}`.")
@@ -254,24 +256,26 @@ class Supervisor:
             case r.Submit():
                 return r.Reply(self._submit(request))
             case r.GetProgress():
-                keepers = self._executor.keepers if self._executor else {}
-                doing = {name: status.slow_step(keeper.stage) for name, keeper in keepers.items()}
+                sessions = self._executor.sessions if self._executor else {}
+                doing = {
+                    name: status.slow_step(session.stage) for name, session in sessions.items()
+                }
                 return r.Reply(progress_of(self._board, request.sweep, self._clock.now(), doing))
             case r.GetNodes():
                 return r.Reply([self._readiness(node.name) for node in self._deployment.nodes])
-            case r.Roll():
-                self._take_roll(request)
+            case r.Membership():
+                self._take_membership(request)
             case r.Retire():
                 self._is_retired = self._board.is_retired = True
             case r.Cancel():
                 self._decide(e.Cancelled(request.sweep, request.trials, request.reason))
             case r.Resume():
-                self._reviewers.forget(request.sweep)
+                self._search_workers.forget(request.sweep)
                 self._decide(e.Resumed(request.sweep, request.trials, request.code, request.afresh))
             case r.ReadAgain():
                 record = self._board.sweeps[request.sweep].record
                 self._store.read_again(record, request.metric, request.rows)
-                self._reviewers.forget(request.sweep)
+                self._search_workers.forget(request.sweep)
                 self._decide(e.Remeasured(request.sweep))
             case r.Kill():
                 self._decide(e.NodesKilled(request.nodes, request.signalled))
@@ -280,7 +284,7 @@ class Supervisor:
     def _configure(self, keeps_agents: bool = False) -> None:
         before, deployment = self._deployment, self._read_deployment()
         self._deployment = deployment
-        kept: dict[str, Keeper] = {}
+        kept: dict[str, NodeSession] = {}
         if self._executor:
             is_same = keeps_agents and before.config == deployment.config
             known = self._board.nodes
@@ -306,21 +310,21 @@ class Supervisor:
             self._callers,
             self._store,
             self._board,
-            lambda keeper, observation: self._inbox.put((keeper, observation)),
+            lambda session, observation: self._inbox.put((session, observation)),
             self._generation,
             kept,
         )
-        if self._roll:
-            self._take_roll(self._roll)
+        if self._membership:
+            self._take_membership(self._membership)
 
-    def _take_roll(self, roll: r.Roll) -> None:
+    def _take_membership(self, membership: r.Membership) -> None:
         assert self._executor
         before = self._deployment
-        for event in events_of(roll, before.nodes + before.former, self._board):
+        for event in events_of(membership, before.nodes + before.former, self._board):
             self._decide(event)
-        if (roll.nodes, roll.leaving) != (before.nodes, before.former):
+        if (membership.nodes, membership.leaving) != (before.nodes, before.former):
             self._store.commit()  # first: a new machine must never be asked to adopt old attempts
-            self._deployment = replace(before, nodes=roll.nodes, former=roll.leaving)
+            self._deployment = replace(before, nodes=membership.nodes, former=membership.leaving)
             self._state.write(self._deployment)
             self._executor.follow(self._deployment)
             self._actions = [a for a in self._actions if self._is_still_meant(a)]
@@ -366,7 +370,7 @@ class Supervisor:
             output=request.output,
             search=Search(undrawn),
         )
-        self._reviewers.forget(name)
+        self._search_workers.forget(name)
         self._store.add_settings(name, settings)
         self._decide(e.Submitted(record, list(settings)))
         sweep = self._board.sweeps[name]
@@ -374,7 +378,7 @@ class Supervisor:
 
     def _readiness(self, name: str) -> r.Readiness:
         assert self._executor
-        return status.readiness_of(self._board.nodes[name], self._executor.keepers[name].stage)
+        return status.readiness_of(self._board.nodes[name], self._executor.sessions[name].stage)
 
     def _read_deployment(self) -> Deployment:
         deployment = self._state.read()

@@ -1,25 +1,27 @@
-"""What a new roll of nodes means for the scheduler. No I/O."""
+"""What a new membership of nodes means for the scheduler. No I/O."""
 
 from __future__ import annotations
 
 from clustertool.model.node import Node
 from clustertool.scheduler import events as e
 from clustertool.scheduler.state import CONNECTING, Board
-from clustertool.supervisor.protocol import Roll
+from clustertool.supervisor.protocol import Membership
 
 
-def events_of(roll: Roll, before: list[Node], board: Board) -> list[e.Event]:
+def events_of(membership: Membership, before: list[Node], board: Board) -> list[e.Event]:
     old = {node.name: node.instance for node in before}
-    new = {node.name: node.instance for node in roll.nodes + roll.leaving}
-    wanted = {node.name for node in roll.nodes} | roll.awaited.keys()
+    new = {node.name: node.instance for node in membership.nodes + membership.leaving}
+    wanted = {node.name for node in membership.nodes} | membership.awaited.keys()
     events: list[e.Event] = []
-    for name in dict.fromkeys([*old, *new, *roll.awaited]):
+    for name in dict.fromkeys([*old, *new, *membership.awaited]):
         was, node = old.get(name), board.nodes.get(name)
-        why = roll.awaited.get(name, (CONNECTING, False))
+        why = membership.awaited.get(name, (CONNECTING, False))
         is_known = node and not node.removed and (node.problem, node.needs_user) == why
-        if was != new.get(name) or (name in roll.awaited and not is_known):
+        if was != new.get(name) or (name in membership.awaited and not is_known):
             gone = was.id if was else ""
-            events.append(e.NodeAwaited(name, *why, gone in roll.dead, gone in roll.reclaimed))
+            events.append(
+                e.NodeAwaited(name, *why, gone in membership.dead, gone in membership.reclaimed)
+            )
             node = None
         if name not in wanted and not (node and node.removed):
             events.append(e.NodeRemoved(name))

@@ -16,9 +16,9 @@ from clustertool.errors import ClusterToolError, LoginError, NodeError, Unreacha
 from clustertool.model.node import Gpu, Inspection, Node, gpus_of, is_spare, slots_of
 from clustertool.model.sweeps import Attempt, End, Job, Pulse, SweepRecord
 from clustertool.nodes import tensorboard_events
-from clustertool.nodes.agent import PATIENCE_S, Conversation
-from clustertool.nodes.exec import News
-from clustertool.nodes.group import Fleet
+from clustertool.nodes.agent import PATIENCE_S, AgentChannel
+from clustertool.nodes.exec import ExecEvent
+from clustertool.nodes.group import NodeGroup
 from clustertool.nodes.provision import Provisioner
 from clustertool.results.summary import Row
 from clustertool.scheduler import events as e
@@ -52,13 +52,13 @@ def _read(sent: list[tuple[int, Row]]) -> list[tuple[int, Row]]:
     return [(offset, row) for offset, one in sent for row in tensorboard_events.rows_of(one)]
 
 
-class Keeper:
+class NodeSession:
     def __init__(
         self,
         node: Node,
-        fleet: Fleet,
+        group: NodeGroup,
         provisioner: Provisioner | None,
-        post: Callable[[Keeper, Observation], None],
+        post: Callable[[NodeSession, Observation], None],
         watch: dict[str, Any],
         retry_s: float,
     ) -> None:
@@ -67,7 +67,7 @@ class Keeper:
         self.stage = ""
         self.devices: tuple[Gpu, ...] = ()  # as last seen
         self.stopped = threading.Event()
-        self._fleet = fleet
+        self._group = group
         self._provisioner = provisioner
         self._post = post
         self._watch = watch
@@ -76,7 +76,9 @@ class Keeper:
         self._wake = threading.Event()
         self._outbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._hung_up = threading.Event()
-        self._errands: dict[int, queue.SimpleQueue[News]] | None = None  # None while disconnected
+        self._errands: dict[int, queue.SimpleQueue[ExecEvent]] | None = (
+            None  # None while disconnected
+        )
         self._preparing = threading.Semaphore(3)  # sshd allows ten sessions on a connection
         threading.Thread(target=self._run, name=node.name, daemon=True).start()
 
@@ -85,7 +87,11 @@ class Keeper:
         self._outbox.put({"request": request, **arguments})
 
     def begin_errand(
-        self, number: int, inbox: queue.SimpleQueue[News], request: str, arguments: dict[str, Any]
+        self,
+        number: int,
+        inbox: queue.SimpleQueue[ExecEvent],
+        request: str,
+        arguments: dict[str, Any],
     ) -> bool:
         """False if there is no connection, and so nothing was sent."""
         errands, outbox = self._errands, self._outbox
@@ -103,8 +109,8 @@ class Keeper:
 
     def set_up(self, provisioner: Provisioner | None) -> None:
         def work(provisioner: Provisioner) -> None:
-            node, agent = self.node, self._fleet.agent(self.node)
-            with provisioner.outcomes.watching(node, lambda: self._fleet.inspect_one(node)):
+            node, agent = self.node, self._group.agent(self.node)
+            with provisioner.outcomes.watching(node, lambda: self._group.inspect_one(node)):
                 provisioner.set_up(agent, lambda stage: setattr(self, "stage", stage))
 
         def done(problem: str) -> e.Event:
@@ -117,7 +123,7 @@ class Keeper:
     def prepare(self, sweep: SweepRecord) -> None:
         def work(provisioner: Provisioner) -> None:
             with self._preparing:
-                provisioner.prepare(self._fleet.agent(self.node), sweep)
+                provisioner.prepare(self._group.agent(self.node), sweep)
 
         code = sweep.code
         self._job(work, lambda problem: e.SweepPrepared(self.node.name, sweep.name, code, problem))
@@ -126,7 +132,7 @@ class Keeper:
         failures: dict[str, str] = {}
 
         def work(provisioner: Provisioner) -> None:
-            agent = self._fleet.agent(self.node)
+            agent = self._group.agent(self.node)
             failures.update(provisioner.finish(agent, sweep, round, tables, best_dir))
 
         def done(problem: str) -> e.Event:
@@ -153,9 +159,9 @@ class Keeper:
                 return
             interrupt_on(self._hung_up)
             try:
-                with self._connect() as talk:
+                with self._connect() as channel:
                     pause_s = FIRST_RETRY_S
-                    self._converse(talk)
+                    self._converse(channel)
             except Exception as error:
                 if not isinstance(error, NodeError):
                     log.exception("%s", self.node.name)
@@ -165,13 +171,13 @@ class Keeper:
                 self._wake.wait(LOGIN_RETRY_S if refused else pause_s)
                 pause_s = min(2 * pause_s, self._retry_s)
 
-    def _connect(self) -> Conversation:
-        seen = self._fleet.inspect_one(self.node)
+    def _connect(self) -> AgentChannel:
+        seen = self._group.inspect_one(self.node)
         self.devices = seen.devices or self.devices
-        talk = self._fleet.agent(self.node).open("serve", **self._watch)
-        greeting = talk.hear()
-        talk.patience_s = float("inf")  # the connection's keepalive watches over it from here
-        talk.wake_every(IDLE_TICK_S)
+        channel = self._group.agent(self.node).open("serve", **self._watch)
+        greeting = channel.read_message()
+        channel.patience_s = float("inf")  # the connection's keepalive watches over it from here
+        channel.wake_every(IDLE_TICK_S)
         self._outbox = queue.SimpleQueue()
         connected = e.NodeConnected(
             self.node.name,
@@ -183,9 +189,9 @@ class Keeper:
             tickets=msgspec.convert(greeting["tickets"], dict[str, Attempt | None]),
         )
         self._post(self, connected)
-        return talk
+        return channel
 
-    def _converse(self, talk: Conversation) -> None:
+    def _converse(self, channel: AgentChannel) -> None:
         outbox, hung_up = self._outbox, self._hung_up
 
         def write() -> None:
@@ -194,8 +200,8 @@ class Keeper:
                     waiting = [outbox.get(), *(outbox.get() for _ in range(outbox.qsize()))]
                     messages = [message for message in waiting if message]
                     if any(message["request"] == "inspect" for message in messages):
-                        talk.deadline = time.monotonic() + PATIENCE_S
-                    talk.say(*messages)
+                        channel.deadline = time.monotonic() + PATIENCE_S
+                    channel.send(*messages)
                     if len(messages) < len(waiting):
                         return
             except NodeError:
@@ -203,17 +209,17 @@ class Keeper:
 
         threading.Thread(target=write, daemon=True).start()
         self.set_up(self._provisioner)
-        errands: dict[int, queue.SimpleQueue[News]] = {}
+        errands: dict[int, queue.SimpleQueue[ExecEvent]] = {}
         self._errands = errands
         try:
             while True:
-                message = talk.hear()
+                message = channel.read_message()
                 if "errand" in message:
-                    self._pass_on(message, talk, errands)
+                    self._pass_on(message, channel, errands)
                     continue
                 if message["event"] == "inspected":
-                    talk.deadline = float("inf")
-                if message["event"] == "ended" and not self._fleet.knows_secrets:
+                    channel.deadline = float("inf")
+                if message["event"] == "ended" and not self._group.knows_secrets:
                     message["end"]["tail"] = ""  # we could not hide them there
                 self._post(self, self._observation(message))
                 is_back = message["event"] == "storage" and not message["text"]
@@ -224,21 +230,23 @@ class Keeper:
             outbox.put(None)
             self._errands = None
             for inbox in list(errands.values()):
-                inbox.put(News(self.node.name, "lost", "the connection was lost"))
+                inbox.put(ExecEvent(self.node.name, "lost", "the connection was lost"))
 
     def _pass_on(
         self,
         message: dict[str, Any],
-        talk: Conversation,
-        errands: dict[int, queue.SimpleQueue[News]],
+        channel: AgentChannel,
+        errands: dict[int, queue.SimpleQueue[ExecEvent]],
     ) -> None:
         kind, number = message["event"], message["errand"]
-        value = talk.read_exactly(message["size"]) if "size" in message else message.get("result")
+        value = (
+            channel.read_exactly(message["size"]) if "size" in message else message.get("result")
+        )
         inbox = errands.pop(number, None) if kind == "done" else errands.get(number)
         if "error" in message:
             kind, value = "failed", message["error"]
         if inbox:
-            inbox.put(News(self.node.name, kind, value))
+            inbox.put(ExecEvent(self.node.name, kind, value))
 
     def _observation(self, message: dict[str, Any]) -> Observation:
         name = self.node.name

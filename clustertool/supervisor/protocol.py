@@ -29,7 +29,7 @@ class Configure(Struct, tag=True):
     keeps_agents: bool = False  # on nodes that are ready, unless the cluster file has changed
 
 
-class Roll(Struct, tag=True, frozen=True):
+class Membership(Struct, tag=True, frozen=True):
     """Where nodes come and go by themselves: the ones there are now."""
 
     nodes: list[Node]
@@ -88,7 +88,16 @@ class GetNodes(Struct, tag=True):
 
 
 Request = (
-    Configure | Roll | Retire | Submit | Cancel | Resume | ReadAgain | Kill | GetProgress | GetNodes
+    Configure
+    | Membership
+    | Retire
+    | Submit
+    | Cancel
+    | Resume
+    | ReadAgain
+    | Kill
+    | GetProgress
+    | GetNodes
 )
 
 

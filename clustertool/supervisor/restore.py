@@ -89,8 +89,10 @@ def read_here(sweeps: list[Message]) -> list[Message]:
 
 def reader_on(agent: Agent) -> Reader:
     def read(sweeps: list[Message]) -> list[Message]:
-        with agent.open("past_attempts", READ_S, sweeps=sweeps) as talk:
-            return list(itertools.takewhile(lambda one: "trial" in one, iter(talk.hear, None)))
+        with agent.open("past_attempts", READ_S, sweeps=sweeps) as channel:
+            return list(
+                itertools.takewhile(lambda one: "trial" in one, iter(channel.read_message, None))
+            )
 
     return read
 

@@ -30,7 +30,7 @@ SETTLING_EPOCH = 2  # by which a script has evaluated, if it does so each epoch
 log = logging.getLogger(__name__)
 
 
-class Reviewer:
+class SearchWorker:
     """One sweep's. It follows the store, and takes it that each of its reviews is heeded."""
 
     def __init__(self, sweep: str, plan: Plan) -> None:
@@ -104,12 +104,12 @@ class Reviewer:
         return curves
 
 
-class Reviewers:
+class SearchWorkers:
     """For the loop's thread. Each sweep has at most one review under way."""
 
-    def __init__(self, store: Path, post: Callable[[Reviewer, Reviewed], None]) -> None:
+    def __init__(self, store: Path, post: Callable[[SearchWorker, Reviewed], None]) -> None:
         self._store, self._post = store, post
-        self._by_sweep: dict[str, Reviewer] = {}
+        self._by_sweep: dict[str, SearchWorker] = {}
 
     def begin(self, board: Board) -> None:
         """Those that are due. The store must hold all that the board does."""
@@ -119,28 +119,28 @@ class Reviewers:
             elif not (board.is_retired or board.is_reconciling):
                 self._begin(name, sweep)
 
-    def accepts(self, reviewer: Reviewer, review: Reviewed) -> bool:
+    def accepts(self, worker: SearchWorker, review: Reviewed) -> bool:
         """False if it is from before the sweep was changed."""
-        reviewer.is_busy = bool(review.problem)  # it is of no more use, until `resume` replaces it
-        return self._by_sweep.get(review.sweep) is reviewer
+        worker.is_busy = bool(review.problem)  # it is of no more use, until `resume` replaces it
+        return self._by_sweep.get(review.sweep) is worker
 
     def forget(self, sweep: str) -> None:
         self._by_sweep.pop(sweep, None)
 
     def _begin(self, name: str, sweep: SweepState) -> None:
         if name not in self._by_sweep:
-            self._by_sweep[name] = Reviewer(name, sweep.record.plan)
-        reviewer, successes, wanted = self._by_sweep[name], sweep.successes, sweep.draws_wanted
+            self._by_sweep[name] = SearchWorker(name, sweep.record.plan)
+        worker, successes, wanted = self._by_sweep[name], sweep.successes, sweep.draws_wanted
         is_watched = sweep.running and _is_watched(sweep.record.plan)
-        is_due = is_watched and time.monotonic() >= reviewer.due_at
-        if not reviewer.is_busy and (wanted or sweep.awaits_review or is_due):
-            reviewer.is_busy = True
-            aside(lambda: self._post(reviewer, self._review(reviewer, name, successes, wanted)))
+        is_due = is_watched and time.monotonic() >= worker.due_at
+        if not worker.is_busy and (wanted or sweep.awaits_review or is_due):
+            worker.is_busy = True
+            in_thread(lambda: self._post(worker, self._review(worker, name, successes, wanted)))
 
-    def _review(self, reviewer: Reviewer, name: str, successes: int, wanted: int) -> Reviewed:
+    def _review(self, worker: SearchWorker, name: str, successes: int, wanted: int) -> Reviewed:
         try:
             with opened(self._store) as store:
-                return reviewer.review(store, successes, wanted)
+                return worker.review(store, successes, wanted)
         except ImportError as error:
             install = "pip install 'clustertool[search]'"
             return Reviewed(name, problem=f"the supervisor lacks Optuna ({error}). Run: {install}")
@@ -150,7 +150,7 @@ class Reviewers:
             return Reviewed(name, problem=f"its search failed: {str(error) or repr(error)}")
 
 
-def aside(work: Callable[[], None]) -> None:
+def in_thread(work: Callable[[], None]) -> None:
     threading.Thread(target=work, name="review", daemon=True).start()
 
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import msgspec
 
-from clustertool.nodes.exec import Errand
+from clustertool.nodes.exec import ExecRequest
 from clustertool.supervisor.protocol import Reply
 from clustertool.supervisor.versions import fingerprint, refusal
 from clustertool.util.trace import send_to
@@ -25,7 +25,7 @@ T = TypeVar("T")
 class _Versioned(msgspec.Struct):
     protocol: int
     fingerprint: str = ""
-    errand: Errand | None = None
+    errand: ExecRequest | None = None
     trace: bool = False
 
 
@@ -39,7 +39,7 @@ def listen(
     socket: Path,
     kind: type[T],
     answer: Callable[[T], Reply],
-    dispatch: Callable[[Errand, Socket], None],
+    dispatch: Callable[[ExecRequest, Socket], None],
 ) -> None:
     """In threads of its own, for as long as the process lives."""
     own = fingerprint()  # now, since an upgrade will change the files

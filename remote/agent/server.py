@@ -16,7 +16,7 @@ import time
 from typing import Any, Callable
 
 from .attempt.lifecycle import clean_up_after_runner, run_attempt
-from .attempt.records import Record
+from .attempt.records import AttemptRecord
 from .exec import Errands
 from .files import node_path, send_message
 from .inspection import inspect
@@ -30,7 +30,7 @@ PROBE_S = 5.0
 SLOW_S = 1.0
 
 
-class Resident:
+class AgentServer:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._selector = selectors.DefaultSelector()
@@ -132,12 +132,12 @@ class Resident:
         key = spec["key"]
         self._offsets.setdefault(key, offset)
         self._unheard[key] = spec["unheard"]
-        if key not in self._with_child and not Record(self._scope, key).is_claimed():
+        if key not in self._with_child and not AttemptRecord(self._scope, key).is_claimed():
             self._give(spec, self._hearing(key))
 
     def _on_stop(self, key: str, reason: str, offset: int) -> None:
         self._offsets.setdefault(key, offset)
-        record = Record(self._scope, key)
+        record = AttemptRecord(self._scope, key)
         try:
             record.ask_to_stop(reason)
             if record.claim():  # it never started, and now it never will
@@ -153,7 +153,7 @@ class Resident:
 
     def _on_forget(self, key: str) -> None:
         self._offsets.pop(key, None)
-        Record(self._scope, key).forget()
+        AttemptRecord(self._scope, key).forget()
 
     def _on_inspect(self, rules: dict[str, Any], callers: list[Any]) -> None:
         self._fork(
@@ -190,7 +190,7 @@ class Resident:
     def _on_release(self, errand: int) -> None:
         self._errands.release(errand)
 
-    def _signal_runner(self, record: Record) -> None:
+    def _signal_runner(self, record: AttemptRecord) -> None:
         runner = record.runner()
         if runner and runner["pid"] != os.getpid() and is_alive(**runner) and not record.end():
             os.kill(runner["pid"], signal.SIGTERM)
@@ -198,7 +198,7 @@ class Resident:
     def _report(self, key: str, failure: str = "") -> None:
         if key not in self._offsets:
             return
-        record = Record(self._scope, key)
+        record = AttemptRecord(self._scope, key)
         running, end = self._state_of(key, failure)
         if key not in self._strays:
             self._send_news(record, bool(end))
@@ -218,14 +218,14 @@ class Resident:
 
     def _state_of(self, key: str, failure: str) -> tuple[bool, Any]:
         """Whether it runs, and its end."""
-        record = Record(self._scope, key)
+        record = AttemptRecord(self._scope, key)
         # In this order: a runner writes its points, then its end, then exits.
         running = key in self._with_child or record.runner_is_alive()
         return running, record.end() or (
             {"fault": f"cannot start trials: {failure}"} if failure and not running else None
         )
 
-    def _send_news(self, record: Record, has_ended: bool) -> None:
+    def _send_news(self, record: AttemptRecord, has_ended: bool) -> None:
         key, pulse = record.key, record.pulse()
         if pulse and pulse != self._pulses.get(key):
             self._pulses[key] = pulse
@@ -255,7 +255,7 @@ def _receiver() -> Any:
     return receive
 
 
-def _send_points(record: Record, key: str, offset: int) -> int:
+def _send_points(record: AttemptRecord, key: str, offset: int) -> int:
     """Returns how far they are now sent."""
     while True:
         rows, after = record.read_points(key, offset)

@@ -15,7 +15,7 @@ from .files import make_private, read_json, send_message, write_json
 from .origins import record_origin, refuse_a_second
 from .processes.table import boot_id, identity, is_alive
 from .scope import Scope
-from .server import Resident
+from .server import AgentServer
 from .spot_notice import endpoint_in, notice_of
 
 HAND_OVER_S = 1.0
@@ -41,11 +41,11 @@ def serve(
     notice = "" if metadata is None else notice_of(scope)
     send_message({"event": "serving", "tickets": tickets, "machine": machine, "notice": notice})
     if slurm_poll_s:
-        from .slurm.server import Broker
+        from .slurm.server import SlurmAgentServer
 
-        agent: Resident = Broker(scope, slurm_poll_s)
+        agent: AgentServer = SlurmAgentServer(scope, slurm_poll_s)
     else:
-        agent = Resident(scope)
+        agent = AgentServer(scope)
     if storage:
         agent.watch_storage(storage, hung_s)
     if endpoint := metadata is not None and endpoint_in({**os.environ, **metadata}):

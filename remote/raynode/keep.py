@@ -1,7 +1,7 @@
 """Keep one node's part of a trial's Ray, under the user's Python: keep.py ORDERS.
 
 It runs until it is signalled or Ray fails, and leaves nothing. On the head, it prints its pid once
-all nodes have joined. With no orders, its exit status says whether this Python has Ray.
+all nodes have joined. With no settings, its exit status says whether this Python has Ray.
 
 `ray start` would not do. It always starts the dashboard's process, which probes three clouds'
 metadata and reports to Ray's makers, and a client server on a fixed port.
@@ -38,7 +38,7 @@ STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _GREETING = (b"clustertool-head", b"clustertool")  # a key in Ray's store, and its namespace
 
 
-class Orders(NamedTuple):
+class NodeSettings(NamedTuple):
     rank: int
     names: list[str]
     addresses: list[str]
@@ -60,13 +60,13 @@ class Trouble(Exception):
 class Member:
     """Ray's calls can block for minutes, so `join` runs in a thread that may be left behind."""
 
-    def __init__(self, orders: Orders, scratch: Path) -> None:
-        self._orders, self._scratch = orders, scratch
+    def __init__(self, settings: NodeSettings, scratch: Path) -> None:
+        self._settings, self._scratch = settings, scratch
         self._node: Any = None
         self.has_joined = False
         self.release = ""  # known once Ray is imported
         self.failure = ""
-        self.lateness = f"Ray did not start on {orders.node(orders.rank)}"
+        self.lateness = f"Ray did not start on {settings.node(settings.rank)}"
 
     @property
     def has_token(self) -> bool:
@@ -78,19 +78,20 @@ class Member:
     def join(self) -> None:
         try:
             self.release = importlib.import_module("ray").__version__
-            if self._orders.needs_token and not self.has_token:
+            if self._settings.needs_token and not self.has_token:
                 raise Trouble(
-                    f"Ray {self.release} on {self._orders.node(self._orders.rank)} has no tokens, "
-                    "so whoever reaches its ports could run code as you. If a firewall keeps "
-                    "others out, run the sweep with `allow_open_ports: true`, and then: fab resume"
+                    f"Ray {self.release} on {self._settings.node(self._settings.rank)} "
+                    "has no tokens, so whoever reaches its ports could run code as you. "
+                    "If a firewall keeps others out, run the sweep with "
+                    "`allow_open_ports: true`, and then: fab resume"
                 )
-            (self._follow if self._orders.rank else self._lead)()
+            (self._follow if self._settings.rank else self._lead)()
             self.has_joined = True
         except Trouble as trouble:
             self.failure = str(trouble)
         except BaseException as error:
             traceback.print_exc()
-            here, text = self._orders.node(self._orders.rank), " ".join(str(error).split())
+            here, text = self._settings.node(self._settings.rank), " ".join(str(error).split())
             self.failure = f"Ray did not start on {here}: {type(error).__name__}: {text}"
         threading.Event().wait()  # Linux ties Ray's processes to the thread that started them
 
@@ -114,42 +115,42 @@ class Member:
         """Ray goes on without its other processes."""
         for name, process in self._node.dead_processes() if self._node else ():
             if name in ("raylet", "gcs_server"):
-                here = self._orders.node(self._orders.rank)
+                here = self._settings.node(self._settings.rank)
                 return f"Ray's {name} on {here} ended, with status {process.returncode}."
         return ""
 
     def _lead(self) -> None:
-        orders = self._orders
+        settings = self._settings
         kind = _quiet_node()
         if self._head_listens():  # Ray would take whatever answers there for its own
-            raise Trouble(f"Another program took port {orders.port} on {orders.node(0)}.")
-        self._start(kind, gcs_server_port=orders.port, session_name=f"session_{orders.name}")
+            raise Trouble(f"Another program took port {settings.port} on {settings.node(0)}.")
+        self._start(kind, gcs_server_port=settings.port, session_name=f"session_{settings.name}")
         store = self._node.get_gcs_client()
         # Until a dashboard is named, the agents of ray[default] log an error every second.
         store.internal_kv_put(b"dashboard", b"127.0.0.1:1", True, b"dashboard")
-        facts = {"name": orders.name, "release": self.release, "versions": _versions()}
+        facts = {"name": settings.name, "release": self.release, "versions": _versions()}
         greeting = json.dumps({**facts, "folder": _folder()})
         store.internal_kv_put(_GREETING[0], greeting.encode(), True, _GREETING[1])
         while True:
             nodes = store.get_all_node_info().values()
             here = {node.node_name for node in nodes if node.state == node.ALIVE}
-            missing = [n for n in range(len(orders.addresses)) if f"rank-{n}" not in here]
+            missing = [n for n in range(len(settings.addresses)) if f"rank-{n}" not in here]
             if not missing:
                 return
-            self.lateness = f"{', '.join(map(orders.node, missing))} did not join Ray"
+            self.lateness = f"{', '.join(map(settings.node, missing))} did not join Ray"
             time.sleep(POLL_S)
 
     def _follow(self) -> None:
-        orders, address = self._orders, os.environ["RAY_ADDRESS"]
+        settings, address = self._settings, os.environ["RAY_ADDRESS"]
         kind, late_start = _quiet_node(), self.lateness
-        self.lateness = f"{orders.node(orders.rank)} did not reach Ray's head at {address}"
+        self.lateness = f"{settings.node(settings.rank)} did not reach Ray's head at {address}"
         while not self._head_listens():
             time.sleep(POLL_S)
         store = importlib.import_module("ray._raylet").GcsClient(address=address)
         while not (text := store.internal_kv_get(*_GREETING)):
             time.sleep(POLL_S)
         head = json.loads(text)
-        if head["name"] != orders.name:
+        if head["name"] != settings.name:
             raise Trouble(f"The Ray at {address} is not this trial's.")
         self.lateness = late_start
         apart = {
@@ -157,7 +158,7 @@ class Member:
             "env_vars": {"CLUSTERTOOL_HEAD_DIR": head["folder"]},
         }
         mismatch = Trouble(
-            f"{orders.node(orders.rank)} has {_versions()}, but {orders.node(0)} has "
+            f"{settings.node(settings.rank)} has {_versions()}, but {settings.node(0)} has "
             f"{head['versions']}. Ray needs the same on every node: pin them under `setup:`."
         )
         if head["release"] != self.release:
@@ -172,31 +173,33 @@ class Member:
 
     def _head_listens(self) -> bool:
         try:
-            socket.create_connection((self._orders.addresses[0], self._orders.port), ASK_S).close()
+            socket.create_connection(
+                (self._settings.addresses[0], self._settings.port), ASK_S
+            ).close()
         except OSError:
             return False
         return True
 
-    def _start(self, kind: Any, **settings: Any) -> None:
+    def _start(self, kind: Any, **options: Any) -> None:
         from ray._private.parameter import RayParams
 
-        orders = self._orders
+        settings = self._settings
         # Every port but the head's is the kernel's choice, so that Rays can share a machine.
         parameters = RayParams(
-            node_ip_address=orders.addresses[orders.rank],
-            node_name=f"rank-{orders.rank}",
-            num_gpus=orders.gpus,
+            node_ip_address=settings.addresses[settings.rank],
+            node_name=f"rank-{settings.rank}",
+            num_gpus=settings.gpus,
             resources={"TPU": 0},  # or a device that looks like one makes Ray ask Google
             temp_dir=f"{self._scratch}/ray",  # Ray opens this folder to everyone, but not ours
             include_dashboard=False,
             dashboard_agent_listen_port=0,
             no_monitor=True,
-            **settings,
+            **options,
         )
         # On Linux the "reaper" is the kernel, which kills them if we are killed.
         is_tied = platform.system() == "Linux"
         self._node = kind(
-            parameters, head=not orders.rank, shutdown_at_exit=False, spawn_reaper=is_tied
+            parameters, head=not settings.rank, shutdown_at_exit=False, spawn_reaper=is_tied
         )
 
 
@@ -273,8 +276,8 @@ def kill_descendants() -> None:
 
 
 class Keeper:
-    def __init__(self, orders: Orders) -> None:
-        self._orders = orders
+    def __init__(self, settings: NodeSettings) -> None:
+        self._settings = settings
         self._is_stopped = False
         # Copies that Ray's processes do not inherit: nothing they print reaches the trial's log.
         self._ready, self._log = os.dup(1), os.dup(2)
@@ -283,7 +286,7 @@ class Keeper:
         for name in STOP_SIGNALS:
             signal.signal(signal.Signals[name], lambda *_: setattr(self, "_is_stopped", True))
         try:
-            scratch = make_scratch(self._orders.scratch_link)
+            scratch = make_scratch(self._settings.scratch_link)
         except Trouble as trouble:
             self._say(str(trouble))
             return 1
@@ -291,11 +294,11 @@ class Keeper:
             chatter = os.open(scratch / "keeper.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             for descriptor in (1, 2):
                 os.dup2(chatter, descriptor)
-            member = Member(self._orders, scratch)
+            member = Member(self._settings, scratch)
             if failure := self._watch(member):
                 advice = member.advice() and f" {member.advice()}"
                 failure = f"{failure.rstrip('.')}.{advice}"
-                self._say(failure + keep_logs(scratch, self._orders.rank))
+                self._say(failure + keep_logs(scratch, self._settings.rank))
             return 1 if failure else 128 + signal.SIGTERM  # 0 would let the trial go on without us
         finally:
             kill_descendants()
@@ -303,8 +306,8 @@ class Keeper:
 
     def _watch(self, member: Member) -> str:
         """Returns what went wrong, or nothing once we are told to stop."""
-        orders = self._orders
-        deadline = time.monotonic() + orders.timeout_s + (HEAD_FIRST_S if orders.rank else 0)
+        settings = self._settings
+        deadline = time.monotonic() + settings.timeout_s + (HEAD_FIRST_S if settings.rank else 0)
         threading.Thread(target=member.join, daemon=True).start()
         is_announced = False
         while not self._is_stopped:
@@ -313,12 +316,12 @@ class Keeper:
                 return "" if self._is_stopped else failure
             if not member.has_joined and time.monotonic() > deadline:
                 return (
-                    f"{member.lateness} within {orders.timeout_s:g}s. The nodes must reach each "
+                    f"{member.lateness} within {settings.timeout_s:g}s. The nodes must reach each "
                     "other on every TCP port. If they are only slow, raise `join_timeout`."
                 )
             if member.has_joined and not is_announced:
                 is_announced = True
-                if not orders.rank and member.caveat():
+                if not settings.rank and member.caveat():
                     self._say(member.caveat())
                 os.write(self._ready, f"{os.getpid()}\n".encode())
             time.sleep(POLL_S)
@@ -333,4 +336,6 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         found = importlib.util.find_spec("ray")
         sys.exit(0 if found and found.origin else 1)  # a bare folder of that name has no origin
-    os._exit(Keeper(Orders(**json.loads(sys.argv[1]))).run())  # past Ray's threads and exit hooks
+    os._exit(
+        Keeper(NodeSettings(**json.loads(sys.argv[1]))).run()
+    )  # past Ray's threads and exit hooks

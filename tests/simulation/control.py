@@ -70,9 +70,9 @@ class Supervisor(loop.Supervisor):
         return bool(self._trouble)
 
     @property
-    def keepers(self):
-        everyone = self._executor.keepers.values() if self._executor else ()
-        return [keeper for keeper in everyone if not keeper.stopped.is_set()]
+    def sessions(self):
+        everyone = self._executor.sessions.values() if self._executor else ()
+        return [session for session in everyone if not session.stopped.is_set()]
 
     def ask(self, request):
         reply = Future()
@@ -95,13 +95,13 @@ class Supervisor(loop.Supervisor):
         return [self._inbox.get() for _ in range(self._inbox.qsize())]
 
 
-class Keeper(node_session.Keeper):
+class NodeSession(node_session.NodeSession):
     """Messages keep their order, and those under way are lost with the connection."""
 
-    def __init__(self, world, node, fleet, provisioner, post, *rest):
+    def __init__(self, world, node, group, provisioner, post, *rest):
         self.node, self.stage, self.stopped = node, "", threading.Event()
         self._world, self._provisioner, self._post = world, provisioner, post
-        self._fleet = fleet
+        self._group = group
         self.machine = world.machines[node.instance.id if node.instance else node.name]
         self._agent = None
         self.devices = ()
@@ -218,7 +218,7 @@ def stand_ins(world):
         search_worker: {
             "time": world,
             "opened": lambda path: contextlib.nullcontext(world.disk),
-            "aside": lambda work: world.later(world.chance.choice([0, 0, 8]), work),
+            "in_thread": lambda work: world.later(world.chance.choice([0, 0, 8]), work),
         },
-        executors_agent: {"Keeper": lambda *arguments: Keeper(world, *arguments)},
+        executors_agent: {"NodeSession": lambda *arguments: NodeSession(world, *arguments)},
     }

@@ -72,7 +72,7 @@ class Machine:
             self.current = parent
 
 
-class Agent(server.Resident):
+class Agent(server.AgentServer):
     said = None  # the list of whichever agent is speaking
 
     def __init__(self, machine):
@@ -104,7 +104,7 @@ class Agent(server.Resident):
         self._machine.spawn(work(), hear)
 
 
-class Record(records.Record):
+class AttemptRecord(records.AttemptRecord):
     """Only its points are files. The rest is in memory, for speed."""
 
     def __init__(self, machine, key):
@@ -169,17 +169,17 @@ def _inspect(machine, rules, callers):
 
 def _clean_up(machine, key):
     yield
-    Record(machine, key).write_end({"lost": "its runner was killed, or the node restarted"})
+    AttemptRecord(machine, key).write_end({"lost": "its runner was killed, or the node restarted"})
 
 
 def _run_attempt(machine, spec):
-    return runner.run_attempt(machine, Record(machine, spec["key"]), spec)
+    return runner.run_attempt(machine, AttemptRecord(machine, spec["key"]), spec)
 
 
 def stand_ins(world):
     return {
         server: {
-            "Record": Record,
+            "AttemptRecord": AttemptRecord,
             "clean_up_after_runner": _clean_up,
             "inspect": _inspect,
             "send_message": lambda message: Agent.said.append(message),

@@ -9,7 +9,7 @@ import zipfile
 import msgspec
 
 from agent.attempt import claims, lifecycle
-from agent.attempt.watchdog import Limits, Vigil
+from agent.attempt.watchdog import Limits, Watchdog
 from agent.checkpoints import resuming
 from agent.checkpoints.directory import Shelf
 from agent.checkpoints.watcher import Custodian
@@ -49,7 +49,7 @@ class _Run:
         self._world = world = machine.world
         self._job = world.jobs[spec["trial"]]
         self._pulse = {"began": world.now}
-        self._vigil = Vigil(Limits(**spec["limits"]), spec["metric"], world.now)
+        self._watchdog = Watchdog(Limits(**spec["limits"]), spec["metric"], world.now)
         self._step, self._digest = 0, self._job.seed
         self._is_saving = False
         self._metrics = folder / f"metrics-{spec['number']}.jsonl"
@@ -63,13 +63,13 @@ class _Run:
         world.checks.resumed(machine, spec, self._step)
 
     def train(self):
-        world, vigil, program = self._world, self._vigil, self._program()
+        world, watchdog, program = self._world, self._watchdog, self._program()
         self._publish()
         while not (request := self._reason_to_stop()) or self._may_finish_its_save():
             before = world.now
             yield
             if self._machine.is_hung:
-                vigil.excuse(world.now - before, world.now)
+                watchdog.excuse(world.now - before, world.now)
             elif (status := next(program)) is not None:
                 return {"exit": status, "seconds": self._seconds(), "tail": "Error" * status}
             self._publish()
@@ -92,7 +92,7 @@ class _Run:
             self._step += 1
             self._digest = advance(self._digest, self._step)
             values = {"step": self._step, "digest": self._digest, "loss": job.loss_at(self._step)}
-            self._vigil.saw_row(values, False, world.now)
+            self._watchdog.saw_row(values, False, world.now)
             for path in (self._record.points, self._metrics):
                 with open(path, "ab", buffering=0) as file:
                     file.write(
@@ -122,7 +122,7 @@ class _Run:
         if self._job.overwrites:
             Custodian(Shelf(self._folder), 0, set, lambda note: None).look()
         self._pulse["has_saved"] = True
-        self._vigil.saw_checkpoint(self._world.now)
+        self._watchdog.saw_checkpoint(self._world.now)
         self._world.checks.saved(self._spec, self._step)
 
     def _write(self, name, data):
@@ -136,13 +136,13 @@ class _Run:
 
     def _reason_to_stop(self):
         notice = self._machine.notice
-        if verdict := ("noticed", notice) if notice else self._vigil.verdict(self._world.now):
+        if verdict := ("noticed", notice) if notice else self._watchdog.verdict(self._world.now):
             self._record.ask_to_stop(*verdict)
         return self._record.stop_request()
 
     def _publish(self):
-        vigil = self._vigil
-        self._pulse.update(has_reported=vigil.has_reported, is_under_way=vigil.is_under_way)
+        watchdog = self._watchdog
+        self._pulse.update(has_reported=watchdog.has_reported, is_under_way=watchdog.is_under_way)
         self._record.write_pulse(self._pulse)
 
     def _seconds(self):

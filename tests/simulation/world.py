@@ -305,10 +305,10 @@ class World:
     def _supervise(self):
         supervisor = self.supervisor
         for round in range(3):
-            keepers = supervisor.keepers
-            self.chance.shuffle(keepers)
-            for keeper in keepers:
-                keeper.carry(is_new_step=not round)
+            sessions = supervisor.sessions
+            self.chance.shuffle(sessions)
+            for session in sessions:
+                session.carry(is_new_step=not round)
             if round and not supervisor.has_mail():
                 break
             supervisor.take_a_turn()
@@ -344,8 +344,8 @@ class World:
             self._lose_supervisor()
 
     def _lose_supervisor(self):
-        for keeper in self.supervisor.keepers if self.supervisor else ():
-            keeper.flush()
+        for session in self.supervisor.sessions if self.supervisor else ():
+            session.flush()
         self.disk.roll_back()
         self.supervisor = None
         self._restart_at = self.now + self.chance.choice([0, 0, 8, 60])

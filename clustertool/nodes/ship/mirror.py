@@ -63,20 +63,20 @@ def mirror(
 ) -> Shipped:
     """The list is sent only if the `patch` does not apply. `options` go to `receive`."""
     first = msgspec.to_builtins(patch)
-    with agent.open("receive", UPLOAD_PATIENCE_S, folder=folder, patch=first, **options) as talk:
-        if "result" in (reply := talk.hear()):
+    with agent.open("receive", UPLOAD_PATIENCE_S, folder=folder, patch=first, **options) as channel:
+        if "result" in (reply := channel.read_message()):
             return msgspec.convert(reply["result"], Shipped)
-        talk.upload(msgspec.json.encode(entries) + b"\n")
-        missing = talk.hear()["missing"]
-        talk.patience_s = PATIENCE_S
+        channel.upload(msgspec.json.encode(entries) + b"\n")
+        missing = channel.read_message()["missing"]
+        channel.patience_s = PATIENCE_S
         by_path, unsent = {entry.path: entry for entry in entries}, bytearray()
         for chunk in read([(by_path[path], offset) for path, offset in missing]):
             unsent += chunk
             if len(unsent) >= CHUNK_BYTES // 4:  # a packet for each small file is slow
-                talk.upload(bytes(unsent))
+                channel.upload(bytes(unsent))
                 unsent.clear()
-        talk.upload(bytes(unsent))
-        return msgspec.convert(talk.hear()["result"], Shipped)
+        channel.upload(bytes(unsent))
+        return msgspec.convert(channel.read_message()["result"], Shipped)
 
 
 def reporting(read: Reader, stage: str, report: Callable[[str], None]) -> Reader:

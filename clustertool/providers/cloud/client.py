@@ -13,7 +13,7 @@ import msgspec
 from clustertool.errors import ClusterToolError, InputError, NodeError, UnreachableError
 from clustertool.model.node import Node
 from clustertool.model.text import moment
-from clustertool.nodes.agent import Agent, Conversation
+from clustertool.nodes.agent import Agent, AgentChannel
 from clustertool.nodes.scripts import run_script
 from clustertool.providers.aws.api import AwsError
 from clustertool.providers.aws.resources.security_groups import admit_this_machine
@@ -68,7 +68,7 @@ class MasterClient:
     def __init__(self, account: Account, state: StateFolder, pool: Pool) -> None:
         self._account, self._state, self._pool = account, state, pool
         self._machine: Machine | None = None
-        self._talk: Conversation | None = None
+        self._channel: AgentChannel | None = None
         self._failure: tuple[float, NotLaunchedError] | None = None
         self._lock = threading.RLock()
 
@@ -107,9 +107,9 @@ class MasterClient:
             return msgspec.convert(msgspec.to_builtins(progress), answer)
 
     def line(self) -> socket.socket:
-        """Only to a supervisor that has just answered: without one, errands are done from here."""
+        """Only to a supervisor that has just answered: without one, `fab` logs in itself."""
         with self._lock:
-            if not self._talk:
+            if not self._channel:
                 raise NoAnswerError("The master's supervisor has not answered.")
             return as_socket(self._agent(self.machine()).open("bridge", path=SOCKET))
 
@@ -143,7 +143,7 @@ class MasterClient:
             raise (NoAnswerError(str(error)) if str(error) == q.NOT_DEPLOYED else error) from None
 
     def _insist(self, line: bytes) -> bytes:
-        may_retry = self._talk is not None  # a connection that has worked gets a second try
+        may_retry = self._channel is not None  # a connection that has worked gets a second try
         may_admit = True
         for _ in rounds(RESTART_S, 2):
             machine = self.machine()
@@ -168,14 +168,14 @@ class MasterClient:
         )
 
     def _exchange(self, machine: Machine, line: bytes) -> bytes:
-        if not self._talk:
-            self._talk = self._agent(machine).open("relay", path=SOCKET)
+        if not self._channel:
+            self._channel = self._agent(machine).open("relay", path=SOCKET)
         follow_supervisor(self.line, PROTOCOL)
-        self._talk.patience_s = self.patience_s
-        self._talk.write(line)
-        reply = self._talk.readline()
+        self._channel.patience_s = self.patience_s
+        self._channel.write(line)
+        reply = self._channel.readline()
         if not reply.endswith(b"\n"):
-            raise self._talk.failure("the relay stopped")
+            raise self._channel.failure("the relay stopped")
         return reply.strip()
 
     def _log_of(self, machine: Machine) -> str | None:
@@ -247,9 +247,9 @@ class MasterClient:
         )
 
     def _hang_up(self) -> None:
-        if self._talk:
-            self._talk.close()
-        self._talk = None
+        if self._channel:
+            self._channel.close()
+        self._channel = None
 
 
 def _check_unlisted(ledger: Ledger | None) -> None:

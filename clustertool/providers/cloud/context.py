@@ -253,7 +253,7 @@ class AwsControl(Control):
         mirror(agent, folder, files, from_files(lambda e: self.state.snapshots / e.path), add=True)
 
     def master_agent(self) -> Agent:
-        return self.fleet().agent(self.master.node(self.master.machine()))
+        return self.node_group().agent(self.master.node(self.master.machine()))
 
     def check_unmoved(self) -> None:
         known, notes = self.state.read(), self.account.notes

@@ -104,7 +104,7 @@ def launch(control: Control, workers: int | None, on_change: OnReadiness) -> lis
     log_in_where_needed(control)
     nodes = _wait_for_nodes(control, lambda node: node.settled, on_change)
     if control.config.slurm and nodes[0].ready:
-        is_taken, words = try_a_job(control.config, control.fleet().agent(control.nodes()[0]))
+        is_taken, words = try_a_job(control.config, control.node_group().agent(control.nodes()[0]))
         if not is_taken:
             return [msgspec.structs.replace(nodes[0], stage=words, ready=False)]
     return with_sharing_checked(control, nodes) + problems
@@ -117,9 +117,9 @@ def log_in_where_needed(control: Control) -> None:
     settled = _wait_for_nodes(control, lambda node: node.settled or node.connected, lambda _: None)
     refused = {node.node for node in settled if node.needs_login}
     if refused:
-        fleet = control.fleet()
+        group = control.node_group()
         nodes = [node for node in control.deployment().nodes if node.name in refused]
-        if any(result.value for result in fleet.each(nodes, fleet.link)):
+        if any(result.value for result in group.each(nodes, group.link)):
             control.supervisor.tell(r.Configure())
 
 

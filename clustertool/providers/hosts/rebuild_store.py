@@ -56,8 +56,8 @@ def read_history(store: Store, deployment: Deployment, nodes: Sequence[Access]) 
     def read(node: Access) -> None:
         others = [other.name for other in nodes if other.name != node.name]
         arguments = {"storages": storages, "known": known, "others": others}
-        with node.open(deployment.id, "history", PATIENCE_S, **arguments) as talk:
-            while (message := talk.hear()).keys() != {"result"}:
+        with node.open(deployment.id, "history", PATIENCE_S, **arguments) as channel:
+            while (message := channel.read_message()).keys() != {"result"}:
                 with contextlib.suppress(msgspec.ValidationError):  # as if it were not there
                     _hear(history, message, storages)
 

@@ -13,7 +13,7 @@ import msgspec
 import psutil
 
 from clustertool.bundled import bundled
-from clustertool.nodes.agent import PATIENCE_S, Conversation
+from clustertool.nodes.agent import PATIENCE_S, AgentChannel
 from clustertool.providers.local.provider import (
     ORIGIN_VARIABLE,
     TOKEN_VARIABLE,
@@ -33,19 +33,19 @@ class Directly:
         env = {"HOME": str(home), TOKEN_VARIABLE: token or "none"}
         self._shell = OwnShell({**env, "PATH": os.environ.get("PATH", os.defpath)})
 
-    def open(self, cluster_id: str, mode: str, patience_s: float, **arguments: Any) -> Conversation:
+    def open(self, cluster_id: str, mode: str, patience_s: float, **arguments: Any) -> AgentChannel:
         agent = [sys.executable, "-IB", str(bundled("remote"))]
         scope = [f"{self._cluster}-{cluster_id}", self.name]
-        talk = Conversation(self._shell, f"cd /; exec {shlex.join([*agent, mode, *scope])}")
+        channel = AgentChannel(self._shell, f"cd /; exec {shlex.join([*agent, mode, *scope])}")
         try:
-            talk.patience_s = PATIENCE_S
-            talk.hear()
-            talk.patience_s = patience_s
-            talk.say(arguments)
+            channel.patience_s = PATIENCE_S
+            channel.read_message()
+            channel.patience_s = patience_s
+            channel.send(arguments)
         except BaseException:
-            talk.close()
+            channel.close()
             raise
-        return talk
+        return channel
 
 
 def busy_nodes(state: StateFolder) -> list[Directly]:

@@ -11,7 +11,7 @@ import msgspec
 
 from clustertool.model.node import Node
 from clustertool.model.sweeps import Attempt, StopReason
-from clustertool.nodes.group import Caller, Fleet
+from clustertool.nodes.group import Caller, NodeGroup
 from clustertool.nodes.provision import Provisioner
 from clustertool.providers import open_bucket
 from clustertool.report.export import tables_of
@@ -21,7 +21,7 @@ from clustertool.ssh.pool import Pool
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.store.records import Store, data_in_use
 from clustertool.supervisor.executors.spec import spec_of
-from clustertool.supervisor.node_session import Keeper, Observation, longest_retry_s
+from clustertool.supervisor.node_session import NodeSession, Observation, longest_retry_s
 
 
 class AgentExecutor:
@@ -36,9 +36,9 @@ class AgentExecutor:
         callers: Collection[Caller],
         store: Store,
         board: Board,
-        post: Callable[[Keeper, Observation], None],
+        post: Callable[[NodeSession, Observation], None],
         generation: int,
-        kept: dict[str, Keeper],
+        kept: dict[str, NodeSession],
     ) -> None:
         self._generation = generation
         self._callers = callers
@@ -52,58 +52,62 @@ class AgentExecutor:
             deployment, state, secrets, open_bucket, lambda: data_in_use(state)
         )
         self.staged, self.outcomes = self._provisioner.staged, self._provisioner.outcomes
-        self._fleet = Fleet(pool, deployment)
+        self._group = NodeGroup(pool, deployment)
         self._pool = pool
         self._post = post
         occupied = {node for attempt in board.attempts.values() for node in attempt.nodes}
         leaving = [node for node in deployment.former if node.name in occupied]
-        self.keepers = {node.name: self._keep(node, is_leaving=True) for node in leaving}
-        self.keepers |= {n.name: kept.get(n.name) or self._keep(n) for n in deployment.nodes}
-        for keeper in kept.values():
-            keeper.set_up(self._provisioner)
+        self.sessions = {node.name: self._open_session(node, is_leaving=True) for node in leaving}
+        self.sessions |= {
+            n.name: kept.get(n.name) or self._open_session(n) for n in deployment.nodes
+        }
+        for session in kept.values():
+            session.set_up(self._provisioner)
 
     def follow(self, deployment: Deployment) -> None:
         """Nodes have come and gone. The others are not disturbed."""
         self._provisioner.nodes = deployment.nodes
         present = set(deployment.nodes + deployment.former)
-        for keeper in [keeper for keeper in self.keepers.values() if keeper.node not in present]:
-            self.keepers.pop(keeper.node.name).stop()
-            self._pool.drop(keeper.node.target)
+        for session in [
+            session for session in self.sessions.values() if session.node not in present
+        ]:
+            self.sessions.pop(session.node.name).stop()
+            self._pool.drop(session.node.target)
         for node in deployment.nodes:
-            if node.name not in self.keepers:
-                self.keepers[node.name] = self._keep(node)
+            if node.name not in self.sessions:
+                self.sessions[node.name] = self._open_session(node)
 
     def act(self, action: e.Action) -> None:
-        keeper = self.keepers.get(action.node)
-        if keeper is None:
+        session = self.sessions.get(action.node)
+        if session is None:
             return
         match action:
             case e.Start(attempt, place):
-                spec = self._spec(attempt, keeper.node, place)
-                keeper.send("start", spec=spec, offset=self._store.points_read(attempt.key))
+                spec = self._spec(attempt, session.node, place)
+                session.send("start", spec=spec, offset=self._store.points_read(attempt.key))
             case e.Stop(attempt):
                 reason = (attempt.stopping or StopReason.MOVED).value
                 offset = self._store.points_read(attempt.key)
-                keeper.send("stop", key=attempt.key, reason=reason, offset=offset)
+                session.send("stop", key=attempt.key, reason=reason, offset=offset)
             case e.Forget(attempt):
-                keeper.send("forget", key=attempt.key)
+                session.send("forget", key=attempt.key)
             case e.Discard(_, key):
-                keeper.send("discard", key=key)
+                session.send("discard", key=key)
             case e.RunHooks():
-                self._finish(keeper, action)
+                self._finish(session, action)
             case e.Inspect():
                 rules = msgspec.to_builtins(self._config.idle)
-                keeper.send("inspect", rules=rules, callers=list(self._callers))
+                session.send("inspect", rules=rules, callers=list(self._callers))
             case e.Prepare(_, sweep):
-                keeper.prepare(msgspec.structs.replace(self._board.sweeps[sweep].record))
+                session.prepare(msgspec.structs.replace(self._board.sweeps[sweep].record))
 
-    def stop(self, but: Collection[Node] = ()) -> dict[str, Keeper]:
-        """Returns the keepers that go on."""
+    def stop(self, but: Collection[Node] = ()) -> dict[str, NodeSession]:
+        """Returns the sessions that go on."""
         spared = set(but)
-        for keeper in self.keepers.values():
-            if keeper.node not in spared:
-                keeper.stop()
-        return {name: keeper for name, keeper in self.keepers.items() if keeper.node in spared}
+        for session in self.sessions.values():
+            if session.node not in spared:
+                session.stop()
+        return {name: session for name, session in self.sessions.items() if session.node in spared}
 
     def _spec(self, attempt: Attempt, node: Node, place: int) -> dict[str, Any]:
         sweep, provisioner = self._board.sweeps[attempt.sweep], self._provisioner
@@ -112,7 +116,7 @@ class AgentExecutor:
             self._store.setting(attempt.sweep, attempt.trial),
         )
         env, patience_s = provisioner.environment(node), self._board.node_lost_s
-        devices = self.keepers[node.name].devices
+        devices = self.sessions[node.name].devices
         is_closed = self._config.has_closed_ports
         spec = spec_of(
             attempt, trial, sweep.record, setting, node, env, place, patience_s, devices, is_closed
@@ -146,14 +150,14 @@ class AgentExecutor:
             for a in lost
         ]
 
-    def _finish(self, keeper: Keeper, action: e.RunHooks) -> None:
+    def _finish(self, session: NodeSession, action: e.RunHooks) -> None:
         sweep = copy.deepcopy(self._board.sweeps[action.sweep].record)
         results = self._store.ranking(sweep.name)
         best = results.best
         best_dir = self._store.attempts(sweep.name, best.trial)[-1].folder if best else ""
-        keeper.finish(sweep, action.round, tables_of(results), best_dir)
+        session.finish(sweep, action.round, tables_of(results), best_dir)
 
-    def _keep(self, node: Node, is_leaving: bool = False) -> Keeper:
+    def _open_session(self, node: Node, is_leaving: bool = False) -> NodeSession:
         config = self._config
         settings = {
             name: value for name, value in config.env.items() if name.startswith("AWS_EC2_")
@@ -168,4 +172,4 @@ class AgentExecutor:
         }
         provisioner = None if is_leaving else self._provisioner
         retry_s = longest_retry_s(config.timeouts.node_lost_s)
-        return Keeper(node, self._fleet, provisioner, self._post, watch, retry_s)
+        return NodeSession(node, self._group, provisioner, self._post, watch, retry_s)

@@ -13,10 +13,10 @@ from clustertool.supervisor.executors.spec import as_follower
 
 class SlurmExecutor(AgentExecutor):
     def act(self, action: e.Action) -> None:
-        keeper = self.keepers.get(action.node)
-        if keeper and isinstance(action, e.Inspect):  # whatever runs there blocks no job
-            slots = [e.Slot(None)] * (keeper.node.slots or 0)
-            self._post(keeper, e.NodeInspected(action.node, slots))
+        session = self.sessions.get(action.node)
+        if session and isinstance(action, e.Inspect):  # whatever runs there blocks no job
+            slots = [e.Slot(None)] * (session.node.slots or 0)
+            self._post(session, e.NodeInspected(action.node, slots))
         else:
             super().act(action)
 

@@ -15,12 +15,12 @@ from typing import Any
 
 from .. import FOLDER_FORMAT, AgentError
 from ..files import make_private, node_path, read_json, refresh, write_bytes
-from .records import Record
+from .records import AttemptRecord
 
 CLAIMS = ".claims"
 
 
-def claim_or_recall(spec: dict[str, Any], record: Record) -> dict[str, Any] | None:
+def claim_or_recall(spec: dict[str, Any], record: AttemptRecord) -> dict[str, Any] | None:
     """None if the attempt is ours to run. Else how it ended, as far as can be known."""
     claims = node_path(f"{os.path.dirname(spec['folder'])}/{CLAIMS}/{spec['trial']}")
     mine = f"{claims}/{spec['number']}"
@@ -54,7 +54,9 @@ def _refuse_newer(claims: Path, number: int) -> None:
             raise AgentError(f"{folder} was written by a newer clustertool. Upgrade this one")
 
 
-def _unheard_success(claims: Path, spec: dict[str, Any], record: Record) -> dict[str, Any] | None:
+def _unheard_success(
+    claims: Path, spec: dict[str, Any], record: AttemptRecord
+) -> dict[str, Any] | None:
     """An attempt may finish just before its machine goes, and so pass for lost."""
     for number in (lost["number"] for lost in spec["unheard"] if not lost["was_given_up"]):
         claim = read_json(claims / str(number)) or {}
@@ -75,7 +77,7 @@ def _result_of(claim: dict[str, Any], number: int, version: str) -> dict[str, An
 
 
 def _take_over(
-    claim: dict[str, Any], number: int, result: dict[str, Any], record: Record, version: str
+    claim: dict[str, Any], number: int, result: dict[str, Any], record: AttemptRecord, version: str
 ) -> None:
     """Make the record tell of that attempt."""
     if claim.get("version") == version:

@@ -24,14 +24,14 @@ from ..workspace.own_folders import require_own
 from ..workspace.own_links import recorded_links
 from ..workspace.portable_links import carried_of, carry, elsewhere, unpack
 from .claims import claim_or_recall
-from .records import Record
-from .role import Crew
+from .records import AttemptRecord
+from .role import Role
 from .runner import Runner, processes_of
 
 
 def run_attempt(scope: Scope, spec: dict[str, Any]) -> bool:
     """True if it left nothing behind in this process, which may then run another."""
-    record = Record(scope, spec["key"])
+    record = AttemptRecord(scope, spec["key"])
     if not record.claim():
         return False
     began = time.monotonic()
@@ -81,14 +81,14 @@ def clean_up_after_runner(scope: Scope, key: str) -> None:
     fates = terminate(lambda table: processes_of(table, scope, key), grace_s=2)
     survivors = any(fate == "survived" for _, fate in fates)
     lost = "its runner was killed, or the node restarted"
-    record = Record(scope, key)
+    record = AttemptRecord(scope, key)
     remove_scratch(record.folder)
     survivors |= len((record.ticket() or {}).get("places", ())) > 1  # on its other nodes
     record.write_end({"lost": lost, "survivors": survivors})
 
 
 def _run(
-    scope: Scope, spec: dict[str, Any], record: Record, folder: Path, log: str
+    scope: Scope, spec: dict[str, Any], record: AttemptRecord, folder: Path, log: str
 ) -> dict[str, Any]:
     template = node_path(spec["template"])
     make_private(folder)
@@ -114,8 +114,8 @@ def _run(
         pulse["notes"].append(f"it starts over: its folder has no complete checkpoint{advice}")
     checkpoint = folder / os.path.expanduser(start) if start else None
 
-    def run_with(crew: Crew) -> dict[str, Any]:
-        runner = Runner(scope, spec, record, folder, log, crew)
+    def run_with(role: Role) -> dict[str, Any]:
+        runner = Runner(scope, spec, record, folder, log, role)
         for note in pulse.pop("notes"):
             runner.note(note)
         runner.pulse.update(pulse)
@@ -131,7 +131,7 @@ def _run(
 
         end = lead(scope, spec, record, folder, start, pulse, run_with)
     else:
-        end = run_with(Crew())
+        end = run_with(Role())
     if own and end.get("exit") and not end.get("stopped"):
         with contextlib.suppress(OSError):
             text = end.get("tail") or read_bytes(log, LOG_BYTES).decode(errors="replace")
@@ -145,7 +145,7 @@ def _run(
     return end
 
 
-def _fetch_unheard(spec: dict[str, Any], record: Record) -> None:
+def _fetch_unheard(spec: dict[str, Any], record: AttemptRecord) -> None:
     """The metrics of attempts whose node went down before it could send them all."""
     for lost in spec["unheard"]:
         with contextlib.suppress(OSError):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ..files import AnyPath, write_bytes
 from ..metrics.parser import MetricReader, Redrawn, Row
 from ..metrics.points import READ_BYTES, Point, Printed
-from .watchdog import Vigil
+from .watchdog import Watchdog
 
 if TYPE_CHECKING:
     from ..metrics.tails import News
@@ -22,11 +22,11 @@ _BAR_COUNT = re.compile(rb"\| *(\d+)/\d+ \[")  # tqdm's
 
 class Output:
     def __init__(
-        self, log: AnyPath, point_files: list[AnyPath], reader: MetricReader, vigil: Vigil
+        self, log: AnyPath, point_files: list[AnyPath], reader: MetricReader, watchdog: Watchdog
     ) -> None:
         self.error = ""
         self.busy_since: float | None = None  # while a write is under way
-        self._vigil = vigil
+        self._watchdog = watchdog
         self._bar_count = b""
         self._log = log
         self._point_files = point_files
@@ -53,7 +53,7 @@ class Output:
         """From a file of the program's own."""
         with self._lock:
             now = time.monotonic()
-            self._vigil.saw_logged(path, news.reports, news.has_stepped, now)
+            self._watchdog.saw_logged(path, news.reports, news.has_stepped, now)
             # By the file's time, which orders them among printed lines, however late we looked.
             self._write(news.points, max(0, min(now - self._began, written_at - self._began_at)))
 
@@ -61,16 +61,16 @@ class Output:
         count = (_BAR_COUNT.findall(chunk, max(0, len(chunk) - 4096)) or [self._bar_count])[-1]
         if count != self._bar_count:  # a bar that advances reports steps
             self._bar_count = count
-            self._vigil.saw_bar(time.monotonic())
+            self._watchdog.saw_bar(time.monotonic())
         else:
-            self._vigil.saw_output(time.monotonic())
+            self._watchdog.saw_output(time.monotonic())
 
     def _keep(self, rows: list[Row], is_over: bool = False) -> None:
         with self._lock:
             now = time.monotonic()
             for row in rows:
                 if not row.is_repeat:  # a class's NaN is no divergence
-                    self._vigil.saw_row(row, isinstance(row, Redrawn), now)
+                    self._watchdog.saw_row(row, isinstance(row, Redrawn), now)
             points = self._printed.points_of(rows, now, is_over) + self._printed.draft(now)
             self._write(points, now - self._began)
 

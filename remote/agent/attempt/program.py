@@ -16,8 +16,8 @@ from ..shell import activated, start_bash
 from ..workspace.build import KEPT
 from .imports import WITH_STARTUP, import_variables
 from .ports import reserve_port
-from .records import Record
-from .role import Crew
+from .records import AttemptRecord
+from .role import Role
 
 
 class Program:
@@ -25,13 +25,13 @@ class Program:
         self,
         scope: Scope,
         spec: dict[str, Any],
-        record: Record,
+        record: AttemptRecord,
         folder: Path,
-        crew: Crew,
+        role: Role,
         note: Callable[[str], None],
     ) -> None:
         self._scope, self._spec, self._record, self._folder = scope, spec, record, folder
-        self._crew, self._note = crew, note
+        self._role, self._note = role, note
         self._command = ""
         self._crash: Crash | None = None
         self._doubt = ""
@@ -51,7 +51,7 @@ class Program:
         env.update(self._environment())
         keeps_jobs = has_piped_jobs(script)
         self._command, script = script, watched(script, self._record.trace, self._folder)
-        script = spec["exports"] + self._crew.launched(script)
+        script = spec["exports"] + self._role.launched(script)
         script = activated(spec["activate"], WITH_STARTUP + script)
         if checkpoint:
             env["CLUSTERTOOL_CHECKPOINT"] = str(checkpoint)
@@ -114,7 +114,7 @@ class Program:
         return {
             **self._port_variables(),
             **self._spec["env"],
-            **self._crew.variables({**os.environ, **self._spec["env"]}),
+            **self._role.variables({**os.environ, **self._spec["env"]}),
             ATTEMPT_KEY: self._spec["key"],
             "CLUSTERTOOL_ATTEMPT": str(self._spec["number"]),
             "CLUSTERTOOL_PARAMS": json.dumps(self._spec["params"]),

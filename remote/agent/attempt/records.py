@@ -27,7 +27,7 @@ from ..scope import Scope
 POINTS_CHUNK_BYTES = 256 * 1024
 
 
-class Record:
+class AttemptRecord:
     def __init__(self, scope: Scope, key: str) -> None:
         self.key = key
         self.folder = f"{scope.folder}/attempts/{key}"
@@ -129,8 +129,8 @@ def _line(kind: str, value: Any) -> bytes:
 _own_identity = functools.lru_cache(maxsize=1)(identity)
 
 
-def all_records(scope: Scope) -> list[Record]:
-    return [Record(scope, folder.name) for folder in (scope.folder / "attempts").glob("*")]
+def all_records(scope: Scope) -> list[AttemptRecord]:
+    return [AttemptRecord(scope, folder.name) for folder in (scope.folder / "attempts").glob("*")]
 
 
 def live_attempts(scope: Scope) -> set[str]:

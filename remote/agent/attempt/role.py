@@ -10,7 +10,7 @@ Halt = Tuple[str, str]  # the reason, and the details
 PEER = "peer"  # a reason to stop: another rank has failed, or is gone
 
 
-class Crew:
+class Role:
     leads = True  # its metrics count, and it has the clocks
     keeps_folder = True  # it looks after the checkpoints there
 

@@ -30,10 +30,10 @@ from ..spot_notice import notice_of
 from ..workspace.own_links import own_links, path_within
 from .output import Output
 from .program import Program
-from .records import Record
-from .role import PEER, Crew
+from .records import AttemptRecord
+from .role import PEER, Role
 from .stacks import dump_stacks
-from .watchdog import Limits, Vigil
+from .watchdog import Limits, Watchdog
 
 POLL_S = 0.2
 START_S = 0.01  # no interpreter saves sooner
@@ -49,26 +49,32 @@ class Runner:
     """While the command runs, the main thread touches no shared storage: it can always stop it."""
 
     def __init__(
-        self, scope: Scope, spec: dict[str, Any], record: Record, folder: Path, log: str, crew: Crew
+        self,
+        scope: Scope,
+        spec: dict[str, Any],
+        record: AttemptRecord,
+        folder: Path,
+        log: str,
+        role: Role,
     ) -> None:
         self._scope, self._spec, self._record, self._folder = scope, spec, record, folder
-        self._crew, self._log = crew, log
+        self._role, self._log = role, log
         self._real_folder = f"{_real_path(os.path.dirname(folder))}/{folder.name}"
         self.pulse: dict[str, Any] = {"began": time.time(), "notes": []}
-        self.vigil = Vigil(Limits(**spec["limits"]), spec["metric"], time.monotonic())
+        self.watchdog = Watchdog(Limits(**spec["limits"]), spec["metric"], time.monotonic())
         metrics = f"{folder}/metrics-{spec['number']}.jsonl"
         reader = MetricReader(spec["metric"], spec["pattern"])
-        self._output = Output(log, [record.points, metrics] * crew.leads, reader, self.vigil)
+        self._output = Output(log, [record.points, metrics] * role.leads, reader, self.watchdog)
         shelf = Shelf(folder, spec["checkpoints"])
-        self._custodian = (Custodian if crew.keeps_folder else Onlooker)(
+        self._custodian = (Custodian if role.keeps_folder else Onlooker)(
             shelf,
             spec["keep_checkpoints"],
             self._open_files,
             self.note,
-            is_first=spec["number"] == 1 or not crew.keeps_folder,
+            is_first=spec["number"] == 1 or not role.keeps_folder,
             count_ranks=self._count_ranks,
         )
-        self._program = Program(scope, spec, record, folder, crew, self.note)
+        self._program = Program(scope, spec, record, folder, role, self.note)
         self._logbooks = Logbooks(shelf, self._output, spec["metric"])
         self._published = ""
         self._changes = self._events = 0
@@ -92,9 +98,9 @@ class Runner:
 
     def run(self, checkpoint: Path | None) -> dict[str, Any]:
         if request := self._reason_to_stop():
-            self._crew.halt((request["reason"], request["detail"]))
+            self._role.halt((request["reason"], request["detail"]))
             unbegun = {"stopped": True, "cause": request["reason"], "detail": request["detail"]}
-            return self._crew.settle(unbegun, True)[0]
+            return self._role.settle(unbegun, True)[0]
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_interrupted", True))
         adopts_orphans = _adopt_orphans()
         draining = self._start(checkpoint)
@@ -106,7 +112,7 @@ class Runner:
         was_hung = time.monotonic() - self._hung_at < 2 * HUNG_S
         is_clear = False
         if request or interrupted or self._exit:
-            self._crew.halt((request["reason"], request["detail"]) if request else (PEER, ""))
+            self._role.halt((request["reason"], request["detail"]) if request else (PEER, ""))
         if request and not signalled and not self._exited.is_set():
             is_clear = self._pick_a_moment(request["reason"])
         finished = self._exited.is_set() and not signalled and not self._interrupted
@@ -129,12 +135,12 @@ class Runner:
             end.update(self._program.crash_facts(self._log) if finished else {})
         if request and not finished:
             end.update(cause=request["reason"], detail=request["detail"])
-        elif self.vigil.has_diverged:  # it ended before we could stop it
-            end["cause"], end["detail"] = self.vigil.verdict(time.monotonic()) or ("", "")
+        elif self.watchdog.has_diverged:  # it ended before we could stop it
+            end["cause"], end["detail"] = self.watchdog.verdict(time.monotonic()) or ("", "")
         if signalled:  # by kill-python, which says until when it sends no KILL
             is_clear = time.monotonic() < request["gentle_until"]
         succeeded = finished and self._exit == 0
-        end, is_at_rest = self._crew.settle(
+        end, is_at_rest = self._role.settle(
             end, succeeded or (is_clear and fates <= {"terminated"})
         )
         self._wind_up(end.get("exit") == 0 and not end.get("stopped"), is_at_rest)
@@ -145,8 +151,8 @@ class Runner:
 
     def publish(self) -> None:
         self.pulse["has_saved"] = bool(self._custodian.saves)
-        self.pulse["has_reported"] = self.vigil.has_reported
-        self.pulse["is_under_way"] = self.vigil.is_under_way
+        self.pulse["has_reported"] = self.watchdog.has_reported
+        self.pulse["is_under_way"] = self.watchdog.is_under_way
         text = json.dumps(self.pulse)
         if text != self._published:
             with contextlib.suppress(OSError):
@@ -183,17 +189,17 @@ class Runner:
             waits = (self._output.busy_since, self._custodian.busy_since)
             blocked_s = max(now - since if since else 0 for since in waits)
             if blocked_s > BLOCKED_S or now - before > SUSPENDED_S:
-                self.vigil.excuse(now - before, now)
+                self.watchdog.excuse(now - before, now)
             if blocked_s > HUNG_S:
                 self._hung_at = now
             before = now
             self._note_checkpoints()
-            if self._crew.leads:
+            if self._role.leads:
                 self._logbooks.follow()
-            has_heard = self._crew.exchange_progress(self.vigil.events, self.vigil.chores)
-            if has_heard and (self._exited.is_set() or not self._crew.leads):
-                self.vigil.saw_movement(now)
-            quiet_s = self.vigil.quiet_s(now)
+            has_heard = self._role.exchange_progress(self.watchdog.events, self.watchdog.chores)
+            if has_heard and (self._exited.is_set() or not self._role.leads):
+                self.watchdog.saw_movement(now)
+            quiet_s = self.watchdog.quiet_s(now)
             since = self.pulse.get("quiet_since") or time.time() - quiet_s
             self.pulse["quiet_since"] = since if quiet_s else None
             self.publish()
@@ -202,23 +208,23 @@ class Runner:
 
     def _is_over(self) -> bool:
         """Waits for a moment."""
-        return self._exited.wait(POLL_S) and bool(self._exit or self._crew.may_end(POLL_S))
+        return self._exited.wait(POLL_S) and bool(self._exit or self._role.may_end(POLL_S))
 
     def _note_checkpoints(self) -> None:
-        if self._events != self.vigil.events:
+        if self._events != self.watchdog.events:
             self._custodian.progress_at = time.monotonic()
         if self._changes != self._custodian.changes:
             self._changes = self._custodian.changes
-            self.vigil.saw_checkpoint(time.monotonic())
-            self.vigil.chores += 1
-        self._events = self.vigil.events
+            self.watchdog.saw_checkpoint(time.monotonic())
+            self.watchdog.chores += 1
+        self._events = self.watchdog.events
 
     def _reason_to_stop(self) -> Any:
         if request := self._record.stop_request():
             return request
         notice = notice_of(self._scope)
-        verdict = ("noticed", notice) if notice else self.vigil.verdict(time.monotonic())
-        verdict = self._crew.halted() or verdict
+        verdict = ("noticed", notice) if notice else self.watchdog.verdict(time.monotonic())
+        verdict = self._role.halted() or verdict
         if not verdict:
             return None
         with contextlib.suppress(OSError):  # a full disk must not keep it running
@@ -245,7 +251,7 @@ class Runner:
     def _wind_up(self, succeeded: bool, is_at_rest: bool) -> None:
         self._custodian.look(is_at_rest, guard=not succeeded)
         self._custodian.close()
-        if self._crew.leads:
+        if self._role.leads:
             self._logbooks.finish()
         self._note_checkpoints()
         self.pulse["quiet_since"] = None

@@ -30,7 +30,7 @@ class Limits(NamedTuple):
     may_be_silent: bool = False  # it cannot stall until it has shown progress
 
 
-class Vigil:
+class Watchdog:
     def __init__(self, limits: Limits, metric: str, now: float) -> None:
         self.has_reported = limits.has_reported
         self.is_under_way = False  # start-up is over

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..attempt.records import Record
+from ..attempt.records import AttemptRecord
 from ..attempt.runner import Runner
 from ..checkpoints.layouts import CHECKPOINT_DIR
 from ..checkpoints.resuming import look_afresh, resume
@@ -20,7 +20,7 @@ from .rendezvous import Cancelled, Guest
 _TOLD = {"exit": None}  # an end that says nothing
 
 
-def follow(scope: Scope, spec: dict[str, Any], record: Record) -> dict[str, Any]:
+def follow(scope: Scope, spec: dict[str, Any], record: AttemptRecord) -> dict[str, Any]:
     """Returns what the supervisor must know, which is only why it never joined."""
     own = node_path(f"{spec['folder']}.node-{spec['gang']['rank']}")
 
@@ -35,11 +35,11 @@ def follow(scope: Scope, spec: dict[str, Any], record: Record) -> dict[str, Any]
         meeting, wire, folder = Guest(scope, spec, record).join(own_folder)
         with contextlib.closing(wire):
             look_afresh(folder)
-            crew = Follower(spec, meeting, folder, wire, is_apart=folder == own)
+            role = Follower(spec, meeting, folder, wire, is_apart=folder == own)
             start = spec["gang"]["invitation"]["checkpoint"]
             checkpoint = folder / os.path.expanduser(start) if start else None
             with links_shown_here(node_path(spec["template"]), folder, command_of(spec)):
-                Runner(scope, spec, record, folder, crew.log, crew).run(checkpoint)
+                Runner(scope, spec, record, folder, role.log, role).run(checkpoint)
         return _TOLD
     except Cancelled as cancelled:
         return cancelled.end or _TOLD

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Callable
 
-from ..attempt.records import Record
-from ..attempt.role import Crew, End
+from ..attempt.records import AttemptRecord
+from ..attempt.role import End, Role
 from ..scope import Scope
 from .ranks import Lead
 from .rendezvous import Cancelled, Host
@@ -15,11 +15,11 @@ from .rendezvous import Cancelled, Host
 def lead(
     scope: Scope,
     spec: dict[str, Any],
-    record: Record,
+    record: AttemptRecord,
     folder: Path,
     checkpoint: str,
     pulse: dict[str, Any],
-    run_with: Callable[[Crew], End],
+    run_with: Callable[[Role], End],
 ) -> End:
     try:
         meeting, wires = Host(scope, spec, record).assemble(folder, checkpoint, pulse)

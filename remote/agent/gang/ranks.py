@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any, Mapping
 
-from ..attempt.role import PEER, Crew, End, Halt
+from ..attempt.role import PEER, End, Halt, Role
 from ..crashes.watch import tail_at_crash
 from ..files import tail_of
 from . import ray_cluster, torchrun
@@ -21,7 +21,7 @@ POLL_S = 0.2
 STOP_MARGIN_S = 30.0
 
 
-class _Rank(Crew):
+class _Rank(Role):
     def __init__(self, spec: dict[str, Any], meeting: Meeting, folder: Path) -> None:
         self._spec, self._meeting, self._folder = spec, meeting, folder
         self._launcher = spec["gang"]["launcher"]

@@ -34,7 +34,7 @@ done
 if [ -z "$clustertool_python" ]; then
   echo {missing} >&2; exit 1
 fi
-clustertool_ray() {{ {engine} exec "$clustertool_python" {keeper} {orders}; }}
+clustertool_ray() {{ {engine} exec "$clustertool_python" {keeper} {settings}; }}
 """
 _WORKER = "clustertool_ray >/dev/null"
 # The keeper writes a line once all have joined, and the pipe ends when Ray is gone.
@@ -55,7 +55,7 @@ def wrap(script: str, meeting: Meeting, python: str = "", needs_token: bool = Tr
     write_bytes(token, meeting.secret.encode())
     os.chmod(token, 0o600)
     head = meeting.addresses[0]
-    orders = {
+    settings = {
         "rank": meeting.rank,
         "names": meeting.names,
         "addresses": meeting.addresses,
@@ -78,7 +78,7 @@ def wrap(script: str, meeting: Meeting, python: str = "", needs_token: bool = Tr
         python=python,
         engine=f"{PART}={ENGINE}",
         missing=shlex.quote(missing),
-        orders=shlex.quote(json.dumps(orders)),
+        settings=shlex.quote(json.dumps(settings)),
     )
     if meeting.rank:
         return start + _WORKER

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
 from ..attempt.ports import reserve_port
-from ..attempt.records import Record
+from ..attempt.records import AttemptRecord
 from ..files import read_bytes, refresh, write_bytes
 from ..networks import interface_of, nearest_first, offered, read_interfaces
 from ..scope import VISIBLE_GPUS, Scope
@@ -51,7 +51,7 @@ class Invitation(NamedTuple):
 
 
 class _Member:
-    def __init__(self, scope: Scope, spec: dict[str, Any], record: Record) -> None:
+    def __init__(self, scope: Scope, spec: dict[str, Any], record: AttemptRecord) -> None:
         self._scope, self._spec, self._record = scope, spec, record
         self._gang = spec["gang"]
         self._names: list[str] = self._gang["names"]

@@ -10,7 +10,7 @@ import signal
 import time
 from typing import Any, Callable
 
-from ..attempt.records import Record, live_attempts
+from ..attempt.records import AttemptRecord, live_attempts
 from ..checkpoints.layouts import is_part_of_one
 from ..checkpoints.save_in_progress import freeze_between_saves
 from ..files import node_path
@@ -118,7 +118,9 @@ def kill_python(
         gentle_until = time.monotonic() + grace_s if is_clear else 0
         for key in set(attempts.values()) & live_attempts(scope):
             with contextlib.suppress(OSError):  # a full disk must not save a process
-                Record(scope, key).ask_to_stop("killed", signalled=True, gentle_until=gentle_until)
+                AttemptRecord(scope, key).ask_to_stop(
+                    "killed", signalled=True, gentle_until=gentle_until
+                )
         fates = terminate(_family_of(victims, viewer), grace_s)
     rows = [_row(p, fate, attempts.get((p.pid, p.birth), "")) for p, fate in fates]
     return rows + (_spared_rows(roles, table) if roles else [])

@@ -7,7 +7,7 @@ import os
 import time
 from typing import Any
 
-from ..attempt.records import Record, all_records
+from ..attempt.records import AttemptRecord, all_records
 from ..inspection import viewer_of
 from ..origins import DISK_S, aside
 from ..scope import ATTEMPT_KEY, Scope
@@ -61,7 +61,7 @@ def _forget_agents(scope: Scope) -> None:
 
 def _ask_runners(scope: Scope, grace_s: float) -> bool:
     """A runner picks a moment between two saves, and records why its trial ended."""
-    asked: list[Record] = []
+    asked: list[AttemptRecord] = []
 
     def ask() -> None:
         for record in all_records(scope):

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from ..attempt.lifecycle import clean_up_after_runner, run_attempt
-from ..attempt.records import Record
+from ..attempt.records import AttemptRecord
 from ..files import node_path, refresh
 from ..scope import Scope
 from .commands import SlurmError, is_undisturbed, words_of
@@ -85,7 +85,7 @@ def run_rank(scope: Scope, spec: dict[str, Any]) -> Any:
     own = Scope(scope.cluster, f"job-{os.environ['SLURM_JOB_ID']}-{rank}")
     try:
         _run_here(own, spec)
-        end = Record(own, spec["key"]).end()
+        end = AttemptRecord(own, spec["key"]).end()
         return end and {**end, "node": _own_name()}
     finally:
         shutil.rmtree(own.folder, ignore_errors=True)

@@ -18,7 +18,7 @@ import os
 import time
 from typing import Any
 
-from ..attempt.records import Record
+from ..attempt.records import AttemptRecord
 from ..files import make_private, read_bytes, read_json, write_bytes, write_json
 from ..scope import Scope
 
@@ -27,7 +27,7 @@ OUTPUT_BYTES = 8000
 ENDING_S = 30.0
 
 
-class JobRecord(Record):
+class JobRecord(AttemptRecord):
     def place_order(self, spec: dict[str, Any]) -> None:
         """Once: a job may be reading it."""
         if not (self.docket() or self.is_claimed()):

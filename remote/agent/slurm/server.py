@@ -10,7 +10,7 @@ from typing import Any
 
 from ..files import read_json, refresh, send_message
 from ..scope import Scope
-from ..server import Resident
+from ..server import AgentServer
 from . import rate_limit
 from .polling import make_round
 from .records import JobRecord
@@ -18,7 +18,7 @@ from .records import JobRecord
 LOOK_S, LOOKS_A_POLL = 4.0, 5  # the records are read at whichever pace is quicker
 
 
-class Broker(Resident):
+class SlurmAgentServer(AgentServer):
     def __init__(self, scope: Scope, poll_s: float) -> None:
         super().__init__(scope)
         self._poll_s = poll_s

@@ -9,7 +9,7 @@ from clustertool.providers.cloud.fleet.health import Record
 from clustertool.providers.cloud.fleet.reconciler import Seat
 from clustertool.providers.cloud.instance import Machine
 from clustertool.providers.cloud.launch.stages import stage_of
-from clustertool.supervisor.protocol import Roll
+from clustertool.supervisor.protocol import Membership
 
 
 def roll_of(
@@ -19,7 +19,7 @@ def roll_of(
     ranks: Collection[int],
     at_work: Collection[str],
     node_of: Callable[[Machine], Node],
-) -> Roll:
+) -> Membership:
     """`at_work` are the instances that ran trials under the last roll.
 
     One of those that is on its way out keeps its name until its trials have stopped or its end is
@@ -48,4 +48,4 @@ def roll_of(
     alive = {r.machine.id for r in records if r.machine.state != "terminated"}
     dead = frozenset({*at_work, *(r.machine.id for r in records)} - alive)
     reclaimed = frozenset(r.machine.id for r in records if r.doomed_at or r.machine.is_reclaimed)
-    return Roll(nodes, leaving, awaited, dead, reclaimed=reclaimed)
+    return Membership(nodes, leaving, awaited, dead, reclaimed=reclaimed)

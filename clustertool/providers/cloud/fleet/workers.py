@@ -20,7 +20,7 @@ from clustertool.providers.cloud.master.failover.successor import Succession
 from clustertool.providers.cloud.spec import Site
 from clustertool.providers.cloud.waiting import rounds
 from clustertool.store.cluster_state import Deployment
-from clustertool.supervisor.protocol import Roll, Workload
+from clustertool.supervisor.protocol import Membership, Workload
 
 BUSY_POLL_S = 2.0
 QUIET_POLL_S = 15.0
@@ -35,7 +35,7 @@ class Steward:
         master: Machine,
         site: Site,
         deployment: Deployment,
-        post: Callable[[Roll], Workload],
+        post: Callable[[Membership], Workload],
     ) -> None:
         """`post` returns once the loop has taken the roll."""
         self.site = site

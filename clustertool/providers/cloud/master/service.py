@@ -22,8 +22,8 @@ from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.sweeps import StopReason
-from clustertool.nodes.exec import Errand
-from clustertool.nodes.group import Fleet
+from clustertool.nodes.exec import ExecRequest
+from clustertool.nodes.group import NodeGroup
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.resources.ssm import Vault
 from clustertool.providers.cloud.bounded import attempt
@@ -155,9 +155,9 @@ class Master:
             case _:
                 return self._ask(request)
 
-    def dispatch(self, errand: Errand, client: socket.socket) -> None:
+    def dispatch(self, request: ExecRequest, client: socket.socket) -> None:
         if not (self._is_retired or self._closing):  # or the output would end with this master
-            self._loop.dispatch(errand, client)
+            self._loop.dispatch(request, client)
 
     def _start_threads(self, started: threading.Event) -> None:
         steward, warden = self._steward, self._warden
@@ -170,7 +170,7 @@ class Master:
         started.set()
         repeat(self._heed_notices, NOTICES_S)
         repeat(lambda: steward.take_a_turn(self._ledger), 0)
-        repeat(lambda: warden.look_for_use(self._fleet, steward.nodes, self._active_at()))
+        repeat(lambda: warden.look_for_use(self._group, steward.nodes, self._active_at()))
         repeat(warden.refresh_prices, PRICES_EVERY_S)
         repeat(lambda: warden.meter_traffic(steward.nodes, steward.site), METERS_S)
         repeat(lambda: warden.measure_storage(steward.site, self._shared()), STORAGE_S)
@@ -246,14 +246,14 @@ class Master:
     def _shared(self) -> str | None:
         return self._deployment.config.shared
 
-    def _fleet(self) -> Fleet:
+    def _group(self) -> NodeGroup:
         """From memory: a damaged disk must not hide that the cluster is idle."""
-        return Fleet(self._pool, self._deployment)
+        return NodeGroup(self._pool, self._deployment)
 
     def _ask(self, request: r.Request) -> r.Reply:
         return self._loop.handle(r.Envelope(r.PROTOCOL, request, secrets=self._secrets))
 
-    def _post(self, roll: r.Roll) -> r.Workload:
+    def _post(self, roll: r.Membership) -> r.Workload:
         self._ask(roll)
         return self._loop.workload
 

@@ -303,16 +303,16 @@ def _delete_our_folder(control: AwsControl, master: Node | None) -> dict[str, st
     folder = control.deployment().storage
     if not master:
         return {folder: "no master runs to delete it. First: fab launch --workers 0"}
-    fleet, path = control.fleet(), remote_path(folder)
+    group, path = control.node_group(), remote_path(folder)
 
     def run(text: str, doing: str) -> None:
-        run_script(fleet.link(master), script("system.sh") + text, doing)
+        run_script(group.link(master), script("system.sh") + text, doing)
 
     try:
-        fleet.agent(master).call("mounted", path=control.config.shared)
+        group.agent(master).call("mounted", path=control.config.shared)
         # Or it would make the folder again.
         run("as_root systemctl stop clustertool-supervisor", "stop the supervisor")
-        if problem := problem_of(fleet.clean([master], [folder])[0]):
+        if problem := problem_of(group.clean([master], [folder])[0]):
             return {folder: problem}
         # The folder above may be root's, so that ours was only emptied.
         run(f"[ ! -e {path} ] || as_root rmdir {path}", "delete it")

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.node import Inspection, Node
-from clustertool.nodes.group import Fleet
+from clustertool.nodes.group import NodeGroup
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.fleet import prices
 from clustertool.providers.aws.resources.ssm import Vault
@@ -138,13 +138,15 @@ class Warden:
             size_gb = (disk.f_blocks - disk.f_bfree) * disk.f_frsize / GB
             self.change(storage_usd_per_hour=size_gb * site.tariff.efs_month / HOURS_A_MONTH)
 
-    def look_for_use(self, fleet: Callable[[], Fleet], nodes: list[Node], active_at: float) -> None:
+    def look_for_use(
+        self, group: Callable[[], NodeGroup], nodes: list[Node], active_at: float
+    ) -> None:
         """A node that cannot be reached is no reason to go on paying."""
         limit_s, began = self.ledger.limits.idle_shutdown_s, time.monotonic()
         last = max(self.used_at, active_at, self._looked_at)
         if limit_s is not None and began - last >= min(LOOK_EVERY_S, limit_s / 4):
             with self._meters.paused():
-                looks = [one for _, one in fleet().inspect(nodes) if isinstance(one, Inspection)]
+                looks = [one for _, one in group().inspect(nodes) if isinstance(one, Inspection)]
             if any(look.occupants or look.sessions for look in looks):
                 self.used_at = time.monotonic()
             else:

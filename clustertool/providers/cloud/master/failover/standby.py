@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from clustertool.errors import ClusterToolError
-from clustertool.nodes.exec import Errand
+from clustertool.nodes.exec import ExecRequest
 from clustertool.providers import bucket_version
 from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.master.failover.takeover import Accession, NotYetError
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class Office(Protocol):
     def run(self, started: threading.Event) -> None: ...
     def answer(self, request: q.MasterRequest) -> r.Reply: ...
-    def dispatch(self, errand: Errand, client: socket.socket) -> None: ...
+    def dispatch(self, request: ExecRequest, client: socket.socket) -> None: ...
 
 
 class Door:
@@ -69,9 +69,9 @@ class Door:
         except (ClusterToolError, OSError) as error:
             return r.Reply(error=f"master: {error}")
 
-    def dispatch(self, errand: Errand, client: socket.socket) -> None:
+    def dispatch(self, request: ExecRequest, client: socket.socket) -> None:
         if self._master and self._started.is_set():
-            self._master.dispatch(errand, client)
+            self._master.dispatch(request, client)
 
     def run(self) -> None:
         while self._summons and not self._master:

@@ -2,19 +2,19 @@
 
 import pytest
 
-from agent.attempt.watchdog import Limits, Vigil
+from agent.attempt.watchdog import Limits, Watchdog
 from agent.metrics.parser import MetricReader, Redrawn
 
 
 def play(lines, until=1000, **limits):
     """`lines` has what is printed, by second. Returns when it is stopped, and why."""
-    vigil, reader = Vigil(Limits(**limits), "score", 0), MetricReader("score")
+    watchdog, reader = Watchdog(Limits(**limits), "score", 0), MetricReader("score")
     for now in range(until):
         if now in lines:
-            vigil.saw_output(now)
+            watchdog.saw_output(now)
             for row in reader.feed(lines[now].encode()):
-                vigil.saw_row(row, isinstance(row, Redrawn), now)
-        if verdict := vigil.verdict(now):
+                watchdog.saw_row(row, isinstance(row, Redrawn), now)
+        if verdict := watchdog.verdict(now):
             return now, verdict[0]
     return None
 
@@ -92,16 +92,16 @@ def test_the_timeout_outranks_the_slice():
 
 
 def test_time_that_the_storage_took_is_not_a_stall():
-    vigil = Vigil(Limits(stall_after_s=10, slice_s=100), "", 0)
-    vigil.saw_checkpoint(1)
-    vigil.excuse(500, 505)
-    assert (vigil.verdict(510), vigil.verdict(511)[0]) == (None, "stalled")
+    watchdog = Watchdog(Limits(stall_after_s=10, slice_s=100), "", 0)
+    watchdog.saw_checkpoint(1)
+    watchdog.excuse(500, 505)
+    assert (watchdog.verdict(510), watchdog.verdict(511)[0]) == (None, "stalled")
 
 
 @pytest.mark.parametrize(("gap_s", "flagged_after_s"), [(1, 30), (600, 3000)])
 def test_quiet_is_judged_by_the_trials_own_rhythm(gap_s, flagged_after_s):
-    vigil = Vigil(Limits(), "", 0)
+    watchdog = Watchdog(Limits(), "", 0)
     for n in range(4):
-        vigil.saw_row({"loss": n}, False, n * gap_s)
+        watchdog.saw_row({"loss": n}, False, n * gap_s)
     due = 3 * gap_s + flagged_after_s
-    assert (vigil.quiet_s(due - 1), vigil.quiet_s(due)) == (0, flagged_after_s)
+    assert (watchdog.quiet_s(due - 1), watchdog.quiet_s(due)) == (0, flagged_after_s)
