@@ -9,8 +9,8 @@ import pytest
 
 from clustertool.api.scratch_cluster import is_over, new_name
 from clustertool.errors import ClusterToolError
+from clustertool.model.check import Check
 from clustertool.model.cost import Cost
-from clustertool.nodes.diagnosis import Check
 from clustertool.providers.aws.check import probes
 from clustertool.providers.aws.check.redaction import redacted
 from clustertool.supervisor.protocol import Readiness

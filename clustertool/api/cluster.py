@@ -20,6 +20,7 @@ from clustertool.config.sweep_file import Flags, SweepSource
 from clustertool.errors import ClusterToolError, InputError, NodeError, suggest
 from clustertool.model.cost import Cost
 from clustertool.model.node import Inspection, Node, NodeStatus
+from clustertool.model.outcomes import LaunchPlan, ShutdownReport, Stale
 from clustertool.model.sweep_names import address_of, find_sweep, versions_of
 from clustertool.nodes.group import CommandResult, NodeResult, OnOutput, StoppedProcess
 from clustertool.nodes.hostfiles import host_files
@@ -29,10 +30,9 @@ from clustertool.nodes.selection import Hosts
 from clustertool.nodes.ship.key_check import check_folder
 from clustertool.nodes.ship.mirror import Shipped
 from clustertool.providers import mount, open_bucket
-from clustertool.providers.context import Control, Stale
+from clustertool.providers.context import Control
 from clustertool.providers.hosts import launch, shutdown
-from clustertool.providers.hosts.launch import LaunchPlan, OnReadiness
-from clustertool.providers.hosts.shutdown import ShutdownReport
+from clustertool.providers.hosts.launch import OnReadiness
 from clustertool.providers.slurm import refuse_on_slurm
 from clustertool.ssh import transfer
 from clustertool.ssh.forward import forward
@@ -44,9 +44,8 @@ from clustertool.supervisor import protocol as r
 from clustertool.util import deadline
 
 if TYPE_CHECKING:
-    from clustertool.api.list_clusters import Directory
-    from clustertool.nodes.diagnosis import Check
-    from clustertool.providers.cloud.attach import Attached
+    from clustertool.model.check import Check
+    from clustertool.model.outcomes import Attached, ClusterList
     from clustertool.providers.cloud.provider import Operations
 
 PathLike = str | os.PathLike[str]
@@ -56,6 +55,7 @@ class Cluster:
     def __init__(self, config: ClusterConfig, ask: Ask | None = None) -> None:
         self.name = config.name
         self.provider = config.provider
+        self.capabilities = config.capabilities
         self.region = config.aws.region if config.aws else None  # as the file says
         self._unchecked = _control_for(config, Keyring(ask))
         self._operations = _on_aws(self._unchecked)
@@ -98,6 +98,10 @@ class Cluster:
     @property
     def has_nodes(self) -> bool:
         return bool(self._control.nodes())
+
+    def require(self, command: str) -> None:
+        """Refuse a command that has no meaning on this provider, and say what to do instead."""
+        refuse_on_slurm(self.provider, command)
 
     def plan_launch(
         self, workers: int | None = None, *, after_shutdown: bool = False
@@ -160,7 +164,7 @@ class Cluster:
     def cost(self) -> Cost:
         return self._aws.cost() if self._aws else Cost()
 
-    def list_clusters(self, region: str | None = None, all_regions: bool = False) -> Directory:
+    def list_clusters(self, region: str | None = None, all_regions: bool = False) -> ClusterList:
         """This one and the others: all that this machine knows, and all that AWS's tags show."""
         from clustertool.api.list_clusters import list_clusters
 

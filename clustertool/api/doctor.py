@@ -15,19 +15,11 @@ from clustertool.config.hosts import fold
 from clustertool.config.script import Call, Needs, find_script, needs_of, python_call
 from clustertool.config.sweep_file import Plan, SweepSource, default_sweep_file, read_sweep
 from clustertool.errors import ClusterToolError, InputError, NodeError
+from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.node import Node, node_variables
 from clustertool.model.text import counted
 from clustertool.nodes.agent import Agent
-from clustertool.nodes.diagnosis import (
-    FAILED,
-    OK,
-    WARNING,
-    Check,
-    Expected,
-    diagnose,
-    folded,
-    no_login,
-)
+from clustertool.nodes.diagnosis import Expected, diagnose, folded, no_login
 from clustertool.nodes.examine import Facts, examine, questions
 from clustertool.nodes.group import NodeGroup
 from clustertool.nodes.nfs import check_sharing
@@ -108,7 +100,7 @@ class _Doctor:
 
     def check_nodes(self) -> list[Check]:
         config, nodes = self._config, self._control.nodes()
-        if not nodes and config.aws:
+        if not nodes and config.capabilities.rents_nodes:
             return [Check("nodes", OK, "none runs yet; after launch, doctor checks them too")]
         progress.begin("checking the nodes")
         expected = self._expected()
@@ -131,7 +123,7 @@ class _Doctor:
         silent: dict[Check, list[str]] = {}
         for node, answer in zip(nodes, answers, strict=True):
             if isinstance(answer, NodeError):
-                silent.setdefault(no_login(answer, config.provider), []).append(node.name)
+                silent.setdefault(no_login(answer, config), []).append(node.name)
             else:
                 seen[node] = answer
         found = {
@@ -153,7 +145,9 @@ class _Doctor:
     def _expected(self) -> Expected:
         config, launched, files = self._config, self._launched, self._files or {}
         disks = {"home": "~"}
-        if config.provider == "local":  # its homes and `shared` are made when they are needed
+        if (
+            config.capabilities.on_this_machine
+        ):  # its homes and `shared` are made when they are needed
             wanted = {"home": state_home(), "shared": config.shared and Path(config.shared)}
             disks = {name: _nearest_folder(path) for name, path in wanted.items() if path}
         elif config.shared and not (config.nfs or config.efs):

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 
-from msgspec import Struct
-
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import ClusterToolError, DamagedStateError
+from clustertool.model.outcomes import ClusterList, ClusterSummary
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.resources.tags import find_clusters
 from clustertool.providers.cloud.account import notes_in
@@ -15,29 +14,9 @@ from clustertool.providers.cloud.cost import cost_of
 from clustertool.store.cluster_state import known_clusters
 
 
-class Listed(Struct, frozen=True, kw_only=True):
-    name: str
-    id: str
-    provider: str
-    state: str  # running, orphaned (workers without a master), stopped or storage only
-    nodes: int
-    known_here: bool
-    region: str | None = None
-    owner: str | None = None
-    usd_per_hour: float | None = 0.0
-    spent_usd: float | None = 0.0
-    file_systems: list[str] = []
-
-
-class Directory(Struct, frozen=True):
-    clusters: list[Listed]
-    regions: list[str]  # those that were searched
-    problems: list[str]
-
-
 def list_clusters(
     config: ClusterConfig | None = None, region: str | None = None, all_regions: bool = False
-) -> Directory:
+) -> ClusterList:
     """By default, AWS is searched in its default region and wherever a known cluster has been."""
     clusters, known_ids, problems = [], set(), []
     profile = config.aws.profile if config and config.aws else None
@@ -53,7 +32,7 @@ def list_clusters(
             known_ids |= {notes.identity.id} if notes else set()
         elif deployment:
             clusters.append(
-                Listed(
+                ClusterSummary(
                     name=deployment.config.name,
                     id=deployment.id,
                     provider=deployment.config.provider,
@@ -69,7 +48,7 @@ def list_clusters(
         places = {(region, profile)}
     apis = {(api.region, p): api for r, p in places if (api := Api(r, p)).region}
 
-    def search(api: Api) -> list[Listed]:
+    def search(api: Api) -> list[ClusterSummary]:
         try:
             return _search(api, known_ids)
         except ClusterToolError as error:
@@ -81,12 +60,12 @@ def list_clusters(
             (c.name, c.id, c.region): c for some in threads.map(search, apis.values()) for c in some
         }
     clusters = sorted([*clusters, *found.values()], key=lambda c: (c.provider, c.name, c.id))
-    return Directory(clusters, sorted({region for region, _ in apis}), sorted(problems))
+    return ClusterList(clusters, sorted({region for region, _ in apis}), sorted(problems))
 
 
-def _search(api: Api, known_ids: set[str]) -> list[Listed]:
+def _search(api: Api, known_ids: set[str]) -> list[ClusterSummary]:
     return [
-        Listed(
+        ClusterSummary(
             name=found.identity.name,
             id=found.identity.id,
             provider="aws",

@@ -202,7 +202,7 @@ def submit(
 
 def _doubts(control: Control, config: SweepConfig) -> list[str]:
     clocks, notices = config.plan.clocks, _missing_program(control, config)
-    if clocks.max_slices and not (clocks.slice_s or control.config.slurm):
+    if clocks.max_slices and not (clocks.slice_s or control.config.capabilities.queues_jobs):
         notices.append("`max_slices` does nothing without `time_slice`, except on Slurm.")
     return notices
 
@@ -222,7 +222,7 @@ def _check_hosts(control: Control, hosts: Hosts | None) -> None:
 
 def _needs_our_nodes(control: Control, plan: Plan) -> bool:
     """Slurm has nodes of its own, and refuses what cannot fit."""
-    return bool(plan.gang and not control.config.slurm)
+    return bool(plan.gang and not control.config.capabilities.queues_jobs)
 
 
 def _check_fit(plan: Plan, slots: dict[str, int | None], seen: list[NodeStatus]) -> None:
@@ -234,7 +234,9 @@ def _check_fit(plan: Plan, slots: dict[str, int | None], seen: list[NodeStatus])
 def _check_nodes(control: Control, plan: Plan, chosen: list[Node] | None) -> None:
     nodes = chosen or control.nodes()
     slots = {node.name: node.slots for node in nodes}
-    if not chosen and (control.config.aws or not nodes):  # some are still to come
+    if not chosen and (
+        control.config.capabilities.rents_nodes or not nodes
+    ):  # some are still to come
         planned = _planned_slots(control)
         absent = [name for name in planned if name not in slots]
         # After a shrink, the workers that are left may have any numbers.

@@ -68,7 +68,8 @@ class Monitor:
         self._known: dict[str, tuple[object, Outlook]] = {}
         self._nodes = _Fresh(self._look_at_nodes, self._closed)
         self._outlooks = _Fresh(self._read_outlooks, self._closed)
-        self._cost = _Fresh(self._ask_cost, self._closed) if control.config.aws else None
+        self._can = control.config.capabilities
+        self._cost = _Fresh(self._ask_cost, self._closed) if self._can.rents_nodes else None
 
     def close(self) -> None:
         self._closed.set()
@@ -117,7 +118,7 @@ class Monitor:
             return [], NODES_EVERY_S
         # A look is a login, and logins hold off `idle_shutdown`: a view left open would bill.
         with opened(control.state.store) as store:
-            at_rest = nodes if control.config.aws and not store.running() else None
+            at_rest = nodes if self._can.rents_nodes and not store.running() else None
         if at_rest and at_rest == self._at_rest and self._nodes.value:
             return self._nodes.value, NODES_EVERY_S
         self._at_rest = None
@@ -131,7 +132,7 @@ class Monitor:
                 return own.inspect_one(node)
             except NodeError as error:
                 # Refused logins, over and over, get an account locked.
-                is_refusal = isinstance(error, LoginError) and not control.config.aws
+                is_refusal = isinstance(error, LoginError) and self._can.uses_own_logins
                 rest_s = math.inf if is_refusal else RETRY_NODE_S
                 self._resting[node.name] = (time.monotonic() + rest_s, error)
                 raise

@@ -8,6 +8,7 @@ import os
 import posixpath
 import re
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,8 +19,10 @@ from clustertool.config.document import read_yaml
 from clustertool.config.hosts import MAX_SLOTS, Host, read_hosts
 from clustertool.config.hosts_file import read_hosts_file
 from clustertool.config.item import Item
+from clustertool.config.providers import CAPABILITIES
 from clustertool.config.slurm import SlurmOptions, read_slurm
 from clustertool.errors import InputError
+from clustertool.model.capabilities import Capabilities
 
 MAX_LOCAL_WORKERS = 256
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
@@ -111,6 +114,25 @@ class ClusterConfig(Struct, frozen=True):
     ship_keys: tuple[str, ...] = ()
 
     @property
+    def capabilities(self) -> Capabilities:
+        return CAPABILITIES[self.provider]
+
+    @property
+    def supervisor(self) -> Literal["here", "master"]:
+        """Where it runs. On the master, it cannot read the user's files."""
+        return "master" if self.capabilities.rents_nodes else "here"
+
+    @property
+    def shares_storage(self) -> bool:
+        """Whether every trial sees the same folders. A batch system's nodes share the home."""
+        return bool(self.shared) or self.capabilities.queues_jobs
+
+    @property
+    def job_poll_s(self) -> float:
+        """How often the batch system is asked about its jobs; 0 if there is none."""
+        return self.slurm.poll_s if self.slurm else 0
+
+    @property
     def has_closed_ports(self) -> bool:
         """No other machine reaches a trial's ports: they are on loopback, or in our own group."""
         return self.provider == "local" or bool(self.aws and not self.aws.security_groups)
@@ -160,7 +182,7 @@ def read_cluster(path: Path) -> ClusterConfig:
     root, folder = read_yaml(path), path.parent
     root.with_keys(*_KEYS)
     name = read_name(root.require("name", "lab"))
-    provider = root.require("provider", "local").choice(("local", "ssh", "aws", "slurm"), "")
+    provider = root.require("provider", "local").choice(tuple(CAPABILITIES), "")
     master = root.get("master").with_keys("slots", "setup", *cloud.MACHINE_KEYS)
     workers = root.get("workers").with_keys("count", "slots", "setup", *cloud.MACHINE_KEYS)
     shared = root.get("shared").with_keys("path", "nfs", "efs")

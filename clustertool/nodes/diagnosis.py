@@ -12,10 +12,10 @@ from clustertool.config.cluster_file import ClusterConfig
 from clustertool.config.hosts import fold
 from clustertool.config.script import Call, Needs
 from clustertool.errors import LoginError, NodeError, UnreachableError
+from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.text import counted
 from clustertool.nodes.ship.workdir import size_text
 
-OK, WARNING, FAILED = "ok", "warning", "failed"
 FULL_BYTES = 20_000_000
 LOW_BYTES = 2_000_000_000
 
@@ -32,13 +32,6 @@ _ON_PYPI = {  # where it is not the name that is imported
     "dotenv": "python-dotenv",
     "git": "gitpython",
 }
-
-
-class Check(Struct, frozen=True):
-    name: str
-    result: str  # ok, warning or failed
-    detail: str
-    fix: str = ""  # empty if all is well, or if `detail` says it
 
 
 class Expected(Struct, frozen=True):
@@ -94,7 +87,7 @@ def _environment(facts: Mapping[str, str], expected: Expected) -> Iterator[Check
     python = facts.get("python", "").partition(" ")[0]
     if "no-activate" in facts:
         fix = "Correct `activate`. For `conda` or `module`, source its start-up file first."
-        if expected.config.provider == "local":
+        if expected.config.capabilities.on_this_machine:
             fix += " On `local`, ~ is the node's own home: give full paths."
         yield _for_now(Check("activate", FAILED, facts["no-activate"], fix), expected)
     elif "no-python" in facts:
@@ -125,7 +118,7 @@ def _packages(missing: set[str], python: str, expected: Expected) -> Iterator[Ch
         how = "imported by" if result == FAILED else "imported in a function of"
         wanted = " ".join(_ON_PYPI.get(n, n) for n in names if n not in sys.stdlib_module_names)
         install = f"Install it there, as with `setup: [pip install {wanted}]` in the cluster file."
-        if expected.config.provider == "local":
+        if expected.config.capabilities.on_this_machine:
             install = f"Install it: pip install {wanted}"
         fix = f"{install}\nIs it in another Python?" if wanted else "It comes with another Python."
         fix += f" {_CHOOSE}"
@@ -162,7 +155,7 @@ def _disk(facts: Mapping[str, str], name: str, path: str, code_bytes: int) -> Ch
     return Check("disk", OK, f"{path} has room")
 
 
-def no_login(error: NodeError, provider: str) -> Check:
+def no_login(error: NodeError, config: ClusterConfig) -> Check:
     """Its name is left to the caller, who knows which nodes fail alike."""
     fix = ""
     if isinstance(error, LoginError) and "was refused" in str(error):
@@ -172,7 +165,7 @@ def no_login(error: NodeError, provider: str) -> Check:
         )
     elif isinstance(error, UnreachableError):
         fix = "Check its entry under `hosts`, that it is on, and any VPN or ProxyJump it needs."
-    return Check("", FAILED, str(error), fix if provider in ("ssh", "slurm") else "")
+    return Check("", FAILED, str(error), fix if config.capabilities.uses_own_logins else "")
 
 
 def folded(found: Mapping[str, list[Check]]) -> list[Check]:

@@ -46,7 +46,7 @@ def questions(
             if d.on_node
         ),
         *(f"folder link{n} {shlex.quote(target)}" for n, target in enumerate(links.values())),
-        *["gpus"] * (not config.slurm),
+        *["gpus"] * (not config.capabilities.queues_jobs),
         f"(activated {remote_path(workdir)} && {_trial_python(call)}); true",
     ]
     return script("examine.sh", **values) + "\n".join(lines)

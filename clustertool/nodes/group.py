@@ -224,7 +224,7 @@ class NodeGroup:
 
     def _inspection(self, addresses: bool) -> dict[str, Any]:
         rules = msgspec.to_builtins(self._config.idle)
-        extra = {"is_login": True} if self._config.slurm else {}
+        extra = {"is_login": True} if self._config.capabilities.queues_jobs else {}
         return {"rules": rules, "callers": this_process(), "addresses": addresses, **extra}
 
     def ask_each(

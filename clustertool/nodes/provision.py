@@ -46,7 +46,7 @@ class Provisioner:
         self._config = deployment.config
         self._state = state
         self._snapshots = Snapshots(state.snapshots)
-        if deployment.config.aws and state.snapshots.is_symlink():  # to the shared storage
+        if self._config.supervisor == "master" and state.snapshots.is_symlink():  # to the storage
             self._snapshots = CheckedSnapshots(state.snapshots, state.path / "checked")
         self._secrets = secrets
         self.nodes = deployment.nodes
@@ -71,7 +71,9 @@ class Provisioner:
             raise NodeError(f"the secret {name} was not given. Export it, then: fab resume")
         if agent.node.nfs:
             report(MOUNTING)
-            nfs.mount(agent.link, self._deployment, agent.node, may_cover=bool(config.aws))
+            nfs.mount(
+                agent.link, self._deployment, agent.node, may_cover=config.capabilities.rents_nodes
+            )
         if config.shared:
             folders = {config.shared: "`shared.path`"}
             agent.call("storage", folders=folders, own=self._deployment.storage)
@@ -80,7 +82,7 @@ class Provisioner:
         today = self._data.of(self._deployment.data)
         staged = [data for data in today if not data.on_node]
         for data in staged:
-            if not config.aws or data.is_in_s3:  # the master cannot read the user's folders
+            if config.supervisor == "here" or data.is_in_s3:  # a master lacks the user's folders
                 report(f"uploading {data.path}")
                 self._data.stage(agent, data, report, repair=True)
         self.staged.set()
@@ -123,7 +125,7 @@ class Provisioner:
         is_ready = agent.call(
             "unseal", patience_s, template=template, mount=self.mount_of(agent.node)
         )
-        if not self._config.aws:  # where the store itself is copied to the storage
+        if self._config.supervisor == "here":  # else the store itself is copied to the storage
             agent.call("describe", storage=sweep.storage, record=msgspec.to_builtins(sweep))
         for data in self._data.of(sweep.code.data):
             if not data.on_node:

@@ -14,6 +14,7 @@ import msgspec
 from clustertool.config.cluster_file import ClusterConfig, DataFolder
 from clustertool.errors import InputError
 from clustertool.model.node import Node, NodeStatus, statuses
+from clustertool.model.outcomes import Stale
 from clustertool.model.sweeps import Attempt, Code, Data
 from clustertool.nodes.exec import ExecClient, line_to
 from clustertool.nodes.group import NodeGroup, problem_of
@@ -34,13 +35,6 @@ from clustertool.supervisor.protocol import PROTOCOL, Configure
 
 POLL_S = 0.1
 STOP_MARGIN_S = 30.0
-
-
-class Stale(msgspec.Struct, frozen=True):
-    """The results here are a copy, and may lack the last trials."""
-
-    cause: str
-    can_collect: bool  # there is no master, and one could be started to bring the rest
 
 
 class Control:

@@ -9,9 +9,9 @@ from clustertool.model.cost import ASSUMED_PRICES
 from clustertool.model.text import dollars, duration, plain, table
 
 if TYPE_CHECKING:
-    from clustertool.api.list_clusters import Directory
+    from clustertool.model.check import Check
     from clustertool.model.cost import Cost
-    from clustertool.nodes.diagnosis import Check
+    from clustertool.model.outcomes import ClusterList
 
 
 def cost_line(cost: Cost) -> str:
@@ -48,7 +48,7 @@ def cost_text(cost: Cost) -> str:
     return "\n".join([*lines, *cost.storage])
 
 
-def directory_text(directory: Directory) -> str:
+def directory_text(directory: ClusterList) -> str:
     headers = ["name", "id", "provider", "state", "nodes", "an hour", "spent", "owner", "storage"]
     rows = [
         [

@@ -1,4 +1,4 @@
-"""Show a launch: on `aws`, a live table on a terminal; elsewhere, a line for each change."""
+"""Show a launch: for rented nodes, a live table on a terminal; else a line for each change."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _NAME_COLUMNS, _STEPS_COLUMNS, _STAGE_COLUMNS = 16, 46, 28
 
 
 @contextlib.contextmanager
-def watching(provider: str, to_stderr: bool = False) -> Iterator[Callable[[Readiness], None]]:
+def watching(is_rented: bool, to_stderr: bool = False) -> Iterator[Callable[[Readiness], None]]:
     out = sys.stderr if to_stderr else sys.stdout
     nodes: dict[str, Readiness] = {}
 
@@ -33,7 +33,7 @@ def watching(provider: str, to_stderr: bool = False) -> Iterator[Callable[[Readi
         is_slow = node.stage.startswith(("uploading", "running")) and not (
             out.isatty() and "% of " in node.stage
         )
-        is_news = provider == "aws" and (node.removed or not node.settled)
+        is_news = is_rented and (node.removed or not node.settled)
         if (node.ready or is_slow or is_news) and not (last and last.stage == node.stage):
             is_first = node.instance and not (last and last.instance == node.instance)
             machine = f" ({_machine(node, with_id=True)})" if is_first else ""
@@ -41,7 +41,7 @@ def watching(provider: str, to_stderr: bool = False) -> Iterator[Callable[[Readi
                 print(f"{node.node}: {pasteable(plain(node.stage))}{machine}", file=out, flush=True)
         progress.doing = _summary(list(nodes.values()))
 
-    if provider != "aws" or not out.isatty():
+    if not is_rented or not out.isatty():
         with ticking("starting"):
             yield say
         return

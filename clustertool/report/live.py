@@ -72,7 +72,7 @@ def watch(cluster: Cluster, name: str | None, out: TextIO) -> None:
     """On a terminal until Ctrl-C; elsewhere until no sweep goes on."""
     from clustertool.api.watch import Monitor
 
-    if cluster.provider in ("ssh", "slurm") and not cluster.is_launched:
+    if cluster.capabilities.uses_own_logins and not cluster.is_launched:
         cluster.nodes()  # there is no supervisor, so any passphrase is asked for now
     watched = {name} if name else set()
 

@@ -7,11 +7,10 @@ from typing import Any
 
 from clustertool.config.hosts import fold
 from clustertool.model.node import NodeStatus, Occupant, short_command
+from clustertool.model.outcomes import LaunchPlan, ShutdownReport
 from clustertool.model.text import clipped, counted, paragraph, plain, problem, table
 from clustertool.nodes.group import CommandResult, NodeResult, StoppedProcess
 from clustertool.nodes.ship.workdir import size_text
-from clustertool.providers.hosts.launch import LaunchPlan
-from clustertool.providers.hosts.shutdown import ShutdownReport
 
 MAX_LINE_BYTES = 1 << 16
 _WHY = {"gpu": "GPU", "python": "Python", "pattern": "idle.busy", "cpu": "CPU"}

@@ -119,7 +119,7 @@ def _tail(end: bytes, secrets: Collection[str]) -> str:
 
 
 def _cost(control: Control, warnings: list[str]) -> Cost | None:
-    if not control.config.aws:
+    if not control.config.capabilities.rents_nodes:
         return None
     from clustertool.providers.cloud.account import notes_in
     from clustertool.providers.cloud.provider import Operations

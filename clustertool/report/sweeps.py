@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from clustertool.config.hosts import fold
 from clustertool.config.sweep_file import Metric
+from clustertool.model.outcomes import Stale
 from clustertool.model.space import Setting
 from clustertool.model.sweeps import RAN_WELL, RESUMABLE, Note, TrialState
 from clustertool.model.text import (
@@ -22,7 +23,6 @@ from clustertool.model.text import (
     plain,
     table,
 )
-from clustertool.providers.context import Stale
 from clustertool.results.advice import Advice, Then
 from clustertool.results.curves import COUNTERS
 from clustertool.results.ranking import Results, TrialResult

@@ -185,7 +185,7 @@ class Adviser:
             return f"{lack} Take the pipe or the redirection out of `command`.", Then.SUBMIT
         if kind is Kind.BUG:
             return f"Fix the error{f' at {subject}' * bool(subject)}.", Then.NEW_CODE
-        if kind is Kind.MEMORY and self._config.slurm:
+        if kind is Kind.MEMORY and self._config.capabilities.queues_jobs:
             return (
                 f"The job ran out of memory. Raise `slurm.memory` in {self._cluster}.",
                 Then.RESUME,
@@ -252,7 +252,7 @@ class Adviser:
             )
         if path.startswith(("/", "~")):
             why = " On `local`, each node has a home of its own." * (
-                self._config.provider == "local"
+                self._config.capabilities.on_this_machine
             )
             fix = f"List it under {data}, and give the script the path that it has there."
             return f"The node has no {path}.{why} {fix}", Then.SUBMIT

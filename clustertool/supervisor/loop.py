@@ -298,11 +298,11 @@ class Supervisor:
         names = [node.name for node in deployment.nodes]
         # A node that is back just in time must not be lost to the pause before our next try.
         margin_s = longest_retry_s(timeouts.node_lost_s) + RECONNECT_S
-        is_slurm = bool(deployment.config.slurm)
+        queues_jobs = deployment.config.capabilities.queues_jobs
         self._decide(
-            e.NodesConfigured(names, timeouts.node_lost_s + margin_s, list(kept), is_slurm)
+            e.NodesConfigured(names, timeouts.node_lost_s + margin_s, list(kept), queues_jobs)
         )
-        self._executor = (SlurmExecutor if is_slurm else AgentExecutor)(
+        self._executor = (SlurmExecutor if queues_jobs else AgentExecutor)(
             deployment,
             self._pool,
             self._state,
@@ -364,7 +364,7 @@ class Supervisor:
             plan=request.plan,
             code=request.code,
             storage=self._deployment.storage,
-            shared=bool(self._deployment.config.shared or self._deployment.config.slurm),
+            shared=self._deployment.config.shares_storage,
             submitted=time.time(),
             hosts=request.hosts,
             output=request.output,

@@ -20,7 +20,7 @@ def cost(run: Invocation, json: bool = False) -> bool:
 
     run.tolerate_a_broken_file()
     cluster = run.cluster
-    if json or cluster.provider == "aws":
+    if json or cluster.capabilities.rents_nodes:
         print((to_json if json else cost_text)(cluster.cost()))
     else:
         print(f"`{cluster.name}` is on {cluster.provider}, where nothing is rented.")

@@ -143,9 +143,7 @@ def list_running_instances(run: Invocation, hosts: str | None = None, json: bool
 @command()
 def list_idle_instances(run: Invocation, hosts: str | None = None, json: bool = False) -> bool:
     """List the nodes on which nobody trains or computes, by looking at their processes."""
-    from clustertool.providers.slurm import refuse_on_slurm
-
-    refuse_on_slurm(run.cluster.provider, "list-idle-instances")
+    run.cluster.require("list-idle-instances")
     nodes = run.cluster.nodes(or_all(hosts))
     idle = [node for node in nodes if node.state == "idle"]
     if nodes and not idle and not json:
@@ -175,7 +173,7 @@ def status(
         live.watch(cluster, chosen.name if chosen else None, sys.stdout)
         return True
     stale = cluster.stale()
-    is_rented = cluster.provider == "aws" and cluster.is_launched
+    is_rented = cluster.capabilities.rents_nodes and cluster.is_launched
     nodes, progress, cost = _survey(cluster, chosen, is_rented)
     missing = cluster.missing_nodes()
 
@@ -188,11 +186,11 @@ def status(
     else:
         state = "not launched" if not cluster.is_launched else "launched" if nodes else "stopped"
         parts = [f"`{cluster.name}` on {cluster.provider}: {state}"]
-        if cluster.provider == "aws" and not cluster.is_launched:
+        if cluster.capabilities.rents_nodes and not cluster.is_launched:
             parts[0] += "\nIf it was launched from another machine: fab attach"
         if cost and cost.stopped and not stale:
             parts[0] += f"\nIt shut itself down, because {cost.stopped}. To go on: fab launch"
-        has_processes = cluster.provider != "slurm"  # its jobs are listed with their sweeps
+        has_processes = not cluster.capabilities.queues_jobs  # jobs are listed with their sweeps
         parts += [node_table(nodes, with_occupants=has_processes)] if nodes else []
         parts += ["\n".join(by_problem(missing))] if missing else []
         parts += [_cost_line(cost)] if is_rented else []
@@ -266,12 +264,12 @@ def _launch(
         flush=True,
     )
     try:
-        with watching(cluster.provider) as show:
+        with watching(cluster.capabilities.rents_nodes) as show:
             nodes = cluster.launch(
                 workers, on_change=show, wait_for_checks=wait_for_checks, backup=backup
             )
     except KeyboardInterrupt:
-        if cluster.provider == "aws":
+        if cluster.capabilities.rents_nodes:
             note(
                 "\nWhat has started goes on, and bills. To go on: fab launch. To stop: fab shutdown"
             )
@@ -280,7 +278,7 @@ def _launch(
     for text in problems:
         note(text)
     tell(words)
-    if cluster.provider == "aws":
+    if cluster.capabilities.rents_nodes:
         print(_cost_line(_cost_or_none(cluster)))
     return succeeded
 
@@ -330,7 +328,7 @@ def _cost_line(cost: Cost | None) -> str:
 def _shut_down(run: Invocation, yes: bool, delete_storage: bool = False, forget: str = "") -> bool:
     from clustertool.report.nodes import shutdown_summary
 
-    cluster, is_rented = run.cluster, run.cluster.provider == "aws"
+    cluster, is_rented = run.cluster, run.cluster.capabilities.rents_nodes
     if unfinished := cluster.plan_shutdown() if run.on_terminal and not yes else 0:
         run.confirm(f"Stop {counted(unfinished, 'unfinished trial')} and shut down?", yes)
     elif is_rented and run.on_terminal and not yes and (count := _unknown_instances(cluster)):

@@ -71,7 +71,7 @@ def doctor(run: Invocation, sweep: str | None = None, json: bool = False) -> boo
         tell(checks_text(checks))
     is_well = not any(check.result == "failed" for check in checks)
     if is_well and not json:
-        must_launch = run.cluster.provider == "aws" and not run.cluster.is_launched
+        must_launch = run.cluster.capabilities.rents_nodes and not run.cluster.is_launched
         step = "launch --dry-run" if must_launch else "run-grid-search"
         if not must_launch and not any(check.name == "sweep" for check in checks):
             step = "init"  # there is no sweep to run

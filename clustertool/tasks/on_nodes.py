@@ -197,12 +197,11 @@ def _kill(
     as_json: bool,
 ) -> bool:
     from clustertool.nodes.group import problem_of
-    from clustertool.providers.slurm import refuse_on_slurm
     from clustertool.report import nodes as show
     from clustertool.report.export import to_json
 
     cluster, grace_s = run.cluster, seconds("grace", grace) or 10
-    refuse_on_slurm(cluster.provider, "kill-python")
+    cluster.require("kill-python")
     names = cluster.node_names(hosts)  # once: `busy` may mean other nodes a moment later
     kill = functools.partial(cluster.kill_python, names, trials_only=trials_only, all=everything)
     if run.on_terminal and not (yes or dry_run):

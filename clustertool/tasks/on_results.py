@@ -217,13 +217,13 @@ def collecting(run: Invocation, asked: bool, needs_files: bool) -> Iterator[None
     cluster = run.cluster
     if stale := cluster.stale():
         note(stale_text(stale) if not asked else plain(stale.cause))
-    is_out_of_reach = needs_files and cluster.provider == "aws" and not cluster.has_nodes
+    is_out_of_reach = needs_files and cluster.capabilities.rents_nodes and not cluster.has_nodes
     question = "Start the master alone, collect, and stop it again? That bills for a few minutes."
     if not (asked or (((stale and stale.can_collect) or is_out_of_reach) and run.agrees(question))):
         yield
         return
     with contextlib.ExitStack() as stack:
-        with watching(cluster.provider, to_stderr=True) as show:
+        with watching(cluster.capabilities.rents_nodes, to_stderr=True) as show:
             for warning in stack.enter_context(cluster.collecting(on_change=show)):
                 note(plain(warning))
         yield

@@ -54,8 +54,8 @@ class DataStager:
                 self._upload(agent, data, report)
 
     def show(self, agent: Agent, data: Data) -> None:
-        """Make the node's link. EFS is slow, and bills for each read, so `aws` nodes copy."""
-        cache = self._config.provider == "aws" and agent.node.slots != 0
+        """Make the node's link: to the storage, or to a copy on its own disk."""
+        cache = self._config.capabilities.caches_data and agent.node.slots != 0
         folder, link = self._folder(data), self._link(data)
         agent.call("show", UPLOAD_PATIENCE_S, folder=folder, link=link, cache=cache)
 
@@ -97,8 +97,9 @@ class DataStager:
         agent.call("stamp", folder=folder, value=stamp | {"file": file})
 
     def _link(self, data: Data) -> str:
-        """On `aws` each node has its own. Elsewhere, nodes' homes may lie at different paths."""
-        root = self._deployment.home if self._config.aws else self._deployment.storage
+        """With a cache, each node has its own. Without, nodes' homes may lie at different paths."""
+        is_cached = self._config.capabilities.caches_data
+        root = self._deployment.home if is_cached else self._deployment.storage
         return f"{root}/data-links/{self._name(data)}"
 
     def _folder(self, data: Data) -> str:

@@ -53,7 +53,7 @@ def check_data(
 
 def check_folder(config: ClusterConfig, root: Path) -> None:
     """For `put`, which follows no link. A file that is put by its own name goes on purpose."""
-    if config.provider == "local":
+    if config.capabilities.on_this_machine:
         return
     files = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
     paths = [str(f.relative_to(root)) for f in files if f.is_file() and not f.is_symlink()]
@@ -68,7 +68,7 @@ def _check(
     versions: Mapping[str, str],
     way_out: str,
 ) -> None:
-    if config.provider == "local" or not versions:  # nothing leaves this machine
+    if config.capabilities.on_this_machine or not versions:  # nothing leaves this machine
         return
     name = hashlib.sha256(os.fsencode(f"{root}\0{seen('')}")).hexdigest()[:12]
     found = _scan_changed(root, versions, StateFolder.of(config.name).path / f"scanned-{name}")

@@ -230,7 +230,8 @@ class _Walk:
 def _apart(config: ClusterConfig) -> set[str]:
     apart = {Path(config.workdir, data.path) for data in config.data} | {state_home()}
     apart |= {Path(data.source) for data in config.data if data.is_here}
-    apart |= {Path(config.shared)} if config.shared and config.provider == "local" else set()
+    if config.shared and config.capabilities.on_this_machine:
+        apart.add(Path(config.shared))
     return {os.path.realpath(path) for path in apart}
 
 

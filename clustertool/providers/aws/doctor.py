@@ -9,8 +9,8 @@ from typing import Any
 
 from clustertool.config.cloud import SPOT
 from clustertool.errors import ClusterToolError, NodeError
+from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.text import dollars
-from clustertool.nodes.diagnosis import FAILED, OK, WARNING, Check
 from clustertool.providers.aws.api import NO_ANSWER, UNKNOWN_KEY, AwsError
 from clustertool.providers.aws.fleet import prices
 from clustertool.providers.aws.fleet.quotas import allowed_vcpus, quota_of

@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError, InputError
+from clustertool.model.outcomes import Attached
 from clustertool.providers.aws.resources.security_groups import admit_this_machine
 from clustertool.providers.aws.resources.tags import Found
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.repair_state import mend
-
-
-class Attached(Struct, frozen=True):
-    id: str
-    owner: str
-    region: str
-    state: str
-    nodes: int
-    file_text: str = ""  # its cluster file, if it has a master to ask
-    notes: list[str] = []  # what was taken over or rebuilt
 
 
 def attach(control: AwsControl, cluster_id: str | None) -> Attached:

@@ -17,6 +17,7 @@ from clustertool.config.hosts import names_in
 from clustertool.config.text import read_text
 from clustertool.errors import ClusterToolError, InputError, NodeError
 from clustertool.model.node import Node, name_of, role_of
+from clustertool.model.outcomes import Stale
 from clustertool.model.sweeps import Code, Data
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.scripts import run_script
@@ -35,7 +36,7 @@ from clustertool.providers.cloud.client import (
 from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.master.backup.archive import SNAPSHOTS
 from clustertool.providers.cloud.master.settings import backup_folder
-from clustertool.providers.context import Control, Stale
+from clustertool.providers.context import Control
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.logins import Keyring
 from clustertool.ssh.settings import Target

@@ -6,6 +6,7 @@ import functools
 import time
 
 from clustertool.model.node import name_of
+from clustertool.model.outcomes import LaunchPlan
 from clustertool.nodes.ship.workdir import left_at_home, outside_links
 from clustertool.providers.aws import doctor
 from clustertool.providers.cloud import attach, collect, cost
@@ -16,7 +17,7 @@ from clustertool.providers.cloud.launch.stages import stage_of
 from clustertool.providers.cloud.master.protocol import closing_text
 from clustertool.providers.cloud.shutdown import steps as shutdown_steps
 from clustertool.providers.context import Control
-from clustertool.providers.hosts.launch import LaunchPlan, OnReadiness, check_inputs
+from clustertool.providers.hosts.launch import OnReadiness, check_inputs
 from clustertool.supervisor.client import NotLaunchedError
 from clustertool.supervisor.protocol import Readiness
 

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError, DamagedStateError, InputError
 from clustertool.model.node import Node
+from clustertool.model.outcomes import Attached
 from clustertool.model.text import counted, problem
 from clustertool.nodes.access import Access, OverSsh, call
 from clustertool.nodes.agent import PATIENCE_S
-from clustertool.providers.cloud.attach import Attached
 from clustertool.providers.context import Control
 from clustertool.providers.hosts.discovery import NO_ID, Namesake, find_namesakes, on_each
 from clustertool.providers.hosts.rebuild_store import read_history, take_in

@@ -70,7 +70,7 @@ def find_namesakes(
     def survey(node: Access) -> list[Sighting]:
         arguments = {
             "name": config.name,
-            "slurm_poll_s": config.slurm.poll_s if config.slurm else 0,
+            "slurm_poll_s": config.job_poll_s,
         }
         seen = call(node, NO_ID, "survey", 2 * PATIENCE_S, **arguments)
         return msgspec.convert(seen, list[Sighting])

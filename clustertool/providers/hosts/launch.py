@@ -10,6 +10,7 @@ import msgspec
 
 from clustertool.errors import InputError
 from clustertool.model.node import Node
+from clustertool.model.outcomes import LaunchPlan
 from clustertool.nodes.ship.data_versions import list_without_keys
 from clustertool.nodes.ship.workdir import Entry, left_at_home, list_workdir
 from clustertool.providers.context import POLL_S, Control
@@ -18,18 +19,6 @@ from clustertool.providers.slurm import try_a_job
 from clustertool.supervisor import protocol as r
 
 OnReadiness = Callable[[r.Readiness], None]
-
-
-class LaunchPlan(msgspec.Struct, frozen=True):
-    nodes: list[str]
-    added: list[str]
-    removed: list[str]
-    trials_moved: int  # they run on nodes that are removed, and will start again elsewhere
-    files: int
-    bytes: int
-    usd_per_hour: float | None = 0.0  # None is unknown
-    notes: list[str] = []  # what is rented, at what price, and until when
-    obstacle: str = ""  # why it would be refused
 
 
 def check_inputs(control: Control) -> list[Entry]:

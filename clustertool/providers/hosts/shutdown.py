@@ -21,6 +21,7 @@ from clustertool.config.hosts import fold
 from clustertool.config.sweep_file import DEFAULT_GRACE_S
 from clustertool.errors import ClusterToolError, DamagedStateError, InputError, suggest
 from clustertool.model.node import Node
+from clustertool.model.outcomes import ShutdownReport
 from clustertool.model.sweeps import StopReason, SweepRecord
 from clustertool.nodes.access import Access, OverSsh
 from clustertool.providers.context import Control
@@ -45,20 +46,6 @@ LOCK_S = 20.0
 SUPERVISOR_S = 30.0
 UNSAVED = "No results or logs were saved here. The nodes keep them."
 WAY_BACK = "To rebuild the records and save them: fab attach, then fab shutdown"
-
-
-class ShutdownReport(msgspec.Struct, frozen=True):
-    was_running: bool = False
-    cancelled: int = 0
-    saved: list[Path] = []
-    storage: str | None = None  # where the trials' files are kept
-    warnings: list[str] = []
-    leftovers: dict[str, str] = {}  # by node: why it may still run or hold something of ours
-    notes: list[str] = []  # others' clusters; on `aws`, the bill and the storage that is kept
-
-    @property
-    def ok(self) -> bool:
-        return not self.leftovers
 
 
 class _Facts(msgspec.Struct, frozen=True):

@@ -61,7 +61,7 @@ def halt(
         ids.add(known.id)
 
     def stop(node: Access) -> None:
-        poll_s = config.slurm.poll_s if config.slurm else 0
+        poll_s = config.job_poll_s
         arguments = {"grace_s": grace_s, "callers": this_process(), "slurm_poll_s": poll_s}
         patience_s = 2 * (grace_s + poll_s) + (DISMISS_S if config.slurm else PATIENCE_S)
         survivors = [pid for one in ids for pid in call(node, one, "halt", patience_s, **arguments)]

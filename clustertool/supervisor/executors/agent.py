@@ -45,8 +45,8 @@ class AgentExecutor:
         self._store = store
         self._board = board
         self._config = deployment.config
-        # On `aws` the instances' tags say it, and colleagues share the cluster.
-        self._origin = None if self._config.aws else deployment.record_for_nodes(state)
+        is_tagged = self._config.capabilities.tags_resources  # colleagues then share the cluster
+        self._origin = None if is_tagged else deployment.record_for_nodes(state)
         self._copies = deployment.code_copies
         self._provisioner = Provisioner(
             deployment, state, secrets, open_bucket, lambda: data_in_use(state)
@@ -168,7 +168,7 @@ class AgentExecutor:
             "hung_s": config.timeouts.silence_s,
             "metadata": settings if node.watches_notices else None,
             "origin": msgspec.to_builtins(self._origin),
-            "slurm_poll_s": config.slurm.poll_s if config.slurm else 0,
+            "slurm_poll_s": config.job_poll_s,
         }
         provisioner = None if is_leaving else self._provisioner
         retry_s = longest_retry_s(config.timeouts.node_lost_s)

@@ -19,8 +19,8 @@ from clustertool.api.cluster import Cluster
 from clustertool.api.scratch_cluster import BUDGET_USD, LIMITS, ScratchCluster
 from clustertool.config.cloud import ON_DEMAND, SPOT
 from clustertool.errors import ClusterToolError
+from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.text import dollars, duration
-from clustertool.nodes import diagnosis
 from clustertool.providers.aws.api import Api, where
 from clustertool.providers.aws.fleet import prices
 from clustertool.providers.aws.fleet.quotas import allowed_vcpus, quota_of
@@ -90,7 +90,7 @@ class Probes:
     ) -> None:
         self._api, self._scratch, self._cluster, self._keys = api, scratch, cluster, keys
         self._tagged = (f"tag:{CLUSTER}", scratch.name)
-        self._checks: dict[str, diagnosis.Check] = {}
+        self._checks: dict[str, Check] = {}
         self._nodes: dict[str, Readiness] = {}
 
     @_assumes("SSM has each image alias under the name that we derive.")
@@ -137,17 +137,17 @@ class Probes:
     def doctor(self) -> str:
         checks = self._cluster.doctor(SWEEP)
         self._checks = {check.name: check for check in checks}
-        failed = [f"{c.name}: {c.detail}" for c in checks if c.result == diagnosis.FAILED]
+        failed = [f"{c.name}: {c.detail}" for c in checks if c.result == FAILED]
         _require(not failed, "\n".join(failed))
-        warned = ", ".join(check.name for check in checks if check.result == diagnosis.WARNING)
+        warned = ", ".join(check.name for check in checks if check.result == WARNING)
         return warned and f"with warnings about: {warned}"
 
     @_assumes("IAM's simulator allows each action on the resource that we give it.")
     def simulator(self) -> str:
         check = self._checks.get("permissions")
-        if not check or check.result == diagnosis.WARNING:
+        if not check or check.result == WARNING:
             raise Undecided(check.detail if check else "`doctor` did not get that far")
-        _require(check.result == diagnosis.OK, check.detail)
+        _require(check.result == OK, check.detail)
         return ""
 
     @_assumes(

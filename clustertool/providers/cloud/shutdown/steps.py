@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError, NodeError
 from clustertool.model.node import Node
+from clustertool.model.outcomes import ShutdownReport
 from clustertool.model.text import counted, dollars
 from clustertool.nodes.group import problem_of
 from clustertool.nodes.scripts import run_script, script
@@ -36,7 +37,6 @@ from clustertool.providers.cloud.repair_state import mend
 from clustertool.providers.cloud.shutdown.locate import Known, Located, left_billing, locate, recall
 from clustertool.providers.cloud.shutdown.save import Saving
 from clustertool.providers.cloud.spec import Identity, Site
-from clustertool.providers.hosts.shutdown import ShutdownReport
 from clustertool.providers.save_results import tidy_state
 from clustertool.ssh.commands import remote_path
 from clustertool.store.cluster_state import StateFolder
