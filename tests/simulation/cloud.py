@@ -115,7 +115,7 @@ class Starter:
         if self._world.loses("lost reply from EC2"):
             self._ec2.stale_until = self._world.now + 60  # so that it asks again
             raise AwsError("ec2:RunInstances", NO_ANSWER, "")
-        self._open_session(started)
+        self._keep(started)
 
     def room_for(self, wanted):
         return wanted
