@@ -18,7 +18,7 @@ from agent.metrics.parser import MetricReader
 from agent.metrics.points import ROWS_AT_FULL_RATE
 from agent.processes import table as processes_table
 from agent.processes.activity import Rules, find_occupants
-from agent.processes.ownership import Viewer
+from agent.processes.ownership import Observer
 from agent.scope import Scope
 from agent.workspace import build
 from agent.workspace.template import finish_template
@@ -126,7 +126,7 @@ def test_gpus_and_their_processes_are_parsed():
 )
 def test_what_counts_as_busy(command, uid, cpu, kind):
     table = {9: processes_table.Process(9, 1, uid, "b", "", tuple(command.split()), {})}
-    found = find_occupants(table, {9: cpu}, [], Viewer("c/n", 1000), Rules([], [], 50), set())
+    found = find_occupants(table, {9: cpu}, [], Observer("c/n", 1000), Rules([], [], 50), set())
     assert [occupant.kind for occupant in found] == [kind] * bool(kind)
 
 
@@ -137,7 +137,7 @@ def test_a_job_and_its_workers_are_one_occupant():
     }
     on_gpus = [query.GpuProcess(0, 8, ""), query.GpuProcess(1, 9, "")]
     (job,) = find_occupants(
-        table, {8: 60, 9: 40}, on_gpus, Viewer("c/n", 1), Rules([], [], 50), set()
+        table, {8: 60, 9: 40}, on_gpus, Observer("c/n", 1), Rules([], [], 50), set()
     )
     assert (job.pid, job.gpus, job.cpu_percent) == (7, (0, 1), 100)
 

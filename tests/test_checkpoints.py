@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from agent.checkpoints import layouts
-from agent.checkpoints.directory import Shelf
+from agent.checkpoints.directory import CheckpointDirectory
 from agent.checkpoints.resuming import put_back, resume
-from agent.checkpoints.watcher import Custodian
+from agent.checkpoints.watcher import CheckpointWatcher
 
 _times = itertools.count(1_700_000_000)
 
@@ -58,8 +58,8 @@ def chosen(root, rejected=(), pattern="", predecessors=(), number=2):
     return found.checkpoint and found.checkpoint.path
 
 
-def custodian(root, keep=0, writing=()):
-    return Custodian(Shelf(root), keep, lambda: writing, pytest.fail)
+def new_watcher(root, keep=0, writing=()):
+    return CheckpointWatcher(CheckpointDirectory(root), keep, lambda: writing, pytest.fail)
 
 
 def step_in(path):
@@ -170,19 +170,23 @@ def test_a_folder_with_no_marker_counts_once_it_was_seen_at_rest_or_has_a_succes
     put_ray(10, "model.pkl", "meta")
     assert chosen(tmp_path) == "work/checkpoint_000009"
     put_ray(10, "model.pkl", "meta")
-    custodian(tmp_path).look(is_at_rest=True)
+    new_watcher(tmp_path).look(is_at_rest=True)
     assert chosen(tmp_path, number=3) == "work/checkpoint_000010"
     put_ray(11, "model.pkl")
-    custodian(tmp_path).look(is_at_rest=True)
+    new_watcher(tmp_path).look(is_at_rest=True)
     assert chosen(tmp_path, number=4) == "work/checkpoint_000010"
 
 
 def test_a_file_of_unknown_format_counts_only_if_it_was_seen_closed(tmp_path):
     put(tmp_path, "work/snap_1.dat", b"whole")
-    Custodian(Shelf(tmp_path, "snap_*.dat"), 0, lambda: (), pytest.fail).look()
+    CheckpointWatcher(
+        CheckpointDirectory(tmp_path, "snap_*.dat"), 0, lambda: (), pytest.fail
+    ).look()
     put(tmp_path, "work/snap_2.dat", b"wh")
     put(tmp_path, "work/other.pt")
-    Custodian(Shelf(tmp_path, "snap_*.dat"), 0, lambda: ["work/snap_2.dat"], pytest.fail).look()
+    CheckpointWatcher(
+        CheckpointDirectory(tmp_path, "snap_*.dat"), 0, lambda: ["work/snap_2.dat"], pytest.fail
+    ).look()
     assert chosen(tmp_path, pattern="snap_*.dat") == "work/snap_1.dat"
 
 
@@ -196,21 +200,21 @@ def test_nothing_is_unpickled(tmp_path):
         archive.writestr("archive/data.pkl", pickle.dumps(Trap()))
     put(tmp_path, "checkpoints/state.pkl", pickle.dumps(Trap()))
     put(tmp_path, "checkpoints/ckpt.pt", buffer.getvalue())
-    custodian(tmp_path).look()
+    new_watcher(tmp_path).look()
     assert chosen(tmp_path) == "checkpoints/ckpt.pt"
     assert not (tmp_path / "sprung").exists()
 
 
 @pytest.mark.parametrize("by_rename", [False, True])
 def test_a_file_that_is_saved_over_comes_back_under_its_name(tmp_path, by_rename):
-    keeper, file = custodian(tmp_path), tmp_path / "work/out/ckpt.pt"
+    watching, file = new_watcher(tmp_path), tmp_path / "work/out/ckpt.pt"
     for step in (1, 2, 3):
         put(tmp_path, "work/out/new" if by_rename else file, saved(step)).rename(file)
-        keeper.look()
-    assert (keeper.saves, len(os.listdir(tmp_path / "kept"))) == (3, 2)
+        watching.look()
+    assert (watching.saves, len(os.listdir(tmp_path / "kept"))) == (3, 2)
     file.unlink()
     put(tmp_path, file, saved(4)[:500])
-    keeper.look()
+    watching.look()
     first = resume(tmp_path, 2, "", [], []).checkpoint
     assert (first.path, step_in(file)) == ("work/out/ckpt.pt", 3)
 
@@ -223,7 +227,7 @@ def test_a_file_that_is_saved_over_comes_back_under_its_name(tmp_path, by_rename
 def test_a_folder_that_is_saved_over_never_comes_back_as_a_mixture(tmp_path):
     for name in ("model.pt", "optimizer.pt", "random_states_0.pkl"):
         put(tmp_path, f"work/state/{name}", saved(1))
-    custodian(tmp_path).look(is_at_rest=True)
+    new_watcher(tmp_path).look(is_at_rest=True)
     put(tmp_path, "work/state/model.pt", saved(2))
     assert chosen(tmp_path) == "work/state"
     assert step_in(tmp_path / "work/state/model.pt") == 1
@@ -263,16 +267,16 @@ def test_a_fenced_folder_gets_a_copy_and_its_predecessor_is_not_touched(tmp_path
 
 
 def test_pruning_spares_the_best_other_series_and_all_while_the_newest_is_torn(tmp_path):
-    keeper = custodian(tmp_path, keep=2)
+    watching = new_watcher(tmp_path, keep=2)
     state = json.dumps({"best_model_checkpoint": "/elsewhere/checkpoint-1"}).encode()
     for step in range(1, 6):
         put_trainer(tmp_path, step, trainer_state__json=state)
         put(tmp_path, f"work/predictions_{step}.pt", saved(optimizer=False))
     put_trainer(tmp_path, 6, trainer_state__json=None)
-    keeper.look()
+    watching.look()
     assert len(os.listdir(tmp_path / "checkpoints")) == 6
     put_trainer(tmp_path, 6, trainer_state__json=state)
-    keeper.look()
+    watching.look()
     assert sorted(os.listdir(tmp_path / "checkpoints")) == [f"checkpoint-{n}" for n in (1, 5, 6)]
     assert len(os.listdir(tmp_path / "work")) == 5
 
@@ -312,17 +316,17 @@ def test_a_folder_that_is_named_for_its_settings_is_searched_like_any(tmp_path, 
 @pytest.mark.parametrize("path", ["work/batch32/ckpt.pt", "work/net_epoch90.pt", "work/model.tar"])
 def test_a_number_or_an_odd_name_does_not_leave_a_file_unguarded(tmp_path, path, torn):
     put(tmp_path, path, saved(7))
-    keeper = custodian(tmp_path)
-    keeper.look()
+    watching = new_watcher(tmp_path)
+    watching.look()
     put(tmp_path, path, torn)
-    assert (keeper.knows(path), chosen(tmp_path), step_in(tmp_path / path)) == (True, path, 7)
+    assert (watching.knows(path), chosen(tmp_path), step_in(tmp_path / path)) == (True, path, 7)
 
 
 def test_a_series_that_keeps_one_member_is_not_copied(tmp_path):
-    keeper = custodian(tmp_path)
+    watching = new_watcher(tmp_path)
     for step in (1, 2):
         file = put(tmp_path, f"checkpoints/step={step}.ckpt")
-        keeper.look()
+        watching.look()
         file.unlink()
     assert not os.listdir(tmp_path / "kept")
 
@@ -339,7 +343,7 @@ def test_pruning_spares_shards_earlier_stages_and_what_the_newest_names(tmp_path
         put(tmp_path, f"checkpoints/{name}")
     put(tmp_path, "checkpoints/stage2_epoch3.ckpt", saved("/runs/stage2_epoch1.ckpt"))
     before = set(os.listdir(tmp_path / "checkpoints"))
-    custodian(tmp_path, keep=1).look()
+    new_watcher(tmp_path, keep=1).look()
     assert before - set(os.listdir(tmp_path / "checkpoints")) == {"stage2_epoch2.ckpt"}
 
 

@@ -9,9 +9,9 @@ from zipfile import ZipFile
 import pytest
 
 from agent.checkpoints import write_order
-from agent.checkpoints.directory import Shelf
+from agent.checkpoints.directory import CheckpointDirectory
 from agent.checkpoints.resuming import resume
-from agent.checkpoints.watcher import Custodian
+from agent.checkpoints.watcher import CheckpointWatcher
 from agent.checkpoints.write_order import WriteOrder
 from tests.helpers import wait_until
 
@@ -32,8 +32,10 @@ class Trial:
         self.root, self.names, self._pace = root, names, pace
         self._written, self._clock_ms = 0, 1_700_000_000_000
         (root / "work").mkdir()
-        self.keeper = Custodian(Shelf(root), 0, set, pytest.fail, is_first=True)
-        self.keeper.begin()
+        self.watching = CheckpointWatcher(
+            CheckpointDirectory(root), 0, set, pytest.fail, is_first=True
+        )
+        self.watching.begin()
 
     def write(self, count):
         for _ in range(count):
@@ -47,7 +49,7 @@ class Trial:
 
     def resumed(self):
         """The steps of the files that the next attempt finds."""
-        self.keeper.close()
+        self.watching.close()
         resume(self.root, 2, "", [], [])
         files = [self.root / "work" / name for name in self.names]
         return {int(ZipFile(file).read("step")) if file.exists() else None for file in files}
@@ -69,7 +71,7 @@ def test_whichever_writes_the_looks_fall_between_a_resume_gets_one_save(tmp_path
         for _ in range(6):
             count = chance.randint(1, 3 * len(names))
             trial.write(count)
-            trial.keeper.look()
+            trial.watching.look()
             written += count
             whole = whole if written % len(names) else {written // len(names)}
         unseen = chance.randrange(3 * len(names))  # before a power cut
@@ -83,12 +85,12 @@ def test_whichever_writes_the_looks_fall_between_a_resume_gets_one_save(tmp_path
 def test_a_signal_waits_for_the_last_file_although_no_first_save_was_seen(tmp_path, names, pace):
     trial = Trial(tmp_path, names, PACES[pace])
     trial.write(5 * len(names) + 1)
-    trial.keeper.look()
+    trial.watching.look()
     for _ in range(2):
         trial.write(len(names))
-        assert trial.keeper.is_amid_a_save()
+        assert trial.watching.is_amid_a_save()
     trial.write(len(names) - 1)
-    assert not trial.keeper.is_amid_a_save()
+    assert not trial.watching.is_amid_a_save()
     assert trial.resumed() == {8}
 
 
@@ -99,23 +101,23 @@ def test_all_of_a_save_is_copied_although_the_next_begins_while_the_disk_works(
     trial.write(2)
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", lambda _: trial.write(2))
-        trial.keeper.look()
+        trial.watching.look()
     trial.write(1)
     assert trial.resumed() == {1}
 
 
 def test_a_search_that_takes_longer_than_a_save_still_finds_one(tmp_path, monkeypatch):
-    trial, scan = Trial(tmp_path, LAYOUTS[0]), Shelf.scan
+    trial, scan = Trial(tmp_path, LAYOUTS[0]), CheckpointDirectory.scan
     trial.write(2)
 
-    def slow_scan(shelf):
-        families = scan(shelf)
-        trial.write(2 * (shelf.root == tmp_path))
+    def slow_scan(directory):
+        families = scan(directory)
+        trial.write(2 * (directory.root == tmp_path))
         return families
 
     with monkeypatch.context() as patch:
-        patch.setattr(Shelf, "scan", slow_scan)
-        trial.keeper.look()
+        patch.setattr(CheckpointDirectory, "scan", slow_scan)
+        trial.watching.look()
     trial.write(3)
     assert trial.resumed() == {3}
 
@@ -124,7 +126,7 @@ def test_a_search_that_takes_longer_than_a_save_still_finds_one(tmp_path, monkey
 def test_with_no_copy_left_a_mixture_is_no_checkpoint(tmp_path, names):
     trial = Trial(tmp_path, names)
     trial.write(len(names))
-    trial.keeper.look()
+    trial.watching.look()
     for copy in tmp_path.glob("kept/*/work/*"):
         copy.unlink()
     trial.write(len(names) + 1)
@@ -154,5 +156,5 @@ def test_without_a_listener_looks_still_find_the_saves(tmp_path, monkeypatch):
     trial = Trial(tmp_path, LAYOUTS[2])
     for _ in range(5):
         trial.write(1)
-        trial.keeper.look()
+        trial.watching.look()
     assert trial.resumed() == {2}

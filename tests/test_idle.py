@@ -11,7 +11,7 @@ import pytest
 
 from agent.gpus.query import parse_gpus, parse_processes
 from agent.processes.activity import Rules, find_occupants
-from agent.processes.ownership import Viewer
+from agent.processes.ownership import Observer
 from agent.processes.table import Process
 from tests.helpers import ROOT, log_of, states, wait_until, wait_until_started
 
@@ -210,4 +210,4 @@ def test_a_fork_of_the_agent_that_is_exiting_makes_no_node_busy():
     agent = Process(2, 1, 1000, "", "/usr/bin/python3", words, {})
     table = {2: agent, 3: Process(3, 2, 1000, "", "", ("[python3]",), {})}
     rules = Rules([], [], 50)
-    assert find_occupants(table, {3: 100}, [], Viewer("c/n", 1000), rules, set()) == []
+    assert find_occupants(table, {3: 100}, [], Observer("c/n", 1000), rules, set()) == []

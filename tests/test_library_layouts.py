@@ -11,7 +11,7 @@ import pytest
 from agent.checkpoints import layouts
 from agent.checkpoints.directory import exists
 from agent.checkpoints.resuming import put_back, resume
-from tests.test_checkpoints import chosen, custodian, put
+from tests.test_checkpoints import chosen, new_watcher, put
 from tests.test_whole_saves import resumed
 
 LARGE = bytes(range(1, 256)) * 5000
@@ -129,7 +129,7 @@ def test_other_pointers_follow_a_fall_back(root, pointer, name, text, moves):
 
 def test_a_text_that_names_nothing_is_a_checkpoint_itself(root):
     put(root, "checkpoints/latest", b"42")
-    custodian(root).look()
+    new_watcher(root).look()
     assert chosen(root) == "checkpoints/latest"
 
 
@@ -181,7 +181,7 @@ def test_a_shard_that_is_shorter_than_its_index_says_is_torn(root):
 
 def test_a_prefix_that_is_saved_over_never_comes_back_as_a_mixture(root):
     put_tensorflow(root, [1])
-    custodian(root).look()
+    new_watcher(root).look()
     shard = put(root, "work/out/ckpt-1.data-00000-of-00002", b"newer")
     assert (chosen(root), shard.read_bytes()) == ("work/out/ckpt-1", LARGE)
 
@@ -193,7 +193,7 @@ def test_keep_checkpoints_deletes_whole_prefixes_and_folders(tmp_path):
         put_deepspeed(tmp_path / "c", f"global_step{step}", folder="work/out")
     left = {}
     for name in "abc":
-        custodian(tmp_path / name, keep=1).look()
+        new_watcher(tmp_path / name, keep=1).look()
         left[name] = sorted(entry[:13] for entry in os.listdir(tmp_path / name / "work/out"))
     assert left == {
         "a": ["checkpoint", "ckpt-11.data-", "ckpt-11.data-", "ckpt-11.index"],
@@ -204,9 +204,9 @@ def test_keep_checkpoints_deletes_whole_prefixes_and_folders(tmp_path):
 
 def test_a_copy_of_latest_that_the_first_release_kept_is_no_checkpoint(root):
     put(root, "checkpoints/latest", b"global_step9")
-    custodian(root).look()  # with no step beside it, it is copied as one was then
+    new_watcher(root).look()  # with no step beside it, it is copied as one was then
     put_deepspeed(root, "global_step10")
-    custodian(root).look(is_at_rest=True, guard=False)
+    new_watcher(root).look(is_at_rest=True, guard=False)
     (root / "checkpoints/latest").unlink()
     found = resume(root, 2, "", [], [])
     assert found.checkpoint.path == "checkpoints/global_step10", found.notes
@@ -224,7 +224,7 @@ def test_stable_baselines_zips_are_checkpoints_and_other_zips_are_not(root):
     for steps in (512, 1024):
         put(root, f"work/logs/rl_model_{steps}_steps.zip", agent)
         put(root, f"work/logs/rl_model_vecnormalize_{steps}_steps.pkl", b"pickle")
-        custodian(root).look(is_at_rest=True)
+        new_watcher(root).look(is_at_rest=True)
     put(root, "work/logs/rl_model_1536_steps.zip", agent[:-9])
     put(root, "work/logs/source.zip", zipped("data/optim.py"))
     assert chosen(root) == "work/logs/rl_model_1024_steps.zip"

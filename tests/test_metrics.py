@@ -9,7 +9,7 @@ import pytest
 from agent.attempt.watchdog import Limits, Watchdog
 from agent.metrics.lines import number_in
 from agent.metrics.parser import MetricReader
-from agent.metrics.points import ROWS_AT_FULL_RATE, Printed
+from agent.metrics.points import ROWS_AT_FULL_RATE, OutputPoints
 from agent.metrics.tails import CsvTail, EventTail
 from clustertool.api.metrics import read_file
 from clustertool.config.sweep_file import Metric
@@ -25,7 +25,7 @@ TOP_1 = "val/top 1.acc"
 
 def points(output, name="", pattern="", size=1 << 16):
     data = output.encode() if isinstance(output, str) else output
-    printed = Printed(MetricReader(name, pattern))
+    printed = OutputPoints(MetricReader(name, pattern))
     chunks = [*(data[n : n + size] for n in range(0, len(data), size)), b""]
     found = (printed.points_of(printed.rows_in(chunk), 0, not chunk) for chunk in chunks)
     return [{"seconds": 0, **point} for some in found for point in some]
@@ -147,7 +147,7 @@ def test_a_bar_that_is_broken_off_does_not_pass_an_old_value_for_a_new_one():
 
 
 def test_a_bar_shows_in_the_last_values_before_it_is_a_point():
-    printed = Printed(MetricReader("loss"))
+    printed = OutputPoints(MetricReader("loss"))
     rows = printed.rows_in(b"Epoch 1: 50%|x| 1/2 [00:01<00:01, 1.0it/s, loss=0.5]\r")
     tally = Tally.of(printed.points_of(rows, 0) + printed.draft(0))
     assert (tally.last_values(), tally.count("loss")) == ({"epoch": 1, "loss": 0.5}, 0)

@@ -18,7 +18,7 @@ import urllib.parse
 import pytest
 
 from agent.workspace import own_folders
-from agent.workspace.own_folders import ForeignFolderError, Made, claim_folder, objection
+from agent.workspace.own_folders import ForeignFolderError, Made, claim_folder, why_unsafe
 from clustertool.config.cluster_file import read_cluster
 from clustertool.report.redaction import redacted, secrets_among
 from clustertool.ssh.archive import extract
@@ -46,7 +46,7 @@ FOLDER = stat.S_IFDIR
 )
 def test_a_folder_is_compared_with_one_of_our_making(mode, uid, ours, problem):
     found = types.SimpleNamespace(st_mode=mode, st_uid=uid)
-    assert objection(found, ours).partition(" (")[0] == problem
+    assert why_unsafe(found, ours).partition(" (")[0] == problem
 
 
 def test_where_a_mount_maps_our_uid_our_folder_is_still_ours(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from zipfile import ZipFile
 import pytest
 
 from agent import AgentError
-from agent.checkpoints.directory import Shelf
+from agent.checkpoints.directory import CheckpointDirectory
 from agent.scope import Scope
 from agent.workspace import build, link_views
 from agent.workspace.outside_links import delete_own_folders
@@ -211,7 +211,7 @@ def test_a_run_by_hand_that_goes_on_meanwhile_is_not_the_trials(node):
     node.seal(runs="runs")
     work = node.start("aaaa")
     node.write(*saves, text="later")
-    assert Shelf(work.parent).scan() == []
+    assert CheckpointDirectory(work.parent).scan() == []
     assert (node.end(work), own(work)) == ("", [])
 
 

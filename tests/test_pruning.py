@@ -8,9 +8,9 @@ from zipfile import ZipFile
 
 import pytest
 
-from agent.checkpoints.directory import Shelf
+from agent.checkpoints.directory import CheckpointDirectory
 from agent.checkpoints.resuming import resume
-from agent.checkpoints.watcher import Custodian
+from agent.checkpoints.watcher import CheckpointWatcher
 
 LOSSES = [0.9, 0.7, 0.3, 0.5, 0.6, 0.4]
 BEST, LAST = 2, 5
@@ -22,7 +22,9 @@ class Run:
     def __init__(self, root, ranks=1):
         self.root, self.out = root, root / "work/out"
         self.out.mkdir(parents=True)
-        self._keeper = Custodian(Shelf(root), 1, set, pytest.fail, count_ranks=lambda: ranks)
+        self._keeper = CheckpointWatcher(
+            CheckpointDirectory(root), 1, set, pytest.fail, count_ranks=lambda: ranks
+        )
         self._times = itertools.count(1_700_000_000)
 
     def save(self, name, **state):

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from agent.processes.kill_exemptions import spared
-from agent.processes.ownership import Viewer, python_victims
+from agent.processes.ownership import Observer, python_victims
 from agent.processes.table import Process
 from agent.scope import ATTEMPT_KEY, OWNER
 from tests.helpers import ROOT, said, states, wait_until, wait_until_started
@@ -28,7 +28,7 @@ def fates(*chain, marks=None):
         has_terminal = tag in ("tty", "keys")
         table[pid] = Process(pid, pid - 1, 1000, "", exe, argv, marks or {}, 0, 0, has_terminal)
         at_terminal |= {pid} if tag == "keys" else set()
-    found = python_victims(table, Viewer("ours/node", 1000), trials_only=False)
+    found = python_victims(table, Observer("ours/node", 1000), trials_only=False)
     roles = spared(found, table, at_terminal)
     return [roles.get(process.pid, "stopped") for process in found if process.is_python]
 

@@ -9,7 +9,7 @@ from typing import Any
 from .attempt.records import live_attempts
 from .gpus.model import AMD, INTEGRATED, NVIDIA, Gpu, GpuProcess
 from .gpus.query import GpuError, read_desktops, read_file_cache_mib, read_gpus, read_mig_instances
-from .gpus.usage import presume, unexplained_use
+from .gpus.usage import assume_use, unexplained_use
 from .processes.activity import (
     Occupant,
     Rules,
@@ -19,7 +19,7 @@ from .processes.activity import (
     machine_use,
     unlisted_occupants,
 )
-from .processes.ownership import Viewer
+from .processes.ownership import Observer
 from .processes.table import read_table, user_name
 from .scope import Scope
 
@@ -27,8 +27,8 @@ SAMPLE_S = 0.3
 COMMAND_CHARACTERS = 300
 
 
-def viewer_of(scope: Scope, callers: list[Any]) -> Viewer:
-    return Viewer(scope.owner, os.getuid(), scope.token, tuple(callers))
+def observer_of(scope: Scope, callers: list[Any]) -> Observer:
+    return Observer(scope.owner, os.getuid(), scope.token, tuple(callers))
 
 
 def inspect(
@@ -51,14 +51,14 @@ def inspect(
     time.sleep(max(0.0, began + SAMPLE_S - time.monotonic()))
     seconds, table = time.monotonic() - began, read_table()
     cpu = cpu_use(before, table, seconds)
-    viewer, live = viewer_of(scope, callers), live | live_attempts(scope)
+    observer, live = observer_of(scope, callers), live | live_attempts(scope)
     # One that has ended since nvidia-smi saw it must not pass for a hidden process.
     ended = before.keys() - table.keys()
-    presumed = presume({**table, **before}, on_gpus, viewer, live if gpus else set())
+    presumed = assume_use({**table, **before}, on_gpus, observer, live if gpus else set())
     listed = [user for user in on_gpus if user.pid not in ended]
     for user in presumed.users:
         listed.remove(user)
-    occupants = find_occupants(table, cpu, listed, viewer, Rules(**rules), live)
+    occupants = find_occupants(table, cpu, listed, observer, Rules(**rules), live)
     taken = {gpu for one in occupants if one.kind != "trial" for gpu in one.gpus}
     seem_free = [gpu for gpu in gpus if gpu.number not in taken | presumed.attempts.keys()]
     unlisted = unlisted_occupants(_unexplained_uses(seem_free, on_gpus), Rules(**rules))

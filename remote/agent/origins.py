@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 from . import AgentError
 from .files import make_private, node_path, read_json, write_json
-from .processes.ownership import Viewer, is_agent, is_visible
+from .processes.ownership import Observer, is_agent, is_visible
 from .processes.table import Process, is_alive, read_table
 from .scope import ATTEMPT_KEY, OWNER, Scope
 
@@ -65,11 +65,15 @@ def take_over(scope: Scope, record: dict[str, Any]) -> None:
 def survey(scope: Scope, name: str, slurm_poll_s: float) -> list[dict[str, Any]]:
     """Each cluster of that name that has processes, jobs or a folder here."""
     is_namesake = _namesake_of(name)
-    table, viewer = read_table(), Viewer(scope.owner, os.getuid(), scope.token)
+    table, observer = read_table(), Observer(scope.owner, os.getuid(), scope.token)
     attempts: dict[str, set[str]] = {}
     for process in table.values():
         label = _label_of(process)
-        if is_namesake(label) and process.uid == viewer.uid and is_visible(process, table, viewer):
+        if (
+            is_namesake(label)
+            and process.uid == observer.uid
+            and is_visible(process, table, observer)
+        ):
             attempts.setdefault(label, set()).add(process.marks.get(ATTEMPT_KEY, ""))
     records: dict[str, Any] = {}
 

@@ -23,7 +23,7 @@ from .inspection import inspect
 from .processes.children import Children
 from .processes.table import is_alive
 from .scope import Scope
-from .spot_notice import keep_lookout, notice_of
+from .spot_notice import notice_of, watch_for_notice
 
 POLL_S = 0.5
 PROBE_S = 5.0
@@ -78,7 +78,7 @@ class AgentServer:
 
     def watch_notices(self, endpoint: str) -> None:
         self._lookouts["notice"] = lambda: notice_of(self._scope)
-        self._fork(lambda: keep_lookout(self._scope, endpoint), lambda _: None)
+        self._fork(lambda: watch_for_notice(self._scope, endpoint), lambda _: None)
 
     def watch_storage(self, path: str, hung_s: float) -> None:
         """A child asks the file server again and again. Its silence is the sign."""

@@ -1,4 +1,4 @@
-"""EC2's two-minute notice. The lookout is a process of its own, so it needs no supervisor."""
+"""EC2's two-minute notice. The watcher is a process of its own, so it needs no supervisor."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ def notice_of(scope: Scope) -> str:
     return str(notice["text"]) if notice and notice["boot"] == boot_id() else ""
 
 
-def keep_lookout(scope: Scope, endpoint: str) -> None:
-    """Returns at once if the node has a lookout already."""
+def watch_for_notice(scope: Scope, endpoint: str) -> None:
+    """Returns at once if the node has a watcher already."""
     import http.client  # only here: it brings in OpenSSL, which every agent would carry
 
     mark = scope.folder / "lookout"

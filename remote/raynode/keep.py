@@ -1,4 +1,4 @@
-"""Keep one node's part of a trial's Ray, under the user's Python: keep.py ORDERS.
+"""Keep one node's part of a trial's Ray, under the user's Python: keep.py SETTINGS.
 
 It runs until it is signalled or Ray fails, and leaves nothing. On the head, it prints its pid once
 all nodes have joined. With no settings, its exit status says whether this Python has Ray.
@@ -53,7 +53,7 @@ class NodeSettings(NamedTuple):
         return f"{self.names[rank]} ({self.addresses[rank]})"
 
 
-class Trouble(Exception):
+class RayError(Exception):
     """Its text is all that the user needs."""
 
 
@@ -79,7 +79,7 @@ class Member:
         try:
             self.release = importlib.import_module("ray").__version__
             if self._settings.needs_token and not self.has_token:
-                raise Trouble(
+                raise RayError(
                     f"Ray {self.release} on {self._settings.node(self._settings.rank)} "
                     "has no tokens, so whoever reaches its ports could run code as you. "
                     "If a firewall keeps others out, run the sweep with "
@@ -87,7 +87,7 @@ class Member:
                 )
             (self._follow if self._settings.rank else self._lead)()
             self.has_joined = True
-        except Trouble as trouble:
+        except RayError as trouble:
             self.failure = str(trouble)
         except BaseException as error:
             traceback.print_exc()
@@ -123,7 +123,7 @@ class Member:
         settings = self._settings
         kind = _quiet_node()
         if self._head_listens():  # Ray would take whatever answers there for its own
-            raise Trouble(f"Another program took port {settings.port} on {settings.node(0)}.")
+            raise RayError(f"Another program took port {settings.port} on {settings.node(0)}.")
         self._start(kind, gcs_server_port=settings.port, session_name=f"session_{settings.name}")
         store = self._node.get_gcs_client()
         # Until a dashboard is named, the agents of ray[default] log an error every second.
@@ -151,13 +151,13 @@ class Member:
             time.sleep(POLL_S)
         head = json.loads(text)
         if head["name"] != settings.name:
-            raise Trouble(f"The Ray at {address} is not this trial's.")
+            raise RayError(f"The Ray at {address} is not this trial's.")
         self.lateness = late_start
         apart = {
             "worker_path": str(Path(__file__).with_name("default_worker.py")),
             "env_vars": {"CLUSTERTOOL_HEAD_DIR": head["folder"]},
         }
-        mismatch = Trouble(
+        mismatch = RayError(
             f"{settings.node(settings.rank)} has {_versions()}, but {settings.node(0)} has "
             f"{head['versions']}. Ray needs the same on every node: pin them under `setup:`."
         )
@@ -208,7 +208,7 @@ def _quiet_node() -> Any:
     from ray._private.node import Node
 
     if not (hasattr(Node, "start_api_server") and hasattr(ray_constants, "ENABLE_RAY_CLUSTER")):
-        raise Trouble(f"{_versions()} cannot be kept from contacting outside addresses.")
+        raise RayError(f"{_versions()} cannot be kept from contacting outside addresses.")
     return type("QuietNode", (Node,), {"start_api_server": lambda *_, **__: None})
 
 
@@ -228,14 +228,14 @@ def make_scratch(link: str) -> Path:
     base = os.path.abspath(chosen or os.environ.get("TMPDIR") or "/tmp")
     if len(os.fsencode(base)) > LONGEST_BASE:
         if chosen:
-            raise Trouble(f"RAY_TMPDIR is over {LONGEST_BASE} bytes, too long for Ray's sockets.")
+            raise RayError(f"RAY_TMPDIR is over {LONGEST_BASE} bytes, too long for Ray's sockets.")
         base = "/tmp"
     folder = Path(base, f"ray-trial-{os.urandom(4).hex()}")
     try:
         folder.mkdir(0o700, parents=True)
         os.symlink(folder, link)
     except OSError as error:
-        raise Trouble(f"Ray's temporary folder could not be made: {error}") from None
+        raise RayError(f"Ray's temporary folder could not be made: {error}") from None
     return folder
 
 
@@ -275,7 +275,7 @@ def kill_descendants() -> None:
                 time.sleep(POLL_S / 10)
 
 
-class Keeper:
+class RayNode:
     def __init__(self, settings: NodeSettings) -> None:
         self._settings = settings
         self._is_stopped = False
@@ -287,7 +287,7 @@ class Keeper:
             signal.signal(signal.Signals[name], lambda *_: setattr(self, "_is_stopped", True))
         try:
             scratch = make_scratch(self._settings.scratch_link)
-        except Trouble as trouble:
+        except RayError as trouble:
             self._say(str(trouble))
             return 1
         try:
@@ -337,5 +337,5 @@ if __name__ == "__main__":
         found = importlib.util.find_spec("ray")
         sys.exit(0 if found and found.origin else 1)  # a bare folder of that name has no origin
     os._exit(
-        Keeper(NodeSettings(**json.loads(sys.argv[1]))).run()
+        RayNode(NodeSettings(**json.loads(sys.argv[1]))).run()
     )  # past Ray's threads and exit hooks

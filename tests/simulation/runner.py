@@ -11,8 +11,8 @@ import msgspec
 from agent.attempt import claims, lifecycle
 from agent.attempt.watchdog import Limits, Watchdog
 from agent.checkpoints import resuming
-from agent.checkpoints.directory import Shelf
-from agent.checkpoints.watcher import Custodian
+from agent.checkpoints.directory import CheckpointDirectory
+from agent.checkpoints.watcher import CheckpointWatcher
 from agent.files import node_path
 from tests.lab.trainee import advance
 
@@ -120,7 +120,7 @@ class _Run:
         self._write(name, data)
         self._is_saving = False
         if self._job.overwrites:
-            Custodian(Shelf(self._folder), 0, set, lambda note: None).look()
+            CheckpointWatcher(CheckpointDirectory(self._folder), 0, set, lambda note: None).look()
         self._pulse["has_saved"] = True
         self._watchdog.saw_checkpoint(self._world.now)
         self._world.checks.saved(self._spec, self._step)

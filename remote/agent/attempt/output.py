@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from ..files import AnyPath, write_bytes
 from ..metrics.parser import MetricReader, Redrawn, Row
-from ..metrics.points import READ_BYTES, Point, Printed
+from ..metrics.points import READ_BYTES, OutputPoints, Point
 from .watchdog import Watchdog
 
 if TYPE_CHECKING:
-    from ..metrics.tails import News
+    from ..metrics.tails import NewPoints
 
 _BAR_COUNT = re.compile(rb"\| *(\d+)/\d+ \[")  # tqdm's
 
@@ -30,7 +30,7 @@ class Output:
         self._bar_count = b""
         self._log = log
         self._point_files = point_files
-        self._printed = Printed(reader)
+        self._printed = OutputPoints(reader)
         self._lock = threading.Lock()
         self._began = time.monotonic()
         self._began_at = time.time()
@@ -49,7 +49,7 @@ class Output:
     def flush(self) -> None:
         self._keep([], is_over=True)
 
-    def take(self, path: str, news: News, written_at: float) -> None:
+    def take(self, path: str, news: NewPoints, written_at: float) -> None:
         """From a file of the program's own."""
         with self._lock:
             now = time.monotonic()

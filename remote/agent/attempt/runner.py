@@ -15,12 +15,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.directory import Shelf
+from ..checkpoints.directory import CheckpointDirectory
 from ..checkpoints.layouts import is_part_of_one
 from ..checkpoints.save_in_progress import files_being_written, freeze_between_saves
-from ..checkpoints.watcher import Custodian, Onlooker
+from ..checkpoints.watcher import CheckpointWatcher, ReadOnlyWatcher
 from ..files import write_bytes
-from ..metrics.files import Logbooks
+from ..metrics.files import MetricFiles
 from ..metrics.parser import MetricReader
 from ..processes.ownership import is_engine
 from ..processes.stop import terminate
@@ -65,9 +65,9 @@ class Runner:
         metrics = f"{folder}/metrics-{spec['number']}.jsonl"
         reader = MetricReader(spec["metric"], spec["pattern"])
         self._output = Output(log, [record.points, metrics] * role.leads, reader, self.watchdog)
-        shelf = Shelf(folder, spec["checkpoints"])
-        self._custodian = (Custodian if role.keeps_folder else Onlooker)(
-            shelf,
+        directory = CheckpointDirectory(folder, spec["checkpoints"])
+        self._watcher = (CheckpointWatcher if role.keeps_folder else ReadOnlyWatcher)(
+            directory,
             spec["keep_checkpoints"],
             self._open_files,
             self.note,
@@ -75,7 +75,7 @@ class Runner:
             count_ranks=self._count_ranks,
         )
         self._program = Program(scope, spec, record, folder, role, self.note)
-        self._logbooks = Logbooks(shelf, self._output, spec["metric"])
+        self._metric_files = MetricFiles(directory, self._output, spec["metric"])
         self._published = ""
         self._changes = self._events = 0
         self._own_links = own_links(folder)
@@ -150,7 +150,7 @@ class Runner:
         return end
 
     def publish(self) -> None:
-        self.pulse["has_saved"] = bool(self._custodian.saves)
+        self.pulse["has_saved"] = bool(self._watcher.saves)
         self.pulse["has_reported"] = self.watchdog.has_reported
         self.pulse["is_under_way"] = self.watchdog.is_under_way
         text = json.dumps(self.pulse)
@@ -160,7 +160,7 @@ class Runner:
                 self._published = text
 
     def _start(self, checkpoint: Path | None) -> threading.Thread:
-        self._custodian.begin()
+        self._watcher.begin()
         read_end = self._program.start(checkpoint)
         draining = threading.Thread(target=self._drain, args=(read_end,), daemon=True)
         draining.start()
@@ -179,14 +179,14 @@ class Runner:
         if self.pulse["notes"] or "checkpoint" in self.pulse or self._spec["gang"]:
             self.publish()
         if not self._exited.wait(START_S):
-            self._custodian.follow()
+            self._watcher.follow()
         while not (self._is_over() or self._interrupted):
             if not self._looking:
-                watch = self._custodian.watch
+                watch = self._watcher.watch
                 self._looking = threading.Thread(target=watch, args=(self._stopping,), daemon=True)
                 self._looking.start()
             now = time.monotonic()
-            waits = (self._output.busy_since, self._custodian.busy_since)
+            waits = (self._output.busy_since, self._watcher.busy_since)
             blocked_s = max(now - since if since else 0 for since in waits)
             if blocked_s > BLOCKED_S or now - before > SUSPENDED_S:
                 self.watchdog.excuse(now - before, now)
@@ -195,7 +195,7 @@ class Runner:
             before = now
             self._note_checkpoints()
             if self._role.leads:
-                self._logbooks.follow()
+                self._metric_files.follow()
             has_heard = self._role.exchange_progress(self.watchdog.events, self.watchdog.chores)
             if has_heard and (self._exited.is_set() or not self._role.leads):
                 self.watchdog.saw_movement(now)
@@ -212,9 +212,9 @@ class Runner:
 
     def _note_checkpoints(self) -> None:
         if self._events != self.watchdog.events:
-            self._custodian.progress_at = time.monotonic()
-        if self._changes != self._custodian.changes:
-            self._changes = self._custodian.changes
+            self._watcher.progress_at = time.monotonic()
+        if self._changes != self._watcher.changes:
+            self._changes = self._watcher.changes
             self.watchdog.saw_checkpoint(time.monotonic())
             self.watchdog.chores += 1
         self._events = self.watchdog.events
@@ -239,25 +239,25 @@ class Runner:
             self._processes,
             self._is_checkpoint,
             self._spec["stop_grace_s"],
-            self._custodian.is_amid_a_save,
-            self._custodian.is_hasty,
+            self._watcher.is_amid_a_save,
+            self._watcher.is_hasty,
         )
-        return is_frozen and not self._custodian.may_cut_a_save
+        return is_frozen and not self._watcher.may_cut_a_save
 
     def _is_checkpoint(self, path: str) -> bool:
         inside = self._within(path)
-        return self._custodian.knows(inside) or is_part_of_one(inside, self._spec["checkpoints"])
+        return self._watcher.knows(inside) or is_part_of_one(inside, self._spec["checkpoints"])
 
     def _wind_up(self, succeeded: bool, is_at_rest: bool) -> None:
-        self._custodian.look(is_at_rest, guard=not succeeded)
-        self._custodian.close()
+        self._watcher.look(is_at_rest, guard=not succeeded)
+        self._watcher.close()
         if self._role.leads:
-            self._logbooks.finish()
+            self._metric_files.finish()
         self._note_checkpoints()
         self.pulse["quiet_since"] = None
         with contextlib.suppress(OSError):
             if succeeded:
-                self._custodian.drop_copies()
+                self._watcher.drop_copies()
             if self._stacks:
                 name = os.path.basename(self._log)[:-3].replace("attempt", "stack") + "txt"
                 (self._folder / name).write_bytes(self._stacks.encode(errors="replace"))

@@ -9,7 +9,7 @@ from typing import Iterable, Iterator
 
 from ..files import read_bytes
 from . import layouts
-from .directory import Shelf
+from .directory import CheckpointDirectory
 from .integrity import description
 from .layouts import Checkpoint
 
@@ -27,15 +27,17 @@ _BEST_PICKLED = re.compile(
 )
 
 
-def candidates(shelf: Shelf, texts: list[bytes], family: list[Checkpoint]) -> list[Checkpoint]:
+def candidates(
+    directory: CheckpointDirectory, texts: list[bytes], family: list[Checkpoint]
+) -> list[Checkpoint]:
     """Those of a series that a link, a note or a score points to, or `texts`, of newer saves."""
-    notes = list(_notes(shelf))
-    linked = {part for link in shelf.links for part in os.path.realpath(link).split("/")}
+    notes = list(_notes(directory))
+    linked = {part for link in directory.links for part in os.path.realpath(link).split("/")}
     counts = {count for text in texts for count in counts_in(text)}
     counts |= {count for note in notes for count in counts_in(note, is_on_the_best=True)}
     scored = best_scored([member.name for member in family])
     # Lightning's `save_weights_only` leaves out what its callbacks know.
-    own = description(shelf.root, family[0]) if not scored else b""
+    own = description(directory.root, family[0]) if not scored else b""
     if b"pytorch-lightning_version" in own and b"callbacks" not in own:
         return family
     return [
@@ -72,12 +74,12 @@ def counts_in(text: bytes, is_on_the_best: bool = False) -> set[int]:
     return {count + more for word, count in found for more in range(1 + (word == b"epoch"))}
 
 
-def _notes(shelf: Shelf) -> Iterator[bytes]:
+def _notes(directory: CheckpointDirectory) -> Iterator[bytes]:
     """Each after its name, since `best_epoch.txt` holds only the number."""
-    for path in shelf.notes_on_the_best:
+    for path in directory.notes_on_the_best:
         with contextlib.suppress(OSError):
             stem = os.path.splitext(os.path.basename(path))[0]
-            yield os.fsencode(stem) + b" " + read_bytes(shelf.root / path, NOTE_BYTES)
+            yield os.fsencode(stem) + b" " + read_bytes(directory.root / path, NOTE_BYTES)
 
 
 def _is_named(name: str, texts: Iterable[bytes]) -> bool:

@@ -12,14 +12,14 @@ from ..files import try_link
 from .layouts import Checkpoint
 
 
-class Holder(Protocol):
+class Directory(Protocol):
     root: Path
 
     def is_unchanged(self, checkpoint: Checkpoint) -> bool: ...
 
 
 class Copy(NamedTuple):
-    holder: Holder
+    holder: Directory
     checkpoint: Checkpoint
     target: Path
     may_link: bool = False

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Iterator
 
 from ..files import read_bytes, read_json, write_json
-from ..metrics.files import is_logbook
+from ..metrics.files import is_metric_file
 from ..workspace.build import KEPT, RESTED, borrowed_rows
 from ..workspace.own_links import own_links
 from . import layouts, pointers
@@ -31,7 +31,7 @@ MAX_ITEMS = 8  # of a numbered folder, to look for Orbax in
 _ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
 
-class Shelf:
+class CheckpointDirectory:
     def __init__(self, root: Path, pattern: str = "") -> None:
         self.root = root
         self.pattern = pattern
@@ -46,10 +46,10 @@ class Shelf:
         self._may_be_attached: dict[str, bool | None] = {}
         self._may_point: list[str] = []
         self._heads: dict[str, str] = {}  # their stamps, by path
-        self.logbooks: set[str] = set()  # files of metrics, as far as scans have met them
+        self.metric_files: set[str] = set()  # files of metrics, as far as scans have met them
         self._rested: list[str] = read_json(f"{root}/{RESTED}") or []
         self._borrowed = {tuple(row) for row in borrowed_rows(root)}
-        self.logbooks.update(row[0] for row in self._borrowed if is_logbook(row[0]))
+        self.metric_files.update(row[0] for row in self._borrowed if is_metric_file(row[0]))
         self._from_torch: dict[str, bool] = {}
         self._has_optimizer: dict[str, bool] = {}
 
@@ -101,18 +101,18 @@ class Shelf:
         names = [e.name for e in _entries(str(self.root)) if e.is_dir(follow_symlinks=False)]
         return [name for name in names if name not in (KEPT, SET_ASIDE)] + [*own_links(self.root)]
 
-    def kept(self) -> list[tuple[Shelf, Checkpoint]]:
+    def kept(self) -> list[tuple[CheckpointDirectory, Checkpoint]]:
         """The copies, the newest first, each with the folder that stands for the trial's."""
         found = []
         for folder in (self.root / KEPT).glob("[0-9a-f]*"):
-            shelf = Shelf(folder, self.pattern)
-            copies = [c for family in shelf.scan() for c in family]
+            directory = CheckpointDirectory(folder, self.pattern)
+            copies = [c for family in directory.scan() for c in family]
             if not copies:  # an attachment lies alone there, with no checkpoint to be found by
-                shelf.attached = set(shelf._may_be_attached)
+                directory.attached = set(directory._may_be_attached)
                 with contextlib.suppress(FileNotFoundError):
-                    copies = [shelf.describe(path) for path in shelf.attached]
-            found += [(shelf, copy) for copy in copies]
-        whole = [(shelf, c) for shelf, c in found if c.stamp == shelf.root.name]
+                    copies = [directory.describe(path) for path in directory.attached]
+            found += [(directory, copy) for copy in copies]
+        whole = [(directory, c) for directory, c in found if c.stamp == directory.root.name]
         return sorted(whole, key=lambda pair: -pair[1].saved_at)
 
     def is_complete(
@@ -144,15 +144,15 @@ class Shelf:
             self._rested = [*self._rested[-MAX_RESTED:], checkpoint.stamp]
             write_json(self.root / RESTED, self._rested)
 
-    def standing(self, checkpoint: Checkpoint) -> tuple[int, float]:
+    def resume_priority(self, checkpoint: Checkpoint) -> tuple[int, float]:
         if self.pattern:
             return 0, checkpoint.saved_at
-        return layouts.standing(checkpoint, self.has_optimizer(checkpoint))
+        return layouts.resume_priority(checkpoint, self.has_optimizer(checkpoint))
 
     def standing_in_a_save(self, checkpoint: Checkpoint) -> tuple[int, int, float]:
         """The order in which its files were written says nothing."""
-        tier, saved_at = self.standing(checkpoint)
-        return tier, layouts.likeness_to_a_model(checkpoint.path), saved_at
+        tier, saved_at = self.resume_priority(checkpoint)
+        return tier, layouts.model_score(checkpoint.path), saved_at
 
     def has_optimizer(self, checkpoint: Checkpoint) -> bool:
         stamp = checkpoint.stamp
@@ -252,8 +252,8 @@ class Shelf:
         return None
 
     def _as_file(self, path: str) -> Iterator[Checkpoint]:
-        if is_logbook(path):
-            self.logbooks.add(path)
+        if is_metric_file(path):
+            self.metric_files.add(path)
         if pointers.may_be_pointer(path):
             self._may_point.append(path)
         if layouts.may_be_a_note_on_the_best(path):
@@ -300,8 +300,8 @@ class Shelf:
             for inner in (Path(folder, name) for name in names):
                 with contextlib.suppress(FileNotFoundError):
                     facts = inner.stat()
-                    if is_logbook(inner.name):
-                        self.logbooks.add(str(inner.relative_to(self.root)))
+                    if is_metric_file(inner.name):
+                        self.metric_files.add(str(inner.relative_to(self.root)))
                     files.append((str(inner.relative_to(top)), facts.st_size, facts.st_mtime_ns))
         return Checkpoint(path, True, tuple(sorted(files)))
 

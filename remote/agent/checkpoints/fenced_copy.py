@@ -13,10 +13,10 @@ from ..workspace.build import own_files
 from . import layouts
 from .best import candidates
 from .copies import Copy, copy_together
-from .directory import SET_ASIDE, Shelf
+from .directory import SET_ASIDE, CheckpointDirectory
 from .integrity import description, is_whole
 from .layouts import Checkpoint
-from .tracking import Survey, store_record
+from .tracking import ResumableSaves, store_record
 
 FAMILIES = 8
 SMALL_BYTES = 1 << 20
@@ -24,14 +24,14 @@ SMALL_FILES = 500
 NEAR_S = 60  # what was written so shortly before a checkpoint may belong to it
 
 
-def seed(shelf: Shelf, predecessor: Path, refused: set[str]) -> bool:
+def seed(directory: CheckpointDirectory, predecessor: Path, refused: set[str]) -> bool:
     """False if the old writer got in the way."""
     if not predecessor.is_dir():
         return True
-    source = Shelf(predecessor, shelf.pattern)
-    survey = Survey(source, refused)
+    source = CheckpointDirectory(predecessor, directory.pattern)
+    survey = ResumableSaves(source, refused)
     refused = refused | survey.broken | survey.doubted
-    good: dict[str, tuple[Shelf, Checkpoint]] = {}
+    good: dict[str, tuple[CheckpointDirectory, Checkpoint]] = {}
     for holder, checkpoint in _complete_in(source, survey, refused):
         good.setdefault(layouts.family_of(checkpoint.path), (holder, checkpoint))
     if not good:
@@ -42,24 +42,27 @@ def seed(shelf: Shelf, predecessor: Path, refused: set[str]) -> bool:
     left_out = source.environments | {one.path + end for one in saved for end in one.endings}
     heads = {name: checkpoint.path for name, (_, checkpoint) in good.items()}
     # The checkpoints come last, so that none is there without these.
-    _copy_small_files(predecessor, shelf.root, left_out, heads)
+    _copy_small_files(predecessor, directory.root, left_out, heads)
     for pointer in source.pointers:  # the resume points it at what has come along
-        (shelf.root / pointer.path).parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(shelf.root / pointer.path, pointer.text.encode())
-    if not copy_together([Copy(holder, one, shelf.root / one.path) for holder, one in wanted]):
+        (directory.root / pointer.path).parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(directory.root / pointer.path, pointer.text.encode())
+    if not copy_together([Copy(holder, one, directory.root / one.path) for holder, one in wanted]):
         return False
     for _, checkpoint in wanted:
-        shelf.mark_rested(checkpoint)
+        directory.mark_rested(checkpoint)
     if survey.saves:
-        store_record(shelf, survey.tracker.record())
+        store_record(directory, survey.tracker.record())
     return True
 
 
 def _wanted(
-    source: Shelf, survey: Survey, heads: list[tuple[Shelf, Checkpoint]], refused: set[str]
-) -> list[tuple[Shelf, Checkpoint]]:
+    source: CheckpointDirectory,
+    survey: ResumableSaves,
+    heads: list[tuple[CheckpointDirectory, Checkpoint]],
+    refused: set[str],
+) -> list[tuple[CheckpointDirectory, Checkpoint]]:
     """All of the newest save, the likeliest other checkpoints, and those that the best names."""
-    heads = sorted(heads, key=lambda pair: pair[0].standing(pair[1]), reverse=True)
+    heads = sorted(heads, key=lambda pair: pair[0].resume_priority(pair[1]), reverse=True)
     wanted = heads[:FAMILIES] + [pair for pair in heads[FAMILIES:] if layouts.is_companion(pair[1])]
     holder, best = heads[0]
     texts = [description(holder.root, best)]
@@ -80,16 +83,16 @@ def _wanted(
 
 
 def _complete_in(
-    shelf: Shelf, survey: Survey, refused: set[str]
-) -> Iterator[tuple[Shelf, Checkpoint]]:
+    directory: CheckpointDirectory, survey: ResumableSaves, refused: set[str]
+) -> Iterator[tuple[CheckpointDirectory, Checkpoint]]:
     """Each family's newest, then the copies."""
     for family in survey.families:
         for checkpoint in (member for member in family if member.stamp not in refused):
             with contextlib.suppress(OSError):
-                if shelf.is_complete(checkpoint, family, deep=True):
-                    yield shelf, checkpoint
+                if directory.is_complete(checkpoint, family, deep=True):
+                    yield directory, checkpoint
                     break
-    pointing = {pointer.path for pointer in shelf.pointers}
+    pointing = {pointer.path for pointer in directory.pointers}
     for holder, copy in survey.copies:
         if copy.stamp not in refused and copy.path not in holder.attached | pointing:
             yield holder, copy

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any, Collection
 
-from .saves import NEAR_S, Group, Listing, Part, Save, in_order, time_of
+from .saves import NEAR_S, Listing, Save, SaveGroup, SavePart, in_order, time_of
 
 REPLAYED = 4  # versions of a numbered series that one look goes back over
 REMEMBERED = 8  # saves
 
 
-class Tracker:
+class SaveGrouper:
     """Learns the groups from looks at the trial's folder. Times are of any steady clock."""
 
     def __init__(self, record: Any = None) -> None:
@@ -35,7 +35,7 @@ class Tracker:
     def observe(self, listing: Listing, now: float = 0, progress_at: float = -math.inf) -> None:
         window_s, self._looked_at = now - self._looked_at, now
         homes = {name: group for group in self.groups for name in group.order}
-        new: set[Group] = set()
+        new: set[SaveGroup] = set()
         young = {group for group in self.groups if group.is_first and window_s < math.inf}
         news = self._news(listing, homes)
         self._note_haste(news, homes)
@@ -72,7 +72,7 @@ class Tracker:
         )
         return has_paused and not any(group.is_hasty or group.is_first for group in leading)
 
-    def end_save(self, group: Group) -> None:
+    def end_save(self, group: SaveGroup) -> None:
         """The program has written all that it will of it."""
         group.is_first = False
         logs = [n for n, p in group.latest.items() if p.role == "attachment" and not p.is_complete]
@@ -104,14 +104,14 @@ class Tracker:
             usable = [save for save in old if all(p.stamp in spared for p in save.values())]
             group.saves = usable[-2:] + new
 
-    def _note_haste(self, news: list[Part], homes: dict[str, Group]) -> None:
+    def _note_haste(self, news: list[SavePart], homes: dict[str, SaveGroup]) -> None:
         """Two looks in a row have each found another version of a file that is saved over."""
         for part in (part for part in news if part.series in self._renewed & homes.keys()):
             seen = homes[part.series].latest[part.series]
             homes[part.series].is_hasty |= seen.path == part.path and seen.stamp != part.stamp
         self._renewed = {p.series for p in news if p.is_complete and p.role != "attachment"}
 
-    def _news(self, listing: Listing, homes: dict[str, Group]) -> list[Part]:
+    def _news(self, listing: Listing, homes: dict[str, SaveGroup]) -> list[SavePart]:
         news = []
         for name, (newest, *older) in listing.items():
             seen = homes[name].latest[name] if name in homes else None
@@ -132,21 +132,21 @@ class Tracker:
             key=lambda p: (p.moment, p.position, places.get(p.series, math.inf), not p.can_lead),
         )
 
-    def _home_for(self, part: Part, young: set[Group]) -> Group:
-        def preference(group: Group) -> tuple[bool, float]:
+    def _home_for(self, part: SavePart, young: set[SaveGroup]) -> SaveGroup:
+        def preference(group: SaveGroup) -> tuple[bool, float]:
             return any(one.can_lead for one in group.latest.values()), time_of(group.latest)
 
         for group in sorted(self.groups, key=preference, reverse=True):
             if group.latest and group.admits(part, group in young):
                 return group
-        self.groups.append(Group())
+        self.groups.append(SaveGroup())
         return self.groups[-1]
 
-    def _split(self, group: Group, names: Collection[str]) -> Group:
+    def _split(self, group: SaveGroup, names: Collection[str]) -> SaveGroup:
         self.groups.append(group.split_off(names))
         return self.groups[-1]
 
-    def _part_twins(self, group: Group) -> None:
+    def _part_twins(self, group: SaveGroup) -> None:
         """last.ckpt and epoch=3.ckpt are one state under two names, and neither needs the other."""
         states = [part for part in group.latest.values() if part.role == "state"]
         firsts = {part.subject: part.series for part in reversed(states)}
@@ -154,7 +154,7 @@ class Tracker:
             was_first, other = group.is_first, self._split(group, twins)
             other.is_first = was_first
 
-    def _is_remembered(self, group: Group, listing: Listing) -> bool:
+    def _is_remembered(self, group: SaveGroup, listing: Listing) -> bool:
         return group.is_split_save or any(name in listing for name in group.order)
 
 
@@ -163,12 +163,12 @@ def _pause_s(earlier: Save, later: Save) -> float:
 
 
 def _save_from(rows: list[list[Any]]) -> Save:
-    parts = [Part(*row) for row in rows]
+    parts = [SavePart(*row) for row in rows]
     return {part.series: part._replace(position=tuple(part.position)) for part in parts}
 
 
-def _group_from(entry: dict[str, Any]) -> Group:
-    group = Group()
+def _group_from(entry: dict[str, Any]) -> SaveGroup:
+    group = SaveGroup()
     group.saves = [_save_from(rows) for rows in entry["saves"]]
     group.latest = dict(group.last) or _save_from(entry.get("unfinished", []))
     group.order = list(group.latest)

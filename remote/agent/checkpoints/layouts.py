@@ -16,7 +16,7 @@ CHECKPOINT_DIR = "checkpoints"
 ROTATION = 10  # lower bare numbers may be slots that are saved over in turn
 RANKS_S = 60.0  # between two ranks' files of one save
 MAX_RANKS = 64  # a longer series counts epochs, and a move does not copy it all
-TOP_TIER = 4  # of `standing`: training can go on from it
+TOP_TIER = 4  # of `resume_priority`: training can go on from it
 MAX_FAMILIES = 50  # a script that writes thousands of tensors to files must not slow its trial
 
 _WEIGHTS = re.compile(
@@ -259,7 +259,7 @@ def has_peers(path: str) -> bool:
     return bool(_PEER.search(path))
 
 
-def likeness_to_a_model(path: str) -> int:
+def model_score(path: str) -> int:
     """Among the files of one save: 2 for the weights, 1 for their average, 0 for anything else."""
     name = "/".join(path.split("/")[-2:]) if re.search(r"/\d+\.\w+$", path) else path.split("/")[-1]
     return 1 if re.search(r"(?i)(?<![a-z])ema(?![a-z])", name) else 2 * bool(_MODEL.search(name))
@@ -274,7 +274,7 @@ def families(checkpoints: Iterable[Checkpoint]) -> list[list[Checkpoint]]:
         numbers = [number for member in family for number in position_of(member.path)]
         if max(numbers, default=0) < ROTATION and not _COUNTER.search(family[0].path):
             family.sort(key=lambda member: -member.saved_at)
-    likeliest = sorted(by_name.values(), key=lambda f: standing(f[0], False), reverse=True)
+    likeliest = sorted(by_name.values(), key=lambda f: resume_priority(f[0], False), reverse=True)
     kinds = [_PEER.sub("", family_of(family[0].path)) for family in likeliest]
     # Companions rank last, and must not be lost for that. The ranks of one file count once.
     companions = [kind for kind, family in zip(kinds, likeliest) if is_companion(family[0])]
@@ -297,7 +297,7 @@ def is_optimizer(checkpoint: Checkpoint) -> bool:
     return is_companion(checkpoint) and bool(is_named) and not _NOTES.search(checkpoint.name)
 
 
-def standing(checkpoint: Checkpoint, has_optimizer: bool) -> tuple[int, float]:
+def resume_priority(checkpoint: Checkpoint, has_optimizer: bool) -> tuple[int, float]:
     """Between families: one that can continue training beats a later export of the weights."""
     path = checkpoint.path
     if is_companion(checkpoint):
@@ -354,7 +354,7 @@ def may_be_a_note_on_the_best(path: str) -> bool:
     return bool(_ON_THE_BEST.fullmatch(path.rpartition("/")[2]))
 
 
-def surplus(family: list[Checkpoint], keep: int, spared: Collection[str]) -> list[Checkpoint]:
+def to_prune(family: list[Checkpoint], keep: int, spared: Collection[str]) -> list[Checkpoint]:
     """What `keep_checkpoints` deletes of a series whose first member is complete."""
     kept_since = min(member.saved_at for member in family[:keep])
     old = [member for member in family[keep:] if member.saved_at <= kept_since]

@@ -9,11 +9,11 @@ from typing import Iterable, NamedTuple
 from ..files import refresh, write_bytes
 from . import layouts
 from .copies import move
-from .directory import SET_ASIDE, Shelf, exists
+from .directory import SET_ASIDE, CheckpointDirectory, exists
 from .fenced_copy import seed
 from .layouts import Checkpoint
 from .pointers import Pointer, may_be_pointer
-from .tracking import Survey, is_whole_copy
+from .tracking import ResumableSaves, is_whole_copy
 
 SEEDING_TRIES = 3  # the attempt that was given up may still be saving and deleting
 _CRASHED = "crashed the resumed program"
@@ -46,7 +46,7 @@ class _Resumer:
     def __init__(
         self, folder: Path, number: int, pattern: str, rejected: list[str], predecessors: list[Path]
     ) -> None:
-        self._shelf = Shelf(folder, pattern)
+        self._directory = CheckpointDirectory(folder, pattern)
         self._number = number
         self._aside = _aside(folder, number)
         self._rejected = rejected
@@ -60,7 +60,7 @@ class _Resumer:
         chosen = self._settle(set(self._rejected))
         if not chosen and self._rejected:
             # Starting over is dear, so the only one gets a second try.
-            put_back(self._shelf.root, self._number, self._doubted)
+            put_back(self._directory.root, self._number, self._doubted)
             self._notes = [note for note in self._notes if "crashed" not in note]
             self._doubted = []
             chosen = self._settle({s for s in self._rejected if self._rejected.count(s) > 1})
@@ -71,7 +71,7 @@ class _Resumer:
         chosen = self._choose(self._tidy(refused))
         for predecessor in () if chosen else self._predecessors:
             for _ in range(SEEDING_TRIES):
-                if seed(self._shelf, predecessor, refused):
+                if seed(self._directory, predecessor, refused):
                     break
             if chosen := self._choose(self._tidy(refused)):
                 self._notes.append(f"{chosen.path} was copied from the folder {predecessor.name}")
@@ -79,41 +79,41 @@ class _Resumer:
         return chosen
 
     def _choose(self, heads: list[Checkpoint]) -> Checkpoint | None:
-        shelf = self._shelf
+        directory = self._directory
 
-        def standing(head: Checkpoint) -> tuple[bool, tuple[int, float]]:
+        def resume_priority(head: Checkpoint) -> tuple[bool, tuple[int, float]]:
             """Weights with their optimizer beside them are as good as one file with both."""
-            tier, saved_at = shelf.standing(head)
+            tier, saved_at = directory.resume_priority(head)
             is_paired = tier > 1 and head.stamp in self._with_optimizer
             return tier == layouts.TOP_TIER or is_paired, (tier, saved_at)
 
-        usable = [head for head in heads if shelf.pattern or not layouts.is_companion(head)]
-        best = max(usable, key=standing, default=None)
+        usable = [head for head in heads if directory.pattern or not layouts.is_companion(head)]
+        best = max(usable, key=resume_priority, default=None)
         if best and best.stamp in self._with_optimizer:
             save = self._with_optimizer[best.stamp]
-            return max((c for c in usable if c.stamp in save), key=shelf.standing_in_a_save)
+            return max((c for c in usable if c.stamp in save), key=directory.standing_in_a_save)
         return best
 
     def _tidy(self, refused: set[str]) -> list[Checkpoint]:
         """Returns each family's newest good member. Nothing newer is left in sight."""
-        shelf, heads = self._shelf, {}
-        survey = Survey(shelf, refused)
+        directory, heads = self._directory, {}
+        survey = ResumableSaves(directory, refused)
         self._notes += [note for note in survey.notes if note not in self._notes]
-        self._pointers.update({pointer.path: pointer for pointer in shelf.pointers})
+        self._pointers.update({pointer.path: pointer for pointer in directory.pointers})
         for save in survey.saves:
             if any(part.role == "optimizer" for part in save.values()):
                 stamps = {part.stamp for part in save.values()}
                 self._with_optimizer.update(dict.fromkeys(stamps, stamps))
         refused = refused | survey.doubted
         vacated: set[str] = set()
-        attachments = [family for family in shelf.attachments if survey.is_in_a_save(family[0])]
+        attachments = [family for family in directory.attachments if survey.is_in_a_save(family[0])]
         for family in survey.families + attachments:
             for checkpoint in family:
                 stamp, why = checkpoint.stamp, ""
                 if stamp in refused:
                     why = _CRASHED
-                elif not (checkpoint.path in shelf.attached or survey.is_verified(stamp)):
-                    why = "" if shelf.is_complete(checkpoint, family, True) else "is incomplete"
+                elif not (checkpoint.path in directory.attached or survey.is_verified(stamp)):
+                    why = "" if directory.is_complete(checkpoint, family, True) else "is incomplete"
                 if stamp in survey.broken and not why:
                     why = "is part of an incomplete save"
                 if not why:
@@ -129,35 +129,35 @@ class _Resumer:
         ]
         self._restore(copies, heads, vacated)
         self._mend_links(vacated, heads)
-        attached = shelf.attached.union(*(holder.attached for holder, _ in copies))
+        attached = directory.attached.union(*(holder.attached for holder, _ in copies))
         if any(may_be_pointer(head.path) for head in heads.values()):
-            shelf.scan()  # the first release kept copies of pointers, and one may be back now
-            self._pointers.update({pointer.path: pointer for pointer in shelf.pointers})
+            directory.scan()  # the first release kept copies of pointers, and one may be back now
+            self._pointers.update({pointer.path: pointer for pointer in directory.pointers})
         return [c for c in heads.values() if c.path not in attached | self._pointers.keys()]
 
     def _restore(
         self,
-        copies: Iterable[tuple[Shelf, Checkpoint]],
+        copies: Iterable[tuple[CheckpointDirectory, Checkpoint]],
         heads: dict[str, Checkpoint],
         vacated: set[str],
     ) -> None:
-        shelf = self._shelf
+        directory = self._directory
         for holder, copy in copies:
-            name, place = layouts.family_of(copy.path), shelf.root / copy.path
+            name, place = layouts.family_of(copy.path), directory.root / copy.path
             if (
                 not (copy.is_folder or place.is_symlink())
                 and name not in heads
                 and place.is_file()
                 and not place.stat().st_size
             ):  # too short to be known for one
-                self._set_aside(shelf.describe(copy.path), "is incomplete")
+                self._set_aside(directory.describe(copy.path), "is incomplete")
             is_newer = name not in heads or (
                 copy.path in vacated and copy.saved_at > heads[name].saved_at
             )
             is_wanted = is_newer and not (place.is_symlink() or exists(place))
             is_good = is_wanted and is_whole_copy(holder, copy)
             if is_good and holder.copy(copy, place):
-                shelf.mark_rested(copy)
+                directory.mark_rested(copy)
                 self._notes.append(f"{copy.path} was restored from its last verified copy")
                 heads[name] = copy
 
@@ -165,20 +165,20 @@ class _Resumer:
         target = self._aside / checkpoint.path
         if exists(target):
             target = target.with_name(f"{target.name}.{checkpoint.stamp}")
-        move(checkpoint, self._shelf.root / checkpoint.path, target)
-        where = self._aside.relative_to(self._shelf.root)
+        move(checkpoint, self._directory.root / checkpoint.path, target)
+        where = self._aside.relative_to(self._directory.root)
         self._notes.append(f"{checkpoint.path} {why}, and was moved to {where}/")
         if why == _CRASHED:
             self._doubted.append(checkpoint)
 
     def _mend_pointers(self, chosen: Checkpoint | None) -> None:
         """A script that follows DeepSpeed's `latest`, or the like, finds what we chose."""
-        shelf, found = self._shelf, dict(self._pointers)
+        directory, found = self._directory, dict(self._pointers)
         if chosen and layouts.is_deepspeeds(chosen.names):  # without it, that loads nothing
             path = f"{os.path.dirname(chosen.path)}/latest"
-            if not os.path.lexists(shelf.root / path):
+            if not os.path.lexists(directory.root / path):
                 found.setdefault(path, Pointer(path, "", 0))
-        families = shelf.scan() if found else []
+        families = directory.scan() if found else []
         present = {member.path for family in families for member in family}
         for path, pointer in found.items():
             heads = [family[0] for family in families if pointer.follows(family[0].path)]
@@ -186,22 +186,24 @@ class _Resumer:
                 is_only_choice = not heads and not pointer.named.isdigit()
                 heads = [chosen] if is_only_choice or pointer.follows(chosen.path) else heads
             if not heads:
-                self._set_aside(file := shelf.describe(path), "names no checkpoint that is left")
+                self._set_aside(
+                    file := directory.describe(path), "names no checkpoint that is left"
+                )
                 self._doubted += [file] if self._doubted else []
                 continue
-            shelf.mark_rested(heads[0])  # the pointer may be the only proof of that
-            text = pointer.text_for(heads[0], present, str(shelf.root))
+            directory.mark_rested(heads[0])  # the pointer may be the only proof of that
+            text = pointer.text_for(heads[0], present, str(directory.root))
             if text != pointer.text:
-                draft = (shelf.root / path).with_name(".pointer.new")
+                draft = (directory.root / path).with_name(".pointer.new")
                 write_bytes(draft, text.encode())
-                draft.rename(shelf.root / path)
+                draft.rename(directory.root / path)
             if not pointer.names(heads[0]):
                 self._notes.append(f"{path} now names {heads[0].path}")
 
     def _mend_links(self, vacated: set[str], heads: dict[str, Checkpoint]) -> None:
         """A `last.ckpt` that led to what was set aside leads to the one before."""
-        root = self._shelf.root
-        for link in (link for link in self._shelf.links if vacated and not link.exists()):
+        root = self._directory.root
+        for link in (link for link in self._directory.links if vacated and not link.exists()):
             target = os.path.relpath(os.path.realpath(link), os.path.realpath(root))
             if target in vacated:
                 link.unlink()

@@ -8,19 +8,19 @@ from typing import Callable, Collection
 from ..workspace.build import KEPT
 from . import layouts
 from .copies import Copy, copy_each, remove
-from .directory import Shelf, exists
+from .directory import CheckpointDirectory, exists
 from .layouts import Checkpoint
-from .saves import Group, Save
+from .saves import Save, SaveGroup
 
 COPIES = 2  # the newest, and one to fall back on
 GUARDED_SAVES = 4
 SPARE_ROOM = 3  # times the checkpoint: a copy must never be what fills the disk
 
 
-class Guard:
-    def __init__(self, shelf: Shelf, note: Callable[[str], None]) -> None:
+class SafeCopies:
+    def __init__(self, directory: CheckpointDirectory, note: Callable[[str], None]) -> None:
         self.held: set[str] = set()  # the stamps of the copies
-        self._shelf, self._note = shelf, note
+        self._directory, self._note = directory, note
         self._guarded: dict[str, Checkpoint] = {}  # the last that was copied, by family
         self._positions: dict[str, set[tuple[int, ...]]] = {}  # two at most, by family
 
@@ -37,13 +37,13 @@ class Guard:
         self,
         done: list[list[Checkpoint]],
         attached: list[list[Checkpoint]],
-        split_saves: list[Group],
+        split_saves: list[SaveGroup],
         present: Collection[str],
     ) -> None:
         """The newest of each of these families is complete. `present` are all stamps in sight."""
         groups = {name: group for group in split_saves for name in group.order}
 
-        def group_of(family: list[Checkpoint]) -> Group | None:
+        def group_of(family: list[Checkpoint]) -> SaveGroup | None:
             return groups.get(layouts.series_of(family[0].path)[0])
 
         def is_at_risk(family: list[Checkpoint]) -> bool:
@@ -74,12 +74,12 @@ class Guard:
 
     def _copy(self, save: list[list[Checkpoint]]) -> bool:
         """True if that made a new copy."""
-        shelf, copies, taken = self._shelf, [], 0
+        directory, copies, taken = self._directory, [], 0
         # In the order in which they will be saved over.
         for family in sorted(save, key=lambda family: family[0].saved_at):
             newest = family[0]
             last = self._guarded.get(layouts.family_of(newest.path))
-            target = shelf.root / KEPT / newest.stamp / newest.path
+            target = directory.root / KEPT / newest.stamp / newest.path
             if (last and last.stamp == newest.stamp) or exists(target):
                 continue
             # A script that publishes by rename never writes in this file again. On NFS,
@@ -87,8 +87,11 @@ class Guard:
             may_link = not self._is_exposed(family) or bool(
                 last and last.path == newest.path and last.inode != newest.inode
             )
-            if may_link or shutil.disk_usage(shelf.root).free - taken >= SPARE_ROOM * newest.size:
-                copies.append(Copy(shelf, newest, target, may_link))
+            if (
+                may_link
+                or shutil.disk_usage(directory.root).free - taken >= SPARE_ROOM * newest.size
+            ):
+                copies.append(Copy(directory, newest, target, may_link))
                 taken += 0 if may_link else newest.size
             else:
                 self._note(f"there is no room for a safe copy of {newest.path}")
@@ -97,14 +100,14 @@ class Guard:
             if copy in made:
                 self._guarded[layouts.family_of(copy.checkpoint.path)] = copy.checkpoint
             else:
-                remove(shelf.root / KEPT / copy.checkpoint.stamp)
+                remove(directory.root / KEPT / copy.checkpoint.stamp)
         return bool(made)
 
     def _drop_copies(
-        self, most: dict[str, int], split_saves: list[Group], present: Collection[str]
+        self, most: dict[str, int], split_saves: list[SaveGroup], present: Collection[str]
     ) -> None:
         """All but so many of each family, and those that make a whole save."""
-        copies = self._shelf.kept()
+        copies = self._directory.kept()
         self.held = {copy.stamp for _, copy in copies}
         spared = set()
         for group in split_saves:

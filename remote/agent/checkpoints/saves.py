@@ -16,7 +16,7 @@ PATIENCE_S = 60.0
 MAX_UNFINISHED = 3  # saves in a row that a file may be open through, before it counts as a log
 
 
-class Part(NamedTuple):
+class SavePart(NamedTuple):
     """One version of a series."""
 
     series: str
@@ -44,15 +44,15 @@ class Part(NamedTuple):
         return self.role in ("weights", "state")
 
 
-Save = Dict[str, Part]  # by series
-Listing = Dict[str, List[Part]]  # what is there now of each series, the newest first
+Save = Dict[str, SavePart]  # by series
+Listing = Dict[str, List[SavePart]]  # what is there now of each series, the newest first
 
 
 def time_of(save: Save) -> float:
     return max((part.saved_at for part in save.values()), default=0)
 
 
-class Group:
+class SaveGroup:
     def __init__(self) -> None:
         self.order: list[str] = []  # its series, as the program writes them
         self.saves: list[Save] = []  # whole ones, the newest last
@@ -80,7 +80,7 @@ class Group:
         """A save has begun, and is not whole."""
         return any(part.stamp != _stamp(self.last, name) for name, part in self.latest.items())
 
-    def admits(self, part: Part, was_first: bool) -> bool:
+    def admits(self, part: SavePart, was_first: bool) -> bool:
         """Whether a new series belongs to this group's save. `was_first`: at the last look."""
         others = list(self.latest.values())
         if any(other.kind != part.kind for other in others):
@@ -91,7 +91,7 @@ class Group:
         period_s = time_of(self.last) - time_of(self.saves[-2]) if self.saves[1:] else math.inf
         return part.saved_at - time_of(self.latest) <= min(NEAR_S, period_s / 4)
 
-    def join(self, part: Part, was_first: bool) -> None:
+    def join(self, part: SavePart, was_first: bool) -> None:
         """The save that it follows was not whole after all."""
         if self.saves and not self.is_open:
             self.begun = dict(self.saves.pop())
@@ -100,7 +100,7 @@ class Group:
         self.order.append(part.series)
         self.is_ordered &= not part.has_peers
 
-    def add(self, part: Part, listing: Listing, is_steady: bool) -> list[str]:
+    def add(self, part: SavePart, listing: Listing, is_steady: bool) -> list[str]:
         """Returns the series that turn out not to belong. `is_steady`: no write was missed."""
         name = part.series
         previous = self.latest.get(name)
@@ -133,8 +133,8 @@ class Group:
         self.order.sort(key=lambda name: save[name].moment if name in save else (math.inf, 0))
         self.closed += 1
 
-    def split_off(self, names: Collection[str]) -> Group:
-        other = Group()
+    def split_off(self, names: Collection[str]) -> SaveGroup:
+        other = SaveGroup()
         other.is_ordered, other.is_first, other.changed_at = self.is_ordered, False, self.changed_at
         other.is_hasty = self.is_hasty
         rest = [name for name in self.order if name not in names]
@@ -222,7 +222,7 @@ class Group:
         parts = self.latest.values()
         return any(p.role == "optimizer" for p in parts) and not any(p.can_lead for p in parts)
 
-    def _passed_over(self, before: Part, listing: Listing) -> list[str]:
+    def _passed_over(self, before: SavePart, listing: Listing) -> list[str]:
         """`before` has been followed by its next version, and these were not written between."""
         names = []
         for name in (name for name in self.order if name != before.series):
@@ -246,7 +246,7 @@ class Group:
     def _times_saved(self, name: str) -> int:
         return sum(name in save for save in self.saves)
 
-    def _are_paired(self, *parts: Part) -> bool:
+    def _are_paired(self, *parts: SavePart) -> bool:
         """By their numbers, which say nothing of a file that is saved over."""
         is_new = all(p.series not in self.last or self.last[p.series].path != p.path for p in parts)
         return is_new and bool(parts[0].position) and len({part.position for part in parts}) == 1
@@ -266,7 +266,7 @@ class Group:
         return is_steady or all(_is_listed(part, listing) for part in parts)
 
 
-def newest_save(group: Group, is_usable: Callable[[Part], bool]) -> Save | None:
+def newest_save(group: SaveGroup, is_usable: Callable[[SavePart], bool]) -> Save | None:
     """Of those whose every part `is_usable`. A doubtful one serves if no other does."""
     for save in sorted(group.saves, key=lambda s: (not group.is_doubtful(s), time_of(s)))[::-1]:
         if all(map(is_usable, save.values())):
@@ -274,10 +274,10 @@ def newest_save(group: Group, is_usable: Callable[[Part], bool]) -> Save | None:
     return None
 
 
-def later_than(save: Save, versions: Iterable[Part]) -> set[str]:
+def later_than(save: Save, versions: Iterable[SavePart]) -> set[str]:
     """The stamps of what must be out of sight, if a script is to find only this save."""
 
-    def is_later(part: Part) -> bool:
+    def is_later(part: SavePart) -> bool:
         if own := save.get(part.series):
             return part.stamp != own.stamp and part.saved_at >= own.saved_at
         return bool(part.position) and part.saved_at > time_of(save)
@@ -285,7 +285,7 @@ def later_than(save: Save, versions: Iterable[Part]) -> set[str]:
     return {part.stamp for part in versions if is_later(part)}
 
 
-def nearest_in_time(versions: Iterable[Part]) -> Save:
+def nearest_in_time(versions: Iterable[SavePart]) -> Save:
     """The likeliest save, where nobody saw the order: what fits the newest optimizer."""
     listing: Listing = {}
     for part in sorted(set(versions), key=lambda part: -part.saved_at):
@@ -306,9 +306,9 @@ def _only(save: Save, names: Collection[str]) -> Save:
     return {name: save[name] for name in names if name in save}
 
 
-def in_order(save: Save) -> list[Part]:
+def in_order(save: Save) -> list[SavePart]:
     return sorted(save.values(), key=lambda part: part.moment)
 
 
-def _is_listed(part: Part, listing: Listing) -> bool:
+def _is_listed(part: SavePart, listing: Listing) -> bool:
     return any(one.stamp == part.stamp for one in listing.get(part.series, ()))

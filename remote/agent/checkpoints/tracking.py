@@ -9,44 +9,44 @@ from typing import Callable, Collection
 from ..files import read_json, write_json
 from ..workspace.build import KEPT
 from . import layouts, saves
-from .directory import Shelf
-from .grouping import REPLAYED, Tracker
+from .directory import CheckpointDirectory
+from .grouping import REPLAYED, SaveGrouper
 from .integrity import is_whole
 from .layouts import Checkpoint
-from .saves import Group, Listing, Part, Save
-from .write_order import Turns
+from .saves import Listing, Save, SaveGroup, SavePart
+from .write_order import WriteCounts
 
 RECORD = f"{KEPT}/saves.json"
 
 
-def load_tracker(shelf: Shelf) -> Tracker:
+def load_tracker(directory: CheckpointDirectory) -> SaveGrouper:
     with contextlib.suppress(TypeError, LookupError):  # the folder can do without its record
-        return Tracker(read_json(shelf.root / RECORD))
-    return Tracker()
+        return SaveGrouper(read_json(directory.root / RECORD))
+    return SaveGrouper()
 
 
-def store_record(shelf: Shelf, record: object) -> None:
-    (shelf.root / KEPT).mkdir(exist_ok=True)
-    write_json(shelf.root / RECORD, record)
+def store_record(directory: CheckpointDirectory, record: object) -> None:
+    (directory.root / KEPT).mkdir(exist_ok=True)
+    write_json(directory.root / RECORD, record)
 
 
 def listing_of(
-    shelf: Shelf,
+    directory: CheckpointDirectory,
     families: list[list[Checkpoint]],
     is_complete: Callable[[list[Checkpoint]], bool],
     depth: int = REPLAYED,
 ) -> Listing:
     """With the attachments of the scan that found `families`."""
     listing: Listing = {}
-    for family in families + shelf.attachments:
-        is_attached = family[0].path in shelf.attached
-        head = part_of(shelf, family[0], is_attached)
+    for family in families + directory.attachments:
+        is_attached = family[0].path in directory.attached
+        head = part_of(directory, family[0], is_attached)
         parts = [head._replace(is_complete=is_complete(family))]
         for older in family[1:depth]:  # of the head's role, so that none has to be opened
             position = layouts.series_of(older.path)[1]
             facts = (older.path, older.stamp, older.saved_at, position)
             parts.append(
-                Part(head.series, *facts, head.kind, head.role, head.subject, head.has_peers)
+                SavePart(head.series, *facts, head.kind, head.role, head.subject, head.has_peers)
             )
         if parts[0].series in listing:  # a folder a step
             parts = sorted(listing[parts[0].series] + parts, key=lambda part: -part.saved_at)
@@ -54,7 +54,7 @@ def listing_of(
     return listing
 
 
-def with_turns(listing: Listing, turns: Turns) -> Listing:
+def with_turns(listing: Listing, turns: WriteCounts) -> Listing:
     return {
         name: [
             part._replace(turn=turns.last.get(part.path, 0), first_turn=turns.first.get(name, 0))
@@ -64,41 +64,45 @@ def with_turns(listing: Listing, turns: Turns) -> Listing:
     }
 
 
-def part_of(shelf: Shelf, checkpoint: Checkpoint, is_attached: bool = False) -> Part:
+def part_of(
+    directory: CheckpointDirectory, checkpoint: Checkpoint, is_attached: bool = False
+) -> SavePart:
     path = checkpoint.path
     series, position = layouts.series_of(path)
-    if layouts.is_companion(checkpoint) and (is_attached or not shelf.pattern):
+    if layouts.is_companion(checkpoint) and (is_attached or not directory.pattern):
         role = "optimizer" if layouts.is_optimizer(checkpoint) else "attachment"
     elif is_attached:
         role = "attachment"
     else:
-        role = "state" if checkpoint.is_folder or shelf.has_optimizer(checkpoint) else "weights"
+        role = "state" if checkpoint.is_folder or directory.has_optimizer(checkpoint) else "weights"
     kind = "best" if "best" in checkpoint.name.lower() else ""
     kind += "folders" if checkpoint.is_folder and layouts.position_of(checkpoint.name) else ""
     subject, has_peers = layouts.subject_of(path), layouts.has_peers(path)
     stamp, saved_at = checkpoint.stamp, checkpoint.saved_at
-    part = Part(series, path, stamp, saved_at, position, kind, role, subject, has_peers)
+    part = SavePart(series, path, stamp, saved_at, position, kind, role, subject, has_peers)
     return part._replace(may_be_a_log=role != "optimizer" and layouts.may_be_a_log(path))
 
 
-class Survey:
+class ResumableSaves:
     """Which split saves a folder can give to a resume. It only reads."""
 
-    def __init__(self, shelf: Shelf, refused: Collection[str]) -> None:
-        self.families, is_one_moment = shelf.scan_one_moment()
-        self.copies = shelf.kept()
-        self.tracker = load_tracker(shelf)
+    def __init__(self, directory: CheckpointDirectory, refused: Collection[str]) -> None:
+        self.families, is_one_moment = directory.scan_one_moment()
+        self.copies = directory.kept()
+        self.tracker = load_tracker(directory)
         self.saves: list[Save] = []  # the newest of each group
         self.broken: set[str] = set()  # stamps of the parts of saves that were cut short
         self.doubted: set[str] = set()  # and of whole ones that have a refused part
         self.notes: list[str] = []
-        self._shelf = shelf
+        self._directory = directory
         self._was_watched = bool(self.tracker.groups)
         self._is_sound = functools.lru_cache(maxsize=None)(self._check)
-        everything = self.families + shelf.attachments
+        everything = self.families + directory.attachments
         self._live = {c.stamp: (c, family) for family in everything for c in family}
         self._copied = {copy.stamp: (holder, copy) for holder, copy in self.copies}
-        listing = listing_of(shelf, self.families, lambda f: self._is_complete(f[0], f), 1 << 30)
+        listing = listing_of(
+            directory, self.families, lambda f: self._is_complete(f[0], f), 1 << 30
+        )
         if is_one_moment or not self._was_watched:
             self.tracker.observe(listing)
         versions = [part for parts in listing.values() for part in parts]
@@ -117,13 +121,13 @@ class Survey:
         is_chosen = any(part.stamp == stamp for save in self.saves for part in save.values())
         return is_chosen and stamp in self._live
 
-    def source_of(self, part: Part) -> tuple[Shelf, Checkpoint]:
+    def source_of(self, part: SavePart) -> tuple[CheckpointDirectory, Checkpoint]:
         """A copy if there is one, since nothing writes in that."""
         if part.stamp in self._copied and is_whole_copy(*self._copied[part.stamp]):
             return self._copied[part.stamp]
-        return self._shelf, self._live[part.stamp][0]
+        return self._directory, self._live[part.stamp][0]
 
-    def _choose(self, group: Group, versions: list[Part], refused: Collection[str]) -> None:
+    def _choose(self, group: SaveGroup, versions: list[SavePart], refused: Collection[str]) -> None:
         if not self._was_watched and any(part.stamp in self._copied for part in versions):
             sound = {part.stamp: part for part in versions if self._is_sound(part.stamp)}
             likeliest = saves.nearest_in_time(sound.values())
@@ -143,7 +147,9 @@ class Survey:
         left = saves.later_than(chosen, versions) if chosen else {p.stamp for p in versions}
         self.doubted |= left - self.broken
 
-    def _make_do(self, group: Group, versions: list[Part], refused: Collection[str]) -> None:
+    def _make_do(
+        self, group: SaveGroup, versions: list[SavePart], refused: Collection[str]
+    ) -> None:
         """No whole save is left. Weights can do without another file, but not their optimizer."""
         behind = group.behind()
         awaited = group.awaited() + behind if group.is_open else []
@@ -166,9 +172,9 @@ class Survey:
             self.notes.append(f"{stale[0]} may be of an earlier save, of which no copy is left")
 
     def _is_complete(self, one: Checkpoint, family: list[Checkpoint], deep: bool = False) -> bool:
-        if one.path in self._shelf.attached and not self._was_watched:  # nobody saw it closed
-            return is_whole(self._shelf.root, one, deep) is not False
-        return self._shelf.is_complete(one, family, deep)
+        if one.path in self._directory.attached and not self._was_watched:  # nobody saw it closed
+            return is_whole(self._directory.root, one, deep) is not False
+        return self._directory.is_complete(one, family, deep)
 
     def _check(self, stamp: str) -> bool:
         with contextlib.suppress(OSError):
@@ -181,7 +187,7 @@ class Survey:
         return False
 
 
-def is_whole_copy(holder: Shelf, copy: Checkpoint) -> bool:
+def is_whole_copy(holder: CheckpointDirectory, copy: Checkpoint) -> bool:
     return is_whole(holder.root, copy, deep=True) is not False
 
 

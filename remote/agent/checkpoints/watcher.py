@@ -10,14 +10,14 @@ from typing import Callable, Collection
 
 from ..workspace.build import KEPT
 from . import layouts, saves, tracking
-from .directory import Shelf
-from .grouping import Tracker
+from .directory import CheckpointDirectory
+from .grouping import SaveGrouper
 from .integrity import is_whole
 from .layouts import Checkpoint
 from .pruning import RankFiles, prune
-from .safe_copies import Guard
-from .saves import Group, Listing
-from .write_order import Turns, WriteOrder
+from .safe_copies import SafeCopies
+from .saves import Listing, SaveGroup
+from .write_order import WriteCounts, WriteOrder
 
 LOOK_EVERY_S = 0.5
 LOOK_CLOSELY_S = 0.05  # until the first save, and amid one: the order of its files must be seen
@@ -26,10 +26,10 @@ IDLE_PER_LOOK = 20  # a large or slow folder is searched that much less often
 FOLDER_REST_S = 2.0  # between two files of one save, nothing is open
 
 
-class Custodian:
+class CheckpointWatcher:
     def __init__(
         self,
-        shelf: Shelf,
+        directory: CheckpointDirectory,
         keep: int,
         open_files: Callable[[], Collection[str] | None],
         note: Callable[[str], None],
@@ -42,20 +42,25 @@ class Custodian:
         self.busy_since: float | None = None
         self.may_cut_a_save = False  # as of the last `is_amid_a_save`
         self.progress_at = -math.inf  # when the program last reported any
-        self._shelf, self._keep, self._open_files, self._note = shelf, keep, open_files, note
+        self._directory, self._keep, self._open_files, self._note = (
+            directory,
+            keep,
+            open_files,
+            note,
+        )
         self._ranks = RankFiles(count_ranks)
         self._turn = threading.Lock()
-        families = [] if is_first else shelf.scan()
+        families = [] if is_first else directory.scan()
         present = [checkpoint for family in families for checkpoint in family]
-        self._tracker = Tracker() if is_first else tracking.load_tracker(shelf)
+        self._tracker = SaveGrouper() if is_first else tracking.load_tracker(directory)
         self._tracker.start_from(
-            tracking.listing_of(shelf, families, lambda _: True), time.monotonic()
+            tracking.listing_of(directory, families, lambda _: True), time.monotonic()
         )
         self._families = families  # as of the last look
-        self._writes = WriteOrder(shelf.root)
+        self._writes = WriteOrder(directory.root)
         self._record: object = None  # as last stored
-        self._guard = Guard(shelf, note)
-        self._closed_before: dict[Group, int] = {}  # when the wait for a moment began
+        self._guard = SafeCopies(directory, note)
+        self._closed_before: dict[SaveGroup, int] = {}  # when the wait for a moment began
         self._was_clear = False
         self._inherited = {checkpoint.stamp for checkpoint in present}
         self._seen_at = dict.fromkeys(self._inherited, 0.0)
@@ -72,7 +77,7 @@ class Custodian:
 
     def begin(self) -> None:
         """Before the program starts."""
-        self._writes.listen(self._shelf.top_folders())
+        self._writes.listen(self._directory.top_folders())
 
     def follow(self) -> None:
         """Once the program has run for a moment. One that ends sooner needs no thread."""
@@ -106,27 +111,31 @@ class Custodian:
             self.busy_since = began = time.monotonic()
             search_s = 0.0
             try:
-                glanced = self._shelf.glance(self._families) if is_brief else None
-                families, is_one_moment = glanced or self._shelf.scan_one_moment()
+                glanced = self._directory.glance(self._families) if is_brief else None
+                families, is_one_moment = glanced or self._directory.scan_one_moment()
                 self._families = families
                 turns = self._writes.turns()  # a file that changes from here on is not done
                 search_s = time.monotonic() - began
                 self._notice(families)
                 done = [family for family in families if self._is_done(family, is_at_rest)]
-                attached = [f for f in self._shelf.attachments if self._is_done(f, is_at_rest)]
+                attached = [f for f in self._directory.attachments if self._is_done(f, is_at_rest)]
                 if is_one_moment:
                     self._track(families, turns, began, is_at_rest)
                 self._note_growth(
                     [f for f in families if f[0].is_folder and f not in done], is_one_moment
                 )
-                done.sort(key=lambda family: self._shelf.standing(family[0]), reverse=True)
+                done.sort(
+                    key=lambda family: self._directory.resume_priority(family[0]), reverse=True
+                )
                 self.busy_since = None
                 if guard:
                     self._guard.guard(done, attached, self._split_saves(), self._seen_at)
                     self._store_record()
                 if tidy and self._keep and is_one_moment:
                     of_ranks = self._ranks.names(families, self.changes, began)
-                    prune(self._shelf, self._keep, done, families, self._split_saves(), of_ranks)
+                    prune(
+                        self._directory, self._keep, done, families, self._split_saves(), of_ranks
+                    )
             except OSError as error:
                 self._note(f"its checkpoints could not be looked after: {error.strerror or error}")
             finally:
@@ -151,23 +160,23 @@ class Custodian:
 
     def drop_copies(self) -> None:
         with self._turn:
-            shutil.rmtree(f"{self._shelf.root}/{KEPT}", ignore_errors=True)
+            shutil.rmtree(f"{self._directory.root}/{KEPT}", ignore_errors=True)
 
     def _notice(self, families: list[list[Checkpoint]]) -> None:
         now, before = time.monotonic(), self._seen_at
         stamps = [checkpoint.stamp for family in families for checkpoint in family]
         self.changes += any(stamp not in before for stamp in stamps)
-        attached = [one for family in self._shelf.attachments for one in family[:2]]
+        attached = [one for family in self._directory.attachments for one in family[:2]]
         stamps += [one.stamp for one in attached]
         self._seen_at = {stamp: before.get(stamp, now) for stamp in stamps}
         self._complete &= self._seen_at.keys()
         self._guard.notice([one for family in families for one in family[:2]] + attached)
 
     def _track(
-        self, families: list[list[Checkpoint]], turns: Turns, now: float, is_at_rest: bool
+        self, families: list[list[Checkpoint]], turns: WriteCounts, now: float, is_at_rest: bool
     ) -> None:
         listing: Listing = tracking.listing_of(
-            self._shelf, families, lambda family: family[0].stamp in self._complete
+            self._directory, families, lambda family: family[0].stamp in self._complete
         )
         self._tracker.observe(tracking.with_turns(listing, turns), now, self.progress_at)
         if self._tracker.is_leisurely():
@@ -179,7 +188,7 @@ class Custodian:
             if not roles or (has_state and roles <= {"weights", "attachment"}):
                 self._tracker.end_save(group)
 
-    def _split_saves(self) -> list[Group]:
+    def _split_saves(self) -> list[SaveGroup]:
         return [group for group in self._tracker.groups if group.is_split_save]
 
     def _may_be_outrun(self) -> bool:
@@ -197,7 +206,7 @@ class Custodian:
         self._tracker.forget_all_but_the_last_saves(self._guard.held | self._seen_at.keys())
         has_several = sum(len(group.order) for group in self._tracker.groups) > 1
         if has_several and (record := self._tracker.record()) != self._record:
-            tracking.store_record(self._shelf, record)
+            tracking.store_record(self._directory, record)
             self._record = record
 
     def _note_growth(self, growing: list[list[Checkpoint]], is_one_moment: bool) -> None:
@@ -225,18 +234,18 @@ class Custodian:
 
     def _is_done(self, family: list[Checkpoint], is_at_rest: bool) -> bool:
         """Whether its newest member is complete."""
-        shelf, newest = self._shelf, family[0]
+        directory, newest = self._directory, family[0]
         if newest.stamp in self._complete:
             return True
-        is_complete = shelf.is_complete(newest, family)
-        is_possible = not is_complete and is_whole(shelf.root, newest) is not False
-        is_named = is_complete and any(pointer.names(newest) for pointer in shelf.pointers)
+        is_complete = directory.is_complete(newest, family)
+        is_possible = not is_complete and is_whole(directory.root, newest) is not False
+        is_named = is_complete and any(pointer.names(newest) for pointer in directory.pointers)
         if is_named or (is_possible and (is_at_rest or self._rests(newest))):
-            shelf.mark_rested(newest)
-            is_complete = shelf.is_complete(newest, family)
-        if not (is_complete and shelf.is_unchanged(newest)):
+            directory.mark_rested(newest)
+            is_complete = directory.is_complete(newest, family)
+        if not (is_complete and directory.is_unchanged(newest)):
             earlier = [member for member in family[1:2] if member.stamp not in self._complete]
-            for member in (member for member in earlier if shelf.is_complete(member, family)):
+            for member in (member for member in earlier if directory.is_complete(member, family)):
                 self._count(member)
             return False
         self._count(newest)
@@ -244,7 +253,7 @@ class Custodian:
 
     def _count(self, checkpoint: Checkpoint) -> None:
         self._complete.add(checkpoint.stamp)
-        is_attached = checkpoint.path in self._shelf.attached
+        is_attached = checkpoint.path in self._directory.attached
         self.saves += checkpoint.stamp not in self._inherited and not is_attached
 
     def _rests(self, checkpoint: Checkpoint) -> bool:
@@ -254,11 +263,11 @@ class Custodian:
             return False
         entries = tuple(f"{checkpoint.path}{ending}/" for ending in checkpoint.endings)
         is_open = any(f"{path}/".startswith(entries) for path in writing)
-        return not is_open and self._shelf.is_unchanged(checkpoint)
+        return not is_open and self._directory.is_unchanged(checkpoint)
 
 
-class Onlooker(Custodian):
-    """For a rank that works in the lead's folder, which must have one keeper."""
+class ReadOnlyWatcher(CheckpointWatcher):
+    """For a rank that works in the lead's folder, which only one watcher may change."""
 
     def begin(self) -> None:
         pass

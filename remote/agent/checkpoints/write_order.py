@@ -34,7 +34,7 @@ _OVERFLOW, _UNWATCHED, _IS_FOLDER = 0x4000, 0x8000, 0x40000000
 _EVENT = struct.Struct("iIII")
 
 
-class Turns(NamedTuple):
+class WriteCounts(NamedTuple):
     """Writes are counted from 1."""
 
     first: dict[str, int]  # by series
@@ -58,7 +58,7 @@ class WriteOrder:
         self._listener: _Listener | None = None
         self._following: threading.Thread | None = None
         self._folders: dict[int, str] = {}
-        self._turns, self._count = Turns({}, {}), 0
+        self._turns, self._count = WriteCounts({}, {}), 0
         self._closed = threading.Event()
         self._is_needed_again = False
 
@@ -73,11 +73,11 @@ class WriteOrder:
             self._following = threading.Thread(target=self._follow, args=(listener,), daemon=True)
             self._following.start()
 
-    def turns(self) -> Turns:
+    def turns(self) -> WriteCounts:
         """Of all that has been written up to now."""
         with self._lock:
             self._read()
-            return Turns(dict(self._turns.first), dict(self._turns.last))
+            return WriteCounts(dict(self._turns.first), dict(self._turns.last))
 
     def close(self, is_needed_again: bool = False) -> None:
         """`is_needed_again`: by the next attempt that this process runs."""
@@ -95,7 +95,7 @@ class WriteOrder:
                 _libc().inotify_rm_watch(self._listener.descriptor, watch)
             if not self._following:
                 self._give_up(self._listener)
-        self._listener, self._turns = None, Turns({}, {})
+        self._listener, self._turns = None, WriteCounts({}, {})
 
     def _follow(self, listener: _Listener) -> None:
         poller = select.poll()

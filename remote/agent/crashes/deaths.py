@@ -16,21 +16,21 @@ from .calls import STOPS, Handling
 from .runs import Run, Runs, text_of
 from .starters import only_waits, reads_status
 from .trace import Death, Stack, Start, Trace
-from .verdict import Judge
+from .verdict import CrashFinder
 
 # A process ends so when it is told to, or when the one that it served has gone.
 _TEARDOWN = ("KeyboardInterrupt", "BrokenPipeError", "EOFError", "ConnectionResetError")
 _STOPPED = {128 + number for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)}
 
 
-class Weight(enum.IntEnum):
+class Severity(enum.IntEnum):
     NONE = 0
     DOUBT = enum.auto()
     CRASH = enum.auto()
 
 
-class Finding(NamedTuple):
-    weight: Weight
+class PythonCrash(NamedTuple):
+    weight: Severity
     death: Death
     start: Start | None  # if it was a Process
     run: Run | None  # the command that it was, or was a part of
@@ -54,47 +54,47 @@ class StrictRuns(Runs):
 class Deaths:
     def __init__(self, trace: Trace, runs: StrictRuns, trial_folder: str) -> None:
         self._trace, self._runs = trace, runs
-        self._judge = Judge(trace, runs, trial_folder)
+        self._judge = CrashFinder(trace, runs, trial_folder)
         self._may_stop = functools.lru_cache(maxsize=None)(_may_stop)
         self._only_waits = functools.lru_cache(maxsize=None)(_only_waits)
 
-    def gravest(self) -> Finding | None:
+    def gravest(self) -> PythonCrash | None:
         findings = map(self._finding, self._trace.deaths.values())
         return max((one for one in findings if one.weight), key=lambda f: f.weight, default=None)
 
-    def _finding(self, death: Death) -> Finding:
+    def _finding(self, death: Death) -> PythonCrash:
         run, start = self._runs.all.get(death.caller), self._trace.starts.get(death.key)
         is_stopped = death.status in _STOPPED or (start and self._may_stop(start.stack))
         if death.error in _TEARDOWN or (not death.error and is_stopped):
-            return Finding(Weight.NONE, death, None, run)
+            return PythonCrash(Severity.NONE, death, None, run)
         if start and start.kind != "command":
-            return Finding(self._of_process(start, run), death, start, run)
-        return Finding(self._of_program(death, run), death, None, run)
+            return PythonCrash(self._of_process(start, run), death, start, run)
+        return PythonCrash(self._of_program(death, run), death, None, run)
 
-    def _of_process(self, start: Start, run: Run | None) -> Weight:
+    def _of_process(self, start: Start, run: Run | None) -> Severity:
         if self._runs.reads_status(start.stack, True) or (run and self._judge.excuses(run)):
-            return Weight.NONE
+            return Severity.NONE
         # A program that has loaded torch may have trained by itself, unless it starts workers.
         alike = (other for other in self._trace.starts.values() if other == start)
         is_helper = start.starter in self._trace.trainers and len(list(alike)) < 2
         if is_helper or start.kind == "daemon" or (run and self._serves_a_trainer(run)):
-            return Weight.DOUBT
-        return Weight.CRASH if self._only_waits(start.stack) else Weight.DOUBT
+            return Severity.DOUBT
+        return Severity.CRASH if self._only_waits(start.stack) else Severity.DOUBT
 
-    def _of_program(self, death: Death, run: Run | None) -> Weight:
+    def _of_program(self, death: Death, run: Run | None) -> Severity:
         if not run:
-            return Weight.DOUBT
+            return Severity.DOUBT
         if run.status is None and (not death.error or _starts_script(run, death.script)):
             run.status = death.status
         is_untraced = death.error and run.node.kind != "command"  # several, under a plain `sh`
         if not run.status or is_untraced:
-            return Weight.NONE if self._judge.excuses(run) else Weight.DOUBT
+            return Severity.NONE if self._judge.excuses(run) else Severity.DOUBT
         if not self._judge.is_crash(run):
-            return Weight.NONE
+            return Severity.NONE
         starts = (self._trace.starts.get(frame.step.position) for frame in (run, *run.callers()))
         start = next(filter(None, starts), None)
         is_sure = start and self._only_waits(start.stack) and not self._serves_a_trainer(run)
-        return Weight.CRASH if is_sure else Weight.DOUBT
+        return Severity.CRASH if is_sure else Severity.DOUBT
 
     def _serves_a_trainer(self, run: Run) -> bool:
         return any(frame.step.pid in self._trace.trainers for frame in (run, *run.callers()))

@@ -11,7 +11,7 @@ from typing import Iterator
 from .calls import Handling, handling_at
 from .programs import expanded, is_program, is_within
 from .recipes import may_fail
-from .syntax import Node, Script
+from .syntax import Script, SyntaxNode
 from .trace import Start, Step, Trace, after
 
 MOST_SCRIPT_BYTES = 1 << 20
@@ -23,7 +23,7 @@ _DOWNLOADERS = ("curl", "wget")  # of an installer, which has its own ways with 
 class Run:
     """One start of one command."""
 
-    def __init__(self, step: Step, source: Source, node: Node, caller: Run | None) -> None:
+    def __init__(self, step: Step, source: Source, node: SyntaxNode, caller: Run | None) -> None:
         self.step, self.source, self.node, self.caller = step, source, node, caller
         self.words = expanded(source.words_as_run(node, step.text), step.values)
         self.status: int | None = None
@@ -45,8 +45,8 @@ class Source(Script):
         """`name` is empty unless it is a file."""
         super().__init__(text)
         self.name, self._first_line = name, first_line
-        self._by_key: dict[str, list[Node]] = collections.defaultdict(list)
-        self._unaliased: dict[Node, list[str]] = {}
+        self._by_key: dict[str, list[SyntaxNode]] = collections.defaultdict(list)
+        self._unaliased: dict[SyntaxNode, list[str]] = {}
         commands = list(self.root.commands())
         defined = (
             each.partition("=")
@@ -62,12 +62,12 @@ class Source(Script):
                 self._unaliased[node] = [*words[:at], *aliases[node.name], *words[at + 1 :]]
                 self._by_key[key_of(self._unaliased[node])].append(node)
 
-    def words_as_run(self, node: Node, text: str) -> list[str]:
+    def words_as_run(self, node: SyntaxNode, text: str) -> list[str]:
         """`text` is as bash printed it, which shows whether it expanded an alias."""
         words = self._unaliased.get(node)
         return words if words and key_of(words) == key_of(_words_in(text)) else node.words
 
-    def nearest(self, words: list[str], line: int) -> list[Node]:
+    def nearest(self, words: list[str], line: int) -> list[SyntaxNode]:
         """Bash numbers a command of several lines by any of them, and strays in `$(...)`."""
         line += 1 - self._first_line
         alike = self._by_key.get(key_of(words)) or [
@@ -223,7 +223,7 @@ class Runs:
             is_alone = run.node.parent and len(run.node.parent.children) == 1
             run.status = self._trace.exits.get(run.step.pid) if is_alone else None
 
-    def _read_status(self, run: Run, stage: Node, position: str) -> None:
+    def _read_status(self, run: Run, stage: SyntaxNode, position: str) -> None:
         pipeline = stage.parent
         if not (pipeline and pipeline.kind == "pipeline" and pipeline.parent):
             return
@@ -271,7 +271,7 @@ def _words_in(text: str) -> list[str]:
     return next((node.words for node in Script(text).root.commands()), [])
 
 
-def _is_part(text: str, pipeline: Node) -> bool:
+def _is_part(text: str, pipeline: SyntaxNode) -> bool:
     """A process that began with such a command was forked before the pipeline's end."""
     if text.startswith(("for ", "case ", "((", "[[")):
         return any(stage.kind != "command" for stage in pipeline.children)
@@ -285,7 +285,7 @@ def _is_part(text: str, pipeline: Node) -> bool:
     return bool(text) and any(key_of(node.words) == key for node in inside)
 
 
-def _follows(node: Node, previous: Run) -> bool:
+def _follows(node: SyntaxNode, previous: Run) -> bool:
     """True if bash runs it right after that."""
     earlier = previous.node
     for parent in previous.node.ancestors():
@@ -298,7 +298,7 @@ def _follows(node: Node, previous: Run) -> bool:
     return False
 
 
-def _stage_that_is(node: Node) -> Node | None:
+def _stage_that_is(node: SyntaxNode) -> SyntaxNode | None:
     """The subshell, piped group or assignment of a `$(...)` with only this command in it."""
     for parent in node.ancestors():
         if parent.kind == "subshell" or (parent.kind == "group" and parent.later):

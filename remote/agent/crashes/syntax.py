@@ -23,17 +23,17 @@ _CASE_ENDS = (";;", ";&", ";;&")
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*(\[[^]]*\])?\+?=")
 
 
-class Node:
+class SyntaxNode:
     """A `list` holds chains, a `chain` pipelines, and a `pipeline` its stages.
 
     A stage is a `command`, `subshell`, `group`, `if`, `while`, `until`, `for`, `case` or
     `function`. These hold lists, but a command holds its `substitution`s and a function its body.
     """
 
-    def __init__(self, kind: str, parent: Node | None, start: int) -> None:
+    def __init__(self, kind: str, parent: SyntaxNode | None, start: int) -> None:
         self.kind, self.parent = kind, parent
         self.start = self.end = start  # in the text
-        self.children: list[Node] = []
+        self.children: list[SyntaxNode] = []
         self.words: list[str] = []  # as written, without redirections
         self.input_file = self.input_text = ""  # after `<`; and after `<<<`, or a here-document
         self.operators: list[str] = []  # between a chain's pipelines
@@ -43,7 +43,7 @@ class Node:
             parent.children.append(self)
 
     @property
-    def later(self) -> list[Node]:
+    def later(self) -> list[SyntaxNode]:
         return self.parent.children[self.place + 1 :] if self.parent else []
 
     @property
@@ -51,13 +51,13 @@ class Node:
         """A command's first word after its assignments."""
         return next((word for word in self.words if not ASSIGNMENT.match(word)), "")
 
-    def commands(self) -> Iterator[Node]:
+    def commands(self) -> Iterator[SyntaxNode]:
         if self.kind == "command":
             yield self
         for child in self.children:
             yield from child.commands()
 
-    def ancestors(self) -> Iterator[Node]:
+    def ancestors(self) -> Iterator[SyntaxNode]:
         node = self.parent
         while node:
             yield node
@@ -78,28 +78,28 @@ class _Parser:
     def __init__(self, text: str, at: int = 0) -> None:
         self._text, self._at = text, at
         # Here-documents that start on the next line: the command, the operator and its word.
-        self._documents: list[tuple[Node, str, str]] = []
+        self._documents: list[tuple[SyntaxNode, str, str]] = []
 
-    def everything(self, parent: Node | None) -> Node:
+    def everything(self, parent: SyntaxNode | None) -> SyntaxNode:
         root = self._list(parent)
         while self._at < len(self._text):  # past a stray closing word
             self._at += len(self._peek()) or 1
             self._chains(root)
         return root
 
-    def _list(self, parent: Node | None, is_condition: bool = False) -> Node:
-        node = Node("list", parent, self._at)
+    def _list(self, parent: SyntaxNode | None, is_condition: bool = False) -> SyntaxNode:
+        node = SyntaxNode("list", parent, self._at)
         node.is_condition = is_condition
         self._chains(node)
         return node
 
-    def _chains(self, parent: Node) -> None:
+    def _chains(self, parent: SyntaxNode) -> None:
         while True:
             self._skip_lines()
             token, before = self._peek(), self._at
             if before >= len(self._text) or token in _CLOSERS or token in (")", *_CASE_ENDS):
                 break
-            chain = Node("chain", parent, before)
+            chain = SyntaxNode("chain", parent, before)
             self._pipeline(chain)
             while operator := self._take("&&", "||"):
                 chain.operators.append(operator)
@@ -110,8 +110,8 @@ class _Parser:
             self._at = max(self._at, before + 1)
         parent.end = self._at
 
-    def _pipeline(self, parent: Node) -> None:
-        node = Node("pipeline", parent, self._at)
+    def _pipeline(self, parent: SyntaxNode) -> None:
+        node = SyntaxNode("pipeline", parent, self._at)
         while prefix := self._take("!", "time"):
             node.is_negated ^= prefix == "!"
             self._peek()
@@ -121,9 +121,9 @@ class _Parser:
             self._skip_lines()
             self._stage(node)
 
-    def _stage(self, parent: Node) -> None:
+    def _stage(self, parent: SyntaxNode) -> None:
         token = self._peek()
-        node = Node("command", parent, self._at)
+        node = SyntaxNode("command", parent, self._at)
         if self._text.startswith("((", self._at) and self._arithmetic(node):
             node.words = ["((", self._text[node.start : self._at]]
         elif self._take("(", "{"):
@@ -147,7 +147,7 @@ class _Parser:
         while self._redirection(node):
             pass
 
-    def _command(self, node: Node, is_function: bool) -> None:
+    def _command(self, node: SyntaxNode, is_function: bool) -> None:
         while not (is_function and node.words):
             if not self._redirection(node):
                 if not (word := self._word(node)):
@@ -161,7 +161,7 @@ class _Parser:
             self._skip_lines()
             self._stage(node)
 
-    def _for(self, node: Node) -> None:
+    def _for(self, node: SyntaxNode) -> None:
         node.kind = "for"
         self._peek()
         if not (self._text.startswith("((", self._at) and self._arithmetic(node)):
@@ -176,7 +176,7 @@ class _Parser:
         self._list(node)
         self._take("done", "}")
 
-    def _case(self, node: Node) -> None:
+    def _case(self, node: SyntaxNode) -> None:
         node.kind, node.words = "case", [self._word(node)]
         self._skip_lines()
         self._take("in")
@@ -191,7 +191,7 @@ class _Parser:
             self._take(*_CASE_ENDS)
             self._skip_lines()
 
-    def _test(self, node: Node) -> None:
+    def _test(self, node: SyntaxNode) -> None:
         node.words = ["[["]
         while self._at < len(self._text) and not self._take("]]"):
             if word := self._word(node):
@@ -200,7 +200,7 @@ class _Parser:
                 self._at += 1
         node.end = self._at
 
-    def _redirection(self, node: Node) -> bool:
+    def _redirection(self, node: SyntaxNode) -> bool:
         self._peek()
         if not (found := _REDIRECTION.match(self._text, self._at)):
             return False
@@ -214,7 +214,7 @@ class _Parser:
             node.input_text = target[1:-1] if target[0] == "'" else _as_expanded(target[1:-1])
         return True
 
-    def _word(self, node: Node) -> str:
+    def _word(self, node: SyntaxNode) -> str:
         self._peek()
         text, start = self._text, self._at
         while self._at < len(text):
@@ -230,13 +230,13 @@ class _Parser:
                 break
         return text[start : self._at].replace("\\\n", "")
 
-    def _special(self, node: Node, is_quoted: bool = False) -> None:
+    def _special(self, node: SyntaxNode, is_quoted: bool = False) -> None:
         """Goes past a quotation or an expansion, or else one character."""
         text, at = self._text, self._at
         if (not is_quoted or text[at] == "\\") and (found := _QUOTED.match(text, at)):
             self._at = found.end()
         elif found := _BACKTICKS.match(text, at):
-            _Parser(text[: found.end(1)], at + 1).everything(Node("substitution", node, at))
+            _Parser(text[: found.end(1)], at + 1).everything(SyntaxNode("substitution", node, at))
             self._at = found.end()
         elif text.startswith("$((", at) and self._arithmetic(node, skip=1):
             pass
@@ -252,7 +252,7 @@ class _Parser:
 
     def _enclosed(
         self,
-        node: Node,
+        node: SyntaxNode,
         opener: str,
         closer: str,
         is_quoted: bool = False,
@@ -274,7 +274,7 @@ class _Parser:
         """Within "${...}", bash pairs single quotes."""
         return self._text[self._at] == "'" and "'" in self._text[self._at + 1 :].partition("\n")[0]
 
-    def _arithmetic(self, node: Node, skip: int = 0) -> bool:
+    def _arithmetic(self, node: SyntaxNode, skip: int = 0) -> bool:
         """False for a subshell in a subshell, which begins alike."""
         start, count = self._at, len(node.children)
         self._at += skip + 1
@@ -286,8 +286,8 @@ class _Parser:
         del node.children[count:]
         return False
 
-    def _substitution(self, parent: Node) -> None:
-        node = Node("substitution", parent, self._at)
+    def _substitution(self, parent: SyntaxNode) -> None:
+        node = SyntaxNode("substitution", parent, self._at)
         self._at += 2
         self._list(node)
         self._take(")")

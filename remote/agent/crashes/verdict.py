@@ -9,7 +9,7 @@ import signal
 from .calls import Handling
 from .programs import runs_own_script, starts_shell
 from .runs import Run, Runs
-from .syntax import ASSIGNMENT, Node
+from .syntax import ASSIGNMENT, SyntaxNode
 from .trace import Trace
 
 TIMED_OUT = 124  # `timeout` stopped it, as the script asked
@@ -22,12 +22,12 @@ _KILLS_BY_NAME = re.compile(r"\b(pkill|killall|xargs.* kill)\b")
 _IMPORTS = re.compile(r"((import|from) [\w., ]+;? *)+")
 
 
-class Judge:
+class CrashFinder:
     def __init__(self, trace: Trace, runs: Runs, trial_folder: str) -> None:
         self._trace, self._trial_folder = trace, trial_folder
         self._runs, self._handling_of = list(runs.all.values()), runs.handling_of
         self._followed = {run.step.previous for run in self._runs if not run.step.fork}
-        self._tries: dict[tuple[Node, str], list[Run]] = {}
+        self._tries: dict[tuple[SyntaxNode, str], list[Run]] = {}
         for run in self._runs:
             self._tries.setdefault((run.node, run.step.shell), []).append(run)
         self._kills_by_name = any(_KILLS_BY_NAME.search(s.text) for s in runs.sources.values())
@@ -132,7 +132,7 @@ class _Status:
             self.is_known, self._is_leaving = bool(caller.status), False
         self._is_leaving &= not is_shell
 
-    def is_tested_around(self, node: Node, frame: Run, run: Run) -> bool:
+    def is_tested_around(self, node: SyntaxNode, frame: Run, run: Run) -> bool:
         """Goes from the node to its parent."""
         parent, options = node.parent, frame.step.options
         assert parent
@@ -160,7 +160,7 @@ class _Status:
             return parent.name in _TESTS
         return False
 
-    def _is_tested_in_chain(self, pipeline: Node, chain: Node, run: Run) -> bool:
+    def _is_tested_in_chain(self, pipeline: SyntaxNode, chain: SyntaxNode, run: Run) -> bool:
         rest = list(zip(chain.operators[pipeline.place :], pipeline.later))
         if handler := next((later for operator, later in rest if operator == "||"), None):
             last = _last_command(handler)
@@ -173,21 +173,21 @@ class _Status:
         return self.is_known and bool(rest) and (is_decision or _is_probe(run))
 
 
-def _last_command(node: Node) -> Node:
+def _last_command(node: SyntaxNode) -> SyntaxNode:
     while node.kind in ("pipeline", "chain", "list", "group") and node.children:
         node = node.children[-1]
     return node if node.kind == "command" else _NO_COMMAND
 
 
-_NO_COMMAND = Node("command", None, 0)
+_NO_COMMAND = SyntaxNode("command", None, 0)
 _NO_COMMAND.words = ["("]
 
 
-def _leaves_with_failure(command: Node) -> bool:
+def _leaves_with_failure(command: SyntaxNode) -> bool:
     return command.name in ("exit", "return") and command.words[1:] != ["0"]
 
 
-def _is_search(stage: Node) -> bool:
+def _is_search(stage: SyntaxNode) -> bool:
     """`grep -q`, which turns the output before it into an answer."""
     return stage.name in ("grep", "egrep") and any(re.match(r"-\w*q", w) for w in stage.words)
 
@@ -200,7 +200,7 @@ def _is_probe(run: Run) -> bool:
     )
 
 
-def _tests_status(chain: Node, frame: Run, is_known: bool) -> bool:
+def _tests_status(chain: SyntaxNode, frame: Run, is_known: bool) -> bool:
     """True if it starts by testing `$?`, or by keeping that in a variable which is tested."""
     stage = chain.children[0].children[0]
     first = stage if stage.kind == "case" else next(stage.commands(), stage)
@@ -216,7 +216,7 @@ def _tests_status(chain: Node, frame: Run, is_known: bool) -> bool:
     return any(re.search(rf"\b{name}\b", tests) for name in names)
 
 
-def _is_retry_loop(node: Node) -> bool:
+def _is_retry_loop(node: SyntaxNode) -> bool:
     """True if a loop around it ends once it succeeds."""
     for parent in node.ancestors():
         if parent.kind in _LOOPS:

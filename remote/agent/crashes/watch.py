@@ -70,7 +70,7 @@ def examine(
     crash = find_crash(command, trace, trial_folder)
     if crash or status or b"died\x1f" not in (records := read_bytes(trace)):
         return crash, ""
-    from .deaths import Deaths, StrictRuns, Weight
+    from .deaths import Deaths, Severity, StrictRuns
     from .runs import place_in
     from .trace import Trace
 
@@ -83,7 +83,7 @@ def examine(
         source = _printable(f"a Process ({place_in(found.start)})")
     elif found.run:
         source = _crash_of(found.run, runs, events).command
-    if found.weight is Weight.CRASH:
+    if found.weight is Severity.CRASH:
         return Crash(death.status, source, int(death.rank) if death.rank.isdigit() else None), ""
     if death.place:
         return None, _printable(f"{death.error} at {death.place}")
@@ -97,11 +97,11 @@ def find_crash(command: str, trace: str, trial_folder: Path) -> Crash | None:
     # These would slow every runner's start.
     from .runs import Runs
     from .trace import Trace
-    from .verdict import Judge
+    from .verdict import CrashFinder
 
     events = Trace(os.fsdecode(records))
     runs = Runs(events, command, str(trial_folder))
-    if not (run := Judge(events, runs, str(trial_folder)).first_crash()):
+    if not (run := CrashFinder(events, runs, str(trial_folder)).first_crash()):
         return None
     return _crash_of(run, runs, events)
 

@@ -8,18 +8,18 @@ from typing import Any, Callable
 
 from .. import AgentError
 from ..checkpoints.copies import remove
-from ..checkpoints.directory import Shelf
+from ..checkpoints.directory import CheckpointDirectory
 from ..workspace.own_links import own_links, path_within
 from .wire import Wire
 
 
 def send_checkpoints(wire: Wire, folder: Path, pattern: str, between: Callable[[], None]) -> None:
     """The newest of each family, since a script may load several."""
-    shelf = Shelf(folder, pattern)
-    heads = [family[0] for family in shelf.scan() + shelf.attachments]
+    directory = CheckpointDirectory(folder, pattern)
+    heads = [family[0] for family in directory.scan() + directory.attachments]
     newest = [folder / f"{head.path}{ending}" for head in heads for ending in head.endings]
-    newest += [folder / pointer.path for pointer in shelf.pointers]
-    for path in [*newest, *shelf.links]:
+    newest += [folder / pointer.path for pointer in directory.pointers]
+    for path in [*newest, *directory.links]:
         for one in [path, *(() if path.is_symlink() else sorted(path.rglob("*")))]:
             between()
             name = str(one.relative_to(folder))

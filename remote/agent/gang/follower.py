@@ -15,7 +15,7 @@ from ..files import make_private, node_path
 from ..scope import Scope
 from ..workspace.build import borrow, borrowed_rows, command_of, give_back, links_shown_here
 from .ranks import Follower
-from .rendezvous import Cancelled, Guest
+from .rendezvous import Cancelled, RendezvousClient
 
 _TOLD = {"exit": None}  # an end that says nothing
 
@@ -32,10 +32,10 @@ def follow(scope: Scope, spec: dict[str, Any], record: AttemptRecord) -> dict[st
         return own
 
     try:
-        meeting, wire, folder = Guest(scope, spec, record).join(own_folder)
+        membership, wire, folder = RendezvousClient(scope, spec, record).join(own_folder)
         with contextlib.closing(wire):
             look_afresh(folder)
-            role = Follower(spec, meeting, folder, wire, is_apart=folder == own)
+            role = Follower(spec, membership, folder, wire, is_apart=folder == own)
             start = spec["gang"]["invitation"]["checkpoint"]
             checkpoint = folder / os.path.expanduser(start) if start else None
             with links_shown_here(node_path(spec["template"]), folder, command_of(spec)):

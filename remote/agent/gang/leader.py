@@ -9,7 +9,7 @@ from ..attempt.records import AttemptRecord
 from ..attempt.role import End, Role
 from ..scope import Scope
 from .ranks import Lead
-from .rendezvous import Cancelled, Host
+from .rendezvous import Cancelled, RendezvousServer
 
 
 def lead(
@@ -22,12 +22,14 @@ def lead(
     run_with: Callable[[Role], End],
 ) -> End:
     try:
-        meeting, wires = Host(scope, spec, record).assemble(folder, checkpoint, pulse)
+        membership, wires = RendezvousServer(scope, spec, record).assemble(
+            folder, checkpoint, pulse
+        )
     except Cancelled as cancelled:
         record.write_pulse(pulse)  # without the invitation
         return cancelled.end
     try:
-        return run_with(Lead(spec, meeting, folder, dict(wires)))
+        return run_with(Lead(spec, membership, folder, dict(wires)))
     except OSError as error:
         return {"fault": f"cannot start trials: {error}", "survivors": bool(wires)}
     finally:

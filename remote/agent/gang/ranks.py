@@ -14,7 +14,7 @@ from ..crashes.watch import tail_at_crash
 from ..files import tail_of
 from . import ray_cluster, torchrun
 from .failure import joint_end
-from .membership import Meeting, log_name
+from .membership import Membership, log_name
 from .wire import Wire, await_any
 
 POLL_S = 0.2
@@ -22,40 +22,40 @@ STOP_MARGIN_S = 30.0
 
 
 class _Rank(Role):
-    def __init__(self, spec: dict[str, Any], meeting: Meeting, folder: Path) -> None:
-        self._spec, self._meeting, self._folder = spec, meeting, folder
+    def __init__(self, spec: dict[str, Any], membership: Membership, folder: Path) -> None:
+        self._spec, self._membership, self._folder = spec, membership, folder
         self._launcher = spec["gang"]["launcher"]
         self._halt: Halt | None = None
-        self.log = str(folder / log_name(spec["number"], meeting.first_rank(meeting.rank)))
+        self.log = str(folder / log_name(spec["number"], membership.first_rank(membership.rank)))
 
     def launched(self, script: str) -> str:
         if self._launcher == "torchrun":
-            return torchrun.wrap(script, self._meeting, self._spec)
+            return torchrun.wrap(script, self._membership, self._spec)
         if self._launcher == "ray":
             gang = self._spec["gang"]
-            return ray_cluster.wrap(script, self._meeting, gang["python"], gang["needs_token"])
+            return ray_cluster.wrap(script, self._membership, gang["python"], gang["needs_token"])
         return script
 
     def variables(self, given: Mapping[str, str]) -> dict[str, str]:
-        return self._meeting.variables(self._launcher, given)
+        return self._membership.variables(self._launcher, given)
 
     def _signed(self, end: End) -> End:
-        meeting = self._meeting
+        membership = self._membership
         number, crashed_rank = self._spec["number"], end.get("rank")
-        end = {"tail": tail_of(self.log), **end, "rank": meeting.first_rank(meeting.rank)}
+        end = {"tail": tail_of(self.log), **end, "rank": membership.first_rank(membership.rank)}
         if self._launcher == "torchrun" and crashed_rank is not None:
             log = str(self._folder / log_name(number, crashed_rank))
             end.update(rank=crashed_rank, tail=tail_at_crash(log))
         elif self._launcher == "torchrun" and end.get("exit") and not end.get("stopped"):
-            end.update(torchrun.failure(self._folder, meeting, number))
-        return {**end, "node": meeting.names[meeting.rank]}
+            end.update(torchrun.failure(self._folder, membership, number))
+        return {**end, "node": membership.names[membership.rank]}
 
 
 class Lead(_Rank):
     def __init__(
-        self, spec: dict[str, Any], meeting: Meeting, folder: Path, wires: dict[int, Wire]
+        self, spec: dict[str, Any], membership: Membership, folder: Path, wires: dict[int, Wire]
     ) -> None:
-        super().__init__(spec, meeting, folder)
+        super().__init__(spec, membership, folder)
         self._wires = wires  # of those that have not ended
         self._ends: dict[int, End] = {}
         self._order: list[int] = []  # in which they stopped
@@ -85,7 +85,7 @@ class Lead(_Rank):
         return self._is_served or not self._wires
 
     def settle(self, end: End, is_at_rest: bool) -> tuple[End, bool]:
-        ray_cluster.remove_scratch(self._meeting.folder)
+        ray_cluster.remove_scratch(self._membership.folder)
         self._note_halt(0, (PEER, ""))
         self._spread()
         # Once for a save that is under way, and once after the signal.
@@ -119,7 +119,7 @@ class Lead(_Rank):
 
     def _lose(self, rank: int) -> None:
         self._wires.pop(rank).close()
-        node, self._is_at_rest = self._meeting.names[rank], False
+        node, self._is_at_rest = self._membership.names[rank], False
         self._ends[rank] = {"lost": f"{node} stopped answering", "survivors": True, "node": node}
         self._note_halt(rank, (PEER, ""))
 
@@ -139,9 +139,9 @@ class Follower(_Rank):
     leads = False
 
     def __init__(
-        self, spec: dict[str, Any], meeting: Meeting, folder: Path, wire: Wire, is_apart: bool
+        self, spec: dict[str, Any], membership: Membership, folder: Path, wire: Wire, is_apart: bool
     ) -> None:
-        super().__init__(spec, meeting, folder)
+        super().__init__(spec, membership, folder)
         self.keeps_folder = is_apart
         self._wire = wire
         self._events = 0
@@ -165,7 +165,7 @@ class Follower(_Rank):
         return is_busy
 
     def settle(self, end: End, is_at_rest: bool) -> tuple[End, bool]:
-        ray_cluster.remove_scratch(self._meeting.folder)
+        ray_cluster.remove_scratch(self._membership.folder)
         self._wire.say(end=self._signed(end), is_at_rest=is_at_rest)
         self.halted()  # closing with something unread would reset the line, and might lose that
         self._wire.close()

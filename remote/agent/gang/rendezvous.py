@@ -24,7 +24,7 @@ from ..networks import interface_of, nearest_first, offered, read_interfaces
 from ..scope import VISIBLE_GPUS, Scope
 from ..spot_notice import notice_of
 from .checkpoint_copy import receive_checkpoints, send_checkpoints
-from .membership import Meeting
+from .membership import Membership
 from .wire import Wire, await_any
 
 POLL_S = 0.2
@@ -64,9 +64,9 @@ class _Member:
         processes = slots if self._gang["launcher"] == "torchrun" else 1
         return {"addresses": address, "processes": processes, "slots": slots}
 
-    def _meeting(self, agreed: dict[str, Any], secret: str) -> Meeting:
+    def _membership(self, agreed: dict[str, Any], secret: str) -> Membership:
         rank = self._gang["rank"]
-        meeting = Meeting(
+        membership = Membership(
             rank=rank,
             names=self._names,
             secret=secret,
@@ -76,8 +76,8 @@ class _Member:
             folder=self._record.folder,
             **agreed,
         )
-        write_bytes(meeting.hostfile, meeting.hostfile_text().encode())
-        return meeting
+        write_bytes(membership.hostfile, membership.hostfile_text().encode())
+        return membership
 
     def _heed_stop(self) -> None:
         if request := self._record.stop_request():
@@ -86,12 +86,12 @@ class _Member:
             raise Cancelled(stopped=True, cause="noticed", detail=notice)
 
 
-class Host(_Member):
+class RendezvousServer(_Member):
     """On the lead."""
 
     def assemble(
         self, folder: Path, checkpoint: str, pulse: dict[str, Any]
-    ) -> tuple[Meeting, dict[int, Wire]]:
+    ) -> tuple[Membership, dict[int, Wire]]:
         """Adds to `pulse` what tells where each rank's log is."""
         addresses = [LOOPBACK] if self._scope.token else offered(self._interfaces, self._env)
         secret = os.urandom(32).hex()
@@ -119,11 +119,11 @@ class Host(_Member):
         with reserve_port() as holder:
             port = holder.getsockname()[1]
         agreed = {"port": port, **{key: [seat[key] for seat in seats] for key in own}}
-        meeting = self._meeting(agreed, secret)
+        membership = self._membership(agreed, secret)
         for wire in self._wires.values():
             wire.say(agreed=agreed)
-        pulse.update(ranks=meeting.processes, apart=apart)
-        return meeting, self._wires
+        pulse.update(ranks=membership.processes, apart=apart)
+        return membership, self._wires
 
     def _admit(self, door: socket.socket, invitation: Invitation, pulse: dict[str, Any]) -> None:
         began, is_slow = time.monotonic(), False
@@ -178,10 +178,10 @@ class Host(_Member):
                 raise Cancelled(lost=f"{self._names[rank]} left before the start")
 
 
-class Guest(_Member):
+class RendezvousClient(_Member):
     """On every other node."""
 
-    def join(self, own_folder: Callable[[], Path]) -> tuple[Meeting, Wire, Path]:
+    def join(self, own_folder: Callable[[], Path]) -> tuple[Membership, Wire, Path]:
         """`own_folder` makes one, if the lead's is out of sight."""
         if not self._gang["invitation"]:  # the others have met without it
             raise Cancelled
@@ -196,7 +196,7 @@ class Guest(_Member):
             if is_apart:
                 receive_checkpoints(wire, folder, lambda: self._await(wire))
                 wire.say(is_ready=True)
-            return self._meeting(self._await(wire)["agreed"], invitation.secret), wire, folder
+            return self._membership(self._await(wire)["agreed"], invitation.secret), wire, folder
         except (ConnectionError, socket.timeout, TimeoutError):
             wire.close()
             raise Cancelled from None  # the lead will say what happened

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..files import read_bytes, tail_of, write_bytes
 from ..scope import ENGINE, PART, PROGRAM
-from .membership import Meeting, log_name
+from .membership import Membership, log_name
 
 REPORT_BYTES = 1 << 16
 _FAILED = re.compile(rb"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
@@ -35,10 +35,10 @@ trap {on_signal} {signal}
 {script}"""
 
 
-def wrap(script: str, meeting: Meeting, spec: dict[str, Any]) -> str:
+def wrap(script: str, membership: Membership, spec: dict[str, Any]) -> str:
     each = _EACH_RANK.format(
         number=spec["number"],
-        on_signal=shlex.quote(f"[ -e {shlex.quote(meeting.folder)}/stop ] && exit 0; exit 143"),
+        on_signal=shlex.quote(f"[ -e {shlex.quote(membership.folder)}/stop ] && exit 0; exit 143"),
         signal="TERM" if spec["stop_signal"] == "KILL" else f"TERM {spec['stop_signal']}",
         script=script,
     )
@@ -47,19 +47,19 @@ def wrap(script: str, meeting: Meeting, spec: dict[str, Any]) -> str:
         part=PART,
         engine=ENGINE,
         program=PROGRAM,
-        nodes=len(meeting.names),
-        processes=meeting.processes[meeting.rank],
-        rank=meeting.rank,
-        address=meeting.addresses[0],
-        port=meeting.port,
+        nodes=len(membership.names),
+        processes=membership.processes[membership.rank],
+        rank=membership.rank,
+        address=membership.addresses[0],
+        port=membership.port,
         each=shlex.quote(each),
-        own_log=_own_log(spec["number"], meeting),
+        own_log=_own_log(spec["number"], membership),
     )
 
 
-def failure(folder: Path, meeting: Meeting, number: int) -> dict[str, Any]:
+def failure(folder: Path, membership: Membership, number: int) -> dict[str, Any]:
     """Which of this node's ranks failed, and how. torchrun itself exits with 1 for all."""
-    own_log, first = folder / _own_log(number, meeting), meeting.first_rank(meeting.rank)
+    own_log, first = folder / _own_log(number, membership), membership.first_rank(membership.rank)
     try:
         report = read_bytes(own_log, last=REPORT_BYTES)
         if found := _FAILED.search(report):
@@ -73,5 +73,5 @@ def failure(folder: Path, meeting: Meeting, number: int) -> dict[str, Any]:
         return {}
 
 
-def _own_log(number: int, meeting: Meeting) -> str:
-    return f"attempt-{number}.torchrun-{meeting.rank}.log"
+def _own_log(number: int, membership: Membership) -> str:
+    return f"attempt-{number}.torchrun-{membership.rank}.log"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from ..processes.ownership import Viewer, is_tool, origin_of
+from ..processes.ownership import Observer, is_tool, origin_of
 from ..processes.table import Process, Table
 from ..scope import GPUS, VISIBLE_GPUS
 from .model import Desktop, Gpu, GpuProcess
@@ -21,7 +21,7 @@ BUSY_PERCENT = 50
 _VIRTUAL = re.compile(r"^GRID |-\d+[ABCQ]$")
 
 
-class Presumption(NamedTuple):
+class AssumedUse(NamedTuple):
     """What is taken for our trials', since they were given the GPU and are not listed on it."""
 
     attempts: dict[int, list[str]]  # by GPU
@@ -33,11 +33,13 @@ def given_gpus(process: Process) -> set[int]:
     return {int(number) for number in listed.split(",") if number.isdigit()}
 
 
-def presume(table: Table, users: list[GpuProcess], viewer: Viewer, live: set[str]) -> Presumption:
+def assume_use(
+    table: Table, users: list[GpuProcess], observer: Observer, live: set[str]
+) -> AssumedUse:
     families: dict[str, list[Process]] = {}
     for process in table.values():
         origin = origin_of(process, table)
-        if origin.owner == viewer.owner and origin.attempt in live and not is_tool(process):
+        if origin.owner == observer.owner and origin.attempt in live and not is_tool(process):
             families.setdefault(origin.attempt, []).append(process)
     listed = {(user.gpu, user.pid) for user in users}
     attempts: dict[int, list[str]] = {}
@@ -52,7 +54,7 @@ def presume(table: Table, users: list[GpuProcess], viewer: Viewer, live: set[str
         if user.pid not in table and room.get(user.gpu):
             room[user.gpu] -= 1
             ours.append(user)
-    return Presumption(attempts, ours)
+    return AssumedUse(attempts, ours)
 
 
 def unexplained_use(

@@ -76,7 +76,7 @@ _VARYING = re.compile(rf"((?i:class|{PART}) [#\[]?\d+)|(?<![A-Za-z@])[-\d.]+(?:e
 _KEY = re.compile(r"[-\s'\"]*[A-Za-z_][\w./ -]*['\"]?\s*(?:[=:]|\.{3})|\s*[\]})]")
 
 
-class Role(enum.Enum):
+class LineRole(enum.Enum):
     TEXT = enum.auto()
     VALUES = enum.auto()
     STEP = enum.auto()  # values with an epoch or a step, which no heading speaks of
@@ -90,7 +90,14 @@ class Role(enum.Enum):
     COCO = enum.auto()
 
 
-_STARTS = (Role.HEADER, Role.ROW, Role.HEADING, Role.FRAME, Role.BOXED_TRACEBACK, Role.COCO)
+_STARTS = (
+    LineRole.HEADER,
+    LineRole.ROW,
+    LineRole.HEADING,
+    LineRole.FRAME,
+    LineRole.BOXED_TRACEBACK,
+    LineRole.COCO,
+)
 
 
 class Line(bytes):
@@ -102,7 +109,7 @@ class Line(bytes):
 
 
 class _Form(NamedTuple):
-    role: Role
+    role: LineRole
     dangles: bool  # it ends in a name, whose value may have wrapped
 
 
@@ -151,33 +158,33 @@ class Blocks:
         self._is_idle = False
         if self._traceback.holds(body, role):
             return b""
-        if role is Role.COCO:
+        if role is LineRole.COCO:
             summary, values = Line(line), self._coco.take(body)
             summary.cells, summary.mark = [values], repr(values.labels).encode()
             return summary
         if dangling and _WRAPPED.match(body):
-            line, role = dangling + b" " + line.lstrip(), Role.VALUES
-        cells = self._tables.take_row(cells_of(body)) if role is Role.ROW else None
-        is_in_table = cells is not None or role in (Role.HEADER, Role.RULE, Role.BAR)
-        if role is Role.HEADER:
+            line, role = dangling + b" " + line.lstrip(), LineRole.VALUES
+        cells = self._tables.take_row(cells_of(body)) if role is LineRole.ROW else None
+        is_in_table = cells is not None or role in (LineRole.HEADER, LineRole.RULE, LineRole.BAR)
+        if role is LineRole.HEADER:
             self._tables.take_header(cells_of(body))
-        elif not is_in_table and role is not Role.ROW:
+        elif not is_in_table and role is not LineRole.ROW:
             self._tables.interrupt()
-        heading = self._heading(body, Role.VALUES if role is Role.ROW else role)
-        self._is_idle = not (is_in_table or role is Role.ROW or self._section or self._dangling)
+        heading = self._heading(body, LineRole.VALUES if role is LineRole.ROW else role)
+        self._is_idle = not (is_in_table or role is LineRole.ROW or self._section or self._dangling)
         if cells is None and not heading:
             return line
         marked = Line(line)
         marked.heading, marked.cells = heading or Label(), cells
         return marked
 
-    def _heading(self, body: str, role: Role) -> Label | None:
+    def _heading(self, body: str, role: LineRole) -> Label | None:
         section = self._section
-        if section and not (role is Role.HEADING and not section.holds(body)):
+        if section and not (role is LineRole.HEADING and not section.holds(body)):
             if section.goes_on(body, role):
                 return section.label
             section = None
-        self._section = _Section(body) if role is Role.HEADING else section
+        self._section = _Section(body) if role is LineRole.HEADING else section
         return None
 
     def _body(self, raw: bytes) -> str:
@@ -198,11 +205,11 @@ class _Traceback:
         self._quoted = 0
         self._is_boxed = self._awaits_error = self._is_in_message = False
 
-    def holds(self, body: str, role: Role) -> bool:
-        if self._is_boxed or role is Role.BOXED_TRACEBACK:
+    def holds(self, body: str, role: LineRole) -> bool:
+        if self._is_boxed or role is LineRole.BOXED_TRACEBACK:
             self._is_boxed = body.lstrip()[:1] in ("╭", "│")
             return self._is_boxed
-        if role is Role.FRAME:
+        if role is LineRole.FRAME:
             self._begin_frame(body)
             return True
         if self._depth is None:
@@ -227,9 +234,9 @@ class _Traceback:
         self._awaits_error |= body.endswith(_TRACEBACK)
         self._is_in_message = False
 
-    def _goes_on(self, body: str, role: Role, depth: int) -> bool:
+    def _goes_on(self, body: str, role: LineRole, depth: int) -> bool:
         if self._is_in_message:
-            is_prose = role in (Role.TEXT, Role.VALUES) and not split_in(body)
+            is_prose = role in (LineRole.TEXT, LineRole.VALUES) and not split_in(body)
             return is_prose and bool(_MORE_MESSAGE.match(body))
         return bool(_depth(body) > depth or _ARROW.match(body) or not body)
 
@@ -257,7 +264,7 @@ class _Section:
         is_drawn = body.startswith(_BRANCH) or (self._is_tree and body.startswith("│"))
         return self.label.word == SETTINGS and (is_drawn or _indent(body) > self._indent)
 
-    def goes_on(self, body: str, role: Role) -> bool:
+    def goes_on(self, body: str, role: LineRole) -> bool:
         if self.label.word == SETTINGS and not self._seen:
             self._is_tree |= body.startswith(_BRANCH)
             if self._is_tree:
@@ -265,31 +272,31 @@ class _Section:
             if self._braces is not None:
                 if self._braces <= 0 or not (self.holds(body) or body.startswith("}")):
                     return False
-            elif body.startswith("{") and not (self._closer or role is Role.STEP):
+            elif body.startswith("{") and not (self._closer or role is LineRole.STEP):
                 self._braces = 0
             if self._braces is not None:
                 self._braces += body.count("{") - body.count("}")
                 return True
-        if role is Role.RULE:
+        if role is LineRole.RULE:
             if not body and self.label.split in EVALUATION:
                 return True
             return not self._seen or bool(re.search(r"[|+\u2500-\u257f]", body))
-        is_deeper = _indent(body) > self._indent and role is not Role.BAR
+        is_deeper = _indent(body) > self._indent and role is not LineRole.BAR
         if self._closer and body.strip().rstrip(",") == self._closer and not is_deeper:
             return False
         if self.label.word == SETTINGS:
             self._is_indented |= is_deeper and not self._seen
-            is_listed = role is Role.HEADER or body.startswith(tuple("|│┃")) or _KEY.match(body)
+            is_listed = role is LineRole.HEADER or body.startswith(tuple("|│┃")) or _KEY.match(body)
             if self._is_indented:
                 return is_deeper and self._is_new(body + str(len(self._seen)))
             is_alone = len(_PAIR.findall(body)) < 2 or self._closer
-            return bool(is_listed and is_alone) and role is not Role.STEP and self._is_new(body)
-        if role is Role.STEP or (self.label.split not in EVALUATION and not is_deeper):
+            return bool(is_listed and is_alone) and role is not LineRole.STEP and self._is_new(body)
+        if role is LineRole.STEP or (self.label.split not in EVALUATION and not is_deeper):
             return False
-        if role is Role.VALUES:
+        if role is LineRole.VALUES:
             return self._is_new(body)
-        self._idle += role is not Role.BAR
-        return self._idle <= MAX_IDLE_LINES and (role is not Role.TEXT or not self._seen)
+        self._idle += role is not LineRole.BAR
+        return self._idle <= MAX_IDLE_LINES and (role is not LineRole.TEXT or not self._seen)
 
     def _is_new(self, body: str) -> bool:
         """A line that comes again is of a loop, and no longer of this section."""
@@ -299,35 +306,35 @@ class _Section:
         return is_new
 
 
-def _role_of(body: str) -> Role:
+def _role_of(body: str) -> LineRole:
     if _RULE.fullmatch(body):
-        return Role.RULE
+        return LineRole.RULE
     if len(body) <= 3 * MAX_HEADING and _announcement(body):
-        return Role.HEADING
+        return LineRole.HEADING
     if len(body) > MAX_HEADING and not _MAY_BE_LAID_OUT.search(body):  # most of a log's prose
-        return Role.TEXT
+        return LineRole.TEXT
     if _FRAME.match(body) or ('  File "' in body and _PREFIXED_FRAME.match(body)):
-        return Role.FRAME
+        return LineRole.FRAME
     if body.endswith(_TRACEBACK) and not (_PAIR.search(body) or _BAR.search(body)):
-        return Role.FRAME
+        return LineRole.FRAME
     if is_coco(body):
-        return Role.COCO
+        return LineRole.COCO
     if body.startswith("╭") and "Traceback" in body:
-        return Role.BOXED_TRACEBACK
+        return LineRole.BOXED_TRACEBACK
     if _is_heading(body):
-        return Role.HEADING
+        return LineRole.HEADING
     described = re.sub(r": +\d+%[| ].*", "", body) if "%" in body else body
     if described.strip() and not _PAIR.search(described) and not _BAR.search(described):
         cells = cells_of(body)
         if is_row(cells):
-            return Role.ROW
+            return LineRole.ROW
         if is_header(cells):
-            return Role.HEADER
+            return LineRole.HEADER
     if _BAR.search(body):
-        return Role.BAR
+        return LineRole.BAR
     if _MOVES_ON.search(body) and not _LISTED_COUNTER.fullmatch(body):
-        return Role.STEP
-    return Role.VALUES if _PAIR.search(body) or re.search(r"\d\.\d", body) else Role.TEXT
+        return LineRole.STEP
+    return LineRole.VALUES if _PAIR.search(body) or re.search(r"\d\.\d", body) else LineRole.TEXT
 
 
 def _announcement(body: str) -> Match[str] | None:

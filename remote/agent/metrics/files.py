@@ -11,25 +11,25 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..attempt.output import Output
-    from ..checkpoints.directory import Shelf
+    from ..checkpoints.directory import CheckpointDirectory
     from .tails import CsvTail, EventTail
 
 LOOK_EVERY_S = 0.5
 IDLE_PER_LOOK = 20
 
 
-def is_logbook(path: str) -> bool:
+def is_metric_file(path: str) -> bool:
     name = path.rpartition("/")[2]
     return name == "metrics.csv" or ".tfevents." in name
 
 
-class Logbooks:
-    def __init__(self, shelf: Shelf, output: Output, metric: str) -> None:
-        """The shelf meets such files in its search for checkpoints, so none is made here.
+class MetricFiles:
+    def __init__(self, directory: CheckpointDirectory, output: Output, metric: str) -> None:
+        """The search for checkpoints finds these files too, so there is no second search.
 
         What they hold now is an earlier attempt's, or came with the code.
         """
-        self._folder, self._found = shelf.root, shelf.logbooks
+        self._folder, self._found = directory.root, directory.metric_files
         self._output, self._metric = output, metric
         self._tails: dict[str, EventTail | CsvTail] = {}
         self._done = threading.Event()

@@ -205,7 +205,7 @@ def spellings_of(name: str) -> str:
     return f"(?i:{joined})" if letters else re.escape(name)
 
 
-class Named:
+class NamedValueFinder:
     """Finds one name that is known beforehand, which may then hold anything and lack its `=`."""
 
     def __init__(self, name: str) -> None:

@@ -9,7 +9,15 @@ from typing import Any
 from .blocks import Blocks, Line, without_prefix
 from .extremes import extreme_lines
 from .labels import PLAIN, SETTINGS, Label
-from .lines import COUNTERS, MAX_LINE_BYTES, Named, Values, number_in, parse_line, spellings_of
+from .lines import (
+    COUNTERS,
+    MAX_LINE_BYTES,
+    NamedValueFinder,
+    Values,
+    number_in,
+    parse_line,
+    spellings_of,
+)
 from .mappings import NULL
 from .nulls import Nulls
 from .progress_bars import Progress, bar_in, progress_in
@@ -85,7 +93,7 @@ class MetricReader:
     def __init__(self, name: str = "", pattern: str = "") -> None:
         self.name = name
         self._pattern = re.compile(pattern) if pattern else None
-        self._named = Named(name)
+        self._named = NamedValueFinder(name)
         self._name_shape = name.encode(errors="replace").translate(_DIGITS_ALIKE)
         self._names = Names(name)
         self._unfinished = b""

@@ -86,7 +86,7 @@ class Bars:
         return [{"values": row, "source": "bar"}]
 
 
-class Thinner:
+class Downsampler:
     """Bounds a curve. Each series of the metric has an allowance, and keeps its extremes."""
 
     def __init__(self, metric: str) -> None:
@@ -155,14 +155,14 @@ class Thinner:
         return ready
 
 
-class Printed:
+class OutputPoints:
     """From output to points: the one way, for a running program and for a saved log."""
 
     def __init__(self, reader: MetricReader) -> None:
         self._reader = reader
         self._passes = Passes()
         self._bars = Bars()
-        self._thinner = Thinner(reader.name)
+        self._thinner = Downsampler(reader.name)
         self._draft = "{}"
         self._drafted_at = -math.inf
 

@@ -9,7 +9,7 @@ from typing import Iterator
 from ..files import send_message
 from ..scope import Scope
 from .parser import MetricReader
-from .points import READ_BYTES, Point, Printed
+from .points import READ_BYTES, OutputPoints, Point
 from .tails import CsvTail, EventTail
 
 
@@ -25,7 +25,7 @@ def read_files(scope: Scope, files: list[list[str]], metric: str, pattern: str) 
 
 
 def _printed(path: str, metric: str, pattern: str) -> Iterator[Point]:
-    printed, size = Printed(MetricReader(metric, pattern)), os.path.getsize(path)
+    printed, size = OutputPoints(MetricReader(metric, pattern)), os.path.getsize(path)
     with open(path, "rb") as file:
         while True:
             chunk = file.read(READ_BYTES)

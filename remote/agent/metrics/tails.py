@@ -15,7 +15,7 @@ from .extremes import extreme_places
 from .labels import SPLIT_IN_A_NAME, split_of
 from .lines import number_in
 from .parser import MAX_NAMES, Names
-from .points import ROWS_AT_FULL_RATE, Point, Thinner
+from .points import ROWS_AT_FULL_RATE, Downsampler, Point
 
 BATCH_BYTES = 1 << 17
 MAX_EVENT_BYTES = 1 << 16  # larger ones hold pictures or graphs
@@ -34,7 +34,7 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r*\n|\r(?=[^\r\n]))")
 _FRAME = 12  # a record's length, and that length's checksum; its own checksum follows it
 
 
-class News(NamedTuple):
+class NewPoints(NamedTuple):
     points: list[Point]
     has_stepped: bool = False  # past step 0, where a program may still be starting
     reports: Sequence[float] = ()  # of the sweep's metric, as far as a node can tell
@@ -54,7 +54,7 @@ class EventTail:
     def skip(self) -> None:
         self._offset = self._path.stat().st_size
 
-    def read(self, is_over: bool) -> Iterator[News]:
+    def read(self, is_over: bool) -> Iterator[NewPoints]:
         batch: list[bytes] = []
         latest: dict[bytes, bytes] = {}  # of the tags that are past their allowance
         ends: list[tuple[float, bytes]] = []  # and the metric's lowest and highest among them
@@ -87,7 +87,7 @@ class EventTail:
             earlier = [event for _, event in ends if event not in latest.values()]
             yield self._news([*batch, *earlier, *latest.values()], has_stepped)
 
-    def _news(self, events: list[bytes], has_stepped: bool) -> News:
+    def _news(self, events: list[bytes], has_stepped: bool) -> NewPoints:
         texts = [base64.b64encode(event).decode() for event in events]
         point = {"values": {}, "source": "events", "folder": self._path.parent.name}
         self._split = self._split or split_of_folder(self._path.parent)
@@ -96,7 +96,7 @@ class EventTail:
         reports = [
             struct.unpack("<f", match[1])[0] for match in map(self._own.search, events) if match
         ]
-        return News([{**point, "events": texts}] if texts else [], has_stepped, reports)
+        return NewPoints([{**point, "events": texts}] if texts else [], has_stepped, reports)
 
     def _events(self) -> Iterator[bytes]:
         with self._path.open("rb") as file:
@@ -118,7 +118,7 @@ class CsvTail:
     def __init__(self, path: Path, metric: str) -> None:
         self._path, self._offset = path, 0
         self._metric = metric
-        self._names, self._thinner = Names(metric), Thinner(metric)
+        self._names, self._thinner = Names(metric), Downsampler(metric)
         self._columns: list[str] = []
         self._delimiter = ","
         self._mark = b""  # the bytes before the offset, which show whether it is the same file
@@ -127,13 +127,13 @@ class CsvTail:
     def skip(self) -> None:
         collections.deque(self._batches(is_over=True), maxlen=0)
 
-    def read(self, is_over: bool) -> Iterator[News]:
+    def read(self, is_over: bool) -> Iterator[NewPoints]:
         for rows in self._batches(is_over):
             points = [{"values": values, "source": "csv"} for values in rows if values]
             has_stepped = any(values.get("step") or values.get("epoch") for values in rows)
             reports = [values[self._metric] for values in rows if self._metric in values]
-            yield News(self._thinner.take(points, time.monotonic()), has_stepped, reports)
-        yield News(self._thinner.take([], time.monotonic(), is_over))
+            yield NewPoints(self._thinner.take(points, time.monotonic()), has_stepped, reports)
+        yield NewPoints(self._thinner.take([], time.monotonic(), is_over))
 
     def _batches(self, is_over: bool) -> Iterator[list[dict[str, float]]]:
         with self._path.open("rb", buffering=0) as file:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..gpus.model import GpuProcess
 from ..gpus.usage import given_gpus
 from .ownership import (
-    Viewer,
+    Observer,
     callers,
     is_agent,
     is_daemon,
@@ -77,7 +77,7 @@ def find_occupants(
     table: Table,
     cpu: dict[int, float],
     on_gpus: list[GpuProcess],
-    viewer: Viewer,
+    observer: Observer,
     rules: Rules,
     live_attempts: set[str],
 ) -> list[Occupant]:
@@ -85,14 +85,14 @@ def find_occupants(
     gpus_of: dict[int, set[int]] = {}
     for user in on_gpus:
         gpus_of.setdefault(user.pid, set()).add(user.gpu)
-    ourselves = callers(table, viewer)
+    ourselves = callers(table, observer)
     found: dict[int, Occupant] = {}
     for process in table.values():
         gpus = gpus_of.get(process.pid, set())
-        if not gpus and (process.pid in ourselves or not is_visible(process, table, viewer)):
+        if not gpus and (process.pid in ourselves or not is_visible(process, table, observer)):
             continue
         origin = origin_of(process, table)
-        ours = origin.owner == viewer.owner
+        ours = origin.owner == observer.owner
         percent = cpu.get(process.pid, 0.0)
         if is_tool(process) or (process.is_exiting and not gpus):  # maybe the agent's own fork
             continue

@@ -20,7 +20,7 @@ _FIRST_HUMAN_UID = 1000
 _NOBODY = 65534
 
 
-class Viewer(NamedTuple):
+class Observer(NamedTuple):
     """The node that is looking."""
 
     owner: str
@@ -29,7 +29,7 @@ class Viewer(NamedTuple):
     callers: tuple[tuple[int, str], ...] = ()  # controllers' pids and births; maybe on this node
 
 
-class Origin(NamedTuple):
+class ProcessOrigin(NamedTuple):
     owner: str = ""  # the cluster and node that started it, if clustertool did
     in_trial: bool = False
     attempt: str = ""  # unknown if it cleared its environment and was orphaned
@@ -72,52 +72,52 @@ def is_daemon(process: Process) -> bool:
     return system_account and process.is_python and bool(_DAEMON.search(program_of(process)))
 
 
-def origin_of(process: Process, table: Table) -> Origin:
+def origin_of(process: Process, table: Table) -> ProcessOrigin:
     for member in lineage(process, table):
         if OWNER in member.marks:
             attempt = member.marks.get(ATTEMPT_KEY, "")
-            return Origin(member.marks[OWNER], bool(attempt), attempt)
+            return ProcessOrigin(member.marks[OWNER], bool(attempt), attempt)
         if COMMAND in member.marks and not is_agent(member):
             break
         if is_agent(member):
             mode, cluster, node = member.argv[-3:]
             probing = os.path.basename(process.argv[0]) == "nvidia-smi"
             in_trial = mode == "serve" and not probing and not is_agent(process)
-            return Origin(f"{cluster}/{node}", in_trial)
-    return Origin()
+            return ProcessOrigin(f"{cluster}/{node}", in_trial)
+    return ProcessOrigin()
 
 
-def is_visible(process: Process, table: Table, viewer: Viewer) -> bool:
+def is_visible(process: Process, table: Table, observer: Observer) -> bool:
     """A `local` node shares the user's machine, and sees only what carries its token."""
-    if not viewer.token:
+    if not observer.token:
         return True
     tokens = (p.marks[NODE_TOKEN] for p in lineage(process, table) if NODE_TOKEN in p.marks)
-    return next(tokens, "") == viewer.token
+    return next(tokens, "") == observer.token
 
 
-def callers(table: Table, viewer: Viewer) -> set[int]:
+def callers(table: Table, observer: Observer) -> set[int]:
     """The programs that drive us and their ancestors, such as a notebook and its server."""
-    here = [table[p] for p, birth in viewer.callers if p in table and table[p].birth == birth]
+    here = [table[p] for p, birth in observer.callers if p in table and table[p].birth == birth]
     return {process.pid for caller in here for process in lineage(caller, table)}
 
 
-def may_signal(table: Table, viewer: Viewer) -> list[Process]:
+def may_signal(table: Table, observer: Observer) -> list[Process]:
     """The login user's processes, less clustertool itself and other clusters' and nodes' work."""
-    spared = callers(table, viewer)
+    spared = callers(table, observer)
     return [
         process
         for process in table.values()
-        if process.uid == viewer.uid
+        if process.uid == observer.uid
         and process.pid not in spared
-        and is_visible(process, table, viewer)
+        and is_visible(process, table, observer)
         and not is_tool(process)
         and not _is_helper_of_tool(process, table)
-        and origin_of(process, table).owner in ("", viewer.owner)
+        and origin_of(process, table).owner in ("", observer.owner)
     ]
 
 
-def python_victims(table: Table, viewer: Viewer, trials_only: bool) -> list[Process]:
-    allowed = may_signal(table, viewer)
+def python_victims(table: Table, observer: Observer, trials_only: bool) -> list[Process]:
+    allowed = may_signal(table, observer)
     roots = [
         process.pid
         for process in allowed
@@ -128,16 +128,16 @@ def python_victims(table: Table, viewer: Viewer, trials_only: bool) -> list[Proc
     return [process for process in allowed if process.pid in family]
 
 
-def cluster_victims(table: Table, viewer: Viewer) -> list[Process]:
+def cluster_victims(table: Table, observer: Observer) -> list[Process]:
     """What clustertool started for this node. On a `local` node, that is everything."""
     return [
         process
-        for process in may_signal(table, viewer)
-        if viewer.token or origin_of(process, table).owner == viewer.owner
+        for process in may_signal(table, observer)
+        if observer.token or origin_of(process, table).owner == observer.owner
     ]
 
 
-def servants(processes: list[Process]) -> set[int]:
+def worker_processes(processes: list[Process]) -> set[int]:
     """Those of them that work for another: a Python's worker processes, and `tee`."""
     by_pid = {process.pid: process for process in processes}
     has_python = any(process.is_python for process in processes)

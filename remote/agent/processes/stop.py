@@ -15,19 +15,19 @@ from ..checkpoints.layouts import is_part_of_one
 from ..checkpoints.save_in_progress import freeze_between_saves
 from ..files import node_path
 from ..gpus.query import GpuError, read_gpus
-from ..inspection import COMMAND_CHARACTERS, viewer_of
+from ..inspection import COMMAND_CHARACTERS, observer_of
 from ..scope import Scope
 from ..workspace.own_folders import ForeignFolderError, require_own
 from .kill_exemptions import HELPER, spared
 from .ownership import (
-    Viewer,
+    Observer,
     cluster_victims,
     is_agent,
     is_engine,
     may_signal,
     origin_of,
     python_victims,
-    servants,
+    worker_processes,
 )
 from .table import (
     Process,
@@ -68,7 +68,7 @@ def terminate(
         is_first_round = not fates
         if is_first_round and first_signal:
             unsignalled = {(process.pid, process.birth) for process in alive}
-        serving = servants(alive) if unsignalled and now < kill_at - grace_s / 2 else set()
+        serving = worker_processes(alive) if unsignalled and now < kill_at - grace_s / 2 else set()
         engines = {process.pid for process in alive if is_engine(process, table)}
         serving = serving | engines if len(engines) < len(alive) else set()
         for process in alive:
@@ -101,9 +101,9 @@ def kill_python(
     callers: list[Any],
     spares: bool = True,
 ) -> list[dict[str, Any]]:
-    viewer = viewer_of(scope, callers)
+    observer = observer_of(scope, callers)
     table = read_table()
-    found = python_victims(table, viewer, trials_only)
+    found = python_victims(table, observer, trials_only)
     at_terminal = {process.pid for process in found if reads_a_terminal(process)}
     roles = spared(found, table, at_terminal) if spares else {}
     victims = [process for process in found if process.pid not in roles]
@@ -111,7 +111,7 @@ def kill_python(
     if dry_run:
         fates = [(process, "would be stopped") for process in victims]
     else:
-        of_trials = _family_of([p for p in victims if attempts[p.pid, p.birth]], viewer)
+        of_trials = _family_of([p for p in victims if attempts[p.pid, p.birth]], observer)
         is_clear = any(attempts.values()) and freeze_between_saves(
             lambda: of_trials(read_table()), _is_in_checkpoint, grace_s
         )
@@ -121,7 +121,7 @@ def kill_python(
                 AttemptRecord(scope, key).ask_to_stop(
                     "killed", signalled=True, gentle_until=gentle_until
                 )
-        fates = terminate(_family_of(victims, viewer), grace_s)
+        fates = terminate(_family_of(victims, observer), grace_s)
     rows = [_row(p, fate, attempts.get((p.pid, p.birth), "")) for p, fate in fates]
     return rows + (_spared_rows(roles, table) if roles else [])
 
@@ -143,7 +143,7 @@ def clean_node(
     scope: Scope, grace_s: float, callers: list[Any], delete: list[str]
 ) -> list[dict[str, Any]]:
     """Stop all that the cluster runs here, forget the node's set-up and delete `delete`."""
-    viewer = viewer_of(scope, callers)
+    observer = observer_of(scope, callers)
 
     def ours(table: Table) -> list[Process]:
         agents = [
@@ -151,10 +151,10 @@ def clean_node(
             for process in table.values()
             if is_agent(process)
             and process.argv[-2:] == tuple(scope)
-            and process.uid == viewer.uid
+            and process.uid == observer.uid
             and process.pid != os.getpid()
         ]
-        return cluster_victims(table, viewer) + agents
+        return cluster_victims(table, observer) + agents
 
     fates = terminate(ours, grace_s)
     foreign = []
@@ -184,14 +184,14 @@ def _is_in_checkpoint(path: str) -> bool:
     return bool(in_trial and is_part_of_one(in_trial.group(1)))
 
 
-def _family_of(victims: list[Process], viewer: Viewer) -> Selector:
+def _family_of(victims: list[Process], observer: Observer) -> Selector:
     """Follow these processes and whatever they start, even once orphaned."""
     known = {(process.pid, process.birth) for process in victims}
 
     def select(table: Table) -> list[Process]:
         roots = [pid for pid, birth in known if pid in table and table[pid].birth == birth]
         family = {process.pid for process in with_descendants(roots, table)}
-        alive = [process for process in may_signal(table, viewer) if process.pid in family]
+        alive = [process for process in may_signal(table, observer) if process.pid in family]
         known.update((process.pid, process.birth) for process in alive)
         return alive
 

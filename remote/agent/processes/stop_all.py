@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from ..attempt.records import AttemptRecord, all_records
-from ..inspection import viewer_of
+from ..inspection import observer_of
 from ..origins import DISK_S, aside
 from ..scope import ATTEMPT_KEY, Scope
 from .ownership import cluster_victims, is_agent, is_visible, origin_of
@@ -21,7 +21,7 @@ _OWN_MODES = ("halt", "survey")  # two nodes may be one machine
 
 def halt(scope: Scope, grace_s: float, callers: list[Any], slurm_poll_s: float) -> list[int]:
     """Returns the processes that survived."""
-    viewer = viewer_of(scope, [*callers, tuple(identity(os.getpid()).values())])
+    observer = observer_of(scope, [*callers, tuple(identity(os.getpid()).values())])
 
     def ours(table: Table) -> list[Process]:
         agents = [
@@ -30,13 +30,15 @@ def halt(scope: Scope, grace_s: float, callers: list[Any], slurm_poll_s: float) 
             if is_agent(process)
             and process.argv[-2] == scope.cluster
             and process.argv[-3] not in _OWN_MODES
-            and process.uid == viewer.uid
-            and is_visible(process, table, viewer)
+            and process.uid == observer.uid
+            and is_visible(process, table, observer)
         ]
         # The node may have had another name when they were started.
         owners = {origin_of(process, table).owner for process in table.values()}
         owners = {scope.owner, *(one for one in owners if one.startswith(f"{scope.cluster}/"))}
-        victims = (p for one in owners for p in cluster_victims(table, viewer._replace(owner=one)))
+        victims = (
+            p for one in owners for p in cluster_victims(table, observer._replace(owner=one))
+        )
         return list({process.pid: process for process in (*agents, *victims)}.values())
 
     has_trials = any(ATTEMPT_KEY in process.marks for process in ours(read_table()))

@@ -50,9 +50,9 @@ def borrow(template: Path, folder: Path, command: str = "") -> Listing:
     targets, data_sets = outside_targets(template, listing), data_targets(template, listing)
     if targets or data_sets:  # most trials have no such link, and start sooner without these
         from . import data_views, outside_links
-        from .likely_writes import Guess
+        from .likely_writes import WriteGuess
 
-        storage, guess = storage_of(template), Guess(template, folder, command)
+        storage, guess = storage_of(template), WriteGuess(template, folder, command)
         views = outside_links.open_views(storage, folder, targets, guess) if targets else []
         data = data_views.open_data(storage, folder, data_sets, guess) if data_sets else []
         rows += [[view.path, "folder"] for view in data if view.own]
@@ -73,11 +73,13 @@ def links_shown_here(template: Path, folder: Path, command: str) -> Iterator[Non
     """For a node that works in the lead's folder, but may have a disk of its own behind a link."""
     rows = []
     if recorded_links(folder):
-        from .likely_writes import Guess
+        from .likely_writes import WriteGuess
         from .outside_links import show_here
 
         targets = outside_targets(template, read_json(seal_of(template)) or [])
-        rows = show_here(storage_of(template), folder, targets, Guess(template, folder, command))
+        rows = show_here(
+            storage_of(template), folder, targets, WriteGuess(template, folder, command)
+        )
         rows = [row for row in (describe_if_there(folder, row[0]) for row in rows) if row]
     try:
         yield

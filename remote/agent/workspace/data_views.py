@@ -6,16 +6,18 @@ import os
 from pathlib import Path
 
 from ..checkpoints.layouts import is_checkpoint_file
-from .likely_writes import Guess
-from .link_views import Planner, Shown, watched_in
+from .likely_writes import WriteGuess
+from .link_views import ViewEntry, ViewPlanner, watched_in
 from .outside_links import View, is_real_folder, missing_from
 from .shared_saves import notes_of, times_of_sharing
 
 
-def open_data(storage: Path, folder: Path, targets: dict[str, str], guess: Guess) -> list[View]:
+def open_data(
+    storage: Path, folder: Path, targets: dict[str, str], guess: WriteGuess
+) -> list[View]:
     """A target may be the node's link to its copy, and is never resolved: a gang's nodes differ."""
     written = notes_of(storage, "written")
-    planner, views = Planner(guess, written), []
+    planner, views = ViewPlanner(guess, written), []
     for path, target in targets.items():
         place, name = f"{folder}/{path}", os.path.basename(path)
         has_own_files = is_real_folder(place)
@@ -33,10 +35,10 @@ def open_data(storage: Path, folder: Path, targets: dict[str, str], guess: Guess
     return views
 
 
-def _uploaded(shown: list[Shown], spans: list[range]) -> list[Shown]:
+def _uploaded(shown: list[ViewEntry], spans: list[range]) -> list[ViewEntry]:
     """Without what other trials saved there while they shared it, or this one would resume it."""
 
-    def is_anothers(one: Shown) -> bool:
+    def is_anothers(one: ViewEntry) -> bool:
         is_within = one.status and any(one.status.st_mtime_ns in span for span in spans)
         return bool(is_within) and is_checkpoint_file(f"/{one.path}") is not False
 

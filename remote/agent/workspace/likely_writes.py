@@ -51,7 +51,7 @@ def likelihood(name: str, given: Words, code: Words) -> int:
     return SPELLED if is_spelled else NUMBERED
 
 
-class Guess:
+class WriteGuess:
     """For one trial. Its code is read only if a folder is not given to it whole."""
 
     def __init__(self, template: Path, folder: Path, command: str) -> None:

@@ -15,7 +15,7 @@ import time
 from typing import Collection, NamedTuple
 
 from .copy_files import SMALL_BYTES
-from .likely_writes import GIVEN, NUMBERED, SPELLED, UNLIKELY, Guess
+from .likely_writes import GIVEN, NUMBERED, SPELLED, UNLIKELY, WriteGuess
 from .output_names import (
     holds_outputs,
     is_data_name,
@@ -41,18 +41,18 @@ LIVE_RUN_S = 6 * 3600
 OURS = ".clustertool"
 
 
-class Shown(NamedTuple):
+class ViewEntry(NamedTuple):
     path: str  # within the folder
     how: str  # folder, copy, file (the same one), link (as it is there), or whole (a link to it)
     status: os.stat_result | None = None  # of a copy or a file
 
 
-class Plan(NamedTuple):
-    shown: list[Shown] | None  # None for a data set that stays one link
+class ViewPlan(NamedTuple):
+    shown: list[ViewEntry] | None  # None for a data set that stays one link
     watched: list[str]  # in that: where a script is most likely to save all the same
 
 
-class _Survey(NamedTuple):
+class _Listing(NamedTuple):
     found: list[tuple[str, os.DirEntry[str]]]  # folders come before their contents
     is_complete: bool
 
@@ -65,10 +65,10 @@ class _Survey(NamedTuple):
         return [path for path in inner if os.path.dirname(path) == folder]
 
 
-class Planner:
+class ViewPlanner:
     """For one start of one trial, whose links share the limits."""
 
-    def __init__(self, guess: Guess, written: Collection[str]) -> None:
+    def __init__(self, guess: WriteGuess, written: Collection[str]) -> None:
         """`written` are the real paths of shared files and folders that trials have saved in."""
         self._guess, self._written = guess, written
         self._looks_left = MAX_LOOKS
@@ -76,7 +76,7 @@ class Planner:
         self._left = {GIVEN: 4 * MAX_ENTRIES, SPELLED: 4 * MAX_ENTRIES}
         self._left.update({NUMBERED: MAX_ENTRIES // 2, UNLIKELY: MAX_ENTRIES})
 
-    def plan(self, folder: str, name: str, has_own_files: bool) -> Plan:
+    def plan(self, folder: str, name: str, has_own_files: bool) -> ViewPlan:
         """`name` is the link's."""
         survey = self._survey(folder, "")
         names = f"{name}/{os.path.basename(folder)}"
@@ -95,21 +95,21 @@ class Planner:
         elif is_output or has_own_files or (is_written and not is_data_name(names)):
             shown = self._part_of(folder, "", MAX_NAMES)
         if shown is None:
-            return Plan(None, _likely_written(survey))
-        return Plan(self._with_copies(folder, shown, is_output), [])
+            return ViewPlan(None, _likely_written(survey))
+        return ViewPlan(self._with_copies(folder, shown, is_output), [])
 
-    def _survey(self, root: str, start: str, chance: int = UNLIKELY, extra: int = 0) -> _Survey:
+    def _survey(self, root: str, start: str, chance: int = UNLIKELY, extra: int = 0) -> _Listing:
         """No further than could be shown."""
         looks = MAX_ENTRIES if chance <= SPELLED else self._looks_left
         survey = _survey(root, start, max(0, min(self._left[chance], MAX_ENTRIES, looks)) + extra)
         self._looks_left -= 0 if extra else len(survey.found) + 1
         return survey
 
-    def _all_of(self, survey: _Survey, chance: int) -> list[Shown]:
+    def _all_of(self, survey: _Listing, chance: int) -> list[ViewEntry]:
         self._left[chance] -= len(survey.found)
         return [shown for path, entry in survey.found for shown in _as_shown(path, entry)]
 
-    def _part_of(self, root: str, folder: str, most: int) -> list[Shown] | None:
+    def _part_of(self, root: str, folder: str, most: int) -> list[ViewEntry] | None:
         """None if the folder itself has more names than that."""
         entries: list[os.DirEntry[str]] = []
         with contextlib.suppress(OSError), os.scandir(f"{root}/{folder}") as listing:
@@ -124,10 +124,10 @@ class Planner:
         inner.sort(key=lambda entry: (self._guess.of(folder + entry.name), -_changed(entry)))
         for path in (folder + entry.name for entry in inner):
             contents = self._contents_of(root, path)
-            shown += [Shown(path, "whole" if contents is None else "folder"), *(contents or ())]
+            shown += [ViewEntry(path, "whole" if contents is None else "folder"), *(contents or ())]
         return shown
 
-    def _contents_of(self, root: str, path: str) -> list[Shown] | None:
+    def _contents_of(self, root: str, path: str) -> list[ViewEntry] | None:
         """None if it is to be one link."""
         chance, name = self._guess.of(path), os.path.basename(path)
         if f"{root}/{path}" in self._written:
@@ -146,7 +146,7 @@ class Planner:
             is_entered = is_entered or _are_runs(root, survey.folders_in(path))
         return self._part_of(root, f"{path}/", self._left[chance]) if is_entered else None
 
-    def _with_copies(self, root: str, shown: list[Shown], is_output: bool) -> list[Shown]:
+    def _with_copies(self, root: str, shown: list[ViewEntry], is_output: bool) -> list[ViewEntry]:
         files = [(one.path, one.status) for one in shown if one.status]
         files.sort(key=lambda file: -file[1].st_mtime_ns)
         trial = self._guess.trial
@@ -177,7 +177,7 @@ class Planner:
         return is_of_a_save(path) and self._guess.of(os.path.dirname(path)) <= SPELLED
 
 
-def _survey(root: str, start: str, most: int) -> _Survey:
+def _survey(root: str, start: str, most: int) -> _Listing:
     """Level by level."""
     found: list[tuple[str, os.DirEntry[str]]] = []
     waiting = collections.deque([start])
@@ -186,11 +186,11 @@ def _survey(root: str, start: str, most: int) -> _Survey:
         with contextlib.suppress(OSError), os.scandir(f"{root}/{folder}") as entries:
             for entry in (entry for entry in entries if not entry.name.startswith(OURS)):
                 if len(found) >= most:
-                    return _Survey(found, False)
+                    return _Listing(found, False)
                 found.append((folder + entry.name, entry))
                 if entry.is_dir(follow_symlinks=False):
                     waiting.append(f"{folder}{entry.name}/")
-    return _Survey(found, True)
+    return _Listing(found, True)
 
 
 def _are_runs(root: str, folders: list[str]) -> bool:
@@ -211,23 +211,27 @@ def watched_in(data_set: str) -> list[str]:
     return _likely_written(_survey(data_set, "", SAMPLED_ENTRIES))
 
 
-def _likely_written(survey: _Survey) -> list[str]:
+def _likely_written(survey: _Listing) -> list[str]:
     saves = [path for path, entry in survey.found if is_output_file(entry.name)]
     folders = [path for path, entry in survey.found if entry.is_dir(follow_symlinks=False)]
     folders.sort(key=lambda path: not is_output_name(path))
     return ["", *saves[:MAX_WATCHED], *folders[:MAX_WATCHED]]
 
 
-def _as_shown(path: str, entry: os.DirEntry[str]) -> list[Shown]:
+def _as_shown(path: str, entry: os.DirEntry[str]) -> list[ViewEntry]:
     if entry.is_symlink():
-        return [Shown(path, "link")]
+        return [ViewEntry(path, "link")]
     if entry.is_dir():
-        return [Shown(path, "folder")]
+        return [ViewEntry(path, "folder")]
     try:
         status = entry.stat()
     except OSError:  # it has just been removed
         return []
-    return [Shown(path, "file", status) if stat.S_ISREG(status.st_mode) else Shown(path, "whole")]
+    return [
+        ViewEntry(path, "file", status)
+        if stat.S_ISREG(status.st_mode)
+        else ViewEntry(path, "whole")
+    ]
 
 
 def _changed(entry: os.DirEntry[str]) -> int:

@@ -20,8 +20,8 @@ from .. import AgentError
 from ..files import make_private, node_path, refresh, try_link, write_bytes, write_json
 from ..scope import Scope
 from .copy_files import clone_file, copy_file, for_each
-from .likely_writes import Guess
-from .link_views import OURS, Planner, Shown
+from .likely_writes import WriteGuess
+from .link_views import OURS, ViewEntry, ViewPlanner
 from .output_names import holds_outputs
 from .own_folders import ForeignFolderError, claim_folder, require_own
 from .own_links import LINKS, SHARED, own_links, recorded_links
@@ -32,7 +32,7 @@ class View(NamedTuple):
     path: str  # of the link, in the trial's folder
     source: str
     own: str  # empty if the link leads to the source itself
-    missing: list[Shown]
+    missing: list[ViewEntry]
     watched: list[str]  # within a source that is shared as a whole
 
     def rows(self) -> list[list[str]]:
@@ -43,9 +43,11 @@ class View(NamedTuple):
         return [[f"{self.path}/{one.path}", kinds.get(one.how, "file")] for one in self.missing]
 
 
-def open_views(storage: Path, folder: Path, targets: dict[str, str], guess: Guess) -> list[View]:
+def open_views(
+    storage: Path, folder: Path, targets: dict[str, str], guess: WriteGuess
+) -> list[View]:
     """Make the links and the own folders. `fill` shows the sources in them."""
-    planner = Planner(guess, notes_of(storage, "written"))
+    planner = ViewPlanner(guess, notes_of(storage, "written"))
     known = recorded_links(folder)
     views: list[View] = []
     sources = {path: os.path.realpath(target) for path, target in targets.items()}
@@ -97,10 +99,10 @@ def fill(folder: Path, views: list[View]) -> None:
 
 
 def show_here(
-    storage: Path, folder: Path, targets: dict[str, str], guess: Guess
+    storage: Path, folder: Path, targets: dict[str, str], guess: WriteGuess
 ) -> list[list[str]]:
     """Make the own folders that the lead made on another disk. Returns what they borrow."""
-    planner = Planner(guess, notes_of(storage, "written"))
+    planner = ViewPlanner(guess, notes_of(storage, "written"))
     rows = []
     for path, own in ((path, own) for path, own in own_links(folder).items() if path in targets):
         source = os.path.realpath(targets[path])
@@ -167,7 +169,7 @@ def _within_a_view(views: list[View], source: str) -> str:
     """What a script writes through one link, it may read through another."""
     for view in (view for view in views if view.own):
         inner = os.path.relpath(source, view.source)
-        is_shown = inner == "." or Shown(inner, "folder") in view.missing
+        is_shown = inner == "." or ViewEntry(inner, "folder") in view.missing
         if is_shown or (not inner.startswith("..") and is_real_folder(f"{view.own}/{inner}")):
             return os.path.normpath(f"{view.own}/{inner}")
     return ""
@@ -210,7 +212,7 @@ def _move_contents(old: str, new: str) -> None:
     os.rmdir(old)
 
 
-def missing_from(own: str, shown: list[Shown]) -> list[Shown]:
+def missing_from(own: str, shown: list[ViewEntry]) -> list[ViewEntry]:
     """What an earlier attempt wrote stays, and nothing is made behind a link of its making."""
     missing, folders = [], {""}
     for one in (one for one in shown if os.path.dirname(one.path) in folders):
@@ -234,10 +236,10 @@ def _show(view: View) -> list[Shared]:
     return [row for row in for_each(_maker(view), others) if row]
 
 
-def _maker(view: View) -> Callable[[Shown], Shared | None]:
+def _maker(view: View) -> Callable[[ViewEntry], Shared | None]:
     may_clone = True
 
-    def make(one: Shown) -> Shared | None:
+    def make(one: ViewEntry) -> Shared | None:
         nonlocal may_clone
         source, target = f"{view.source}/{one.path}", f"{view.own}/{one.path}"
         if one.how == "link":

@@ -29,7 +29,7 @@ class Made(NamedTuple):
     mode: int = 0o700
 
 
-def objection(found: os.stat_result, ours: Made) -> str:
+def why_unsafe(found: os.stat_result, ours: Made) -> str:
     """Why a folder cannot be trusted, if it cannot. Its owner may have let others read it."""
     if not stat.S_ISDIR(found.st_mode):
         return "is a link" if stat.S_ISLNK(found.st_mode) else "is not a folder"
@@ -55,9 +55,9 @@ def require_own(folder: AnyPath) -> None:
         found = os.lstat(folder)
     except FileNotFoundError:
         return
-    problem = objection(found, Made(os.getuid()))
+    problem = why_unsafe(found, Made(os.getuid()))
     if problem and stat.S_ISDIR(found.st_mode):
-        problem = objection(found, _probe(os.fspath(folder), found))
+        problem = why_unsafe(found, _probe(os.fspath(folder), found))
     if problem and os.path.lexists(folder):  # another node may have deleted it meanwhile
         is_mode = problem.startswith("can be written")
         mend = f"If you did that, run: chmod go-w {folder}. Otherwise have" if is_mode else "Have"

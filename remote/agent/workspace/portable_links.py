@@ -11,7 +11,7 @@ import shutil
 from pathlib import Path
 from typing import Iterable
 
-from ..checkpoints.directory import Shelf
+from ..checkpoints.directory import CheckpointDirectory
 from ..checkpoints.fenced_copy import seed
 from ..files import make_private, read_bytes
 from .own_links import own_links
@@ -31,7 +31,7 @@ def carry(folder: Path, pattern: str, is_finished: bool) -> None:
     elif any(_is_on_this_node_only(own, folder) for own in own_links(folder).values()):
         shutil.rmtree(draft, ignore_errors=True)
         make_private(draft)
-        if seed(Shelf(draft, pattern), folder, set()) and os.listdir(draft):
+        if seed(CheckpointDirectory(draft, pattern), folder, set()) and os.listdir(draft):
             shutil.rmtree(carried, ignore_errors=True)
             draft.rename(carried)
         shutil.rmtree(draft, ignore_errors=True)
