@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from clustertool import ClusterToolError
 from clustertool.api import submit
-from clustertool.report.export import results_json
 from clustertool.report.sweeps import ranking
 from clustertool.results.eta import outlook_of
+from clustertool.results.export import results_json
 from clustertool.results.ranking import Results
 from tests.test_reports import ACCURACY, result
 

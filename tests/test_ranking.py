@@ -13,8 +13,8 @@ from clustertool import TrialState
 from clustertool.config.sweep_file import Metric, read_sweep
 from clustertool.model.space import Value
 from clustertool.model.sweeps import Attempt, Code, End, Place, Pulse, SweepRecord, Trial
-from clustertool.report.export import results_csv, results_json
 from clustertool.report.sweeps import ranking
+from clustertool.results.export import results_csv, results_json
 from clustertool.results.ranking import Results
 from clustertool.store.records import Store
 from tests.helpers import ROOT, wait_until

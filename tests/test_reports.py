@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from clustertool import TrialState
 from clustertool.config.sweep_file import Metric, read_sweep
 from clustertool.model.space import Value
-from clustertool.report.export import results_csv
 from clustertool.report.plot import curves_figure
 from clustertool.report.sweeps import latest_metrics, ranking
 from clustertool.results.curves import Curve, Stretch, curve_of
+from clustertool.results.export import results_csv
 from clustertool.results.ranking import Results, TrialResult
 from clustertool.results.summary import Reading
 

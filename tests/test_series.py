@@ -10,10 +10,10 @@ from clustertool import ClusterToolError
 from clustertool.config.sweep_file import Metric
 from clustertool.model.space import Value
 from clustertool.model.sweeps import TrialState
-from clustertool.report.export import results_json
 from clustertool.report.sweeps import ranking
 from clustertool.results.curves import Stretch, curve_of
 from clustertool.results.eta import outlook_of
+from clustertool.results.export import results_json
 from clustertool.results.ranking import Results, TrialResult
 from clustertool.results.series_choice import candidates_of, ranked_in, tier_of
 from clustertool.results.summary import Tally, last_values_of

@@ -29,8 +29,9 @@ from clustertool.providers.hosts.launch import check_inputs
 from clustertool.providers.local.provider import stand_in_node
 from clustertool.providers.slurm import try_a_job
 from clustertool.ssh.link import Link
-from clustertool.store.cluster_state import Deployment, state_home
+from clustertool.store.cluster_state import Deployment
 from clustertool.util.fanout import fan_out
+from clustertool.util.home import state_home
 from clustertool.util.progress import progress
 
 _SUPPLIED = ("trialkit",)  # by the agent

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from msgspec import Struct
 
-from clustertool.config.bash_syntax import PLACEHOLDER
-from clustertool.config.command import NODE_BUILT_INS, Command, read_command
 from clustertool.config.item import Item
 from clustertool.errors import suggest
+from clustertool.model.command.bash_syntax import PLACEHOLDER
+from clustertool.model.command.template import NODE_BUILT_INS, Command, read_command
 
 KEYS = (
     *("resume_args", "resume_from", "checkpoints", "keep_checkpoints"),

@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from clustertool.config.bash_syntax import simple_commands, unquoted
 from clustertool.config.script import Call, find_script
+from clustertool.model.command.bash_syntax import simple_commands, unquoted
 
 _ALL_ARGUMENTS = re.compile(r"\$\{?[@*]")
 _VARIABLE = re.compile(r"\$\{?(\w+)(?::?[-=]([^}]*))?\}?")

@@ -13,17 +13,7 @@ from msgspec import Struct, structs
 
 from clustertool.config import gang, recovery, search, table, wandb_file
 from clustertool.config.all_parameters import Inventory
-from clustertool.config.args_json import Handover
-from clustertool.config.arguments import truth_of, words_of
 from clustertool.config.cluster_file import read_name
-from clustertool.config.command import (
-    HANDOVER_BUILT_INS,
-    NODE_BUILT_INS,
-    TRIAL_BUILT_INS,
-    WORD_LISTS,
-    Command,
-    read_command,
-)
 from clustertool.config.document import from_python, read_yaml
 from clustertool.config.gang import Gang
 from clustertool.config.hydra.programs import hydra_programs
@@ -31,6 +21,16 @@ from clustertool.config.item import MAX_VARIABLE_BYTES, Item
 from clustertool.config.overrides import read_overrides
 from clustertool.config.parameters import MAX_PARAMETERS, ParameterReader
 from clustertool.errors import InputError, nearest, suggest
+from clustertool.model.command.args_json import Handover
+from clustertool.model.command.arguments import truth_of, words_of
+from clustertool.model.command.template import (
+    HANDOVER_BUILT_INS,
+    NODE_BUILT_INS,
+    TRIAL_BUILT_INS,
+    WORD_LISTS,
+    Command,
+    read_command,
+)
 from clustertool.model.search_method import Choice, Method
 from clustertool.model.space import Setting, Space, Value, texts, typed
 

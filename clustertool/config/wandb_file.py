@@ -9,9 +9,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from clustertool.config.bash_syntax import ANY_PLACEHOLDER, PLACEHOLDER
 from clustertool.config.item import Item
 from clustertool.errors import suggest
+from clustertool.model.command.bash_syntax import ANY_PLACEHOLDER, PLACEHOLDER
 from clustertool.model.space import Value
 
 # They concern W&B's service.

@@ -13,9 +13,9 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
-from clustertool.config.command import Command
 from clustertool.config.item import MAX_VARIABLE_BYTES
 from clustertool.errors import NodeError
+from clustertool.model.command.template import Command
 from clustertool.model.node import Inspection, Node
 from clustertool.nodes.agent import PATIENCE_S, Agent
 from clustertool.nodes.exec import ExecClient, ExecEvent, ExecRequest

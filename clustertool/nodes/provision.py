@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from clustertool.config.command import Command
 from clustertool.errors import NodeError
+from clustertool.model.command.template import Command
 from clustertool.model.node import Node, node_variables
 from clustertool.model.sweeps import Code, Data, SweepRecord
 from clustertool.nodes import nfs

@@ -18,7 +18,7 @@ from clustertool.model.sweeps import Attempt, SweepRecord
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.group import NodeGroup
 from clustertool.providers.context import Control
-from clustertool.report.export import write_tables
+from clustertool.results.export import write_tables
 from clustertool.results.lineage import by_trial
 from clustertool.results.ranking import Results
 from clustertool.ssh.commands import remote_path

@@ -16,7 +16,7 @@ from clustertool.tasks.invocation import Invocation, command, note, required, te
 def cost(run: Invocation, json: bool = False) -> bool:
     """Show what the cluster has cost since its launch, and what it costs an hour."""
     from clustertool.report.account import cost_text
-    from clustertool.report.export import to_json
+    from clustertool.results.export import to_json
 
     run.tolerate_a_broken_file()
     cluster = run.cluster
@@ -33,7 +33,7 @@ def list_clusters(
 ) -> bool:
     """List the clusters that this machine knows, and all that AWS's tags show, orphans too."""
     from clustertool.report.account import directory_text
-    from clustertool.report.export import to_json
+    from clustertool.results.export import to_json
 
     directory = run.cluster.list_clusters(region, all_regions)
     if json:
@@ -109,7 +109,7 @@ def check_aws(
     It runs a small cluster of its own, and removes it again, also when it is interrupted.
     """
     from clustertool.api.check_aws import AwsCheck
-    from clustertool.report.export import to_json
+    from clustertool.results.export import to_json
 
     check = AwsCheck(
         region, profile=profile, instance_type=instance_type, image=image, cluster=run.cluster_file

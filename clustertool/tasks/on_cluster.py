@@ -177,9 +177,9 @@ def status(
     nodes, progress, cost = _survey(cluster, chosen, is_rented)
     missing = cluster.missing_nodes()
 
-    from clustertool.report.export import status_json
     from clustertool.report.nodes import by_problem, node_table
     from clustertool.report.sweeps import stale_text, status_text
+    from clustertool.results.export import status_json
 
     if json:
         print(status_json(cluster, nodes, progress, cost))
@@ -361,8 +361,8 @@ def _unknown_instances(cluster: Cluster) -> int:
 
 
 def _print_nodes(run: Invocation, nodes: list[NodeStatus], as_json: bool) -> None:
-    from clustertool.report.export import to_json
     from clustertool.report.nodes import node_table
+    from clustertool.results.export import to_json
 
     if as_json:
         print(to_json(nodes))

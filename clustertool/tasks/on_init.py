@@ -61,7 +61,7 @@ def doctor(run: Invocation, sweep: str | None = None, json: bool = False) -> boo
     On aws it also checks credentials, permissions, quotas, the image and the network.
     """
     from clustertool.report.account import checks_text
-    from clustertool.report.export import to_json
+    from clustertool.results.export import to_json
 
     with ticking("checking"):
         checks = run.cluster.doctor(sweep)

@@ -51,7 +51,7 @@ def run_command(
 ) -> bool:
     """Run a command on all nodes, or on --hosts, in parallel."""
     from clustertool.report import nodes as show
-    from clustertool.report.export import to_json
+    from clustertool.results.export import to_json
 
     if stream and json:
         raise InputError("--stream and --json are both given. Keep one of them.")
@@ -198,7 +198,7 @@ def _kill(
 ) -> bool:
     from clustertool.nodes.group import problem_of
     from clustertool.report import nodes as show
-    from clustertool.report.export import to_json
+    from clustertool.results.export import to_json
 
     cluster, grace_s = run.cluster, seconds("grace", grace) or 10
     cluster.require("kill-python")

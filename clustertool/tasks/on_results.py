@@ -29,8 +29,8 @@ def results(
     collect: bool = False,
 ) -> bool:
     """Show a sweep's trials, best first. It works after shutdown too."""
-    from clustertool.report.export import results_csv, results_json
     from clustertool.report.sweeps import histories, ranking
+    from clustertool.results.export import results_csv, results_json
 
     if json and csv:
         raise InputError("--json and --csv are both given. Keep one of them.")
@@ -74,10 +74,10 @@ def metrics(
 ) -> bool:
     """Show which metrics would be read from a file or from a trial's log."""
     from clustertool.api.metrics import read_file
-    from clustertool.report.export import results_json, to_json
     from clustertool.report.metrics import Preview
     from clustertool.report.sweeps import ranking
     from clustertool.results.curves import Stretch
+    from clustertool.results.export import results_json, to_json
 
     if from_ is not None:
         if name or trial or apply:

@@ -217,8 +217,8 @@ def submit_and_follow(
     then: Callable[[Sweep], None] | None = None,
     again: str = "",
 ) -> bool:
-    from clustertool.report.export import results_json
     from clustertool.report.sweeps import counts_text
+    from clustertool.results.export import results_json
 
     if replace and (unfinished := run.cluster.unfinished()):
         run.cluster.preview(source, **options)
@@ -245,9 +245,9 @@ def submit_and_follow(
 
 
 def follow_to_end(sweep: Sweep, as_json: bool = False, hints: bool = True, again: str = "") -> bool:
-    from clustertool.report.export import results_json
     from clustertool.report.live import follow
     from clustertool.report.sweeps import next_steps, ranking
+    from clustertool.results.export import results_json
 
     out = sys.stderr if as_json else sys.stdout
     status = follow(sweep, out)
@@ -275,7 +275,7 @@ def _follow_interruptibly(sweep: Sweep, as_json: bool, again: str = "") -> bool:
 def _preview(
     run: Invocation, source: SweepSource | None, options: dict[str, Any], as_json: bool
 ) -> bool:
-    from clustertool.report.export import to_json
+    from clustertool.results.export import to_json
 
     preview = run.cluster.preview(source, **options)
     trials = preview.trials

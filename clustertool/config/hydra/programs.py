@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from clustertool.config.bash_syntax import simple_commands, unquoted
-from clustertool.config.hydra.quoting import OVERRIDE, is_filled
 from clustertool.config.script import needs_of, parsed, source_files, source_of
+from clustertool.model.command.bash_syntax import simple_commands, unquoted
+from clustertool.model.command.hydra_quoting import OVERRIDE, is_filled
 
 MAX_NESTING = 4  # of shell scripts
 

@@ -17,7 +17,8 @@ from clustertool.nodes.ship.file_kinds import is_source
 from clustertool.nodes.ship.git import top_of, tracked_in
 from clustertool.nodes.ship.key_check import check_workdir
 from clustertool.nodes.ship.tracked import Tracked
-from clustertool.store.cluster_state import RESULTS_FOLDER, state_home
+from clustertool.store.cluster_state import RESULTS_FOLDER
+from clustertool.util.home import state_home
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

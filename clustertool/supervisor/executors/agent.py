@@ -14,7 +14,7 @@ from clustertool.model.sweeps import Attempt, StopReason
 from clustertool.nodes.group import Caller, NodeGroup
 from clustertool.nodes.provision import Provisioner
 from clustertool.providers import open_bucket
-from clustertool.report.export import tables_of
+from clustertool.results.export import tables_of
 from clustertool.scheduler import events as e
 from clustertool.scheduler.state import Board
 from clustertool.ssh.pool import Pool

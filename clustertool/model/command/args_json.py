@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 from ruamel.yaml import YAML
 
-from clustertool.config.command import variable_of
+from clustertool.model.command.template import variable_of
 from clustertool.model.space import Setting
 
 _WRITE_JSON = (

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from clustertool.config.bash_syntax import PLACEHOLDER, simple_commands, unquoted
-from clustertool.config.hydra.syntax import is_readable
+from clustertool.model.command.bash_syntax import PLACEHOLDER, simple_commands, unquoted
+from clustertool.model.command.hydra_syntax import is_readable
 
 ALL_OVERRIDES = ("{{overrides}}", "{{args_append_hydra}}", "{{args_override_hydra}}")
 OVERRIDE = re.compile(r"""(["']?)(?:\+{0,2}|~)(?:[A-Za-z_]|\{\{)(?:[\w./@{}-])*=""")

@@ -14,12 +14,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from clustertool.config.arguments import truth_of, words_of
-from clustertool.config.bash_syntax import ANY_PLACEHOLDER, QUOTES, Scanner
-from clustertool.config.hydra import quoting as hydra_quoting
-from clustertool.config.hydra import syntax
 from clustertool.config.item import Item
 from clustertool.errors import InputError, suggest
+from clustertool.model.command import hydra_quoting, hydra_syntax
+from clustertool.model.command.arguments import truth_of, words_of
+from clustertool.model.command.bash_syntax import ANY_PLACEHOLDER, QUOTES, Scanner
 
 NODE_BUILT_INS = ("node", "role", "rank", "hosts")
 TRIAL_BUILT_INS = ("trial", "trial_dir", "checkpoint_dir", "sweep_dir")
@@ -106,7 +105,7 @@ class Command(Struct, frozen=True):
                 return _built_in(piece)
             else:
                 value = built_ins[piece.name]
-                value = syntax.escaped(value) if piece.is_escaped else value
+                value = hydra_syntax.escaped(value) if piece.is_escaped else value
             if piece.quote == '"':
                 return re.sub(r'([\\"$`])', r"\\\1", value)
             if piece.quote == "$'":
@@ -136,15 +135,15 @@ class Command(Struct, frozen=True):
                 elif part.is_list:
                     yield from _spaced([_Text(word) for word in words_of(text, value)])
                 elif is_escaped:
-                    yield _Text(syntax.escaped(text, quoting.escaped[at]), part.quote)
+                    yield _Text(hydra_syntax.escaped(text, quoting.escaped[at]), part.quote)
                 elif at in quoting.spelled:
-                    yield _Text(syntax.spelled(text, value, is_multirun), part.quote)
+                    yield _Text(hydra_syntax.spelled(text, value, is_multirun), part.quote)
                 else:
                     yield _Text(text, part.quote)
             elif part.name in WORD_LISTS:
                 shown = params
                 if at in quoting.spelled:
-                    spell = syntax.spelled
+                    spell = hydra_syntax.spelled
                     shown = {n: spell(text, typed[n], is_multirun) for n, text in params.items()}
                 yield from _spaced(list(self._words(part.name, shown, typed)))
             else:
