@@ -19,6 +19,7 @@ from pathlib import Path
 from benchmarks.measure import megabytes, require
 from benchmarks.report import figure, say, table
 from clustertool.config.sweep_file import read_sweep
+from clustertool.model.node import Slot
 from clustertool.model.space import Value, trial_id
 from clustertool.model.sweeps import Code, End, SweepRecord, TrialState
 from clustertool.scheduler import events as e
@@ -60,7 +61,7 @@ class Simulation:
         self.booked = {}  # slots, with the attempt that each runs
         self.successes = 0
         self._agenda, self._order, self._chance = [], itertools.count(), random.Random(0)
-        self._slots = [e.Slot(gpu) for gpu in range(SLOTS)]
+        self._slots = [Slot(gpu) for gpu in range(SLOTS)]
         names = [f"node{number}" for number in range(nodes)]
         self._turn([e.NodesConfigured(names, node_lost_s=120)])
         self._turn([event(name) for name in names for event in (e.NodeConnected, e.NodeSetUp)])

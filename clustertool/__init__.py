@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from clustertool.api.check_aws import AwsCheck
     from clustertool.api.cluster import Cluster
     from clustertool.api.sweep import Sweep
-    from clustertool.config.sweep_file import Metric
+    from clustertool.model.plan import Metric
     from clustertool.model.sweeps import TrialState
 
 __all__ = ["AwsCheck", "Cluster", "ClusterToolError", "InputError", "Metric", "Sweep", "TrialState"]
@@ -20,7 +20,7 @@ __all__ = ["AwsCheck", "Cluster", "ClusterToolError", "InputError", "Metric", "S
 _HOMES = {
     "AwsCheck": "api.check_aws",
     "Cluster": "api.cluster",
-    "Metric": "config.sweep_file",
+    "Metric": "model.plan",
     "Sweep": "api.sweep",
     "TrialState": "model.sweeps",
 }

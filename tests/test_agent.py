@@ -24,9 +24,9 @@ from agent.workspace import build
 from agent.workspace.template import finish_template
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.model.node import Gpu, Inspection, Node, statuses
+from clustertool.model.ssh_target import Target
 from clustertool.nodes.hostfiles import private_address
 from clustertool.providers.local.provider import LocalProvider
-from clustertool.ssh.settings import Target
 from clustertool.store.cluster_state import StateFolder
 from tests.helpers import ROOT
 

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from clustertool.model.node import Node
+from clustertool.model.ssh_target import Target
 from clustertool.providers.aws.api import AwsError
 from clustertool.providers.aws.fleet.quotas import quota_of
 from clustertool.providers.cloud.fleet import health, offers
@@ -15,7 +16,6 @@ from clustertool.providers.cloud.fleet.membership import roll_of
 from clustertool.providers.cloud.fleet.reconciler import Seat
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.failover import election
-from clustertool.ssh.settings import Target
 from tests.test_aws_decisions import HOUR, M7, machine, site_with, why
 
 OLD = machine(0, id="i-b", generation=1)

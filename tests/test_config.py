@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clustertool.config.cluster_file import find_cluster, read_cluster
-from clustertool.config.hosts import expand, fold, names_in
 from clustertool.config.sweep_file import read_sweep
+from clustertool.model.host_ranges import expand, fold, names_in
 from clustertool.model.space import texts, typed
 from tests.helpers import ROOT
 

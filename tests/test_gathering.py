@@ -7,7 +7,7 @@ import pytest
 from agent.gang.failure import joint_end
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
-from clustertool.model.node import Gpu, NodeStatus
+from clustertool.model.node import Gpu, NodeStatus, Slot
 from clustertool.model.sweeps import End, Pulse
 from clustertool.scheduler import events as e
 from clustertool.scheduler.gang_fit import misfit
@@ -27,7 +27,7 @@ class Gangs(Rig):
 
     def connect(self, name):
         if name in self.gpus:
-            self.slots[name] = [e.Slot(gpu) for gpu in range(self.gpus[name])]
+            self.slots[name] = [Slot(gpu) for gpu in range(self.gpus[name])]
         self.down.discard(name)
         self.send(e.NodeConnected(name, has_gpus=name in self.gpus))
         self.send(e.NodeSetUp(name))
@@ -107,7 +107,7 @@ def test_a_stream_of_new_sweeps_does_not_starve_a_gang():
 
 def test_no_node_stands_idle_for_a_gang_that_cannot_be_had():
     rig = Gangs(a=1, b=1)
-    rig.slots["b"] = [e.Slot(None, "in use by ann")]
+    rig.slots["b"] = [Slot(None, "in use by ann")]
     rig.submit(1, nodes=2)
     rig.submit(1, "small")
     assert [attempt.sweep for attempt in rig.running()] == ["small"]

@@ -11,10 +11,9 @@ from agent.gpus import amd
 from agent.processes.table import Process
 from agent.scope import Scope
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.model.node import Inspection, Node, slots_of, statuses
+from clustertool.model.node import Inspection, Node, Slot, slots_of, statuses
+from clustertool.model.ssh_target import Target
 from clustertool.providers.local.provider import LocalProvider
-from clustertool.scheduler import events as e
-from clustertool.ssh.settings import Target
 from clustertool.store.cluster_state import StateFolder
 from tests.fake_gpus import Nvidia, give_amd, mig_uuid, uuid, write_amd
 from tests.helpers import log_of, states, wait_until, wait_until_started
@@ -136,15 +135,15 @@ def test_a_listed_process_explains_only_its_own_memory(nvidia, look):
 
 def test_a_look_that_took_the_memory_for_a_trials_is_void_once_it_ends():
     rig = Rig(a=0)
-    rig.slots["a"] = [e.Slot(0)]
+    rig.slots["a"] = [Slot(0)]
     rig.connect("a")
     rig.submit(2)
-    rig.slots["a"] = [e.Slot(0, presumes=tuple(rig.alive))]
+    rig.slots["a"] = [Slot(0, presumes=tuple(rig.alive))]
     rig.wait(5)
-    rig.slots["a"] = [e.Slot(0, "someone came meanwhile")]
+    rig.slots["a"] = [Slot(0, "someone came meanwhile")]
     rig.end(OK)
     assert len(rig.started) == 1
-    rig.slots["a"] = [e.Slot(0)]
+    rig.slots["a"] = [Slot(0)]
     rig.wait(2)
     assert len(rig.started) == 2
 

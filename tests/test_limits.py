@@ -28,6 +28,8 @@ from clustertool.config import (
     text,
 )
 from clustertool.config.sweep_file import read_sweep
+from clustertool.model.host_ranges import MAX_HOSTS, MAX_NAME_CHARACTERS, names_in
+from clustertool.model.space import MAX_DEPTH
 from clustertool.nodes.ship import workdir
 from tests.helpers import ROOT
 
@@ -194,7 +196,7 @@ def test_a_host_file(project, lines, words):
 
 def test_a_selection_of_hosts():
     with refused("more than 10,000 hosts"):
-        hosts.names_in("n[1-9999]," * 10_000)
+        names_in("n[1-9999]," * 10_000)
 
 
 def test_workers_and_files(project, monkeypatch):
@@ -220,12 +222,12 @@ def test_the_manual_states_these_limits():
     for words, limit in {
         "cluster, sweep or host file": f"{text.MAX_FILE_BYTES >> 20} MiB",
         "table of trials": f"{table.MAX_TABLE_BYTES >> 20} MiB",
-        "Nesting": item.MAX_DEPTH,
+        "Nesting": MAX_DEPTH,
         "Values in": item.MAX_VALUES,
         "aliases": document.MAX_EXPANDED_CHARACTERS,
         "pipe": text.PIPE_PATIENCE_S,
-        "Hosts in": hosts.MAX_HOSTS,
-        "host's name": hosts.MAX_NAME_CHARACTERS,
+        "Hosts in": MAX_HOSTS,
+        "host's name": MAX_NAME_CHARACTERS,
         "line of a host file": hosts_file.MAX_LINE_CHARACTERS,
         "Slots": hosts.MAX_SLOTS,
         "on `local`": cluster_file.MAX_LOCAL_WORKERS,

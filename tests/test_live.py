@@ -19,9 +19,9 @@ from clustertool import TrialState
 from clustertool.api import watch
 from clustertool.api.sweep import SweepStatus
 from clustertool.api.watch import Monitor, Scene, SweepScene
-from clustertool.config.sweep_file import Metric
 from clustertool.model.cost import Cost
 from clustertool.model.node import Gpu, NodeStatus
+from clustertool.model.plan import Metric
 from clustertool.model.space import Value
 from clustertool.report.frame import frame
 from clustertool.report.live import _encodable, _rest_after

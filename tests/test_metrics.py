@@ -12,7 +12,7 @@ from agent.metrics.parser import MetricReader
 from agent.metrics.points import ROWS_AT_FULL_RATE, OutputPoints
 from agent.metrics.tails import CsvTail, EventTail
 from clustertool.api.metrics import read_file
-from clustertool.config.sweep_file import Metric
+from clustertool.model.plan import Metric
 from clustertool.nodes.tensorboard_events import rows_of
 from clustertool.results.curves import Stretch, curve_of
 from clustertool.results.summary import Tally

@@ -8,8 +8,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from clustertool import InputError
+from clustertool.config.command import read_command
 from clustertool.config.item import Item
-from clustertool.model.command.template import read_command
 
 EVERY_PLACE = r"""
 # it's a comment, with {{nothing}} in it

@@ -18,10 +18,11 @@ from hypothesis import strategies as st
 from agent.gang.wire import Wire
 from agent.metrics.parser import MetricReader
 from clustertool import InputError
-from clustertool.config.hosts import expand, fold, hosts_of, names_in
+from clustertool.config.command import read_command
+from clustertool.config.hosts import hosts_of
 from clustertool.config.item import Item
 from clustertool.config.sweep_file import read_sweep
-from clustertool.model.command.template import read_command
+from clustertool.model.host_ranges import expand, fold, names_in
 from clustertool.model.space import texts
 from clustertool.nodes.agent import PROTOCOL
 from clustertool.ssh.session import Cutter

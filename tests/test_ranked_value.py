@@ -9,7 +9,7 @@ from agent.attempt.output import Output
 from agent.attempt.watchdog import Limits, Watchdog
 from agent.metrics.parser import MAX_JSON_BYTES, MetricReader
 from agent.metrics.points import ROWS_AT_FULL_RATE
-from clustertool.config.sweep_file import Metric
+from clustertool.model.plan import Metric
 from clustertool.report.metrics import Preview
 from clustertool.results.curves import Stretch
 from clustertool.results.series import base_of, contenders, options_for, tier_among

@@ -10,7 +10,8 @@ import pytest
 from msgspec.structs import replace
 
 from clustertool import TrialState
-from clustertool.config.sweep_file import Metric, read_sweep
+from clustertool.config.sweep_file import read_sweep
+from clustertool.model.plan import Metric
 from clustertool.model.space import Value
 from clustertool.model.sweeps import Attempt, Code, End, Place, Pulse, SweepRecord, Trial
 from clustertool.report.sweeps import ranking

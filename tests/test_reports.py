@@ -7,7 +7,8 @@ import math
 from msgspec.structs import replace
 
 from clustertool import TrialState
-from clustertool.config.sweep_file import Metric, read_sweep
+from clustertool.config.sweep_file import read_sweep
+from clustertool.model.plan import Metric
 from clustertool.model.space import Value
 from clustertool.report.plot import curves_figure
 from clustertool.report.sweeps import latest_metrics, ranking

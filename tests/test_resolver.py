@@ -7,8 +7,9 @@ import subprocess
 import pytest
 
 from clustertool.errors import LoginError
+from clustertool.model.ssh_target import Target
 from clustertool.ssh.resolver import Resolver
-from clustertool.ssh.settings import Target, parse_settings
+from clustertool.ssh.settings import parse_settings
 
 pytestmark = pytest.mark.slow  # they need OpenSSH's client
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from clustertool.config.sweep_file import read_sweep
-from clustertool.model.node import Instance, Node
+from clustertool.model.node import Instance, Node, Slot
+from clustertool.model.ssh_target import Target
 from clustertool.model.sweeps import Code, End, SweepRecord
 from clustertool.scheduler import events as e
 from clustertool.scheduler.step import step
 from clustertool.scheduler.wait_reasons import progress_of
-from clustertool.ssh.settings import Target
 from clustertool.store.records import Store
 from clustertool.supervisor.membership import events_of
 from clustertool.supervisor.protocol import Membership
@@ -28,7 +28,7 @@ class Rig:
     """Plays nodes that answer at once."""
 
     def __init__(self, store=":memory:", /, **slots):
-        self.slots = {name: [e.Slot(None)] * count for name, count in slots.items()}
+        self.slots = {name: [Slot(None)] * count for name, count in slots.items()}
         self.store = Store(Path(store))
         self.now = 0.0
         self.alive = {}
@@ -140,7 +140,7 @@ def test_nothing_starts_on_the_strength_of_an_old_inspection():
     rig = Rig(a=1)
     rig.submit(2)
     rig.now += 8
-    rig.slots["a"] = [e.Slot(None, "someone came")]
+    rig.slots["a"] = [Slot(None, "someone came")]
     rig.end(OK)
     assert not rig.alive
     assert progress_of(rig.board, "s", rig.now).waiting_for == ["a: someone came"]

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from clustertool import ClusterToolError
-from clustertool.config.sweep_file import Metric
+from clustertool.model.plan import Metric
 from clustertool.model.space import Value
 from clustertool.model.sweeps import TrialState
 from clustertool.report.sweeps import ranking

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from clustertool.model.node import Slot
 from clustertool.model.sweeps import End
 from clustertool.scheduler import events as e
 from clustertool.scheduler.step import step
@@ -16,7 +17,7 @@ from tests.test_scheduler import OK, Rig
 def with_gpus(**gpus):
     """Each node's slots, as the GPU that each is on."""
     rig = Rig(**dict.fromkeys(gpus, 0))
-    rig.slots = {name: [e.Slot(gpu) for gpu in numbers] for name, numbers in gpus.items()}
+    rig.slots = {name: [Slot(gpu) for gpu in numbers] for name, numbers in gpus.items()}
     return rig
 
 
@@ -79,7 +80,7 @@ def test_slots_that_share_gpus_give_a_trial_different_ones():
 
 def test_no_gpu_is_kept_idle_beside_one_that_someone_else_uses():
     rig = with_gpus(a=range(2))
-    rig.slots["a"][1] = e.Slot(1, "GPU 1 is in use by bob")
+    rig.slots["a"][1] = Slot(1, "GPU 1 is in use by bob")
     rig.submit(1, "wide", gpus=2)
     rig.submit(1, "thin")
     assert held(rig) == {"thin": 1}

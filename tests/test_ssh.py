@@ -7,10 +7,10 @@ import threading
 
 import pytest
 
+from clustertool.model.ssh_target import Target
 from clustertool.ssh.logins import Keyring
 from clustertool.ssh.pool import Pool
 from clustertool.ssh.session import DeadlineError, Session
-from clustertool.ssh.settings import Target
 from tests.helpers import Terminal, wait_until
 from tests.lab import PASSWORD, make_key
 

@@ -6,10 +6,10 @@ import subprocess
 import pytest
 
 from clustertool.errors import LoginError, NodeError, UnreachableError
+from clustertool.model.ssh_target import Target
 from clustertool.ssh.logins import Keyring
 from clustertool.ssh.pool import Pool
 from clustertool.ssh.session import Session
-from clustertool.ssh.settings import Target
 from tests import test_ssh
 from tests.helpers import log_of, wait_until
 from tests.lab import PASSWORD, RECENT_SSHD, make_key

@@ -11,7 +11,7 @@ from agent.attempt.imports import WITH_STARTUP
 from agent.crashes.watch import examine, watched
 from agent.scope import Scope
 from agent.shell import start_bash
-from clustertool.config.sweep_file import Metric
+from clustertool.model.plan import Metric
 from clustertool.model.sweeps import TrialState
 from clustertool.results.ranking import Results, TrialResult
 from tests.helpers import said

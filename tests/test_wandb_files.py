@@ -11,7 +11,8 @@ import pytest
 from msgspec import structs
 
 from clustertool import InputError
-from clustertool.config.sweep_file import Flags, Plan, read_sweep
+from clustertool.config.sweep_file import Flags, read_sweep
+from clustertool.model.plan import Plan
 from clustertool.model.search_method import Beta, Choice, Halving, Normal, Uniform
 from clustertool.model.space import Value, texts, typed
 

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.config.script import find_script, python_call, source_files
 from clustertool.config.script_options import interface_of
-from clustertool.config.sweep_file import Plan
 from clustertool.errors import InputError
+from clustertool.model.plan import Plan
 from clustertool.model.sweeps import End
 from clustertool.nodes.ship.workdir import list_workdir
 from clustertool.results.advice import Advice, Adviser, from_the_workdir

@@ -14,11 +14,11 @@ from clustertool.api import kill_python, submit, sync
 from clustertool.api.submit import Preview
 from clustertool.api.sweep import Sweep
 from clustertool.config.cluster_file import ClusterConfig, find_cluster
-from clustertool.config.hosts import names_in
+from clustertool.config.command import read_node_command
 from clustertool.config.sweep_file import Flags, SweepSource
 from clustertool.errors import ClusterToolError, InputError, NodeError, suggest
-from clustertool.model.command.template import read_node_command
 from clustertool.model.cost import Cost
+from clustertool.model.host_ranges import names_in
 from clustertool.model.node import Inspection, Node, NodeStatus
 from clustertool.model.outcomes import LaunchPlan, ShutdownReport, Stale
 from clustertool.model.sweep_names import address_of, find_sweep, versions_of

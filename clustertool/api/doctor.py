@@ -11,12 +11,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from clustertool.config.hosts import fold
 from clustertool.config.script import Call, Needs, find_script, needs_of, python_call
-from clustertool.config.sweep_file import Plan, SweepSource, default_sweep_file, read_sweep
+from clustertool.config.sweep_file import SweepSource, default_sweep_file, read_sweep
 from clustertool.errors import ClusterToolError, InputError, NodeError
 from clustertool.model.check import FAILED, OK, WARNING, Check
+from clustertool.model.host_ranges import fold
 from clustertool.model.node import Node, node_variables
+from clustertool.model.plan import Plan
 from clustertool.model.text import counted
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.diagnosis import Expected, diagnose, folded, no_login

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clustertool.bundled import bundled
-from clustertool.config.sweep_file import Metric
 from clustertool.errors import ClusterToolError, InputError
+from clustertool.model.plan import Metric
 from clustertool.model.sweeps import Attempt, SweepRecord
 from clustertool.nodes import tensorboard_events, trial_files
 from clustertool.providers.context import Control

@@ -18,7 +18,8 @@ from clustertool.errors import ClusterToolError
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.resources.tags import find_clusters
 from clustertool.providers.cloud.waiting import rounds
-from clustertool.store.cluster_state import StateFolder, make_private, take_lock, write_whole
+from clustertool.store.cluster_state import StateFolder
+from clustertool.util.files import make_private, take_lock, write_whole
 from clustertool.util.home import state_home
 
 BUDGET_USD = 1

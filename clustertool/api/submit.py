@@ -12,16 +12,10 @@ from msgspec import Struct
 
 from clustertool.api import versions
 from clustertool.api.sweep import Sweep
-from clustertool.config.sweep_file import (
-    Flags,
-    Plan,
-    SweepConfig,
-    SweepSource,
-    for_workdir,
-    read_sweep,
-)
+from clustertool.config.sweep_file import Flags, SweepConfig, SweepSource, for_workdir, read_sweep
 from clustertool.errors import ClusterToolError, InputError, suggest
 from clustertool.model.node import Node, NodeStatus, name_of
+from clustertool.model.plan import Plan
 from clustertool.model.search_method import Method
 from clustertool.model.space import constants_of, typed
 from clustertool.model.sweep_names import place_in_family, plan_changes, versions_of

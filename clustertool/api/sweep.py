@@ -12,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from clustertool.api import versions
-from clustertool.config.sweep_file import Metric, Plan
 from clustertool.errors import ClusterToolError, InputError, suggest
+from clustertool.model.plan import Metric, Plan
 from clustertool.model.sweep_names import address_of, with_added_data
 from clustertool.model.sweeps import FINAL, RESUMABLE, Attempt, Note, Stage, SweepRecord, TrialState
 from clustertool.nodes import trial_files

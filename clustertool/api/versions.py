@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from clustertool.config.sweep_file import Plan
+from clustertool.model.plan import Plan
 from clustertool.model.space import Setting
 from clustertool.model.sweep_names import data_changes
 from clustertool.model.sweeps import Code, SweepRecord

@@ -11,10 +11,10 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from clustertool.api.sweep import SweepStatus
-from clustertool.config.sweep_file import Metric
 from clustertool.errors import ClusterToolError, LoginError, NodeError
 from clustertool.model.cost import Cost
 from clustertool.model.node import Inspection, Node, NodeStatus, statuses
+from clustertool.model.plan import Metric
 from clustertool.model.sweeps import TrialState
 from clustertool.nodes.group import NodeGroup
 from clustertool.providers.context import Control

@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from clustertool.config import cloud
+from clustertool.config.command import read_command
 from clustertool.config.document import read_yaml
 from clustertool.config.hosts import MAX_SLOTS, Host, read_hosts
 from clustertool.config.hosts_file import read_hosts_file
@@ -22,7 +23,7 @@ from clustertool.config.providers import CAPABILITIES
 from clustertool.config.slurm import SlurmOptions, read_slurm
 from clustertool.errors import InputError
 from clustertool.model.capabilities import Capabilities
-from clustertool.model.command.template import NODE_BUILT_INS, Command, read_command
+from clustertool.model.command.template import NODE_BUILT_INS, Command
 
 MAX_LOCAL_WORKERS = 256
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")

@@ -17,9 +17,10 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 from ruamel.yaml.scanner import Scanner
 
-from clustertool.config.item import MAX_DEPTH, MAX_VALUES, NO_COMMA, Item
+from clustertool.config.item import MAX_VALUES, NO_COMMA, Item
 from clustertool.config.text import read_text, shown
 from clustertool.errors import InputError
+from clustertool.model.space import MAX_DEPTH
 
 MAX_EXPANDED_CHARACTERS = 50_000_000
 

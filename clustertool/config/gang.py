@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 
-from msgspec import Struct
-
 from clustertool.config.item import Item
+from clustertool.model.plan import Gang
 
 KEYS = ("nodes", "launcher", "processes", "join_timeout", "allow_open_ports")
 LAUNCHERS = ("torchrun", "ray")
@@ -16,22 +15,7 @@ _HAS_LAUNCHER = re.compile(
     r"(^|[;&|(\n])\s*(\w+=\S*\s+)*(\S*/)?(torchrun|deepspeed|accelerate\s+launch)\s"
     r"|-m\s+torch\.distributed\.(run|launch)\b"
 )
-_PYTHON = re.compile(r"\s*(\w+=[\w.,/-]*\s+)*((?:~?/|\.)[\w./+-]*/python[\d.]*)\s")
 _BARE_SCRIPT = re.compile(r"\s*([\w-][\w./-]*\.py)(\s|$)")
-
-
-class Gang(Struct, frozen=True):
-    nodes: int
-    launcher: str = ""
-    takes_whole_nodes: bool = True  # else `gpus` on each
-    processes: int = 0  # on each node; 0 is one a GPU
-    join_timeout_s: float = 300
-    allows_open_ports: bool = False  # of a Ray that has no tokens
-
-    @property
-    def is_served(self) -> bool:
-        """Only the first node runs the command, and the others may be of any kind."""
-        return self.launcher == "ray"
 
 
 def read_gang(root: Item, is_forced: bool) -> Gang | None:
@@ -62,9 +46,3 @@ def read_gang(root: Item, is_forced: bool) -> Gang | None:
         join_timeout_s=root.get("join_timeout").duration_s(Gang(1).join_timeout_s),
         allows_open_ports=root.get("allow_open_ports").boolean(),
     )
-
-
-def python_of(command: str) -> str:
-    """The interpreter, if the command names it by its path. It is safe to give to bash."""
-    found = _PYTHON.match(command)
-    return found[2] if found else ""

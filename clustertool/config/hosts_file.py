@@ -8,9 +8,10 @@ from pathlib import Path
 
 from msgspec import structs
 
-from clustertool.config.hosts import MAX_HOSTS, MAX_SLOTS, Host, hosts_of
+from clustertool.config.hosts import MAX_SLOTS, Host, hosts_of
 from clustertool.config.item import Item
 from clustertool.config.text import read_text, shown
+from clustertool.model.host_ranges import MAX_HOSTS
 
 MAX_LINE_CHARACTERS = 10_000
 

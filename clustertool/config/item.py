@@ -12,7 +12,6 @@ from typing import Any
 
 from clustertool.errors import InputError, suggest
 
-MAX_DEPTH = 32
 MAX_VALUES = 2_000_000
 MAX_VARIABLE_BYTES = 100_000  # Linux allows 128 KiB, for an argument too
 MAX_DURATION_S = 1e6 * 86400

@@ -10,10 +10,11 @@ import re
 from dataclasses import dataclass, field, replace
 
 from clustertool.config import sweep_functions
-from clustertool.config.item import MAX_DEPTH, Item
+from clustertool.config.item import Item
 from clustertool.config.search import check_count
 from clustertool.config.sweep_functions import WHERE, Sweep, Term, gathered, size_of
 from clustertool.errors import InputError
+from clustertool.model.space import MAX_DEPTH
 
 MAX_CHARACTERS = 1_000_000
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
-from msgspec import Struct
-
+from clustertool.config.command import read_command
 from clustertool.config.item import Item
 from clustertool.errors import suggest
 from clustertool.model.command.bash_syntax import PLACEHOLDER
-from clustertool.model.command.template import NODE_BUILT_INS, Command, read_command
+from clustertool.model.command.template import NODE_BUILT_INS, Command
+from clustertool.model.plan import Clocks, Finish, Resuming
 
 KEYS = (
     *("resume_args", "resume_from", "checkpoints", "keep_checkpoints"),
@@ -28,40 +28,6 @@ _CLOSED_END = re.compile(
 )
 _LAUNCHER = re.compile(r"(^|[\s/])(python[\d.]*|torchrun|accelerate|deepspeed)\s")
 _BETWEEN_COMMANDS = re.compile(r"&&|\|+|;|\n")
-
-
-class Resuming(Struct, frozen=True):
-    command: Command | None = None  # with `resume_args`; None if there are none
-    start: str = ""  # `resume_from`
-    pattern: str = ""
-    keep: int = 0  # 0 keeps all
-
-    def start_for(self, params: Mapping[str, str]) -> str:
-        return PLACEHOLDER.sub(lambda match: params.get(match[1], ""), self.start)
-
-    @property
-    def names(self) -> set[str]:
-        return set(PLACEHOLDER.findall(self.start)) | (
-            self.command.names if self.command else set()
-        )
-
-
-class Clocks(Struct, frozen=True):
-    """Zero is no limit."""
-
-    stall_after_s: float = 0
-    startup_s: float = 0
-    on_stall: str = "stop"
-    progress: tuple[str, ...] = ()
-    slice_s: float = 0
-    max_slices: int = 0
-    timeout_s: float = 0
-
-
-class Finish(Struct, frozen=True):
-    hooks: tuple[Command, ...] = ()
-    timeout_s: float = 3600
-    shutdown: bool = False
 
 
 def read_commands(

@@ -14,8 +14,8 @@ from msgspec import Struct, structs
 from clustertool.config import gang, recovery, search, table, wandb_file
 from clustertool.config.all_parameters import Inventory
 from clustertool.config.cluster_file import read_name
+from clustertool.config.command import read_command
 from clustertool.config.document import from_python, read_yaml
-from clustertool.config.gang import Gang
 from clustertool.config.hydra.programs import hydra_programs
 from clustertool.config.item import MAX_VARIABLE_BYTES, Item
 from clustertool.config.overrides import read_overrides
@@ -29,10 +29,10 @@ from clustertool.model.command.template import (
     TRIAL_BUILT_INS,
     WORD_LISTS,
     Command,
-    read_command,
 )
+from clustertool.model.plan import DEFAULT_GRACE_S, Gang, Metric, Plan
 from clustertool.model.search_method import Choice, Method
-from clustertool.model.space import Setting, Space, Value, texts, typed
+from clustertool.model.space import Setting, Space, Value, texts
 
 SweepSource = str | os.PathLike[str] | Mapping[str, object]
 
@@ -40,7 +40,6 @@ MAX_METRIC_CHARACTERS = 1_000
 MAX_SETTINGS_BYTES = 1_000_000_000
 MAX_WORDS = 1_000  # of one list, so that the command stays within Linux's limit on an argument
 
-DEFAULT_GRACE_S = 30.0
 
 _KEYS = (
     *("name", "command", "parameters", "trials", "metric", "before", "env", "retries"),
@@ -53,56 +52,6 @@ _KEYS = (
 _TAKE_ALL = {*WORD_LISTS, "args_json", "args_json_file"}
 _SCRIPT = re.compile(r"([\w.-]+)\.(?:py|sh)\b")
 _SIGNALS = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "KILL")
-
-
-class Metric(Struct, frozen=True):
-    name: str
-    goal: str = "minimize"
-    pattern: str = ""
-    rank_by: str = "last"  # or "best"
-    target: float | None = None  # once a trial reaches it, no more are started
-    allow_crashes: bool = False  # a trial may win although a part of it crashed
-
-
-class Plan(Struct, frozen=True):
-    """How every trial of a sweep is run and judged."""
-
-    command: Command
-    metric: Metric | None = None
-    before: tuple[Command, ...] = ()
-    env: dict[str, str] = {}
-    retries: int = 0
-    stop_signal: str = "TERM"
-    stop_grace_s: float = DEFAULT_GRACE_S
-    pause_after: int = 3
-    plot: tuple[str, ...] = ()
-    resuming: recovery.Resuming = recovery.Resuming()
-    clocks: recovery.Clocks = recovery.Clocks()
-    finish: recovery.Finish = recovery.Finish()
-    method: Method = Method()
-    repeat_over: str = ""
-    gpus: int = 1
-    max_parallel: int = 0
-    handover: Handover = Handover()
-    gang: Gang | None = None
-    tty: bool = False
-
-    @property
-    def names(self) -> set[str]:
-        return self.command.names | self.resuming.names
-
-    def scripts(self, setting: Setting) -> tuple[str, str, dict[str, str]]:
-        """For bash: a fresh start, a resumption, and the variables that both read."""
-        prologue, variables = self.handover.prologue(setting, self.names - setting.keys())
-        given = texts(setting), typed(setting), self.handover.hydra
-        fresh, values = self.command.script(*given)
-        resumed, more = (self.resuming.command or self.command).script(*given)
-        return prologue + fresh, prologue + resumed, {**variables, **values, **more}
-
-    def command_line(self, setting: Setting, built_ins: Mapping[str, str]) -> str:
-        """For people to read."""
-        known = {**self.handover.built_ins(setting, self.command.names), **built_ins}
-        return self.command.filled(texts(setting), known, typed(setting), self.handover.hydra)
 
 
 class Flags(Struct, frozen=True):

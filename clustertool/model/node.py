@@ -8,10 +8,9 @@ import re
 
 from msgspec import Struct
 
+from clustertool.model.ssh_target import Target
 from clustertool.model.visible_gpus import Gpu as Gpu
 from clustertool.model.visible_gpus import visible
-from clustertool.scheduler.events import Slot
-from clustertool.ssh.settings import Target
 
 MAX_BLOCKER_CHARACTERS = 100
 
@@ -182,3 +181,9 @@ def statuses(seen: list[tuple[Node, Inspection | Exception]]) -> list[NodeStatus
         )
 
     return [status(node, look) for node, look in seen]
+
+
+class Slot(Struct, frozen=True):
+    gpu: int | None
+    blocker: str = ""  # someone else's process
+    presumes: tuple[str, ...] = ()  # our attempts, to which the GPU's use was put down

@@ -65,3 +65,6 @@ def constants_of(settings: list[Setting]) -> Setting:
         for name, value in (settings[0] if settings else {}).items()
         if all(name in other and other[name].text == value.text for other in settings)
     }
+
+
+MAX_DEPTH = 32

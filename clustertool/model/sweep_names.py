@@ -6,8 +6,7 @@ import itertools
 
 from msgspec.structs import replace
 
-from clustertool.config.gang import Gang
-from clustertool.config.sweep_file import Plan
+from clustertool.model.plan import Gang, Plan
 from clustertool.model.space import texts
 from clustertool.model.sweeps import Code, Data, SweepRecord
 

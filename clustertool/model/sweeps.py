@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from clustertool.config.hosts import names_in
-from clustertool.config.sweep_file import Metric, Plan
 from clustertool.model.command.template import Command
+from clustertool.model.host_ranges import names_in
+from clustertool.model.plan import Metric, Plan
 from clustertool.model.space import Setting
 
 

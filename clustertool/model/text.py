@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -41,14 +40,6 @@ def paragraph(text: str) -> str:
 
 def clipped(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
-
-
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    from tabulate import tabulate
-
-    cells = [["" if cell is None else plain(cell) for cell in row] for row in rows]
-    # tabulate would otherwise turn `007` into 7 and `1e-5` into 1e-05.
-    return tabulate(cells, [plain(header) for header in headers], disable_numparse=True)
 
 
 def number(value: float | None) -> str:

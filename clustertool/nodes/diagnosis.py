@@ -9,10 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.config.hosts import fold
 from clustertool.config.script import Call, Needs
 from clustertool.errors import LoginError, NodeError, UnreachableError
 from clustertool.model.check import FAILED, OK, WARNING, Check
+from clustertool.model.host_ranges import fold
 from clustertool.model.text import counted
 from clustertool.nodes.ship.workdir import size_text
 

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from clustertool.errors import ClusterToolError
-from clustertool.ssh.settings import Target
+from clustertool.model.ssh_target import Target
 from clustertool.util.trace import follow_supervisor
 
 STOP = b"stop\n"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from clustertool.config.hosts import fold, names_in
 from clustertool.errors import InputError, suggest
+from clustertool.model.host_ranges import fold, names_in
 from clustertool.model.node import Node, NodeStatus
 
 Hosts = str | Iterable[str]

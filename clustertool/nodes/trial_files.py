@@ -18,7 +18,6 @@ from clustertool.model.sweeps import Attempt, SweepRecord
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.group import NodeGroup
 from clustertool.providers.context import Control
-from clustertool.results.export import write_tables
 from clustertool.results.lineage import by_trial
 from clustertool.results.ranking import Results
 from clustertool.ssh.commands import remote_path
@@ -26,6 +25,7 @@ from clustertool.ssh.session import Session
 from clustertool.ssh.transfer import PATIENCE_S, unpack
 from clustertool.store.cluster_state import RESULTS_FOLDER
 from clustertool.store.result_folders import sweep_folder, trial_folder, writing_in
+from clustertool.store.result_tables import write_tables
 
 FOLLOW_S = 0.3
 CHUNK_BYTES = 1 << 20

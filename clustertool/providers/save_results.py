@@ -10,9 +10,9 @@ from clustertool.errors import ClusterToolError
 from clustertool.model.node import Node
 from clustertool.nodes.trial_files import folder_here, save_records
 from clustertool.providers.context import Control
-from clustertool.results.export import write_tables
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.records import data_in_use
+from clustertool.store.result_tables import write_tables
 from clustertool.util.progress import progress
 
 

@@ -7,8 +7,8 @@ import contextlib
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError
 from clustertool.model.node import Node
+from clustertool.model.ssh_target import Target
 from clustertool.ssh.pool import Pool
-from clustertool.ssh.settings import Target
 from clustertool.store.cluster_state import Deployment
 from clustertool.util.fanout import fan_out
 

@@ -6,7 +6,8 @@ import textwrap
 from typing import TYPE_CHECKING
 
 from clustertool.model.cost import ASSUMED_PRICES
-from clustertool.model.text import dollars, duration, plain, table
+from clustertool.model.text import dollars, duration, plain
+from clustertool.report.table import table
 
 if TYPE_CHECKING:
     from clustertool.model.check import Check

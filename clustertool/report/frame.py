@@ -10,8 +10,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from clustertool.api.watch import Scene, SweepScene
-from clustertool.config.hosts import fold
 from clustertool.model.cost import Cost
+from clustertool.model.host_ranges import fold
 from clustertool.model.node import NodeStatus
 from clustertool.model.space import Setting, constants_of
 from clustertool.model.sweeps import TrialState

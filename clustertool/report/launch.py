@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from clustertool.config.hosts import fold
+from clustertool.model.host_ranges import fold
 from clustertool.model.text import counted, duration, plain
 from clustertool.report.hints import pasteable
 from clustertool.report.nodes import by_problem

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, TextIO
 from msgspec.structs import replace
 
 from clustertool.api.sweep import Sweep, SweepStatus, Update
-from clustertool.config.sweep_file import Metric
 from clustertool.errors import ClusterToolError
+from clustertool.model.plan import Metric
 from clustertool.model.sweeps import TrialState
 from clustertool.model.text import indented, moment, plain
 from clustertool.report import sweeps as show

@@ -8,8 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from clustertool.config.sweep_file import Metric
-from clustertool.model.text import counted, number, plain, table
+from clustertool.model.plan import Metric
+from clustertool.model.text import counted, number, plain
+from clustertool.report.table import table
 from clustertool.results.curves import Stretch, series_of
 from clustertool.results.ranking import TrialResult
 from clustertool.results.series import full_name, shown_names

@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from clustertool.config.hosts import fold
+from clustertool.model.host_ranges import fold
 from clustertool.model.node import NodeStatus, Occupant, short_command
 from clustertool.model.outcomes import LaunchPlan, ShutdownReport
-from clustertool.model.text import clipped, counted, paragraph, plain, problem, table
+from clustertool.model.text import clipped, counted, paragraph, plain, problem
 from clustertool.nodes.group import CommandResult, NodeResult, StoppedProcess
 from clustertool.nodes.ship.workdir import size_text
+from clustertool.report.table import table
 
 MAX_LINE_BYTES = 1 << 16
 _WHY = {"gpu": "GPU", "python": "Python", "pattern": "idle.busy", "cpu": "CPU"}

@@ -24,7 +24,7 @@ from clustertool.report.redaction import secrets_among
 from clustertool.report.sweeps import stale_text
 from clustertool.results.curves import Curve
 from clustertool.results.ranking import Results
-from clustertool.store.cluster_state import write_whole
+from clustertool.util.files import write_whole
 from clustertool.util.trace import masked
 
 ASSETS = Path(__file__).with_name("assets")

@@ -12,9 +12,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clustertool.config.hosts import fold
 from clustertool.model.command.template import variable_of
 from clustertool.model.cost import Cost
+from clustertool.model.host_ranges import fold
 from clustertool.model.space import Setting, Value
 from clustertool.model.sweeps import (
     REASON_TEXT,

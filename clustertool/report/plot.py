@@ -8,8 +8,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from clustertool.config.sweep_file import Plan
 from clustertool.errors import ClusterToolError, suggest
+from clustertool.model.plan import Plan
 from clustertool.model.space import constants_of
 from clustertool.model.sweeps import TrialState
 from clustertool.model.text import clipped, plain, value_text

@@ -8,21 +8,13 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from clustertool.config.hosts import fold
-from clustertool.config.sweep_file import Metric
+from clustertool.model.host_ranges import fold
 from clustertool.model.outcomes import Stale
+from clustertool.model.plan import Metric
 from clustertool.model.space import Setting
 from clustertool.model.sweeps import RAN_WELL, RESUMABLE, Note, TrialState
-from clustertool.model.text import (
-    clipped,
-    counted,
-    duration,
-    indented,
-    number,
-    paragraph,
-    plain,
-    table,
-)
+from clustertool.model.text import clipped, counted, duration, indented, number, paragraph, plain
+from clustertool.report.table import table
 from clustertool.results.advice import Advice, Then
 from clustertool.results.curves import COUNTERS
 from clustertool.results.ranking import Results, TrialResult

@@ -13,8 +13,8 @@ from typing import Protocol
 from msgspec import Struct
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.config.sweep_file import Plan
 from clustertool.errors import nearest
+from clustertool.model.plan import Plan
 from clustertool.results.failure_causes import Cause, Kind
 from clustertool.results.flag_advice import flag_advice
 from clustertool.results.ranking import TrialResult

@@ -1,4 +1,4 @@
-"""JSON and CSV."""
+"""Results as JSON and CSV."""
 
 from __future__ import annotations
 
@@ -6,19 +6,11 @@ import csv
 import io
 import json
 import re
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from clustertool.results.ranking import Results
-from clustertool.store.cluster_state import write_whole
-
-if TYPE_CHECKING:
-    from clustertool.api.cluster import Cluster
-    from clustertool.api.sweep import SweepStatus
-    from clustertool.model.cost import Cost
-    from clustertool.model.node import NodeStatus
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
@@ -50,39 +42,6 @@ def results_json(results: Results) -> str:
     )
 
 
-def status_json(
-    cluster: Cluster, nodes: list[NodeStatus], sweeps: list[SweepStatus], cost: Cost | None
-) -> str:
-    fields = ("name", "counts", "paused", "waiting_for", "stuck", "finishing", "hook_failures")
-
-    def summary(sweep: SweepStatus) -> dict[str, Any]:
-        trials = [
-            {key: getattr(result, key) for key in ("trial", "state", "quiet_since", "history")}
-            for result in sweep.eventful
-        ]
-        return {field: getattr(sweep, field) for field in fields} | {
-            "trials": trials,
-            "jobs": [
-                {"trial": one.trial, "waiting": one.is_waiting, **msgspec.structs.asdict(one.job)}
-                for one in sweep.running
-                if one.job
-            ],
-            "warnings": sweep.warnings,
-            "advice": sweep.advice,
-        }
-
-    return to_json(
-        {
-            "name": cluster.name,
-            "provider": cluster.provider,
-            "launched": cluster.is_launched,
-            "nodes": nodes,
-            "cost": cost,
-            "sweeps": [summary(sweep) for sweep in sweeps],
-        }
-    )
-
-
 def results_csv(results: Results) -> str:
     text = io.StringIO()
     records = results.records()
@@ -93,12 +52,6 @@ def results_csv(results: Results) -> str:
 
 def tables_of(results: Results) -> dict[str, str]:
     return {"results.json": results_json(results) + "\n", "results.csv": results_csv(results)}
-
-
-def write_tables(results: Results, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in tables_of(results).items():
-        write_whole(folder / name, text.encode())
 
 
 def _cell(value: Any) -> Any:

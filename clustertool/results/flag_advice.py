@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from clustertool.config.sweep_file import Plan
 from clustertool.errors import nearest
 from clustertool.model.command.arguments import truth_of, words_of
 from clustertool.model.command.template import WORD_LISTS
+from clustertool.model.plan import Plan
 from clustertool.model.space import Setting, Value
 from clustertool.results.failure_causes import Cause, Kind
 

@@ -10,7 +10,7 @@ from typing import Any, overload
 
 from msgspec import Struct
 
-from clustertool.config.sweep_file import Metric
+from clustertool.model.plan import Metric
 from clustertool.model.space import Setting, constants_of, texts, typed
 from clustertool.model.sweeps import RAN_WELL, Attempt, Job, Pulse, Trial, TrialState
 from clustertool.results.lineage import detours

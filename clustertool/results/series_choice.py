@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clustertool.config.sweep_file import Metric
+from clustertool.model.plan import Metric
 from clustertool.results.series import Option, Tier, contenders, full_name, options_for, tier_among
 from clustertool.results.summary import Reading, Tally, best_of, closing_nulls, found_in
 

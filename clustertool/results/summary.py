@@ -22,7 +22,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from clustertool.config.sweep_file import Metric
+from clustertool.model.plan import Metric
 from clustertool.results.series import LEAST_SERIES, MARK, Found, base_of, options_for, shown_names
 
 COUNTERS = ("step", "global_step", "iter", "iteration", "epoch")

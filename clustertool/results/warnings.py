@@ -8,8 +8,8 @@ import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from clustertool.config.sweep_file import Metric
 from clustertool.errors import nearest
+from clustertool.model.plan import Metric
 from clustertool.model.sweeps import RAN_WELL, TrialState
 from clustertool.results.series import Tier, base_of, full_name, is_main
 from clustertool.results.series_choice import alike

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from clustertool.model.node import Slot
 from clustertool.model.space import Setting
 from clustertool.model.sweeps import (
     Attempt,
@@ -16,12 +17,6 @@ from clustertool.model.sweeps import (
     SweepRecord,
     Trial,
 )
-
-
-class Slot(Struct, frozen=True):
-    gpu: int | None
-    blocker: str = ""  # someone else's process
-    presumes: tuple[str, ...] = ()  # our attempts, to which the GPU's use was put down
 
 
 class Tick(Struct):

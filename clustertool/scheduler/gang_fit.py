@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from clustertool.config.hosts import fold
-from clustertool.config.sweep_file import Plan
+from clustertool.model.host_ranges import fold
 from clustertool.model.node import NodeStatus
+from clustertool.model.plan import Plan
 from clustertool.model.text import counted
 
 

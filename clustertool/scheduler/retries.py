@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import signal
 
-from clustertool.config.sweep_file import Plan
+from clustertool.model.plan import Plan
 from clustertool.model.sweeps import (
     REASON_TEXT,
     STATE_AFTER_STOP,

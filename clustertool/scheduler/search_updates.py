@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from clustertool.config.sweep_file import Plan
+from clustertool.model.plan import Plan
 from clustertool.model.search_method import Method
 from clustertool.model.space import Setting, texts
 from clustertool.model.sweeps import REASON_TEXT, StopReason, TrialState

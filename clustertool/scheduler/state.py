@@ -7,9 +7,9 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from clustertool.config.gang import Gang
+from clustertool.model.node import Slot
+from clustertool.model.plan import Gang
 from clustertool.model.sweeps import RAN_WELL, Attempt, Stage, SweepRecord, Trial, TrialState
-from clustertool.scheduler.events import Slot
 
 CONNECTING = "connecting"
 SETTING_UP = "setting up"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from clustertool.config.hosts import fold
+from clustertool.model.host_ranges import fold
 from clustertool.model.sweep_names import address_of
 from clustertool.model.sweeps import Stage
 from clustertool.scheduler.state import SETTING_UP, Board, NodeState, SweepState

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from clustertool.config.sweep_file import Plan
+from clustertool.model.plan import Plan
 from clustertool.model.search_method import Halving
 from clustertool.model.space import Setting, trial_id
 from clustertool.model.sweeps import Trial, TrialState

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 
 from clustertool.errors import LoginError, NodeError, UnreachableError
+from clustertool.model.ssh_target import Target
 from clustertool.ssh.connection import DroppedError, ParamikoLink
 from clustertool.ssh.hostkeys import HostKeyCheck
 from clustertool.ssh.link import Link, Stream
@@ -27,7 +28,7 @@ from clustertool.ssh.penalties import (
     ProxyRefusedError,
 )
 from clustertool.ssh.resolver import Resolver
-from clustertool.ssh.settings import Settings, Target
+from clustertool.ssh.settings import Settings
 from clustertool.util.trace import trace
 
 HANDSHAKES = 32

@@ -16,7 +16,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from clustertool.errors import LoginError
-from clustertool.ssh.settings import Settings, Target, fits, own_settings, parse_settings
+from clustertool.model.ssh_target import Target
+from clustertool.ssh.settings import Settings, fits, own_settings, parse_settings
 
 TIMEOUT_S = 30
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
-import itertools
 import os
 import secrets
 import stat
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -22,7 +19,8 @@ from clustertool.errors import ClusterToolError, DamagedStateError
 from clustertool.model.node import Node
 from clustertool.model.sweeps import Code, Data
 from clustertool.store.origin import Origin, OriginRecord, origin_of
-from clustertool.util.home import state_home as state_home
+from clustertool.util.files import aside_of, make_private, take_lock, write_whole
+from clustertool.util.home import state_home
 
 T = TypeVar("T")
 
@@ -204,43 +202,5 @@ def _place_of(file: Path) -> Path:
     return Path(os.path.realpath(file.parent), file.name)
 
 
-def aside_of(path: Path) -> Path:
-    """Where a damaged file is kept."""
-    return next(p for n in itertools.count(1) if not (p := Path(f"{path}.damaged-{n}")).exists())
-
-
 def newer_format(path: Path) -> ClusterToolError:
     return ClusterToolError(f"{path} was written by a newer clustertool. Upgrade this one.")
-
-
-def make_private(folder: Path) -> None:
-    """Those that are missing on the way too: whoever can write in one can swap what it holds."""
-    if not folder.parent.is_dir():
-        make_private(folder.parent)
-    folder.mkdir(mode=0o700, exist_ok=True)
-
-
-def take_lock(descriptor: int, wait_s: float, kind: int = fcntl.LOCK_EX) -> bool:
-    deadline = time.monotonic() + wait_s
-    while True:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-            return True
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.02)
-
-
-def write_whole(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """A reader, or a power cut, sees the old file or the new one."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from clustertool.config.sweep_file import Metric
+from clustertool.model.plan import Metric
 from clustertool.model.space import Setting
 from clustertool.model.sweep_names import address_of
 from clustertool.model.sweeps import Attempt, SweepRecord, Trial, TrialState

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from clustertool.config.sweep_file import Metric
+from clustertool.model.plan import Metric
 from clustertool.model.space import Setting
 from clustertool.model.sweeps import FINAL, Attempt, Data, Note, SweepRecord, Trial, TrialState
 from clustertool.results.summary import Tally

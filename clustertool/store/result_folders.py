@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from clustertool.errors import ClusterToolError
 from clustertool.model.sweeps import Attempt, SweepRecord
 from clustertool.results.lineage import by_trial
-from clustertool.store.cluster_state import write_whole
+from clustertool.util.files import write_whole
 
 SOURCE_FILE = ".clustertool-source"
 # They cover all of a trial's attempts, and the store points at the logs.

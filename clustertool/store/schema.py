@@ -13,7 +13,8 @@ from typing import TypeVar
 import msgspec
 
 from clustertool.errors import ClusterToolError, DamagedStoreError
-from clustertool.store.cluster_state import aside_of, newer_format, take_lock
+from clustertool.store.cluster_state import newer_format
+from clustertool.util.files import aside_of, take_lock
 
 T = TypeVar("T")
 

@@ -21,7 +21,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clustertool.errors import ClusterToolError
-from clustertool.store.cluster_state import StateFolder, take_lock
+from clustertool.store.cluster_state import StateFolder
+from clustertool.util.files import take_lock
 
 if TYPE_CHECKING:
     import psutil

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from clustertool.errors import ClusterToolError, LoginError, NodeError, UnreachableError
-from clustertool.model.node import Gpu, Inspection, Node, gpus_of, is_spare, slots_of
+from clustertool.model.node import Gpu, Inspection, Node, Slot, gpus_of, is_spare, slots_of
 from clustertool.model.sweeps import Attempt, End, Job, Pulse, SweepRecord
 from clustertool.nodes import tensorboard_events
 from clustertool.nodes.agent import PATIENCE_S, AgentChannel
@@ -271,7 +271,7 @@ class NodeSession:
             why = (
                 f"its processes cannot be inspected: {message.get('error', 'the probe was killed')}"
             )
-            return e.NodeInspected(self.node.name, [e.Slot(None, why)])
+            return e.NodeInspected(self.node.name, [Slot(None, why)])
         seen = msgspec.convert(message["result"], Inspection)
         self.devices = seen.devices or self.devices
         return e.NodeInspected(self.node.name, slots_of(self.node, seen))

@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, field
 
-from clustertool.config.sweep_file import Metric, Plan
 from clustertool.model.node import Instance, Node
+from clustertool.model.plan import Metric, Plan
 from clustertool.model.space import Setting
 from clustertool.model.sweeps import Code, StopReason
 from clustertool.nodes.group import Caller

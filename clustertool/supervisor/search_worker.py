@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from clustertool.config.sweep_file import Plan
 from clustertool.errors import ClusterToolError
+from clustertool.model.plan import Plan
 from clustertool.model.sweeps import TrialState
 from clustertool.results.ranking import TrialResult
 from clustertool.results.series import Tier

@@ -177,9 +177,9 @@ def status(
     nodes, progress, cost = _survey(cluster, chosen, is_rented)
     missing = cluster.missing_nodes()
 
+    from clustertool.report.json_output import status_json
     from clustertool.report.nodes import by_problem, node_table
     from clustertool.report.sweeps import stale_text, status_text
-    from clustertool.results.export import status_json
 
     if json:
         print(status_json(cluster, nodes, progress, cost))

@@ -231,7 +231,7 @@ def _kill(
 
 
 def print_results(results: list[NodeResult[T]], describe: Callable[[T], str]) -> bool:
-    from clustertool.config.hosts import fold
+    from clustertool.model.host_ranges import fold
 
     lines: dict[str, list[str]] = {}
     for result in results:

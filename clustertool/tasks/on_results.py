@@ -13,7 +13,7 @@ from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import Invocation, command, note, required, tell, whole_number
 
 if TYPE_CHECKING:
-    from clustertool.config.sweep_file import Metric
+    from clustertool.model.plan import Metric
 
 LISTED_FILES = 30
 
@@ -129,7 +129,8 @@ def _metric(
     from msgspec.structs import replace
 
     from clustertool.config.item import Item
-    from clustertool.config.sweep_file import Metric, check_pattern, read_metric
+    from clustertool.config.sweep_file import check_pattern, read_metric
+    from clustertool.model.plan import Metric
 
     metric = own if file is None else read_metric(file)
     if file and not metric:

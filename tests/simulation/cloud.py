@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from clustertool.config.cloud import Limits, Machines
 from clustertool.errors import ClusterToolError
+from clustertool.model.ssh_target import Target
 from clustertool.providers.aws.api import NO_ANSWER, AwsError
 from clustertool.providers.aws.fleet import prices
 from clustertool.providers.cloud.fleet import capacity, instances, offers, reconciler
@@ -15,7 +16,6 @@ from clustertool.providers.cloud.keys import INSIDE
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.failover.successor import Succession
 from clustertool.providers.cloud.spec import Identity, InstanceType, Shape, Site, Subnet
-from clustertool.ssh.settings import Target
 from clustertool.supervisor import protocol as r
 
 RECLAIMED = "Server.SpotInstanceTermination"

@@ -17,13 +17,14 @@ from msgspec.structs import replace
 
 from agent import past_attempts as records_on_storage
 from clustertool.config.cluster_file import ClusterConfig, Timeouts
-from clustertool.config.sweep_file import Metric, read_sweep
+from clustertool.config.sweep_file import read_sweep
 from clustertool.model.node import Node
+from clustertool.model.plan import Metric
 from clustertool.model.search_method import Choice, Halving, Method
 from clustertool.model.space import Value, trial_id
+from clustertool.model.ssh_target import Target
 from clustertool.model.sweeps import Code, Stage
 from clustertool.scheduler.wait_reasons import progress_of
-from clustertool.ssh.settings import Target
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor import protocol as r
 from clustertool.supervisor import restore

@@ -15,7 +15,7 @@ from clustertool.api.metrics import read_file
 from clustertool.config.script import calls_of, literal, parsed, sample_output, source_of
 from clustertool.config.script_options import Interface
 from clustertool.config.shell_script import wrapper_of
-from clustertool.config.sweep_file import Metric
+from clustertool.model.plan import Metric
 from clustertool.results.series import base_of
 
 MAX_CANDIDATES = 300

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from clustertool.config.item import MAX_DEPTH
+from clustertool.model.space import MAX_DEPTH
 
 _ESCAPE = r"\\[\\()\[\]{}:=, \t]"
 _PLAIN = r"[A-Za-z0-9_/\\+.$%*@?| \t-]"

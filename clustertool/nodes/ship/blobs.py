@@ -14,7 +14,7 @@ import msgspec
 
 from clustertool.errors import InputError
 from clustertool.nodes.ship.workdir import Entry, changed_at_ns
-from clustertool.store.cluster_state import write_whole
+from clustertool.util.files import write_whole
 
 SETTLED_NS = 2 * 10**9  # a file that changes twice within its disk's clock tick keeps its times
 SMALL_BYTES = 1 << 20

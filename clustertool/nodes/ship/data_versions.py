@@ -17,7 +17,7 @@ from clustertool.nodes.ship.key_check import MAX_DATA_FILE_BYTES, check_data
 from clustertool.nodes.ship.mirror import Reader, from_files
 from clustertool.nodes.ship.snapshots import digest
 from clustertool.nodes.ship.workdir import Entry, file_version, list_data
-from clustertool.store.cluster_state import write_whole
+from clustertool.util.files import write_whole
 
 # The files, their reader, and the name of the file if the source is just one.
 Source = tuple[list[Entry], Reader, str]

@@ -18,7 +18,8 @@ from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError
 from clustertool.nodes.ship.key_formats import LONGEST_KEY_BYTES, key_by_name, key_in
 from clustertool.nodes.ship.tracked import Tracked
-from clustertool.store.cluster_state import StateFolder, write_whole
+from clustertool.store.cluster_state import StateFolder
+from clustertool.util.files import write_whole
 
 CHUNK_BYTES = 1 << 20
 MAX_DATA_FILE_BYTES = 32 << 10  # a key file is smaller, and most of a data set's files are not

@@ -21,7 +21,7 @@ from clustertool.nodes.ship.blobs import Blobs, Frozen
 from clustertool.nodes.ship.code_files import is_aside, may_be_code, notebook_version, used_of
 from clustertool.nodes.ship.repositories import descriptions
 from clustertool.nodes.ship.workdir import OPTIONAL_LINK, Entry, identity_of
-from clustertool.store.cluster_state import write_whole
+from clustertool.util.files import write_whole
 
 MAX_SEARCHED_BYTES = 1 << 20  # a larger file, unless it is a notebook, is data and names nothing
 NAME_DIGITS = 32  # a listing is checked against its name, so no other may be found that fits

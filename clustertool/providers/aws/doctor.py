@@ -10,6 +10,7 @@ from typing import Any
 from clustertool.config.cloud import SPOT
 from clustertool.errors import ClusterToolError, NodeError
 from clustertool.model.check import FAILED, OK, WARNING, Check
+from clustertool.model.ssh_target import Target
 from clustertool.model.text import dollars
 from clustertool.providers.aws.api import NO_ANSWER, UNKNOWN_KEY, AwsError
 from clustertool.providers.aws.fleet import prices
@@ -31,7 +32,6 @@ from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.fleet import offers as fleet_offers
 from clustertool.providers.cloud.launch.plan import quota_shortfall
 from clustertool.providers.cloud.spec import Identity, Site
-from clustertool.ssh.settings import Target
 
 
 def examine(control: AwsControl) -> list[Check]:

@@ -24,8 +24,9 @@ from clustertool.providers.cloud.keys import Keys, Route
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.spec import Identity, Site
 from clustertool.providers.cloud.waiting import CONSISTENT_S
-from clustertool.store.cluster_state import FORMAT, StateFolder, read_stored, write_whole
+from clustertool.store.cluster_state import FORMAT, StateFolder, read_stored
 from clustertool.store.origin import origin_of
+from clustertool.util.files import write_whole
 
 
 class Notes(Struct, frozen=True, kw_only=True):

@@ -13,11 +13,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.config.hosts import names_in
 from clustertool.config.text import read_text
 from clustertool.errors import ClusterToolError, InputError, NodeError
+from clustertool.model.host_ranges import names_in
 from clustertool.model.node import Node, name_of, role_of
 from clustertool.model.outcomes import Stale
+from clustertool.model.ssh_target import Target
 from clustertool.model.sweeps import Code, Data
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.scripts import run_script
@@ -39,7 +40,6 @@ from clustertool.providers.cloud.master.settings import backup_folder
 from clustertool.providers.context import Control
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.logins import Keyring
-from clustertool.ssh.settings import Target
 from clustertool.store import replica
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.store.records import Store, opened

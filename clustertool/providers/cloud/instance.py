@@ -12,9 +12,9 @@ from msgspec import Struct
 from clustertool.config.cloud import ON_DEMAND, SPOT
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.model.node import Instance, Node, name_of, role_of
+from clustertool.model.ssh_target import Target
 from clustertool.providers.cloud import spec as tags
 from clustertool.providers.cloud.spec import Site
-from clustertool.ssh.settings import Target
 
 BY_API = "Client.UserInitiatedShutdown"
 

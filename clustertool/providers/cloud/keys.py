@@ -15,9 +15,9 @@ from cryptography.hazmat.primitives import serialization as formats
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import Struct
 
+from clustertool.model.ssh_target import Target
 from clustertool.providers.cloud.instance import Machine
-from clustertool.ssh.settings import Target
-from clustertool.store.cluster_state import write_whole
+from clustertool.util.files import write_whole
 
 
 def new_key() -> str:

@@ -15,9 +15,10 @@ from clustertool.errors import ClusterToolError, DamagedStoreError
 from clustertool.providers.cloud.account import notes_in
 from clustertool.providers.cloud.fleet.instances import Memory
 from clustertool.providers.cloud.keys import Keys
-from clustertool.store.cluster_state import FORMAT, StateFolder, aside_of, make_private, write_whole
+from clustertool.store.cluster_state import FORMAT, StateFolder
 from clustertool.store.records import opened
 from clustertool.store.schema import set_aside
+from clustertool.util.files import aside_of, make_private, write_whole
 
 ROOM_BYTES = 1 << 20
 

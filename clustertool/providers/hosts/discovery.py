@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.config.hosts import fold
 from clustertool.errors import NodeError
+from clustertool.model.host_ranges import fold
 from clustertool.model.text import counted
 from clustertool.nodes.access import Access, call
 from clustertool.nodes.agent import PATIENCE_S

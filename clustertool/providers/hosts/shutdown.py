@@ -17,11 +17,11 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from clustertool.config.hosts import fold
-from clustertool.config.sweep_file import DEFAULT_GRACE_S
 from clustertool.errors import ClusterToolError, DamagedStateError, InputError, suggest
+from clustertool.model.host_ranges import fold
 from clustertool.model.node import Node
 from clustertool.model.outcomes import ShutdownReport
+from clustertool.model.plan import DEFAULT_GRACE_S
 from clustertool.model.sweeps import StopReason, SweepRecord
 from clustertool.nodes.access import Access, OverSsh
 from clustertool.providers.context import Control

@@ -22,19 +22,14 @@ import msgspec
 from clustertool.config.cluster_file import MAX_LOCAL_WORKERS, ClusterConfig
 from clustertool.errors import InputError, NodeError
 from clustertool.model.node import Node, name_of, role_of
+from clustertool.model.ssh_target import Target
 from clustertool.model.visible_gpus import CUDA, HIP, ROCR, hides_all
 from clustertool.ssh.link import Link, Stream
 from clustertool.ssh.openssh import ProcessChannel
-from clustertool.ssh.settings import Target
-from clustertool.store.cluster_state import (
-    Deployment,
-    StateFolder,
-    make_private,
-    take_lock,
-    write_whole,
-)
+from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.store.origin import origin_of
 from clustertool.supervisor.daemon import Daemon
+from clustertool.util.files import make_private, take_lock, write_whole
 
 ADDRESS = "127.0.0.1"
 HOST_KEY_ALIAS = "clustertool-local"

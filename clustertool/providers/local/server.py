@@ -21,7 +21,8 @@ from clustertool.providers.local.provider import (
     TOKEN_VARIABLE,
     LocalFolder,
 )
-from clustertool.store.cluster_state import StateFolder, write_whole
+from clustertool.store.cluster_state import StateFolder
+from clustertool.util.files import write_whole
 
 CHUNK_BYTES = 1 << 16
 Process = asyncssh.SSHServerProcess[bytes]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from clustertool.model.node import Node
+from clustertool.model.node import Node, Slot
 from clustertool.model.sweeps import Attempt
 from clustertool.scheduler import events as e
 from clustertool.supervisor.executors.agent import AgentExecutor
@@ -15,7 +15,7 @@ class SlurmExecutor(AgentExecutor):
     def act(self, action: e.Action) -> None:
         session = self.sessions.get(action.node)
         if session and isinstance(action, e.Inspect):  # whatever runs there blocks no job
-            slots = [e.Slot(None)] * (session.node.slots or 0)
+            slots = [Slot(None)] * (session.node.slots or 0)
             self._post(session, e.NodeInspected(action.node, slots))
         else:
             super().act(action)

@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from clustertool.config.gang import python_of
-from clustertool.config.sweep_file import Plan
 from clustertool.model.node import Node
+from clustertool.model.plan import Plan, python_of
 from clustertool.model.space import Setting, texts, typed
 from clustertool.model.sweeps import Attempt, Code, Origin, SweepRecord, Trial, folder_of
 from clustertool.model.visible_gpus import Gpu, variables

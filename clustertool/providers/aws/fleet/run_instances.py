@@ -26,8 +26,9 @@ from clustertool.providers.cloud.keys import Keys
 from clustertool.providers.cloud.master.settings import Summons, backup_folder
 from clustertool.providers.cloud.spec import Site, tags_of
 from clustertool.providers.cloud.waiting import CONSISTENT_S, NEW_RESOURCE_S, rounds
-from clustertool.store.cluster_state import Deployment, write_whole
+from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor.hosting.install import bootstrap, kit_digest
+from clustertool.util.files import write_whole
 
 FEWEST_AT_ONCE, MOST_AT_ONCE = 50, 500
 NEW_RIGHTS_S = 40.0

@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable
 
 from clustertool.errors import LoginError, NodeError
+from clustertool.model.ssh_target import Target
 from clustertool.nodes.scripts import run_script, script
 from clustertool.providers.aws.api import Api, AwsError
 from clustertool.providers.cloud.instance import Machine
 from clustertool.providers.cloud.keys import Keys, Route
 from clustertool.ssh.pool import Pool
-from clustertool.ssh.settings import Target
 from clustertool.util.fanout import interrupt_on
 
 RETRY_S = 1.0

@@ -19,7 +19,8 @@ from clustertool.providers.cloud.fleet.health import Record
 from clustertool.providers.cloud.instance import Machine, read_machine
 from clustertool.providers.cloud.spec import Identity
 from clustertool.providers.cloud.waiting import CONSISTENT_S
-from clustertool.store.cluster_state import FORMAT, read_stored, write_whole
+from clustertool.store.cluster_state import FORMAT, read_stored
+from clustertool.util.files import write_whole
 
 STATUS_IDS = 100
 TERMINATE_IDS = 1000

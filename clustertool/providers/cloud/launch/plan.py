@@ -10,9 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from clustertool.config.cloud import MAX_WORKERS
-from clustertool.config.hosts import fold
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.cost import ASSUMED_PRICES
+from clustertool.model.host_ranges import fold
 from clustertool.model.node import name_of, role_of
 from clustertool.model.text import dollars, duration
 from clustertool.providers.aws.fleet import prices

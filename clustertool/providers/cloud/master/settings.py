@@ -7,13 +7,8 @@ from msgspec import Struct
 
 from clustertool.providers.cloud.instance import Machine
 from clustertool.providers.cloud.spec import Identity, Site
-from clustertool.store.cluster_state import (
-    FORMAT,
-    Deployment,
-    StateFolder,
-    read_stored,
-    write_whole,
-)
+from clustertool.store.cluster_state import FORMAT, Deployment, StateFolder, read_stored
+from clustertool.util.files import write_whole
 
 SUMMONS = "summons.json"
 _ORDERS = "orders.json"

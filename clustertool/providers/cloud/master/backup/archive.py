@@ -26,10 +26,10 @@ from clustertool.providers.cloud.master.backup.signatures import check_and_strip
 from clustertool.providers.cloud.master.settings import Orders, backup_folder
 from clustertool.providers.cloud.repair_state import is_sound
 from clustertool.providers.cloud.spec import Site
-from clustertool.results.export import write_tables
 from clustertool.store import replica
 from clustertool.store.cluster_state import FORMAT, Deployment, StateFolder, newer_format
 from clustertool.store.records import opened
+from clustertool.store.result_tables import write_tables
 from clustertool.supervisor.hosting.install import KIT
 from clustertool.util.deadline import HungError, within
 

@@ -6,10 +6,10 @@ import math
 import time
 from collections.abc import Iterable
 
+from clustertool.model.ssh_target import Target
 from clustertool.nodes.scripts import run_script, script
 from clustertool.providers.cloud.master.budget.spend import is_renewal_due
 from clustertool.ssh.pool import Pool
-from clustertool.ssh.settings import Target
 from clustertool.util.fanout import fan_out
 
 THREADS = 64

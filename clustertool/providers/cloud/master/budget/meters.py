@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from clustertool.errors import NodeError, UnreachableError
+from clustertool.model.ssh_target import Target
 from clustertool.nodes.scripts import run_script, script
 from clustertool.providers.cloud.instance import Machine
 from clustertool.providers.cloud.master.budget.spend import POWER_OFF_S
@@ -22,7 +23,6 @@ from clustertool.providers.cloud.master.budget.traffic import Reading, Volume
 from clustertool.providers.cloud.spec import Site
 from clustertool.ssh.link import Link
 from clustertool.ssh.pool import Pool
-from clustertool.ssh.settings import Target
 
 READ_EVERY_S = 5.0
 READINGS_A_SECOND = 20  # so a large cluster is read less often

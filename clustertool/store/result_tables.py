@@ -1,0 +1,19 @@
+"""Saving results.json and results.csv in a folder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from clustertool.results.ranking import Results
+from clustertool.util.files import write_whole
+
+if TYPE_CHECKING:
+    pass
+from clustertool.results.export import tables_of
+
+
+def write_tables(results: Results, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in tables_of(results).items():
+        write_whole(folder / name, text.encode())
