@@ -21,7 +21,7 @@ from benchmarks.report import figure, say, table
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.node import Slot
 from clustertool.model.space import Value, trial_id
-from clustertool.model.sweeps import Code, End, SweepRecord, TrialState
+from clustertool.model.sweeps import AttemptEnd, Code, SweepRecord, TrialState
 from clustertool.scheduler import events as e
 from clustertool.scheduler.step import step
 from clustertool.store.records import Store
@@ -33,7 +33,7 @@ TRIAL_S = (1, 19)
 ANSWER_S = 0.05
 COMMIT_S = 0.02  # of virtual time: what arrives during one commit shares the next
 LOSS_RATE = 0.001
-LOST = End(lost="its runner was killed", is_blameless=True)
+LOST = AttemptEnd(lost="its runner was killed", is_blameless=True)
 
 
 def scale(stage, report):
@@ -54,7 +54,7 @@ def scale(stage, report):
 class Simulation:
     def __init__(self, path, nodes):
         self.store = Store(path)
-        self.board = self.store.board(0)
+        self.scheduler = self.store.scheduler_state(0)
         self.now = self.busy_s = 0.0
         self.ticks_s = []
         self.spent_s = collections.Counter()
@@ -74,12 +74,12 @@ class Simulation:
         settings = {trial_id(one): one for n in range(count) for one in [{"n": Value(str(n), n)}]}
         began = time.perf_counter()
         self.store.add_settings("s", settings)
-        self._turn([e.Submitted(record, list(settings))])
+        self._turn([e.SweepSubmitted(record, list(settings))])
         self.spent_s.clear()
         return time.perf_counter() - began
 
     def run(self):
-        sweep, tick_at, heard_at = self.board.sweeps["s"], 0.0, 0.0
+        sweep, tick_at, heard_at = self.scheduler.sweeps["s"], 0.0, 0.0
         while sweep.queue or sweep.running:
             self.now = min(tick_at, self._agenda[0][0] + COMMIT_S) if self._agenda else tick_at
             batch = []
@@ -99,7 +99,7 @@ class Simulation:
         actions = []
         for event in events:
             began = time.perf_counter()
-            outcome = step(self.board, event, self.now)
+            outcome = step(self.scheduler, event, self.now)
             decided = time.perf_counter()
             self.store.record(outcome.changes)
             actions += outcome.actions
@@ -128,7 +128,7 @@ class Simulation:
         is_lost = self._chance.random() < LOSS_RATE
         self.successes += not is_lost
         self.busy_s += seconds
-        end = LOST if is_lost else End(exit=0, seconds=seconds)
+        end = LOST if is_lost else AttemptEnd(exit=0, seconds=seconds)
         self._plan(seconds, e.AttemptEnded(attempt.key, end, attempt.node), slots)
 
     def _plan(self, after_s, event, frees=()):
@@ -141,12 +141,12 @@ def main(path, nodes, trials):
     simulation.run()
     peak, spent_s = megabytes(os.getpid()), simulation.spent_s
     simulation.store.close()
-    simulation.board = None
+    simulation.scheduler = None
 
     began, store = time.perf_counter(), Store(path)
     counts = store.counts("s")
     count_s = time.perf_counter() - began
-    store.board(simulation.now)
+    store.scheduler_state(simulation.now)
     restart_s = time.perf_counter() - began - count_s
     require(counts == {TrialState.SUCCEEDED: trials}, f"the store has {counts}")
     query = (

@@ -7,8 +7,8 @@ from clustertool.config.sweep_file import read_sweep
 from clustertool.model.space import Value, trial_id
 from clustertool.model.sweeps import (
     Attempt,
+    AttemptEnd,
     Code,
-    End,
     Place,
     Pulse,
     SweepRecord,
@@ -59,11 +59,11 @@ def invent(name, runs, nodes=2, slots=1, cluster="test", **keys):
             )
             if not is_last:
                 attempt.outcome = RECLAIM.format(node)
-                attempt.end, attempt.seconds = End(lost=attempt.outcome), seconds / 2
+                attempt.end, attempt.seconds = AttemptEnd(lost=attempt.outcome), seconds / 2
             elif ending is not TrialState.RUNNING:
                 exit_status = int(ending is not TrialState.SUCCEEDED)
                 attempt.outcome = "exit 1" if exit_status else "succeeded"
-                attempt.end = End(exit_status, tail=options.get("tail", ""))
+                attempt.end = AttemptEnd(exit_status, tail=options.get("tail", ""))
                 attempt.seconds = seconds
             free_at[node, slot] += (attempt.seconds or 1e9) + (2 if is_last else 90)
             store.record([attempt])

@@ -13,7 +13,7 @@ from agent.files import tail_of
 from clustertool.api.advice import advise
 from clustertool.config.cluster_file import read_cluster
 from clustertool.config.sweep_file import read_sweep
-from clustertool.model.sweeps import End
+from clustertool.model.sweeps import AttemptEnd
 from clustertool.results.failure_causes import Cause, Kind, cause_of
 from clustertool.results.ranking import TrialResult
 from tests.helpers import ROOT
@@ -120,7 +120,7 @@ def advised(project):
             return tail
         file = project.write("cluster.yaml", {"name": "c", "provider": "local", **cluster})
         trial = replace(TrialResult.blank(), setting=setting, log_tail=tail)
-        [advice] = advise(read_cluster(file), config.plan, [(trial, End(exit=status))])
+        [advice] = advise(read_cluster(file), config.plan, [(trial, AttemptEnd(exit=status))])
         return f"{advice.fix} [{advice.then.value}]"
 
     return run

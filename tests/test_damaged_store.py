@@ -47,7 +47,7 @@ def test_each_damage_is_named_with_the_way_back(tmp_path, damage):
     rig.store.close()
     DAMAGES[damage](path)
     with pytest.raises(DamagedStoreError, match="fab attach"), opened(path) as store:
-        store.board(0)
+        store.scheduler_state(0)
 
 
 def counting_sweep(project, starts, gates):

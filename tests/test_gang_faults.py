@@ -8,9 +8,9 @@ import pytest
 import trialkit
 from agent.networks import offered
 from clustertool.errors import InputError
-from clustertool.model.sweeps import End
+from clustertool.model.sweeps import AttemptEnd
 from clustertool.scheduler import events as e
-from clustertool.scheduler.wait_reasons import progress_of
+from clustertool.scheduler.wait_reasons import wait_status
 from tests.helpers import instance_of, said, wait_until
 from tests.test_gangs import RANKS, rank_log, wait_for_ranks
 from tests.test_gathering import Gangs
@@ -31,7 +31,7 @@ while not os.path.exists("evaluated"):
 
 
 def broken(node):
-    return End(exit=1, tail="CUDA error: unknown error", node=node, rank=1)
+    return AttemptEnd(exit=1, tail="CUDA error: unknown error", node=node, rank=1)
 
 
 def test_a_node_that_fails_every_gang_does_not_eat_the_queue():
@@ -54,7 +54,9 @@ def test_no_node_is_set_aside_if_the_rest_are_too_few_for_a_gang():
     assert rig.counts() == {"succeeded": 1, "failed": 8, "running": 1}
 
 
-@pytest.mark.parametrize("end", [End(lost="the node restarted"), End(fault="the disk is full")])
+@pytest.mark.parametrize(
+    "end", [AttemptEnd(lost="the node restarted"), AttemptEnd(fault="the disk is full")]
+)
 def test_trouble_on_another_node_than_the_first_is_told_with_its_name(end):
     rig = Gangs(a=1, b=1)
     rig.submit(1, nodes=2)
@@ -67,7 +69,7 @@ def test_status_names_any_silent_node_of_a_running_gang():
     rig = Gangs(a=1, b=1)
     rig.submit(1, nodes=2)
     rig.cut_off("b")
-    progress = progress_of(rig.board, "s", rig.now)
+    progress = wait_status(rig.scheduler, "s", rig.now)
     assert (progress.waiting_for, progress.stuck) == (["b: unreachable"], False)
 
 

@@ -8,11 +8,11 @@ from agent.gang.failure import joint_end
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
 from clustertool.model.node import Gpu, NodeStatus, Slot
-from clustertool.model.sweeps import End, Pulse
+from clustertool.model.sweeps import AttemptEnd, Pulse
 from clustertool.scheduler import events as e
 from clustertool.scheduler.gang_fit import misfit
 from clustertool.scheduler.step import step
-from clustertool.scheduler.wait_reasons import progress_of
+from clustertool.scheduler.wait_reasons import wait_status
 from tests.test_scheduler import CODE, OK, Rig, failure
 
 
@@ -35,7 +35,7 @@ class Gangs(Rig):
     def send(self, event):
         events = [event]
         while events:
-            outcome = step(self.board, events.pop(0), self.now)
+            outcome = step(self.scheduler, events.pop(0), self.now)
             self.store.record(outcome.changes)
             for action in outcome.actions:
                 if action.node not in self.down:
@@ -54,10 +54,10 @@ class Gangs(Rig):
                     yield e.AttemptPulsed(attempt.key, Pulse(invitation={"door": 1}), node)
             case e.Stop(attempt):
                 self.parts.pop((attempt.key, node), None)
-                yield e.AttemptEnded(attempt.key, End(stopped=True), node)
+                yield e.AttemptEnded(attempt.key, AttemptEnd(stopped=True), node)
 
     def running(self):
-        return [a for sweep in self.board.sweeps.values() for a in sweep.running.values()]
+        return [a for sweep in self.scheduler.sweeps.values() for a in sweep.running.values()]
 
     def finish(self, attempt, end=OK):
         self.parts.pop((attempt.key, attempt.node), None)
@@ -73,7 +73,9 @@ def test_a_gang_takes_whole_nodes_and_starts_on_none_until_it_has_all():
     rig.submit(1, "small")
     rig.submit(1, nodes=2)
     (small,) = rig.running()
-    assert progress_of(rig.board, "s", 0).waiting_for == ["a: trials to end, for 2 nodes at once"]
+    assert wait_status(rig.scheduler, "s", 0).waiting_for == [
+        "a: trials to end, for 2 nodes at once"
+    ]
     rig.finish(small)
     assert [(place.node, place.gpus) for place in rig.parts.values()] == [
         ("a", (0, 1)),
@@ -90,7 +92,7 @@ def test_neither_big_nor_small_trials_starve(gangs):
     for _ in range(60):
         rig.finish(min(rig.running(), key=lambda attempt: attempt.started))
         rig.wait(1)
-    done = {name: rig.counts(name).get("succeeded", 0) for name in rig.board.sweeps}
+    done = {name: rig.counts(name).get("succeeded", 0) for name in rig.scheduler.sweeps}
     assert min(done.values()) >= 6, done
     assert done["small"] >= 30, "it gets every slot on its turn"
 
@@ -111,11 +113,11 @@ def test_no_node_stands_idle_for_a_gang_that_cannot_be_had():
     rig.submit(1, nodes=2)
     rig.submit(1, "small")
     assert [attempt.sweep for attempt in rig.running()] == ["small"]
-    progress = progress_of(rig.board, "s", 0)
+    progress = wait_status(rig.scheduler, "s", 0)
     assert (progress.waiting_for, progress.stuck) == (["b: in use by ann"], False)
     rig.cut_off("b")
     rig.wait(101)
-    assert progress_of(rig.board, "s", rig.now).stuck
+    assert wait_status(rig.scheduler, "s", rig.now).stuck
 
 
 def test_ranks_are_alike_but_ray_gets_a_gpu_head_and_any_workers():
@@ -137,7 +139,7 @@ def test_a_node_whose_part_has_finished_stays_booked_even_after_a_restart():
     rig.submit(1, nodes=2)
     (attempt,) = rig.running()
     rig.submit(1, "small")
-    rig.send(e.AttemptEnded(attempt.key, End(), "b"))
+    rig.send(e.AttemptEnded(attempt.key, AttemptEnd(), "b"))
     rig.restart()
     assert [one.key for one in rig.running()] == [attempt.key]
     rig.finish(attempt)
@@ -151,15 +153,15 @@ def test_a_reclaim_stops_the_rest_and_costs_no_retry():
     (attempt,) = rig.running()
     assert (attempt.nodes, attempt.number, attempt.fence) == (["a", "c"], 2, 1)
     assert ("s.0.1", "a") not in rig.parts
-    assert rig.board.sweeps["s"].trials["0"].losses == 0
+    assert rig.scheduler.sweeps["s"].trials["0"].losses == 0
 
 
 def test_a_retry_avoids_the_node_on_which_it_failed():
     rig = Gangs(a=1, b=1, c=1)
     rig.submit(1, nodes=2, retries=1)
     (attempt,) = rig.running()
-    rig.send(e.AttemptEnded(attempt.key, End(), "b"))
-    rig.finish(attempt, End(exit=1, node="b", rank=1))
+    rig.send(e.AttemptEnded(attempt.key, AttemptEnd(), "b"))
+    rig.finish(attempt, AttemptEnd(exit=1, node="b", rank=1))
     assert rig.running()[0].nodes == ["a", "c"]
 
 
@@ -190,7 +192,7 @@ def test_no_slot_is_booked_twice_and_no_trial_lost_whatever_happens(seed):
         assert len(booked) == len(set(booked))
     assert [rig.counts(f"s{n}") for n in range(5)] == [{"succeeded": 6}] * 5
     assert not rig.parts
-    assert not rig.store.board(0).attempts
+    assert not rig.store.scheduler_state(0).attempts
 
 
 def seen(name, gpus):

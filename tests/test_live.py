@@ -25,7 +25,7 @@ from clustertool.model.plan import Metric
 from clustertool.model.space import Value
 from clustertool.report.frame import frame
 from clustertool.report.live import _encodable, _rest_after
-from clustertool.results.eta import Outlook, outlook_of
+from clustertool.results.eta import Eta, outlook_of
 from clustertool.results.ranking import Results, TrialResult
 from tests.helpers import Terminal, wait_until
 from tests.invented import invent
@@ -66,7 +66,7 @@ def scene(nodes, sweeps, running, **params):
             [trial(n, **params) for n in range(running)],
             waiting_for=["worker-42: unreachable\nmore"],
         )
-        outlook = Outlook(trial(999, "succeeded", loss=0.125, **params), None, 600, 700)
+        outlook = Eta(trial(999, "succeeded", loss=0.125, **params), None, 600, 700)
         return SweepScene(status, LOSS, outlook, {one.trial: 300 for one in status.running})
 
     cost = Cost(12.4, 9.8, 50, 13_800)
@@ -113,7 +113,7 @@ def test_the_time_left_is_that_of_dealing_the_queue_to_the_slots(queued, elapsed
     free_at = sorted(100 - seconds for seconds in elapsed)
     for _ in range(queued):
         heapq.heapreplace(free_at, free_at[0] + 100)
-    assert Outlook(mean_s=100, longest_s=100).time_left_s(queued, elapsed) == max(free_at)
+    assert Eta(mean_s=100, longest_s=100).time_left_s(queued, elapsed) == max(free_at)
 
 
 def test_neither_early_failures_nor_one_lucky_repeat_mislead_the_outlook():

@@ -15,7 +15,7 @@ from clustertool.api.metrics import read_file
 from clustertool.model.plan import Metric
 from clustertool.nodes.tensorboard_events import rows_of
 from clustertool.results.curves import Stretch, curve_of
-from clustertool.results.summary import Tally
+from clustertool.results.summary import MetricSummary
 from tests.helpers import ROOT
 
 DATA = ROOT / "tests/data/metrics"
@@ -72,7 +72,7 @@ def test_a_recording_gives_the_values_that_its_library_held(file, name, counter,
     assert [place for place, _ in found] == places
     expected = truth[name.replace("eval/", "eval_")]
     assert [value for _, value in found] == pytest.approx(expected, abs=tolerance, rel=0)
-    reading = Tally.of(rows).reading(Metric(name))
+    reading = MetricSummary.of(rows).reading(Metric(name))
     assert (reading.at.get(counter), reading.value) == found[-1]
 
 
@@ -85,7 +85,7 @@ def test_a_recording_gives_the_values_that_its_library_held(file, name, counter,
     ],
 )
 def test_a_bars_meter_is_no_metric(folder, names):
-    tally = Tally.of(points((DATA / folder / "output.log").read_bytes()))
+    tally = MetricSummary.of(points((DATA / folder / "output.log").read_bytes()))
     assert tally.last_values().keys() == {"epoch", *names}
 
 
@@ -128,7 +128,7 @@ def test_a_running_trial_gives_what_the_preview_shows_however_its_output_is_cut(
     ],
 )
 def test_what_a_line_holds(line, name, values):
-    assert Tally.of(points(line + "\n", name)).last_values() == values
+    assert MetricSummary.of(points(line + "\n", name)).last_values() == values
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_a_bar_that_is_broken_off_does_not_pass_an_old_value_for_a_new_one():
 def test_a_bar_shows_in_the_last_values_before_it_is_a_point():
     printed = OutputPoints(MetricReader("loss"))
     rows = printed.rows_in(b"Epoch 1: 50%|x| 1/2 [00:01<00:01, 1.0it/s, loss=0.5]\r")
-    tally = Tally.of(printed.points_of(rows, 0) + printed.draft(0))
+    tally = MetricSummary.of(printed.points_of(rows, 0) + printed.draft(0))
     assert (tally.last_values(), tally.count("loss")) == ({"epoch": 1, "loss": 0.5}, 0)
 
 
@@ -162,14 +162,14 @@ def test_a_name_from_several_sources_is_taken_from_one():
     assert [value for _, value in series(echoed, "loss")] == [0.15, 0.25]
     # One that is printed just once, as a check at the start, does not hide the series.
     logged = [row | {"seconds": 9} for row in read_file(DATA / "lightning/metrics.csv", None)]
-    reading = Tally.of(points("val_loss=9\n") + logged).reading(Metric("val_loss"))
+    reading = MetricSummary.of(points("val_loss=9\n") + logged).reading(Metric("val_loss"))
     assert (reading.source, reading.place) == ("csv", "epoch 2, step 11")
     # At the end, it is the result, though a bar is closed or a file is flushed after it.
     summary = [row | {"seconds": 8} for row in points("val_loss=9\n")]
-    assert Tally.of(summary + logged).last_values()["val_loss"] == 9
+    assert MetricSummary.of(summary + logged).last_values()["val_loss"] == 9
     ended = points("".join(bar.format(n) for n in range(1, 6)) + "\nloss=7\n")
     timed = [row | {"seconds": n} for n, row in enumerate(ended)]
-    assert Tally.of(timed).last_values()["loss"] == 7
+    assert MetricSummary.of(timed).last_values()["loss"] == 7
 
 
 @pytest.mark.parametrize("name", ["train_loss", "val_loss"])
@@ -179,7 +179,9 @@ def test_the_rounded_last_words_of_lightnings_rich_bar_yield_to_its_file(name):
     )
     assert series(printed + logged, name) == series(logged, name)
     for metric in (Metric(name), Metric(name, rank_by="best")):
-        assert Tally.of(printed + logged).reading(metric) == Tally.of(logged).reading(metric)
+        assert MetricSummary.of(printed + logged).reading(metric) == MetricSummary.of(
+            logged
+        ).reading(metric)
 
 
 def test_a_flood_of_other_lines_costs_the_metric_no_point_and_no_step():
@@ -209,7 +211,7 @@ DIP = [100 + min(abs(n - PAST_FULL_RATE + 99), 800) for n in range(PAST_FULL_RAT
 def assert_it_keeps_the_dip_and_the_end(rows):
     assert len(rows) <= ROWS_AT_FULL_RATE + 50
     metrics = (Metric("acc", "minimize", rank_by=by) for by in ("best", "last"))
-    best, last = map(Tally.of(rows).reading, metrics)
+    best, last = map(MetricSummary.of(rows).reading, metrics)
     assert (best.value, best.at, last.value) == (100, {"step": PAST_FULL_RATE - 99}, 198)
 
 
@@ -245,7 +247,7 @@ def test_folders_that_differ_only_in_a_split_are_series_of_one_tag(tmp_path):
     for folder, tag, value in logged:
         with SummaryWriter(tmp_path / folder) as writer:
             writer.add_scalar(tag, value, 5)
-    values = Tally.of(read_file(tmp_path, None)).last_values()
+    values = MetricSummary.of(read_file(tmp_path, None)).last_values()
     assert values == {"step": 5, "loss": 2, "loss::eval": 2, "loss::train": 1, "acc": 3}
 
 
@@ -315,7 +317,7 @@ def test_series_that_share_a_tag_stay_apart_and_pictures_stay_on_the_node(tmp_pa
         writer = Writer(str(tmp_path / folder))
         writer.add_scalar("epoch_loss", value, 5)
         writer.close()
-    assert Tally.of(read_file(tmp_path, None)).last_values() == pytest.approx(
+    assert MetricSummary.of(read_file(tmp_path, None)).last_values() == pytest.approx(
         {"step": 5, "Loss/train": 0.1, "Loss/test": math.nan, "acc": 0.9}
         | {"train/epoch_loss": 0.3, "validation/epoch_loss": 0.4},
         nan_ok=True,

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from playwright.sync_api import expect, sync_playwright
 
 from clustertool import InputError
-from clustertool.model.sweeps import Attempt, End, Place, Pulse, StopReason
+from clustertool.model.sweeps import Attempt, AttemptEnd, Place, Pulse, StopReason
 from clustertool.nodes.ship.revision import commit_of
 from clustertool.nodes.ship.snapshots import Snapshot
 from clustertool.nodes.ship.workdir import Entry
@@ -324,13 +324,17 @@ def test_a_thinned_curve_keeps_its_ends_and_its_extremes(values, most):
     ("kind", "outcome", "end"),
     [
         ("running", "", None),
-        ("failed", "exit 1 after 2s (try 1 of 1)", End(1)),
-        ("failed", "it stalled", End(stopped=True, cause=StopReason.STALLED)),
-        ("pruned", "stopped early", End(stopped=True, cause=StopReason.PRUNED)),
-        ("stopped", "its time slice ended", End(stopped=True, cause=StopReason.SLICED)),
-        ("stopped", "stopped by kill-python", End(stopped=True)),
-        ("reclaimed", "its node got a spot notice", End(stopped=True, cause=StopReason.NOTICED)),
-        ("lost", "w's machine is gone", End(lost="w's machine is gone")),
+        ("failed", "exit 1 after 2s (try 1 of 1)", AttemptEnd(1)),
+        ("failed", "it stalled", AttemptEnd(stopped=True, cause=StopReason.STALLED)),
+        ("pruned", "stopped early", AttemptEnd(stopped=True, cause=StopReason.PRUNED)),
+        ("stopped", "its time slice ended", AttemptEnd(stopped=True, cause=StopReason.SLICED)),
+        ("stopped", "stopped by kill-python", AttemptEnd(stopped=True)),
+        (
+            "reclaimed",
+            "its node got a spot notice",
+            AttemptEnd(stopped=True, cause=StopReason.NOTICED),
+        ),
+        ("lost", "w's machine is gone", AttemptEnd(lost="w's machine is gone")),
     ],
 )
 def test_the_timeline_tells_what_ended_an_attempt(kind, outcome, end):

@@ -13,7 +13,7 @@ from clustertool.model.plan import Metric
 from clustertool.report.metrics import Preview
 from clustertool.results.curves import Stretch
 from clustertool.results.series import base_of, contenders, options_for, tier_among
-from clustertool.results.summary import Tally
+from clustertool.results.summary import MetricSummary
 from tests.test_metrics import points
 
 
@@ -670,14 +670,14 @@ def test_where_nothing_tells_which_series_is_meant_none_ranks_until_one_is_chose
 
 def test_a_trial_that_is_still_in_its_first_fold_does_not_choose_the_series():
     logs = ("Fold 1 acc: 0.1\n", lines("Fold 1 acc: 0.1", "Fold 2 acc: 0.9", "Mean acc: 0.5"))
-    early, done = (options_for("acc", Tally.of(points(log, "acc")).found()) for log in logs)
+    early, done = (options_for("acc", MetricSummary.of(points(log, "acc")).found()) for log in logs)
     tier = tier_among([early, done])
     assert (contenders(early, tier), contenders(done, tier)) == ([], ["Mean acc"])
 
 
 def test_a_count_for_each_epoch_and_a_place_in_the_source_are_no_values():
     log = lines("[INFO|fit.py:12] >> Steps per epoch = 61", "[INFO|fit.py:90] >> acc = 0.5")
-    assert Tally.of(points(log, "acc")).last_values() == {"acc": 0.5}
+    assert MetricSummary.of(points(log, "acc")).last_values() == {"acc": 0.5}
 
 
 def test_a_batch_that_takes_two_lines_keeps_its_pass_in_a_flood():
@@ -769,7 +769,7 @@ def test_a_line_of_json_is_read_up_to_its_limit_and_past_it_leaves_no_old_value(
 
 def test_values_that_were_held_back_keep_their_own_epoch():
     log = TRAINING + TESTING + TRAINING.replace("[1]", "[2]") + "f1=0.5\n"
-    tally = Tally.of(points(log, "acc1"))
+    tally = MetricSummary.of(points(log, "acc1"))
     assert [tally.reading(Metric(name)).at for name in ("acc1", "f1")] == [
         {"epoch": 1},
         {"epoch": 2},

@@ -13,7 +13,7 @@ from clustertool import TrialState
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.plan import Metric
 from clustertool.model.space import Value
-from clustertool.model.sweeps import Attempt, Code, End, Place, Pulse, SweepRecord, Trial
+from clustertool.model.sweeps import Attempt, AttemptEnd, Code, Place, Pulse, SweepRecord, Trial
 from clustertool.report.sweeps import ranking
 from clustertool.results.export import results_csv, results_json
 from clustertool.results.ranking import Results
@@ -36,7 +36,7 @@ def stored(path, metric, *attempts):
     for number, values in enumerate(attempts, 1):
         attempt = Attempt(
             sweep="s", trial="t", number=number, places=(Place("n", (0,), None),), folder="",
-            code=CODE, started=0, end=End(0), pulse=Pulse(stamp="x" * (number > 1)),
+            code=CODE, started=0, end=AttemptEnd(0), pulse=Pulse(stamp="x" * (number > 1)),
         )  # fmt: skip
         store.record([attempt])
         rows = [{"seconds": 0, "values": {"epoch": epoch, "loss": loss}} for epoch, loss in values]

@@ -15,7 +15,7 @@ from clustertool.report.sweeps import latest_metrics, ranking
 from clustertool.results.curves import Curve, Stretch, curve_of
 from clustertool.results.export import results_csv
 from clustertool.results.ranking import Results, TrialResult
-from clustertool.results.summary import Reading
+from clustertool.results.summary import MetricValue
 
 ACCURACY = Metric("acc", "maximize")
 
@@ -75,7 +75,7 @@ def test_the_plot_has_a_panel_a_loss_and_a_labelled_line_a_trial():
 
 
 def test_a_finished_trial_is_announced_with_the_epoch_of_its_value():
-    done = replace(result("a", loss=0.5, epoch=7, step=244), reading=Reading(0.5, {"epoch": 9}))
+    done = replace(result("a", loss=0.5, epoch=7, step=244), reading=MetricValue(0.5, {"epoch": 9}))
     assert latest_metrics(done, Metric("loss", "minimize")) == "epoch=9 loss=0.5"
 
 

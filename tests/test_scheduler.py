@@ -8,20 +8,20 @@ import pytest
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.node import Instance, Node, Slot
 from clustertool.model.ssh_target import Target
-from clustertool.model.sweeps import Code, End, SweepRecord
+from clustertool.model.sweeps import AttemptEnd, Code, SweepRecord
 from clustertool.scheduler import events as e
 from clustertool.scheduler.step import step
-from clustertool.scheduler.wait_reasons import progress_of
+from clustertool.scheduler.wait_reasons import wait_status
 from clustertool.store.records import Store
 from clustertool.supervisor.membership import events_of
 from clustertool.supervisor.protocol import Membership
 
 CODE = Code("s", "v")
-OK = End(exit=0)
+OK = AttemptEnd(exit=0)
 
 
 def failure(text="ImportError: x"):
-    return End(exit=1, tail=f"Traceback\n{text}")
+    return AttemptEnd(exit=1, tail=f"Traceback\n{text}")
 
 
 class Rig:
@@ -37,7 +37,7 @@ class Rig:
         self.restart()
 
     def restart(self):
-        self.board = self.store.board(self.now)
+        self.scheduler = self.store.scheduler_state(self.now)
         self.send(e.NodesConfigured(list(self.slots), node_lost_s=100))
         for name in self.slots:
             self.connect(name)
@@ -47,7 +47,7 @@ class Rig:
         self.send(e.NodeSetUp(name))
 
     def send(self, event):
-        outcome = step(self.board, event, self.now)
+        outcome = step(self.scheduler, event, self.now)
         self.store.record(outcome.changes)
         for action in outcome.actions:
             match action:
@@ -66,7 +66,7 @@ class Rig:
         record = SweepRecord(
             name=name, family=name, plan=plan, code=CODE, storage="~", shared=True, submitted=0
         )
-        self.send(e.Submitted(record, [str(n) for n in range(count)]))
+        self.send(e.SweepSubmitted(record, [str(n) for n in range(count)]))
 
     def end(self, end, key=None):
         key = key or next(iter(self.alive))
@@ -81,7 +81,7 @@ class Rig:
         return {str(state): count for state, count in self.store.counts(name).items()}
 
     def paused(self):
-        return bool(progress_of(self.board, "s", self.now).paused)
+        return bool(wait_status(self.scheduler, "s", self.now).paused)
 
 
 def test_failures_alike_pause_the_sweep_and_the_pause_survives_a_restart():
@@ -123,7 +123,7 @@ def test_a_node_that_fails_what_others_can_run_is_set_aside_until_resume():
     while on_b := [key for key, attempt in rig.alive.items() if attempt.node == "b"]:
         rig.end(failure("command not found"), on_b[0])
     assert rig.counts() == {"succeeded": 1, "running": 1, "queued": 18}
-    assert progress_of(rig.board, "s", rig.now).waiting_for[0].startswith("b: set aside")
+    assert wait_status(rig.scheduler, "s", rig.now).waiting_for[0].startswith("b: set aside")
     rig.send(e.Resumed("s"))
     assert rig.counts()["running"] == 2
 
@@ -143,7 +143,7 @@ def test_nothing_starts_on_the_strength_of_an_old_inspection():
     rig.slots["a"] = [Slot(None, "someone came")]
     rig.end(OK)
     assert not rig.alive
-    assert progress_of(rig.board, "s", rig.now).waiting_for == ["a: someone came"]
+    assert wait_status(rig.scheduler, "s", rig.now).waiting_for == ["a: someone came"]
 
 
 def test_a_slot_that_a_long_trial_frees_waits_for_no_inspection():
@@ -151,7 +151,7 @@ def test_a_slot_that_a_long_trial_frees_waits_for_no_inspection():
     rig.submit(2)
     for _ in range(1003):
         rig.wait(1)
-    actions = step(rig.board, e.AttemptEnded("s.0.1", OK), rig.now).actions
+    actions = step(rig.scheduler, e.AttemptEnded("s.0.1", OK), rig.now).actions
     assert [type(action) for action in actions] == [e.Forget, e.Start]
 
 
@@ -169,7 +169,7 @@ def test_when_every_node_is_silent_no_trial_is_given_up():
     for name in "ab":
         rig.send(e.NodeDisconnected(name, "unreachable"))
     rig.wait(1000)
-    assert progress_of(rig.board, "s", rig.now).stuck
+    assert wait_status(rig.scheduler, "s", rig.now).stuck
     rig.connect("a")
     rig.wait(99)
     assert rig.counts() == {"running": 2}
@@ -190,7 +190,7 @@ def test_a_trial_that_finished_just_before_the_cancel_keeps_its_result():
     rig.submit(2)
     rig.send(e.Cancelled("s"))
     rig.end(OK)
-    rig.end(End(exit=0, stopped=True))
+    rig.end(AttemptEnd(exit=0, stopped=True))
     assert rig.counts() == {"succeeded": 1, "cancelled": 1}
 
 
@@ -198,7 +198,7 @@ def test_a_trial_that_finished_just_before_the_cancel_keeps_its_result():
 def test_a_retry_reuses_the_folder_only_if_every_process_is_dead(survivors, folder):
     rig = Rig(a=1)
     rig.submit(1, retries=1)
-    rig.end(End(exit=1, survivors=survivors))
+    rig.end(AttemptEnd(exit=1, survivors=survivors))
     assert rig.alive["s.0.2"].folder == f"~/sweeps/s/{folder}"
 
 
@@ -206,7 +206,7 @@ def test_a_trial_that_is_lost_again_and_again_fails():
     rig = Rig(a=1)
     rig.submit(1)
     while rig.alive:
-        rig.end(End(lost="rebooted"))
+        rig.end(AttemptEnd(lost="rebooted"))
     assert (rig.counts(), len(rig.started)) == ({"failed": 1}, 5)
 
 
@@ -217,7 +217,7 @@ def rented(name, instance):
 
 def take_membership(rig, before, nodes=(), leaving=(), awaited=(), dead=()):
     membership = Membership(list(nodes), list(leaving), dict(awaited), frozenset(dead))
-    events = events_of(membership, before, rig.board)
+    events = events_of(membership, before, rig.scheduler)
     for event in events:
         rig.send(event)
     return events
@@ -241,7 +241,7 @@ def test_a_sweep_waits_for_capacity_however_long_but_not_for_a_quota(needs_user)
     assert take_membership(rig, [], awaited=awaited)
     assert not take_membership(rig, [], awaited=awaited)
     rig.wait(1e6)
-    progress = progress_of(rig.board, "s", rig.now)
+    progress = wait_status(rig.scheduler, "s", rig.now)
     assert (progress.waiting_for, progress.stuck) == (["a: no room"], needs_user)
 
 
@@ -251,7 +251,7 @@ def test_a_leaving_node_has_its_trial_stopped_and_the_others_are_not_disturbed()
     a, b = rented("a", "i-a"), rented("b", "i-b")
     assert take_membership(rig, [a, b], [a], leaving=[b]) == [e.NodeRemoved("b")]
     assert rig.stopped == ["s.1.1"]
-    rig.end(End(stopped=True), "s.1.1")
+    rig.end(AttemptEnd(stopped=True), "s.1.1")
     assert rig.counts() == {"queued": 1, "running": 1}
 
 
@@ -268,16 +268,18 @@ def test_no_trial_is_lost_or_doubled_whatever_happens(seed):
         assert len(set(places)) == len(places), "a slot is booked twice"
         assert len(set(folders)) == len(folders), "a folder has two writers"
         assert sum(rig.counts().values()) == 25
-        for trial in rig.board.sweeps["s"].trials.values():
+        for trial in rig.scheduler.sweeps["s"].trials.values():
             if trial.state == "succeeded" or trial.id in accepted:
                 assert accepted.setdefault(trial.id, trial.attempts) == trial.attempts
                 assert trial.state == "succeeded"
 
     def end_one(ends):
-        heard = [key for key, a in rig.alive.items() if rig.board.nodes[a.node].connected]
+        heard = [key for key, a in rig.alive.items() if rig.scheduler.nodes[a.node].connected]
         if heard:
             key = chance.choice(heard)
-            rig.end(chance.choice([End(stopped=True), OK] if key in rig.stopped else ends), key)
+            rig.end(
+                chance.choice([AttemptEnd(stopped=True), OK] if key in rig.stopped else ends), key
+            )
 
     def kill(node):
         for signalled in (False, True):
@@ -289,7 +291,7 @@ def test_no_trial_is_lost_or_doubled_whatever_happens(seed):
 
     happenings = [
         replace_machine,
-        *[lambda node: end_one([OK, failure(), failure("other"), End(lost="rebooted")])] * 4,
+        *[lambda node: end_one([OK, failure(), failure("other"), AttemptEnd(lost="rebooted")])] * 4,
         *[lambda node: rig.wait(chance.choice([1, 60, 120]))] * 2,
         lambda node: rig.send(e.NodeDisconnected(node, "unreachable", chance.random() < 0.2)),
         lambda node: rig.connect(node),
@@ -306,4 +308,4 @@ def test_no_trial_is_lost_or_doubled_whatever_happens(seed):
         rig.send(e.Resumed("s"))
         end_one([OK])
         check()
-    assert (rig.counts(), rig.alive, rig.board.attempts) == ({"succeeded": 25}, {}, {})
+    assert (rig.counts(), rig.alive, rig.scheduler.attempts) == ({"succeeded": 25}, {}, {})

@@ -16,11 +16,18 @@ import pytest
 from msgspec.structs import replace
 
 from clustertool.config.sweep_file import read_sweep
-from clustertool.model.search_method import Beta, Choice, Halving, Method, Normal, Uniform
+from clustertool.model.search_method import (
+    Beta,
+    Choice,
+    EarlyStopping,
+    Normal,
+    SearchMethod,
+    Uniform,
+)
 from clustertool.model.space import Value, typed
-from clustertool.model.sweeps import End, Pulse, Stage, StopReason
+from clustertool.model.sweeps import AttemptEnd, Pulse, StopReason, SweepStage
 from clustertool.scheduler import events as e
-from clustertool.scheduler.wait_reasons import progress_of
+from clustertool.scheduler.wait_reasons import wait_status
 from clustertool.search import pruner, samplers
 from clustertool.search.scales import place_of, random_value, value_at
 from clustertool.supervisor import loop, search_worker
@@ -32,7 +39,7 @@ from tests.test_scheduler import CODE, OK, Rig, failure, rented
 LOSS = {"name": "loss", "goal": "minimize"}
 X = {"x": {"min": 0.0, "max": 1.0}}
 HALVING = {"type": "hyperband", "min_iter": 2, "eta": 2}
-STOPPED = End(stopped=True, cause=StopReason.PRUNED)
+STOPPED = AttemptEnd(stopped=True, cause=StopReason.PRUNED)
 
 
 class Searcher(Rig):
@@ -41,7 +48,7 @@ class Searcher(Rig):
     _submit, _heed = loop.Supervisor._submit, loop.Supervisor._heed
     _keep_settings = loop.Supervisor._keep_settings
     _store = property(lambda self: self.store)
-    _board = property(lambda self: self.board)
+    _scheduler = property(lambda self: self.scheduler)
     _deployment = collections.namedtuple("Deployment", "storage config")(
         "~", collections.namedtuple("Config", "shared")("~")
     )
@@ -59,7 +66,7 @@ class Searcher(Rig):
     def review(self):
         """Until there is nothing more to say."""
         while True:
-            self._search_workers.begin(self.board)
+            self._search_workers.begin(self.scheduler)
             reviews, self._reviews = self._reviews, []
             before = self.store._db.total_changes
             for review in reviews:
@@ -104,7 +111,7 @@ class Searcher(Rig):
 
     @property
     def record(self):
-        return self.board.sweeps["s"].record
+        return self.scheduler.sweeps["s"].record
 
 
 @pytest.fixture
@@ -159,7 +166,7 @@ def test_whole_numbers_are_equally_likely_and_choices_as_likely_as_asked():
 def test_the_model_takes_a_value_that_was_rounded_to_zero_and_keeps_off_an_impossible_choice():
     choice = Choice((Value("a", "a"), Value("b", "b")), (1, 0))
     space = {"n": Uniform(1, 64, is_log=True, q=8), "c": choice, "m": Normal(0, 1, True, 1)}
-    method = Method("bayes", space, 20)
+    method = SearchMethod("bayes", space, 20)
     points = list(itertools.islice(samplers.random_points(method), 12))
     assert 0 in {point["n"].typed for point in points}
     findings = [samplers.Finding(point, point["n"].typed) for point in points]
@@ -214,11 +221,11 @@ def test_a_search_is_unfinished_between_its_draws_and_can_be_cancelled_and_resum
     rig.restart()
     rig.wait(1)
     assert (rig.counts(), rig.store.unfinished()) == ({"queued": 4, "succeeded": 1}, {"s": 4})
-    assert rig.record.ending.stage is Stage.TRIALS
-    assert not rig.board.is_done()
-    assert not progress_of(rig.board, "s", rig.now).stuck
+    assert rig.record.ending.stage is SweepStage.TRIALS
+    assert not rig.scheduler.is_done()
+    assert not wait_status(rig.scheduler, "s", rig.now).stuck
 
-    rig._search_workers.begin(rig.board)  # this draw comes too late
+    rig._search_workers.begin(rig.scheduler)  # this draw comes too late
     rig.send(e.Cancelled("s"))
     rig.search(**keys)
     assert (rig.counts(), rig.store.unfinished()) == ({"succeeded": 1, "cancelled": 4}, {})
@@ -226,10 +233,10 @@ def test_a_search_is_unfinished_between_its_draws_and_can_be_cancelled_and_resum
     rig.send(e.Resumed("s"))
     rig.review()
     rig.send(e.Cancelled(None, reason=StopReason.SHUTDOWN))
-    rig.end(End(stopped=True))
+    rig.end(AttemptEnd(stopped=True))
     rig.search(**keys)
     rig.play(lambda x: x)
-    assert (rig.counts(), rig.board.is_done()) == ({"succeeded": 5}, True)
+    assert (rig.counts(), rig.scheduler.is_done()) == ({"succeeded": 5}, True)
 
 
 @pytest.mark.parametrize("method", ["random", "bayes"])
@@ -239,7 +246,7 @@ def test_a_space_that_runs_out_ends_the_search(searcher, method):
     for added in (100, 0):
         assert rig.search(method=method, run_cap=100, parameters=parameters).added == added
         rig.play(lambda n, b: n)
-        assert (rig.counts(), rig.record.ending.stage) == ({"succeeded": 14}, Stage.OVER)
+        assert (rig.counts(), rig.record.ending.stage) == ({"succeeded": 14}, SweepStage.OVER)
     assert rig.record.search.ended == "its parameters have no other settings"
 
 
@@ -253,14 +260,14 @@ def test_a_search_keeps_its_turn_while_it_draws_and_draws_no_more_than_it_can_ru
         rig.wait(1)
         rig.review()
     assert {attempt.sweep for attempt in rig.alive.values()} == {"grid", "s", "one"}
-    assert not rig.board.sweeps["s"].queue
-    assert not rig.board.sweeps["one"].queue
+    assert not rig.scheduler.sweeps["s"].queue
+    assert not rig.scheduler.sweeps["one"].queue
 
 
 def test_a_search_with_nothing_to_draw_or_watch_does_not_wake_the_loop(searcher):
     rig = searcher(a=1)
     rig.search(method="random", run_cap=2, parameters=X, metric=None)
-    rig._search_workers.begin(rig.board)
+    rig._search_workers.begin(rig.scheduler)
     assert (len(rig.alive), rig._reviews) == (1, [])
 
 
@@ -279,7 +286,7 @@ def test_a_sampler_that_cannot_work_pauses_the_sweep_and_says_why(searcher, monk
         patch.delattr("clustertool.search.samplers")
         patch.setitem(sys.modules, "clustertool.search.samplers", None)
         rig.search(method="random", run_cap=2, parameters=X)
-    progress = progress_of(rig.board, "s", rig.now)
+    progress = wait_status(rig.scheduler, "s", rig.now)
     assert progress.stuck
     assert "pip install 'clustertool[search]'" in progress.paused
     rig.submit(1, "other")
@@ -292,7 +299,7 @@ def test_a_restored_store_takes_up_a_running_trial_that_it_never_drew(searcher):
     lost.search(repeat_over="seed", **keys)
     lost.play(lambda x, seed: x, trials=3)
     (attempt,) = lost.alive.values()
-    trial, setting = lost.board.sweeps["s"].trials[attempt.trial], lost.store.settings("s")
+    trial, setting = lost.scheduler.sweeps["s"].trials[attempt.trial], lost.store.settings("s")
     spec = spec_of(attempt, trial, lost.record, setting[trial.id], rented("a", "i"), {})
     assert spec["ticket"]["setting"]
 
@@ -344,7 +351,7 @@ def test_reports_that_a_resumed_attempt_repeats_count_once(searcher):
     good, slow = rig.alive
     rig.report(good, [1] * 4)
     rig.report(slow, [9, 8, 7])
-    rig.end(End(lost="rebooted"), slow)
+    rig.end(AttemptEnd(lost="rebooted"), slow)
     again = slow[:-1] + "2"
     rig.send(e.AttemptPulsed(again, Pulse(checkpoint="step-1", stamp="x")))
     rig.report(again, [8, 7], first_step=2)
@@ -398,7 +405,7 @@ def test_a_rung_is_no_news_for_a_repeat_that_the_cap_left_out(searcher):
     rig.play(lambda x, seed: x, epochs=3)
     rig.search(parameters=X | {"seed": [0, 1, 2, 3, 4, 5]}, run_cap=2, **keys)
     rig.play(lambda x, seed: 0, epochs=5)
-    assert (sum(rig.counts().values()), rig.record.ending.stage) == (12, Stage.OVER)
+    assert (sum(rig.counts().values()), rig.record.ending.stage) == (12, SweepStage.OVER)
 
 
 def findings_of(rig):
@@ -440,7 +447,7 @@ def test_repeats_that_blew_up_do_not_pause_the_search(searcher):
 
 def test_a_rung_keeps_its_standard_when_it_forgets_old_rivals(monkeypatch):
     monkeypatch.setattr(pruner, "RIVALS", 20)
-    rung = pruner.Rung(Halving((1,), eta=2.6))
+    rung = pruner.Rung(EarlyStopping((1,), eta=2.6))
     verdicts = [(n * 7 % 10, rung.admits(n * 7 % 10)) for n in range(200)]
     assert {score for score, goes_on in verdicts[20:] if not goes_on} >= set(range(4, 10))
     assert all(goes_on for score, goes_on in verdicts[20:] if score < 2)
@@ -496,7 +503,7 @@ def test_a_target_ends_a_search_across_a_restart_and_lets_running_trials_finish(
     rig.review()
     assert rig.counts() == {"running": 1, "succeeded": 3}
     rig.end(OK)
-    assert rig.record.ending.stage is Stage.OVER
+    assert rig.record.ending.stage is SweepStage.OVER
 
 
 def test_a_grid_with_a_target_never_imports_optuna():

@@ -16,7 +16,7 @@ from clustertool.results.eta import outlook_of
 from clustertool.results.export import results_json
 from clustertool.results.ranking import Results, TrialResult
 from clustertool.results.series_choice import candidates_of, ranked_in, tier_of
-from clustertool.results.summary import Tally, last_values_of
+from clustertool.results.summary import MetricSummary, last_values_of
 from tests.test_metrics import points
 from tests.test_search import searcher  # noqa: F401
 
@@ -25,7 +25,9 @@ ACC = Metric("acc", "maximize")
 
 def trial(name, *attempts, state="succeeded"):
     """Each attempt is a log, or a tally."""
-    tallies = [Tally.of(points(one, "acc")) if isinstance(one, str) else one for one in attempts]
+    tallies = [
+        MetricSummary.of(points(one, "acc")) if isinstance(one, str) else one for one in attempts
+    ]
     result = replace(
         TrialResult.blank(),
         trial=name,
@@ -119,7 +121,7 @@ def test_what_the_first_release_read_keeps_its_value_and_is_not_compared_with_se
     def stored(kinds):
         reading = [0.9, {}, 2, "line", 0]
         series = {"acc": {"line": [reading, reading, reading, kinds, 0]}}
-        return Tally.decode(json.dumps([{"series": series}]))
+        return MetricSummary.decode(json.dumps([{"series": series}]))
 
     mixed, new = trial("old", stored(["val", "train"])), trial("new", both(0.7, 0.6))
     alone = Results("s", ACC, [mixed])
@@ -138,11 +140,11 @@ def say(rig, key, log):
 
 def halving(rig):
     rig.search(parameters={"x": [1, 2, 3]}, early_terminate=HALVING)
-    return [attempt.key for attempt in rig.board.sweeps["s"].running.values()]
+    return [attempt.key for attempt in rig.scheduler.sweeps["s"].running.values()]
 
 
 def stopping(rig):
-    return [bool(attempt.stopping) for attempt in rig.board.sweeps["s"].running.values()]
+    return [bool(attempt.stopping) for attempt in rig.scheduler.sweeps["s"].running.values()]
 
 
 HALVING = {"type": "hyperband", "min_iter": 1, "eta": 2}
@@ -165,7 +167,7 @@ def test_rungs_are_judged_again_when_evaluation_turns_up(searcher):  # noqa: F81
     say(rig, first, "loss: 1\n")
     say(rig, first, "Val: loss: 9\n")
     say(rig, second, "loss: 2\nVal: loss: 8\n")
-    assert [trial.rungs for trial in rig.board.sweeps["s"].trials.values()] == [(9,), (8,), ()]
+    assert [trial.rungs for trial in rig.scheduler.sweeps["s"].trials.values()] == [(9,), (8,), ()]
     assert stopping(rig) == [False] * 3
 
 

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from clustertool.model.node import Slot
-from clustertool.model.sweeps import End
+from clustertool.model.sweeps import AttemptEnd
 from clustertool.scheduler import events as e
 from clustertool.scheduler.step import step
-from clustertool.scheduler.wait_reasons import progress_of
+from clustertool.scheduler.wait_reasons import wait_status
 from tests.test_scheduler import OK, Rig
 
 
@@ -51,7 +51,7 @@ def test_a_trial_that_needs_a_whole_node_is_not_starved_and_does_not_starve():
     rig.submit(100, "thin")
     rig.submit(2, "wide", gpus=4)
     rig.end(OK)
-    assert progress_of(rig.board, "wide", rig.now).waiting_for == [
+    assert wait_status(rig.scheduler, "wide", rig.now).waiting_for == [
         "a: gathering 4 GPUs for a trial"
     ]
     rig.restart()
@@ -84,7 +84,7 @@ def test_no_gpu_is_kept_idle_beside_one_that_someone_else_uses():
     rig.submit(1, "wide", gpus=2)
     rig.submit(1, "thin")
     assert held(rig) == {"thin": 1}
-    progress = progress_of(rig.board, "wide", rig.now)
+    progress = wait_status(rig.scheduler, "wide", rig.now)
     assert (progress.waiting_for, progress.stuck) == (["a: GPU 1 is in use by bob"], False)
 
 
@@ -93,7 +93,7 @@ def test_a_request_that_fits_no_node_says_so_and_holds_nothing(slots, count):
     rig = with_gpus(a=slots)
     rig.submit(1, gpus=4)
     rig.submit(9, "thin")
-    progress = progress_of(rig.board, "s", rig.now)
+    progress = wait_status(rig.scheduler, "s", rig.now)
     said = f"a: has too few GPUs: a trial needs 4 (`gpus`), and its slots are on {count}"
     assert (progress.waiting_for, progress.stuck, held(rig)) == ([said], True, {"thin": 4})
 
@@ -103,13 +103,13 @@ def test_a_small_node_is_passed_over_in_silence_and_no_gpus_means_none():
     rig.submit(2, gpus=2)
     rig.submit(1, "cpu", gpus=0)
     assert [(a.node, a.places[0].gpus) for a in rig.alive.values()] == [("b", (0, 1)), ("a", ())]
-    assert progress_of(rig.board, "s", rig.now).waiting_for == []
+    assert wait_status(rig.scheduler, "s", rig.now).waiting_for == []
 
 
 def test_max_parallel_leaves_the_rest_to_others_and_can_be_raised():
     rig = Rig(a=3, b=3)
     rig.submit(20, max_parallel=2)
-    rig.end(End(lost="rebooted"))
+    rig.end(AttemptEnd(lost="rebooted"))
     rig.restart()
     rig.end(OK)
     assert held(rig) == {"s": 2}
@@ -136,7 +136,7 @@ def lines_run_by_an_end(nodes, trials):
     sys.settrace(count)
     try:
         for event in events:
-            step(rig.board, event, rig.now)
+            step(rig.scheduler, event, rig.now)
     finally:
         sys.settrace(before)
     return lines

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from agent.attempt import claims
 from agent.checkpoints import directory, layouts
 from clustertool.config.sweep_file import read_sweep
-from clustertool.model.sweeps import End, Origin, StopReason, Trial
+from clustertool.model.sweeps import AttemptEnd, EarlierRun, StopReason, Trial
 from clustertool.providers.cloud.fleet import health, workers
 from clustertool.scheduler import events as e
 from clustertool.scheduler import retries, step, transitions
-from clustertool.scheduler.state import Board, NodeState
+from clustertool.scheduler.state import NodeState, SchedulerState
 from clustertool.store.records import Store
 from clustertool.supervisor import protocol as r
 from tests.helpers import ROOT
@@ -70,7 +70,7 @@ def test_a_sweep_that_could_not_be_prepared_on_hung_storage_starts_once_that_ans
     rig = Rig(a=1)
     rig.submit(2)
     rig.send(e.StorageObserved("a", "its shared storage does not answer"))
-    rig.end(End(fault="cannot start trials: Input/output error"))
+    rig.end(AttemptEnd(fault="cannot start trials: Input/output error"))
     rig.send(e.StorageObserved("a", ""))
     assert rig.counts() == {"queued": 1, "running": 1}
 
@@ -79,13 +79,15 @@ def test_actions_go_to_the_node_that_was_asked_though_the_attempt_proves_to_have
     rig = Rig(a=1, b=0)
     rig.submit(1)
     (attempt,) = rig.alive.values()
-    recalled = End(exit=0, origin=Origin(node="b", folder=attempt.folder, fence=attempt.fence))
+    recalled = AttemptEnd(
+        exit=0, origin=EarlierRun(node="b", folder=attempt.folder, fence=attempt.fence)
+    )
     one_batch = [
         e.NodeConnected("a"),
         e.Cancelled("s", None, StopReason.CANCELLED),
         e.AttemptEnded(attempt.key, recalled),
     ]
-    actions = [a for event in one_batch for a in step.step(rig.board, event, 0).actions]
+    actions = [a for event in one_batch for a in step.step(rig.scheduler, event, 0).actions]
     assert attempt.node == "b"
     sent = [(type(action), action.node) for action in actions if isinstance(action, e.OnAttempt)]
     assert sent == [(e.Start, "a"), (e.Stop, "a"), (e.Forget, "a")]
@@ -133,7 +135,7 @@ def giving_up_an_attempt_frees_its_slot(real, node):
     return [slot for slot in range(len(node.slots or ())) if slot not in used]
 
 
-@bug(transitions.Ledger, "close", breaks="one accepted result")
+@bug(transitions.Transitions, "close", breaks="one accepted result")
 def a_late_result_is_accepted(real, turn, attempt, node, end):
     real(turn, attempt, node, end)
     if attempt.abandoned and end.exit == 0 and not end.stopped:
@@ -149,7 +151,7 @@ def a_return_to_the_queue_is_not_stored(real, store, changes):
     real(store, [change for change in changes if not is_return(change)])
 
 
-@bug(step._Turn, "_connect", breaks="the sweep finishes")
+@bug(step._Step, "_connect", breaks="the sweep finishes")
 def a_lost_start_is_not_sent_again(real, turn, node, event):
     real(turn, node, event)
     actions = turn.outcome.actions
@@ -158,13 +160,13 @@ def a_lost_start_is_not_sent_again(real, turn, node, event):
     ]
 
 
-@bug(Board, "is_lost", breaks="unreachable is not dead")
-def a_silent_node_is_lost_at_once(real, board, node, now):
-    return real(board, node, now + board.node_lost_s)
+@bug(SchedulerState, "is_lost", breaks="unreachable is not dead")
+def a_silent_node_is_lost_at_once(real, scheduler, node, now):
+    return real(scheduler, node, now + scheduler.node_lost_s)
 
 
-@bug(Board, "has_witness", breaks="unreachable is not dead")
-def our_own_network_is_never_suspected(real, board):
+@bug(SchedulerState, "has_witness", breaks="unreachable is not dead")
+def our_own_network_is_never_suspected(real, scheduler):
     return True
 
 
@@ -174,9 +176,9 @@ def one_loss_fails_a_trial(real, trial, *rest):
     return real(trial, *rest)
 
 
-@bug(step._Turn, "finish_sweeps", breaks="hooks come last")
+@bug(step._Step, "finish_sweeps", breaks="hooks come last")
 def hooks_wait_only_for_the_queue(real, turn):
-    for sweep in turn.board.sweeps.values():
+    for sweep in turn.scheduler.sweeps.values():
         running, sweep.running = sweep.running, {}
         real(turn)
         sweep.running = running

@@ -12,7 +12,16 @@ from clustertool.config.cluster_file import read_cluster
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
 from clustertool.model import sweeps
-from clustertool.model.sweeps import Attempt, Code, End, Place, Pulse, StopReason, Trial, TrialState
+from clustertool.model.sweeps import (
+    Attempt,
+    AttemptEnd,
+    Code,
+    Place,
+    Pulse,
+    StopReason,
+    Trial,
+    TrialState,
+)
 from clustertool.report.frame import frame
 from clustertool.results.ranking import TrialResult
 from clustertool.scheduler import events as e
@@ -132,7 +141,7 @@ def test_what_sbatch_means(status, output, complaint, has_others, kind):
 )
 def test_what_a_jobs_end_means(state, output, end, asked, becomes, words, is_fenced):
     request = asked and {"reason": asked, "detail": ""}
-    verdict = msgspec.convert(verdict_of(Job("7", state), output, end, request), End)
+    verdict = msgspec.convert(verdict_of(Job("7", state), output, end, request), AttemptEnd)
     trial = Trial("s", "t", 0)
     next_state, reason = judge(trial, attempt(), verdict, read_sweep({"command": "x"}).plan)
     assert (str(next_state), bool(trial.fence)) == (becomes, is_fenced)
@@ -147,7 +156,7 @@ def attempt():
 def test_preemption_counts_as_a_slice_but_needs_no_new_checkpoint():
     def ends(cause, **keys):
         trial, plan = Trial("s", "t", 0), read_sweep({"command": "x", **keys}).plan
-        end = End(stopped=True, cause=cause)
+        end = AttemptEnd(stopped=True, cause=cause)
         return [str(judge(trial, attempt(), end, plan)[0]) for _ in range(3)]
 
     assert ends(StopReason.SLICED)[:2] == ["queued", "failed"]
@@ -173,19 +182,19 @@ def test_time_in_the_queue_is_no_running_time_and_proves_nothing():
     rig.submit(9)
     first = next(iter(rig.alive.values()))
     rig.wait(3600)
-    rig.send(e.JobObserved(first.key, sweeps.Job("7", "gpu[3-4]")))
+    rig.send(e.JobObserved(first.key, sweeps.SlurmJob("7", "gpu[3-4]")))
     rig.send(e.AttemptPulsed(first.key, Pulse(began=rig.now)))
     rig.wait(5)
-    assert not rig.board.sweeps["s"].proven
-    rig.end(End(lost="a node of job 7 failed"), first.key)
+    assert not rig.scheduler.sweeps["s"].proven
+    rig.end(AttemptEnd(lost="a node of job 7 failed"), first.key)
     assert (first.seconds, first.hosts) == (5, ["gpu3", "gpu4"])
     while rig.alive:
         rig.end(failure())
-    assert rig.board.sweeps["s"].record.paused
+    assert rig.scheduler.sweeps["s"].record.paused
 
 
 def test_the_live_view_shows_why_a_job_waits():
-    job = sweeps.Job("41", note="Priority")
+    job = sweeps.SlurmJob("41", note="Priority")
     result = msgspec.structs.replace(TrialResult.blank(), trial="7f3a", job=job, is_waiting=True)
     status = SweepStatus("grid", {TrialState.RUNNING: 1}, [result])
     lines = [line.plain for line in frame(Scene("hpc", "slurm", [SweepScene(status)]), 80, 20)]

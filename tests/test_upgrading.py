@@ -11,7 +11,7 @@ import subprocess
 import msgspec
 import pytest
 
-from clustertool.model.sweeps import Attempt, Note, SweepRecord, Trial
+from clustertool.model.sweeps import Attempt, JournalEntry, SweepRecord, Trial
 from clustertool.nodes import agent
 from clustertool.store import schema
 from clustertool.store.cluster_state import Deployment, StateFolder
@@ -35,7 +35,7 @@ RECORDS = {
     "SELECT record FROM sweeps": SweepRecord,
     "SELECT record FROM trials": Trial,
     "SELECT record FROM attempts": Attempt,
-    "SELECT note FROM journal": Note,
+    "SELECT note FROM journal": JournalEntry,
 }
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
-from clustertool.model.sweeps import End, Pulse, StopReason
+from clustertool.model.sweeps import AttemptEnd, Pulse, StopReason
 from clustertool.results.curves import Stretch, curve_of
 from clustertool.scheduler import events as e
 from tests.test_scheduler import OK, Rig, failure
@@ -21,17 +21,17 @@ def run_out(rig, end, pulse=None, most=200):
 
 
 def stopped(cause):
-    return End(exit=0, stopped=True, cause=cause)
+    return AttemptEnd(exit=0, stopped=True, cause=cause)
 
 
 @pytest.mark.parametrize(
     ("keys", "end", "pulse", "state", "attempts"),
     [
-        ({}, End(lost="x"), SAVED, "failed", 20),
-        ({}, End(lost="x", is_blameless=True), None, "running", 200),
+        ({}, AttemptEnd(lost="x"), SAVED, "failed", 20),
+        ({}, AttemptEnd(lost="x", is_blameless=True), None, "running", 200),
         ({}, stopped(StopReason.NOTICED), None, "running", 200),
         ({"retries": 5}, stopped(StopReason.TIMEOUT), None, "failed", 1),
-        ({"retries": 5}, End(exit=0, cause=StopReason.DIVERGED), None, "diverged", 1),
+        ({"retries": 5}, AttemptEnd(exit=0, cause=StopReason.DIVERGED), None, "diverged", 1),
         ({"retries": 5, "stall_after": 1}, stopped(StopReason.STALLED), None, "stalled", 1),
         ({"stall_after": 1, "on_stall": "retry"}, stopped(StopReason.STALLED), None, "stalled", 4),
         ({"time_slice": 1}, stopped(StopReason.SLICED), SAVED, "failed", 100),
@@ -56,18 +56,18 @@ def test_only_signs_of_damage_give_a_checkpoint_the_second_mark_that_discards_it
 ):
     rig = Rig(a=1)
     rig.submit(1)
-    end = End(exit=1, resume_fault=fault)
+    end = AttemptEnd(exit=1, resume_fault=fault)
     assert run_out(rig, end, Pulse(stamp="s")) == ({"failed": 1}, attempts)
-    (trial,) = rig.board.sweeps["s"].trials.values()
+    (trial,) = rig.scheduler.sweeps["s"].trials.values()
     assert trial.rejected.count("s") == marks
 
 
 @pytest.mark.parametrize(
     ("end", "pulse", "is_shared", "next_node"),
     [
-        (End(lost="its runner was killed"), None, False, "b"),
-        (End(lost="its runner was killed"), Pulse(), False, "b"),
-        (End(lost="its runner was killed"), Pulse(), True, "a"),
+        (AttemptEnd(lost="its runner was killed"), None, False, "b"),
+        (AttemptEnd(lost="its runner was killed"), Pulse(), False, "b"),
+        (AttemptEnd(lost="its runner was killed"), Pulse(), True, "a"),
         (failure(), SAVED, False, "b"),
         (failure(), Pulse(), False, "a"),
     ],
@@ -77,7 +77,7 @@ def test_a_trial_returns_to_the_only_node_that_may_have_its_checkpoint(
 ):
     rig = Rig(a=1, b=1)
     rig.submit(2, retries=1)
-    rig.board.sweeps["s"].record.shared = is_shared
+    rig.scheduler.sweeps["s"].record.shared = is_shared
     on_a, on_b = sorted(rig.alive.values(), key=lambda attempt: attempt.node)
     rig.end(OK, on_a.key)
     if pulse:
@@ -106,7 +106,7 @@ def test_a_run_of_bad_settings_fails_them_and_not_the_node():
     rig.submit(20)
     counts = run_with(rig, lambda attempt: 5 <= int(attempt.trial) < 12)
     assert counts == {"succeeded": 13, "failed": 7}
-    assert not any(streak.aside_at for streak in rig.board.sweeps["s"].record.streaks.values())
+    assert not any(streak.aside_at for streak in rig.scheduler.sweeps["s"].record.streaks.values())
 
 
 def test_a_node_that_was_set_aside_is_tried_again_later():
@@ -130,7 +130,7 @@ def test_a_notice_closes_the_node_and_its_loss_is_no_trials_fault():
     rig.end(stopped(StopReason.NOTICED))
     rig.send(e.NodeAwaited("a", "booting"))
     assert rig.counts() == {"queued": 3}
-    assert not any(trial.losses for trial in rig.board.sweeps["s"].trials.values())
+    assert not any(trial.losses for trial in rig.scheduler.sweeps["s"].trials.values())
 
 
 def joined(*attempts):

@@ -12,8 +12,8 @@ from msgspec import structs
 
 from clustertool import InputError
 from clustertool.config.sweep_file import Flags, read_sweep
-from clustertool.model.plan import Plan
-from clustertool.model.search_method import Beta, Choice, Halving, Normal, Uniform
+from clustertool.model.plan import SweepPlan
+from clustertool.model.search_method import Beta, Choice, EarlyStopping, Normal, Uniform
 from clustertool.model.space import Value, texts, typed
 
 METRIC = "metric: {name: loss, goal: minimize}\n"
@@ -71,7 +71,7 @@ def test_every_distribution(read, written, expected):
     ).plan
     assert plan.method.distributions == {"x": expected}
     assert [typed(base) for base in plan.method.bases] == [{"c": 1}]
-    assert msgspec.json.decode(msgspec.json.encode(plan), type=Plan) == plan
+    assert msgspec.json.decode(msgspec.json.encode(plan), type=SweepPlan) == plan
 
 
 def test_a_grid_takes_whole_and_stepped_ranges(read):
@@ -94,11 +94,11 @@ def test_values_are_spelled_as_wandbs_agent_spells_them(read):
 @pytest.mark.parametrize(
     ("written", "expected"),
     [
-        ("max_iter: 27, s: 2", Halving((3, 9))),
-        ("max_iter: 5, s: 4, eta: 2, strict: false", Halving((1, 2), 2, strict=False)),
-        ("max_iter: 100, s: 3, min_iter: 50", Halving((3, 11, 33))),
-        ("min_iter: 1, max_iter: 8, eta: 1.5", Halving((1, 2, 3, 5, 7), 1.5)),
-        ("min_iter: 3", Halving(tuple(3**n for n in range(1, 19)))),
+        ("max_iter: 27, s: 2", EarlyStopping((3, 9))),
+        ("max_iter: 5, s: 4, eta: 2, strict: false", EarlyStopping((1, 2), 2, strict=False)),
+        ("max_iter: 100, s: 3, min_iter: 50", EarlyStopping((3, 11, 33))),
+        ("min_iter: 1, max_iter: 8, eta: 1.5", EarlyStopping((1, 2, 3, 5, 7), 1.5)),
+        ("min_iter: 3", EarlyStopping(tuple(3**n for n in range(1, 19)))),
     ],
 )
 def test_hyperbands_brackets(read, written, expected):

@@ -13,8 +13,8 @@ from clustertool.config.cluster_file import ClusterConfig
 from clustertool.config.script import find_script, python_call, source_files
 from clustertool.config.script_options import interface_of
 from clustertool.errors import InputError
-from clustertool.model.plan import Plan
-from clustertool.model.sweeps import End
+from clustertool.model.plan import SweepPlan
+from clustertool.model.sweeps import AttemptEnd
 from clustertool.nodes.ship.workdir import list_workdir
 from clustertool.results.advice import Advice, Adviser, from_the_workdir
 from clustertool.results.failure_causes import Cause, Kind, cause_of
@@ -25,7 +25,7 @@ MAX_CAUSES = 3
 
 
 def advise(
-    config: ClusterConfig, plan: Plan, failed: Iterable[tuple[TrialResult, End]]
+    config: ClusterConfig, plan: SweepPlan, failed: Iterable[tuple[TrialResult, AttemptEnd]]
 ) -> list[Advice]:
     """One for each of the commonest causes, the commonest first."""
     alike: dict[object, list[tuple[Cause, TrialResult]]] = {}
@@ -45,7 +45,7 @@ def advise(
 class _Project:
     """Read only when a cause asks for it."""
 
-    def __init__(self, config: ClusterConfig, plan: Plan) -> None:
+    def __init__(self, config: ClusterConfig, plan: SweepPlan) -> None:
         self._config, self._plan, self._root = config, plan, Path(config.workdir)
 
     @functools.cached_property

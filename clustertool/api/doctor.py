@@ -17,7 +17,7 @@ from clustertool.errors import ClusterToolError, InputError, NodeError
 from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.host_ranges import fold
 from clustertool.model.node import Node, node_variables
-from clustertool.model.plan import Plan
+from clustertool.model.plan import SweepPlan
 from clustertool.model.text import counted
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.diagnosis import Expected, diagnose, folded, no_login
@@ -58,7 +58,7 @@ class _Doctor:
         self._deployment = replace(known, config=self._config)
         self._group = NodeGroup(control.pool, self._deployment)
         self._files: dict[str, Entry] | None = None
-        self._plan: Plan | None = None
+        self._plan: SweepPlan | None = None
         self._call: Call | None = None
         self._needs = Needs({}, {}, {})
 

@@ -19,7 +19,7 @@ from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.resources.tags import find_clusters
 from clustertool.providers.cloud.waiting import rounds
 from clustertool.store.cluster_state import StateFolder
-from clustertool.util.files import make_private, take_lock, write_whole
+from clustertool.util.files import lock_file, make_private_folder, write_atomically
 from clustertool.util.home import state_home
 
 BUDGET_USD = 1
@@ -71,10 +71,10 @@ class ScratchCluster:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[bool]:
         """False if a check that still runs has it. Its files go unless AWS may hold something."""
-        make_private(self.folder.parent)
+        make_private_folder(self.folder.parent)
         path = self.folder.with_suffix(".lock")
         with path.open("a") as lock:
-            if not take_lock(lock.fileno(), 0):
+            if not lock_file(lock.fileno(), 0):
                 yield False
                 return
             try:
@@ -86,10 +86,10 @@ class ScratchCluster:
                     path.unlink(missing_ok=True)
 
     def write(self, keys: dict[str, Any]) -> None:
-        make_private(self.folder / "code")
+        make_private_folder(self.folder / "code")
         (self.folder / "code/train.sh").write_text('echo "loss=$1" | tee out.txt\n')
         own = {"name": self.name, "provider": "aws", "workdir": "code"}
-        write_whole(self.file, json.dumps(keys | own, indent=2).encode())
+        write_atomically(self.file, json.dumps(keys | own, indent=2).encode())
 
     def open(self) -> Cluster:
         return Cluster(read_cluster(self.file))
@@ -100,7 +100,7 @@ class ScratchCluster:
 
     def expect_in_aws(self) -> None:
         """On disk before anything is created, for the check that follows a `kill -9`."""
-        write_whole(self._sign, b"")
+        write_atomically(self._sign, b"")
 
     def remove(self) -> str:
         """Returns what is left and how to remove it, or nothing. It raises no error."""

@@ -15,8 +15,8 @@ from clustertool.api.sweep import Sweep
 from clustertool.config.sweep_file import Flags, SweepConfig, SweepSource, for_workdir, read_sweep
 from clustertool.errors import ClusterToolError, InputError, suggest
 from clustertool.model.node import Node, NodeStatus, name_of
-from clustertool.model.plan import Plan
-from clustertool.model.search_method import Method
+from clustertool.model.plan import SweepPlan
+from clustertool.model.search_method import SearchMethod
 from clustertool.model.space import constants_of, typed
 from clustertool.model.sweep_names import place_in_family, plan_changes, versions_of
 from clustertool.model.sweeps import Code
@@ -59,7 +59,7 @@ def load(
     return config
 
 
-def _check_extra(method: Method) -> None:
+def _check_extra(method: SearchMethod) -> None:
     if (method.distributions or method.halving) and not importlib.util.find_spec("optuna"):
         wish = f"A `{method.name}` search" if method.distributions else "`early_terminate`"
         raise InputError(
@@ -214,18 +214,18 @@ def _check_hosts(control: Control, hosts: Hosts | None) -> None:
         control.check_names(hosts)
 
 
-def _needs_our_nodes(control: Control, plan: Plan) -> bool:
+def _needs_our_nodes(control: Control, plan: SweepPlan) -> bool:
     """Slurm has nodes of its own, and refuses what cannot fit."""
     return bool(plan.gang and not control.config.capabilities.queues_jobs)
 
 
-def _check_fit(plan: Plan, slots: dict[str, int | None], seen: list[NodeStatus]) -> None:
+def _check_fit(plan: SweepPlan, slots: dict[str, int | None], seen: list[NodeStatus]) -> None:
     """A gang that can never start is refused, not queued."""
     if why := misfit(plan, slots, seen):
         raise InputError(f"{why} Ask for less, or add nodes to the cluster.")
 
 
-def _check_nodes(control: Control, plan: Plan, chosen: list[Node] | None) -> None:
+def _check_nodes(control: Control, plan: SweepPlan, chosen: list[Node] | None) -> None:
     nodes = chosen or control.nodes()
     slots = {node.name: node.slots for node in nodes}
     if not chosen and (

@@ -13,9 +13,17 @@ from msgspec.structs import asdict, replace
 
 from clustertool.api import versions
 from clustertool.errors import ClusterToolError, InputError, suggest
-from clustertool.model.plan import Metric, Plan
+from clustertool.model.plan import Metric, SweepPlan
 from clustertool.model.sweep_names import address_of, with_added_data
-from clustertool.model.sweeps import FINAL, RESUMABLE, Attempt, Note, Stage, SweepRecord, TrialState
+from clustertool.model.sweeps import (
+    FINAL,
+    RESUMABLE,
+    Attempt,
+    JournalEntry,
+    SweepRecord,
+    SweepStage,
+    TrialState,
+)
 from clustertool.nodes import trial_files
 from clustertool.nodes.trial_files import Fetched, LogChunk
 from clustertool.providers.context import Control
@@ -26,7 +34,7 @@ from clustertool.results.lineage import by_trial
 from clustertool.results.ranking import Results, TrialResult, flatten
 from clustertool.results.warnings import doubts
 from clustertool.scheduler.retries import is_own_failure
-from clustertool.scheduler.wait_reasons import Progress
+from clustertool.scheduler.wait_reasons import WaitStatus
 from clustertool.store.cluster_state import RESULTS_FOLDER
 from clustertool.store.records import Store
 from clustertool.supervisor import protocol as r
@@ -64,7 +72,7 @@ class SweepStatus(Struct, frozen=True):
 
 class Update(Struct, frozen=True):
     status: SweepStatus
-    changes: list[tuple[Note, TrialResult]]  # since the last update
+    changes: list[tuple[JournalEntry, TrialResult]]  # since the last update
     warnings: list[str] = []  # about the metric; each comes once
 
 
@@ -88,7 +96,7 @@ class Sweep:
             return store.address(self.name)
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> SweepPlan:
         """How its trials are chosen, run and judged."""
         return self._record().plan
 
@@ -101,9 +109,9 @@ class Sweep:
         if not (status.goes_on or status.shuts_down):
             return self._stored_status(True) if history else status
         try:
-            progress = self._control.supervisor.ask(r.GetProgress(self.name), Progress)
+            progress = self._control.supervisor.ask(r.GetProgress(self.name), WaitStatus)
         except NotLaunchedError as error:
-            progress = Progress("", [str(error)], stuck=True)
+            progress = WaitStatus("", [str(error)], stuck=True)
         except ClusterToolError:
             if status.goes_on:  # else it is only shutting down
                 raise
@@ -320,7 +328,7 @@ class Sweep:
                 self.name,
                 counts,
                 store.results(self.name, state=TrialState.RUNNING),
-                finishing=ending.stage is Stage.HOOKS,
+                finishing=ending.stage is SweepStage.HOOKS,
                 hook_failures=list(dict.fromkeys(ending.failures.values())),
                 shuts_down=ending.shuts_down,
                 eventful=store.results(self.name, eventful=True) if history else [],

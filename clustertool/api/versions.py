@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from clustertool.model.plan import Plan
+from clustertool.model.plan import SweepPlan
 from clustertool.model.space import Setting
 from clustertool.model.sweep_names import data_changes
 from clustertool.model.sweeps import Code, SweepRecord
@@ -19,7 +19,7 @@ from clustertool.providers.context import Control
 def take(
     control: Control,
     files: list[Entry],
-    plan: Plan,
+    plan: SweepPlan,
     settings: Iterable[Setting],
     *apart: str | Path | None,
 ) -> Code:

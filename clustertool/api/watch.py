@@ -18,7 +18,7 @@ from clustertool.model.plan import Metric
 from clustertool.model.sweeps import TrialState
 from clustertool.nodes.group import NodeGroup
 from clustertool.providers.context import Control
-from clustertool.results.eta import Outlook, outlook_of
+from clustertool.results.eta import Eta, outlook_of
 from clustertool.results.ranking import Results
 from clustertool.ssh.logins import Keyring
 from clustertool.ssh.pool import Pool
@@ -39,7 +39,7 @@ _UNTELLING = (TrialState.QUEUED, TrialState.RUNNING, TrialState.CANCELLED, Trial
 class SweepScene(Struct, frozen=True):
     status: SweepStatus
     metric: Metric | None = None
-    outlook: Outlook = Outlook()
+    outlook: Eta = Eta()
     elapsed: dict[str, float] = {}  # by running trial, earlier attempts included
 
 
@@ -65,7 +65,7 @@ class Monitor:
         self._resting: dict[str, tuple[float, NodeError]] = {}
         self._at_rest: list[Node] | None = None  # as at the last look, if no trial ran then
         self._wanted: list[str] = []
-        self._known: dict[str, tuple[object, Outlook]] = {}
+        self._known: dict[str, tuple[object, Eta]] = {}
         self._nodes = _Fresh(self._look_at_nodes, self._closed)
         self._outlooks = _Fresh(self._read_outlooks, self._closed)
         self._can = control.config.capabilities
@@ -98,7 +98,7 @@ class Monitor:
                 for result in status.running
                 if not result.is_waiting
             }
-            outlook = outlooks.get(status.name, Outlook())
+            outlook = outlooks.get(status.name, Eta())
             return SweepScene(status, metrics.get(status.name), outlook, elapsed)
 
         config, cost = self._control.config, self._cost
@@ -141,18 +141,18 @@ class Monitor:
         self._at_rest = at_rest
         return statuses(seen), max(NODES_EVERY_S, len(nodes) / NODES_A_SECOND)
 
-    def _read_outlooks(self) -> tuple[dict[str, Outlook], float]:
+    def _read_outlooks(self) -> tuple[dict[str, Eta], float]:
         began = time.monotonic()
         outlooks = self._outlooks_of(self._wanted)
         return outlooks, max(OUTLOOK_EVERY_S, (time.monotonic() - began) / OUTLOOK_SHARE)
 
-    def _outlooks_of(self, wanted: list[str]) -> dict[str, Outlook]:
+    def _outlooks_of(self, wanted: list[str]) -> dict[str, Eta]:
         outlooks = {}
         with opened(self._control.state.store) as store:
             for record in (record for record in store.sweeps() if record.name in wanted):
                 name, plan = record.name, record.plan
                 counts = {s: n for s, n in store.counts(name).items() if s not in _UNTELLING}
-                version, outlook = self._known.get(name, (None, Outlook()))
+                version, outlook = self._known.get(name, (None, Eta()))
                 if version != (counts, plan):
                     ended = [one for state in counts for one in store.results(name, state=state)]
                     outlook = outlook_of(Results(name, plan.metric, ended, plan.repeat_over))

@@ -11,7 +11,7 @@ from clustertool.config.item import Item
 from clustertool.errors import suggest
 from clustertool.model.command.bash_syntax import PLACEHOLDER
 from clustertool.model.command.template import NODE_BUILT_INS, Command
-from clustertool.model.plan import Clocks, Finish, Resuming
+from clustertool.model.plan import OnFinish, ResumeRules, TimeLimits
 
 KEYS = (
     *("resume_args", "resume_from", "checkpoints", "keep_checkpoints"),
@@ -32,7 +32,7 @@ _BETWEEN_COMMANDS = re.compile(r"&&|\|+|;|\n")
 
 def read_commands(
     root: Item, parameters: Collection[str], built_ins: Collection[str]
-) -> tuple[Command, Resuming]:
+) -> tuple[Command, ResumeRules]:
     """The command of a fresh start, and how to resume."""
     item, extra = root.require("command", "python train.py --lr {{lr}}"), root.get("resume_args")
     text = item.text()
@@ -56,15 +56,17 @@ def read_commands(
         whole = text.replace(_PLACE, words) if has_place else f"{text.rstrip()} {words}"
         resumed = read_command(replace(item, value=whole), parameters, built_ins)
     start, keep = _start(root.get("resume_from"), parameters), root.get("keep_checkpoints")
-    return command, Resuming(resumed, start, _pattern(root.get("checkpoints")), keep.integer(0, 1))
+    return command, ResumeRules(
+        resumed, start, _pattern(root.get("checkpoints")), keep.integer(0, 1)
+    )
 
 
-def read_clocks(root: Item) -> Clocks:
+def read_clocks(root: Item) -> TimeLimits:
     needs = {"stall_startup": "stall_after", "on_stall": "stall_after"}
     for key, needed in needs.items():
         if root.get(key) and not root.get(needed):
             raise root.get(key).error(f"`{key}` does nothing without `{needed}`. Add that.")
-    return Clocks(
+    return TimeLimits(
         stall_after_s=root.get("stall_after").duration_s(0),
         startup_s=root.get("stall_startup").duration_s(0),
         on_stall=root.get("on_stall").choice(("stop", "retry"), "stop"),
@@ -75,13 +77,13 @@ def read_clocks(root: Item) -> Clocks:
     )
 
 
-def read_finish(root: Item) -> Finish:
+def read_finish(root: Item) -> OnFinish:
     for item in root.get("on_finish").members():
         if "{{best_dir}}" in item.text() and not root.get("metric"):
             raise item.error("{{best_dir}} needs a `metric`, to tell which trial is best. Add one.")
-    return Finish(
+    return OnFinish(
         tuple(read_command(item, (), _HOOK_BUILT_INS) for item in root.get("on_finish").members()),
-        root.get("on_finish_timeout").duration_s(Finish().timeout_s),
+        root.get("on_finish_timeout").duration_s(OnFinish().timeout_s),
         root.get("shutdown_when_done").boolean(),
     )
 

@@ -11,7 +11,7 @@ from msgspec import structs
 from clustertool.config.item import MAX_VALUES, Item
 from clustertool.config.parameters import Parameter
 from clustertool.errors import suggest
-from clustertool.model.search_method import Choice, Halving, Method, Uniform
+from clustertool.model.search_method import Choice, EarlyStopping, SearchMethod, Uniform
 from clustertool.model.space import Space, Value, trial_id
 
 KEYS = ("method", "run_cap", "seed", "early_terminate", "repeat_over")
@@ -22,7 +22,7 @@ MAX_REPORTS = 1_000_000_000
 _METHODS = ("grid", "random", "bayes")
 
 
-def read_method(root: Item, is_wandb: bool) -> Method:
+def read_method(root: Item, is_wandb: bool) -> SearchMethod:
     """All but its distributions."""
     item = root.get("method")
     if item.text().lower() == "custom":
@@ -32,7 +32,7 @@ def read_method(root: Item, is_wandb: bool) -> Method:
         raise item.error("`bayes` learns from a metric. Add `metric`, or --metric and --goal.")
     if root.get("seed") and not isinstance(root.get("seed").value, str):
         raise root.get("seed").wrong("one number, for the search. Yours go under `parameters`")
-    return Method(
+    return SearchMethod(
         name,
         run_cap=root.get("run_cap").integer(least=1, most=MAX_TRIALS),
         seed=root.get("seed").integer(most=2**32 - 1),
@@ -41,8 +41,8 @@ def read_method(root: Item, is_wandb: bool) -> Method:
 
 
 def divide(
-    root: Item, method: Method, parameters: dict[str, Parameter]
-) -> tuple[Method, dict[str, list[Value]]]:
+    root: Item, method: SearchMethod, parameters: dict[str, Parameter]
+) -> tuple[SearchMethod, dict[str, list[Value]]]:
     """The method with what it draws, and the axes that are tried in full."""
     repeated = root.get("repeat_over").text()
     drawn = {
@@ -65,7 +65,7 @@ def divide(
     return structs.replace(method, name=name, distributions=drawn), axes
 
 
-def capped(root: Item, method: Method, space: Space) -> Space:
+def capped(root: Item, method: SearchMethod, space: Space) -> Space:
     """A grid's first `run_cap` settings, each with all of its repeats."""
     item = root.get("repeat_over")
     repeated = item.text()
@@ -124,7 +124,7 @@ def _axis(parameter: Parameter, count: int) -> list[Value]:
     return [Value(str(n), n) for n in (kind(low + step * i) for i in range(count))]
 
 
-def _halving(root: Item, is_wandb: bool) -> Halving | None:
+def _halving(root: Item, is_wandb: bool) -> EarlyStopping | None:
     item = root.get("early_terminate")
     if not item:
         return None
@@ -149,4 +149,4 @@ def _halving(root: Item, is_wandb: bool) -> Halving | None:
     if not rungs:
         raise item.error("`max_iter` leaves no point at which to compare trials. Raise it.")
     is_strict = not item.get("strict") or item.get("strict").boolean()
-    return Halving(tuple(rungs), eta, is_strict, is_wandb)
+    return EarlyStopping(tuple(rungs), eta, is_strict, is_wandb)

@@ -21,7 +21,7 @@ from clustertool.config.item import MAX_VARIABLE_BYTES, Item
 from clustertool.config.overrides import read_overrides
 from clustertool.config.parameters import MAX_PARAMETERS, ParameterReader
 from clustertool.errors import InputError, nearest, suggest
-from clustertool.model.command.args_json import Handover
+from clustertool.model.command.args_json import ParameterFormats
 from clustertool.model.command.arguments import truth_of, words_of
 from clustertool.model.command.template import (
     HANDOVER_BUILT_INS,
@@ -30,8 +30,8 @@ from clustertool.model.command.template import (
     WORD_LISTS,
     Command,
 )
-from clustertool.model.plan import DEFAULT_GRACE_S, Gang, Metric, Plan
-from clustertool.model.search_method import Choice, Method
+from clustertool.model.plan import DEFAULT_GRACE_S, Gang, Metric, SweepPlan
+from clustertool.model.search_method import Choice, SearchMethod
 from clustertool.model.space import Setting, Space, Value, texts
 
 SweepSource = str | os.PathLike[str] | Mapping[str, object]
@@ -68,7 +68,7 @@ class Flags(Struct, frozen=True):
 
 class SweepConfig(Struct, frozen=True):
     name: str
-    plan: Plan
+    plan: SweepPlan
     space: Space
     notices: tuple[str, ...] = ()  # what looks wrong, but may be meant
     program: str = ""  # a W&B file's, if its command runs it
@@ -114,7 +114,7 @@ def read_sweep(
         inventory = inventory.starting_from(
             winners, inherited or {}, root.get("repeat_over").text()
         )
-        method = Method(run_cap=method.run_cap if flags.trials else 0)  # in full, all of them
+        method = SearchMethod(run_cap=method.run_cap if flags.trials else 0)  # in full, all of them
     elif inventory.listed and method.name != "grid":
         raise root.get("trials").error(
             f"`trials` lists settings, and `{method.name}` draws its own. For a count: `run_cap`."
@@ -130,7 +130,7 @@ def read_sweep(
     if method.distributions:
         method = structs.replace(method, bases=tuple(space.combinations()))
 
-    handover = Handover(is_wandb, inventory.paths)
+    handover = ParameterFormats(is_wandb, inventory.paths)
     passed_on = {n: word for n, word in changes.removals.items() if not _covers(n, known)}
     together = gang.read_gang(root, is_forced=flags.nodes is not None)
     plan = _plan(root, inventory.names, method, handover, together)
@@ -231,7 +231,7 @@ def _covers(name: str, known: list[str]) -> bool:
     return any(other == name or other.startswith(f"{name}.") for other in known)
 
 
-def _for_hydra(plan: Plan, inventory: Inventory, removals: dict[str, str]) -> Plan:
+def _for_hydra(plan: SweepPlan, inventory: Inventory, removals: dict[str, str]) -> SweepPlan:
     """`+`, `++` and `~` speak of the script's own configuration, so they must reach it."""
     if "overrides" not in plan.names:
         for name in removals:
@@ -248,7 +248,7 @@ def _for_hydra(plan: Plan, inventory: Inventory, removals: dict[str, str]) -> Pl
     return structs.replace(plan, command=marked(plan.command), resuming=resuming)
 
 
-def _unused(plan: Plan, inventory: Inventory, known: list[str]) -> Iterator[str]:
+def _unused(plan: SweepPlan, inventory: Inventory, known: list[str]) -> Iterator[str]:
     used = plan.names
     if (used - set(inventory.names)) & _TAKE_ALL:
         return
@@ -260,7 +260,7 @@ def _unused(plan: Plan, inventory: Inventory, known: list[str]) -> Iterator[str]
             yield f"The command does not use {{{{{name}}}}}; it is only in $CLUSTERTOOL_PARAMS."
 
 
-def _check_forms(root: Item, plan: Plan, inventory: Inventory) -> None:
+def _check_forms(root: Item, plan: SweepPlan, inventory: Inventory) -> None:
     """Every value suits the `?` or `...` that passes it."""
     for place in (plan.resuming.command or plan.command).placeholders:
         is_all = place.name == "flags" and place.name not in inventory.names
@@ -288,8 +288,12 @@ def _check_forms(root: Item, plan: Plan, inventory: Inventory) -> None:
 
 
 def _plan(
-    root: Item, names: list[str], method: Method, handover: Handover, together: Gang | None
-) -> Plan:
+    root: Item,
+    names: list[str],
+    method: SearchMethod,
+    handover: ParameterFormats,
+    together: Gang | None,
+) -> SweepPlan:
     built_ins = (*WORD_LISTS, *HANDOVER_BUILT_INS, *TRIAL_BUILT_INS, *NODE_BUILT_INS)
     built_ins += ("hostfile",) * bool(together)
     root.get("command").argument()
@@ -299,7 +303,7 @@ def _plan(
             raise value.error(f"`env` is not filled in. Start `command` with VAR={{{{{name}}}}}.")
     signal = root.get("stop_signal")
     unprefixed = Item(re.sub("(?i)^SIG", "", signal.text("TERM")), signal.where, signal.key)
-    return Plan(
+    return SweepPlan(
         command=command,
         metric=_metric(root.get("metric")),
         before=tuple(read_command(i, (), NODE_BUILT_INS) for i in root.get("before").members()),
@@ -346,7 +350,7 @@ def _metric(item: Item) -> Metric | None:
     return Metric(name, goal, pattern.text(), rank_by, aim, allows)
 
 
-def _check_size(root: Item, method: Method, space: Space) -> None:
+def _check_size(root: Item, method: SearchMethod, space: Space) -> None:
     """A setting must fit in $CLUSTERTOOL_PARAMS, and a grid's settings in memory."""
 
     def size(name: str, value: Value) -> int:
@@ -370,7 +374,7 @@ def _check_size(root: Item, method: Method, space: Space) -> None:
         )
 
 
-def _check_complete(root: Item, plan: Plan, inventory: Inventory) -> None:
+def _check_complete(root: Item, plan: SweepPlan, inventory: Inventory) -> None:
     """Every listed setting gives what the command needs."""
     needed = (plan.names & set(inventory.names)) - inventory.parameters.keys()
     for member, setting in zip(root.get("trials").members(), inventory.listed, strict=False):

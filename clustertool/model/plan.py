@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from clustertool.model.command.args_json import Handover
+from clustertool.model.command.args_json import ParameterFormats
 from clustertool.model.command.bash_syntax import PLACEHOLDER
 from clustertool.model.command.template import Command
-from clustertool.model.search_method import Method
+from clustertool.model.search_method import SearchMethod
 from clustertool.model.space import Setting, texts, typed
 
 _PYTHON = re.compile(r"\s*(\w+=[\w.,/-]*\s+)*((?:~?/|\.)[\w./+-]*/python[\d.]*)\s")
@@ -36,7 +36,7 @@ def python_of(command: str) -> str:
     return found[2] if found else ""
 
 
-class Resuming(Struct, frozen=True):
+class ResumeRules(Struct, frozen=True):
     command: Command | None = None  # with `resume_args`; None if there are none
     start: str = ""  # `resume_from`
     pattern: str = ""
@@ -52,7 +52,7 @@ class Resuming(Struct, frozen=True):
         )
 
 
-class Clocks(Struct, frozen=True):
+class TimeLimits(Struct, frozen=True):
     """Zero is no limit."""
 
     stall_after_s: float = 0
@@ -64,7 +64,7 @@ class Clocks(Struct, frozen=True):
     timeout_s: float = 0
 
 
-class Finish(Struct, frozen=True):
+class OnFinish(Struct, frozen=True):
     hooks: tuple[Command, ...] = ()
     timeout_s: float = 3600
     shutdown: bool = False
@@ -82,7 +82,7 @@ class Metric(Struct, frozen=True):
     allow_crashes: bool = False  # a trial may win although a part of it crashed
 
 
-class Plan(Struct, frozen=True):
+class SweepPlan(Struct, frozen=True):
     """How every trial of a sweep is run and judged."""
 
     command: Command
@@ -94,14 +94,14 @@ class Plan(Struct, frozen=True):
     stop_grace_s: float = DEFAULT_GRACE_S
     pause_after: int = 3
     plot: tuple[str, ...] = ()
-    resuming: Resuming = Resuming()
-    clocks: Clocks = Clocks()
-    finish: Finish = Finish()
-    method: Method = Method()
+    resuming: ResumeRules = ResumeRules()
+    clocks: TimeLimits = TimeLimits()
+    finish: OnFinish = OnFinish()
+    method: SearchMethod = SearchMethod()
     repeat_over: str = ""
     gpus: int = 1
     max_parallel: int = 0
-    handover: Handover = Handover()
+    handover: ParameterFormats = ParameterFormats()
     gang: Gang | None = None
     tty: bool = False
 

@@ -36,7 +36,7 @@ class Beta(Struct, frozen=True, tag=True):
 Distribution = Choice | Uniform | Normal | Beta
 
 
-class Halving(Struct, frozen=True):
+class EarlyStopping(Struct, frozen=True):
     """Trials are compared when they have reported the metric so many times."""
 
     rungs: tuple[int, ...]
@@ -45,10 +45,10 @@ class Halving(Struct, frozen=True):
     is_wandb: bool = False  # by W&B's rule, which keeps more than Optuna's
 
 
-class Method(Struct, frozen=True):
+class SearchMethod(Struct, frozen=True):
     name: str = "grid"  # or `random` or `bayes`, which draw from `distributions`
     distributions: dict[str, Distribution] = {}
     run_cap: int = 0  # settings; none for a whole grid
     seed: int = 0
-    halving: Halving | None = None
+    halving: EarlyStopping | None = None
     bases: tuple[Setting, ...] = ()  # what every drawn setting is combined with

@@ -6,14 +6,14 @@ import itertools
 
 from msgspec.structs import replace
 
-from clustertool.model.plan import Gang, Plan
+from clustertool.model.plan import Gang, SweepPlan
 from clustertool.model.space import texts
-from clustertool.model.sweeps import Code, Data, SweepRecord
+from clustertool.model.sweeps import Code, DataEntry, SweepRecord
 
 VERBS = {(False, True): "added", (True, False): "removed", (True, True): "changed"}
 
 
-def plan_changes(old: Plan, new: Plan) -> list[str]:
+def plan_changes(old: SweepPlan, new: SweepPlan) -> list[str]:
     """The differences that make results incomparable. Retries or the metric do not."""
     keys = ("command", "before", "env")
     changed = [key for key in keys if getattr(old, key) != getattr(new, key)]
@@ -23,7 +23,7 @@ def plan_changes(old: Plan, new: Plan) -> list[str]:
     return [f"`{key}` was changed" for key in changed]
 
 
-def data_changes(sweep: SweepRecord, today: tuple[Data, ...]) -> list[str]:
+def data_changes(sweep: SweepRecord, today: tuple[DataEntry, ...]) -> list[str]:
     if sweep.code.data is None:  # then only the files' times can tell
         return [f"`data` for {d.path} was changed" for d in today if d.changed_at > sweep.submitted]
     before, after = (dict(data.identity for data in one) for one in (sweep.code.data, today))
@@ -34,7 +34,7 @@ def data_changes(sweep: SweepRecord, today: tuple[Data, ...]) -> list[str]:
     ]
 
 
-def with_added_data(code: Code, today: tuple[Data, ...]) -> Code:
+def with_added_data(code: Code, today: tuple[DataEntry, ...]) -> Code:
     """A sweep keeps its data, and gains what it lacked, such as the folder that it failed on."""
     if code.data is None:
         return code
@@ -47,19 +47,19 @@ def with_added_data(code: Code, today: tuple[Data, ...]) -> Code:
     return replace(code, data=(*code.data, *added))
 
 
-def _gang(plan: Plan) -> dict[str, object]:
+def _gang(plan: SweepPlan) -> dict[str, object]:
     gang = plan.gang or Gang(1)
     return {"nodes": gang.nodes, "launcher": gang.launcher, "processes": gang.processes}
 
 
-def _search_changes(old: Plan, new: Plan) -> list[str]:
+def _search_changes(old: SweepPlan, new: SweepPlan) -> list[str]:
     """A grid can take more values. A search can take only more draws, or more repeats."""
     if old.method.name != new.method.name:
         return ["method"]
     if not new.method.distributions:
         return []
 
-    def space_of(plan: Plan) -> object:
+    def space_of(plan: SweepPlan) -> object:
         bases = (texts(base) | {plan.repeat_over: ""} for base in plan.method.bases)
         return plan.method.distributions, {frozenset(base.items()) for base in bases}
 
@@ -68,7 +68,7 @@ def _search_changes(old: Plan, new: Plan) -> list[str]:
 
 
 def place_in_family(
-    family: str, plan: Plan, code: Code, known: list[SweepRecord], replaces: bool = False
+    family: str, plan: SweepPlan, code: Code, known: list[SweepRecord], replaces: bool = False
 ) -> tuple[str, list[SweepRecord]]:
     """The sweep's name, and the other sweeps of its family, the latest first."""
     kin = sorted((s for s in known if s.family == family), key=lambda s: -s.submitted)

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from clustertool.model.command.template import Command
 from clustertool.model.host_ranges import names_in
-from clustertool.model.plan import Metric, Plan
+from clustertool.model.plan import Metric, SweepPlan
 from clustertool.model.space import Setting
 
 
@@ -99,7 +99,7 @@ REASON_TEXT = {
 }
 
 
-class Data(Struct, frozen=True):
+class DataEntry(Struct, frozen=True):
     """An entry of `data`, as it was when a sweep was submitted or the cluster launched."""
 
     path: str
@@ -121,23 +121,23 @@ class Code(Struct, frozen=True):
     snapshot: str  # names every shipped file
     version: str  # names those that count as code, and the data
     commit: str = ""  # git's, with `-dirty` if the code differs from it; only a sweep's has one
-    data: tuple[Data, ...] | None = None  # a sweep without it sees the unversioned copies
+    data: tuple[DataEntry, ...] | None = None  # a sweep without it sees the unversioned copies
 
 
-class Stage(str, Enum):
+class SweepStage(str, Enum):
     TRIALS = "trials"
     HOOKS = "hooks"
     OVER = "over"  # or cancelled, which runs no hooks
 
 
-class Ending(Struct):
-    stage: Stage = Stage.TRIALS
+class FinishState(Struct):
+    stage: SweepStage = SweepStage.TRIALS
     round: int = 0  # how often it has come to its hooks
     failures: dict[str, str] = {}  # by hook; if there are any, the next round runs only those
     shuts_down: bool = False
 
 
-class Streak(Struct):
+class FailureStreak(Struct):
     """The trials that a node has failed since its last success."""
 
     failures: dict[str, str] = {}  # signatures, by trial
@@ -145,7 +145,7 @@ class Streak(Struct):
     aside_at: float | None = None
 
 
-class Search(Struct):
+class SearchProgress(Struct):
     """How far a sweep is with choosing its settings."""
 
     undrawn: int = 0  # trials that have no setting yet
@@ -162,7 +162,7 @@ class Search(Struct):
 class SweepRecord(Struct, kw_only=True):
     name: str
     family: str  # the name in the file; `digits-2` is of the family `digits`
-    plan: Plan
+    plan: SweepPlan
     code: Code
     storage: str  # the cluster's folder on the nodes
     shared: bool
@@ -172,10 +172,10 @@ class SweepRecord(Struct, kw_only=True):
     paused: str = ""
     early_failures: dict[str, str] | None = {}  # by trial; None once it is past its first trials
     files_deleted: bool = False
-    streaks: dict[str, Streak] = {}  # by node
-    ending: Ending = field(default_factory=Ending)
+    streaks: dict[str, FailureStreak] = {}  # by node
+    ending: FinishState = field(default_factory=FinishState)
     output: str = ""  # where `shutdown_when_done` saves the results, on the user's machine
-    search: Search = field(default_factory=Search)
+    search: SearchProgress = field(default_factory=SearchProgress)
 
     @property
     def hooks_due(self) -> list[Command]:
@@ -254,7 +254,7 @@ class Pulse(Struct, frozen=True):
         return bool(self.invitation or self.ranks)
 
 
-class Job(Struct, frozen=True):
+class SlurmJob(Struct, frozen=True):
     """What the login node says of an attempt's Slurm job."""
 
     id: str = ""  # empty until sbatch has taken it
@@ -262,13 +262,13 @@ class Job(Struct, frozen=True):
     note: str = ""  # why it waits, or what else is amiss, in Slurm's words
 
 
-class Origin(Struct, frozen=True):
+class EarlierRun(Struct, frozen=True):
     node: str
     folder: str
     fence: int
 
 
-class End(Struct, frozen=True):
+class AttemptEnd(Struct, frozen=True):
     """What the node says of a finished attempt."""
 
     exit: int | None = None
@@ -284,7 +284,7 @@ class End(Struct, frozen=True):
     cause: StopReason | None = None  # of our signal
     detail: str = ""
     is_blameless: bool = False  # the trial cannot have caused this loss
-    origin: Origin | None = None  # where it had run, if it was not run again
+    origin: EarlierRun | None = None  # where it had run, if it was not run again
     node: str = ""  # of several, the one on which it went wrong
     rank: int = 0  # whose log tells of that
     resume_fault: str = ""  # what its log blames, if it had resumed: a code of agent's failures.py
@@ -301,13 +301,13 @@ class Attempt(Struct, kw_only=True):
     fence: int = 0
     stopping: StopReason | None = None
     abandoned: bool = False  # the trial has gone on without it; its result will be ignored
-    end: End | None = None
+    end: AttemptEnd | None = None
     pulse: Pulse | None = None
     outcome: str = ""  # why it ended
     seconds: float | None = None
     stop_detail: str = ""  # more of why we stop it
     gone: tuple[int, ...] = ()  # the places on whose nodes it has ended, less the first
-    job: Job | None = None  # on Slurm, where its one place is on the login node
+    job: SlurmJob | None = None  # on Slurm, where its one place is on the login node
     setting: Setting | None = None  # only in a node's ticket, where a search drew the trial
 
     @property
@@ -350,7 +350,7 @@ class Attempt(Struct, kw_only=True):
         return self.runs_at(place) or not self.is_over
 
 
-class Note(Struct, frozen=True):
+class JournalEntry(Struct, frozen=True):
     """A line of a sweep's journal: a trial changed state, or has news while it runs."""
 
     sweep: str

@@ -14,7 +14,7 @@ import msgspec
 from clustertool.errors import NodeError
 from clustertool.model.command.template import Command
 from clustertool.model.node import Node, node_variables
-from clustertool.model.sweeps import Code, Data, SweepRecord
+from clustertool.model.sweeps import Code, DataEntry, SweepRecord
 from clustertool.nodes import nfs
 from clustertool.nodes.agent import PATIENCE_S, Agent
 from clustertool.nodes.set_up_outcomes import SetUpOutcomes
@@ -40,7 +40,7 @@ class Provisioner:
         state: StateFolder,
         secrets: Mapping[str, str],
         open_bucket: Callable[[str], Source],
-        data_in_use: Callable[[], list[tuple[Data, ...] | None]] = list,
+        data_in_use: Callable[[], list[tuple[DataEntry, ...] | None]] = list,
     ) -> None:
         self._deployment = deployment
         self._config = deployment.config

@@ -15,7 +15,7 @@ from clustertool.config.cluster_file import ClusterConfig, DataFolder
 from clustertool.errors import InputError
 from clustertool.model.node import Node, NodeStatus, statuses
 from clustertool.model.outcomes import Stale
-from clustertool.model.sweeps import Attempt, Code, Data
+from clustertool.model.sweeps import Attempt, Code, DataEntry
 from clustertool.nodes.exec import ExecClient, line_to
 from clustertool.nodes.group import NodeGroup, problem_of
 from clustertool.nodes.selection import Hosts, select
@@ -110,7 +110,7 @@ class Control:
         self,
         nodes: list[Node],
         code: Code,
-        data: tuple[Data, ...],
+        data: tuple[DataEntry, ...],
         update_data: bool,
         keeps_agents: bool = False,
     ) -> list[Node]:
@@ -137,7 +137,7 @@ class Control:
         self.supervisor.tell(Configure(keeps_agents=keeps_agents))
         return [node for node in old.nodes if node.name in former] if old.launched else []
 
-    def hand_over(self, code: Code) -> tuple[Data, ...]:
+    def hand_over(self, code: Code) -> tuple[DataEntry, ...]:
         """Give the supervisor today's files without waiting. The caller holds the lock.
 
         Returns today's data. A running cluster keeps its nodes: only `launch` removes any.
@@ -152,15 +152,15 @@ class Control:
         self.deploy(nodes, code, data, not in_use, keeps_agents=True)
         return data
 
-    def take_data(self, last: Deployment | None = None) -> tuple[Data, ...]:
+    def take_data(self, last: Deployment | None = None) -> tuple[DataEntry, ...]:
         """The version of each source. One that is not on this machine stays as `last` has it."""
         kept = {data.path: data for data in (last and last.data) or () if not data.on_node}
 
-        def take(data: DataFolder) -> Data:
+        def take(data: DataFolder) -> DataEntry:
             if data.on_node:
                 return unversioned(data)
             if not data.is_here:
-                return Data(data.path, data.source, version=self.bucket_version(data.source))
+                return DataEntry(data.path, data.source, version=self.bucket_version(data.source))
             if not os.path.exists(data.source):
                 return kept.get(data.path) or unversioned(data)
             return self.data_versions.take(data, self.config)

@@ -15,7 +15,14 @@ from clustertool.results.curves import Stretch, series_of
 from clustertool.results.ranking import TrialResult
 from clustertool.results.series import full_name, shown_names
 from clustertool.results.series_choice import candidates_of, ranked_in, tier_of
-from clustertool.results.summary import COUNTERS, SOURCE_TEXT, Reading, Tally, best_of, fields_of
+from clustertool.results.summary import (
+    COUNTERS,
+    SOURCE_TEXT,
+    MetricSummary,
+    MetricValue,
+    best_of,
+    fields_of,
+)
 from clustertool.results.warnings import chosen_text, undecided_text, unseen_text
 
 SHOWN_VALUES = 10
@@ -26,7 +33,7 @@ class Preview:
 
     def __init__(self, stretches: list[Stretch], metric: Metric | None) -> None:
         self._metric, self._is_one_attempt = metric, len(stretches) == 1
-        tally = Tally.of(row for stretch in stretches for row in stretch.rows)
+        tally = MetricSummary.of(row for stretch in stretches for row in stretch.rows)
         result, own = TrialResult.blank(), metric.name if metric else ""
         result = replace(
             result, metric=own, candidates=candidates_of([tally], metric) if metric else ()
@@ -110,7 +117,7 @@ class Preview:
     def _is_own(self, name: str) -> bool:
         return bool(self._metric and self._metric.name == name)
 
-    def _ranked(self, name: str) -> Reading:
+    def _ranked(self, name: str) -> MetricValue:
         readings, metric = self._series[name], self._metric
         if (self._is_one_attempt or self._is_void()) and (reading := self._result.reading):
             return reading

@@ -24,7 +24,7 @@ from clustertool.report.redaction import secrets_among
 from clustertool.report.sweeps import stale_text
 from clustertool.results.curves import Curve
 from clustertool.results.ranking import Results
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 from clustertool.util.trace import masked
 
 ASSETS = Path(__file__).with_name("assets")
@@ -75,7 +75,7 @@ def write_page(
     page = page_of(page_data(facts, curves))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, page.encode())
+        write_atomically(path, page.encode())
     except OSError as error:
         raise ClusterToolError(f"Cannot write {path}: {error.strerror}.") from None
 

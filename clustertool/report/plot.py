@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from clustertool.errors import ClusterToolError, suggest
-from clustertool.model.plan import Plan
+from clustertool.model.plan import SweepPlan
 from clustertool.model.space import constants_of
 from clustertool.model.sweeps import TrialState
 from clustertool.model.text import clipped, plain, value_text
@@ -25,13 +25,13 @@ DASHES = ("-", "--", ":")
 MAX_CURVES = len(COLOURS) * len(DASHES)
 
 
-def draw_curves(title: str, curves: list[Curve], plan: Plan, path: Path) -> None:
+def draw_curves(title: str, curves: list[Curve], plan: SweepPlan, path: Path) -> None:
     figure = curves_figure(title, curves, plan)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=130)
 
 
-def curves_figure(title: str, curves: list[Curve], plan: Plan) -> Figure:
+def curves_figure(title: str, curves: list[Curve], plan: SweepPlan) -> Figure:
     names = _panel_names(curves, plan)
     if len(curves) > MAX_CURVES:
         is_unranked = no_winner_text(title, plan.metric, [curve.result for curve in curves])
@@ -74,7 +74,7 @@ def curves_figure(title: str, curves: list[Curve], plan: Plan) -> Figure:
     return figure
 
 
-def _panel_names(curves: list[Curve], plan: Plan) -> list[str]:
+def _panel_names(curves: list[Curve], plan: SweepPlan) -> list[str]:
     seen = list(dict.fromkeys(name for curve in curves for name in curve.names()))
     seen = [name for name in seen if name not in COUNTERS]
     if not seen:

@@ -12,7 +12,7 @@ from clustertool.model.host_ranges import fold
 from clustertool.model.outcomes import Stale
 from clustertool.model.plan import Metric
 from clustertool.model.space import Setting
-from clustertool.model.sweeps import RAN_WELL, RESUMABLE, Note, TrialState
+from clustertool.model.sweeps import RAN_WELL, RESUMABLE, JournalEntry, TrialState
 from clustertool.model.text import clipped, counted, duration, indented, number, paragraph, plain
 from clustertool.report.table import table
 from clustertool.results.advice import Advice, Then
@@ -211,7 +211,7 @@ def stale_text(stale: Stale) -> str:
     return f"{paragraph(stale.cause)}\n{warning}{advice}"
 
 
-def change_line(note: Note, result: TrialResult, metric: Metric | None) -> str:
+def change_line(note: JournalEntry, result: TrialResult, metric: Metric | None) -> str:
     head = f"{note.node}: trial {note.trial}"
     if note.state is TrialState.RUNNING and note.reason:
         return plain(f"{head}: {note.reason}")

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import nearest
-from clustertool.model.plan import Plan
+from clustertool.model.plan import SweepPlan
 from clustertool.results.failure_causes import Cause, Kind
 from clustertool.results.flag_advice import flag_advice
 from clustertool.results.ranking import TrialResult
@@ -145,7 +145,7 @@ _FIXES: Mapping[Kind, tuple[str, Then]] = {
 
 
 class Adviser:
-    def __init__(self, config: ClusterConfig, plan: Plan, project: Project) -> None:
+    def __init__(self, config: ClusterConfig, plan: SweepPlan, project: Project) -> None:
         self._config, self._plan, self._project = config, plan, project
         self._cluster = "cluster.yaml (which `fab init` writes)"
         if config.file:

@@ -15,7 +15,7 @@ from clustertool.results.lineage import detours
 from clustertool.results.ranking import TrialResult
 from clustertool.results.series import MARK, Found, base_of, full_name, shown_names
 from clustertool.results.summary import COUNTERS as COUNTERS
-from clustertool.results.summary import PRINTED, Reading, Row, place_of, sources_among
+from clustertool.results.summary import PRINTED, MetricValue, Row, place_of, sources_among
 
 
 class Curve(Struct, frozen=True):
@@ -43,12 +43,12 @@ class Curve(Struct, frozen=True):
         xs = [values[counter] if counter else n for n, values in enumerate(reports, 1)]
         return xs, [values[name] for values in reports]
 
-    def readings(self, name: str, source: str) -> list[Reading]:
-        readings: list[Reading] = []
+    def readings(self, name: str, source: str) -> list[MetricValue]:
+        readings: list[MetricValue] = []
         for seconds, values in self.points:
             if name in values:
                 at, report = place_of(values), len(readings) + 1
-                readings.append(Reading(values[name], at, report, source, seconds))
+                readings.append(MetricValue(values[name], at, report, source, seconds))
         return readings
 
 

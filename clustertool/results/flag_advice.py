@@ -8,7 +8,7 @@ from collections.abc import Collection
 from clustertool.errors import nearest
 from clustertool.model.command.arguments import truth_of, words_of
 from clustertool.model.command.template import WORD_LISTS
-from clustertool.model.plan import Plan
+from clustertool.model.plan import SweepPlan
 from clustertool.model.space import Setting, Value
 from clustertool.results.failure_causes import Cause, Kind
 
@@ -18,7 +18,7 @@ _SYNONYMS = {"lr": "learning_rate", "learning_rate": "lr", "bs": "batch_size"}
 
 
 def flag_advice(
-    cause: Cause, tail: str, plan: Plan, setting: Setting, known: Collection[str]
+    cause: Cause, tail: str, plan: SweepPlan, setting: Setting, known: Collection[str]
 ) -> str:
     """`known` are the script's flags or keys, as far as its source shows them."""
     subject = cause.subject
@@ -52,7 +52,7 @@ def _meant(wrong: str, known: Collection[str]) -> str:
     return f" Did you mean `{near}`?" if near else ""
 
 
-def _other_forms(cause: Cause, tail: str, plan: Plan, setting: Setting) -> list[str]:
+def _other_forms(cause: Cause, tail: str, plan: SweepPlan, setting: Setting) -> list[str]:
     """For each refused parameter that should be several words, or a flag without a value."""
     command, forms = plan.command, []
     passed = {

@@ -12,11 +12,11 @@ from msgspec import Struct
 
 from clustertool.model.plan import Metric
 from clustertool.model.space import Setting, constants_of, texts, typed
-from clustertool.model.sweeps import RAN_WELL, Attempt, Job, Pulse, Trial, TrialState
+from clustertool.model.sweeps import RAN_WELL, Attempt, Pulse, SlurmJob, Trial, TrialState
 from clustertool.results.lineage import detours
 from clustertool.results.series import full_name
 from clustertool.results.series_choice import Candidate, alike, candidates_of, ranked_in, tier_of
-from clustertool.results.summary import Reading, Tally, fields_of, last_values_of
+from clustertool.results.summary import MetricSummary, MetricValue, fields_of, last_values_of
 from clustertool.results.warnings import choice_text, crashed_leader_text, doubts, no_winner_text
 
 
@@ -46,12 +46,12 @@ class TrialResult(Struct, frozen=True, kw_only=True):
     log_rank: int = 0  # whose log that is the end of
     history: list[AttemptSummary] = []
     quiet_since: float | None = None  # set while it runs and is unusually quiet
-    reading: Reading | None = None  # of the sweep's metric: its last or its best value
+    reading: MetricValue | None = None  # of the sweep's metric: its last or its best value
     candidates: tuple[Candidate, ...] = ()  # the series that its name may stand for, best first
     series: tuple[str, ...] = ()  # the one that ranks it; or several, if nothing tells which
     metric: str = ""  # that name
     kinds: tuple[str, ...] = ()  # of the lines that the first release read as one series
-    job: Job | None = None  # on Slurm, while it runs or waits
+    job: SlurmJob | None = None  # on Slurm, while it runs or waits
     is_waiting: bool = False  # its state is `running`, but that job has not started
     unread: str = ""  # why some of what it reported is not known
     doubted_crash: str = ""  # it succeeded, but a part of it crashed, which may have gone unhandled
@@ -69,11 +69,11 @@ class TrialResult(Struct, frozen=True, kw_only=True):
         """Each version that had a part in its value, in order."""
         return "+".join([*self.earlier_code, self.code or ""])
 
-    def ranked(self, metric: Metric | None) -> Reading | None:
+    def ranked(self, metric: Metric | None) -> MetricValue | None:
         """The value that ranks it under its sweep's metric, and the step that this comes from."""
         if not metric or metric.name not in self.metrics:
             return None
-        return self.reading or Reading(self.metrics[metric.name])
+        return self.reading or MetricValue(self.metrics[metric.name])
 
     def score(self, metric: Metric | None) -> float | None:
         """Lower is better; None if the metric is missing or is not a finite number."""
@@ -103,10 +103,13 @@ class Group(Struct, frozen=True):
 
 
 def result_of(
-    trial: Trial, setting: Setting, attempts: list[tuple[Attempt, Tally]], metric: Metric | None
+    trial: Trial,
+    setting: Setting,
+    attempts: list[tuple[Attempt, MetricSummary]],
+    metric: Metric | None,
 ) -> TrialResult:
     """From its attempts, in order."""
-    tallies: list[Tally] = []  # since it last started afresh
+    tallies: list[MetricSummary] = []  # since it last started afresh
     history = []
     aside = detours([attempt for attempt, _ in attempts]) if attempts[2:] else set()
     line = [attempt for attempt, _ in attempts if attempt.number not in aside]

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from clustertool.model.plan import Metric
 from clustertool.results.series import Option, Tier, contenders, full_name, options_for, tier_among
-from clustertool.results.summary import Reading, Tally, best_of, closing_nulls, found_in
+from clustertool.results.summary import MetricSummary, MetricValue, best_of, closing_nulls, found_in
 
 if TYPE_CHECKING:
     from clustertool.results.ranking import TrialResult
@@ -22,7 +22,7 @@ class Candidate(Struct, frozen=True):
 
     option: Option
     last: float
-    reading: Reading | None  # None while a bar has only a draft of it
+    reading: MetricValue | None  # None while a bar has only a draft of it
     nulls: int = 0  # the closing ones that void it
 
     @property
@@ -30,7 +30,7 @@ class Candidate(Struct, frozen=True):
         return self.option.series
 
 
-def candidates_of(tallies: list[Tally], metric: Metric) -> tuple[Candidate, ...]:
+def candidates_of(tallies: list[MetricSummary], metric: Metric) -> tuple[Candidate, ...]:
     """From a trial's attempts since it last started afresh."""
     latest = {name: value for tally in tallies for name, value in tally.latest().items()}
     # What the first release has ranked stays as it is.
@@ -75,7 +75,7 @@ def ranked_in(result: TrialResult, tier: Tier | None) -> TrialResult:
     return replace(result, metrics=metrics, reading=chosen and chosen.reading, series=names)
 
 
-def _reading(tallies: list[Tally], metric: Metric, series: str) -> Reading | None:
+def _reading(tallies: list[MetricSummary], metric: Metric, series: str) -> MetricValue | None:
     readings, before = [], 0
     for tally in tallies:
         if reading := tally.reading(metric, series):

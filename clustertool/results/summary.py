@@ -43,7 +43,7 @@ VOIDING_NULLS = 2
 Row = dict[str, Any]
 
 
-class Reading(Struct, frozen=True, array_like=True):
+class MetricValue(Struct, frozen=True, array_like=True):
     """One value of a metric, and where it comes from."""
 
     value: float
@@ -59,13 +59,13 @@ class Reading(Struct, frozen=True, array_like=True):
 
 
 class _Series(Struct, array_like=True):
-    last: Reading
-    low: Reading | None = None
-    high: Reading | None = None
+    last: MetricValue
+    low: MetricValue | None = None
+    high: MetricValue | None = None
     kinds: list[str] = []  # only where the first release read it
     since: float = 0
 
-    def add(self, reading: Reading, kind: str) -> None:
+    def add(self, reading: MetricValue, kind: str) -> None:
         # `New best! val_acc: 0.9` after `val_acc: 0.9` misleads nobody.
         is_echo = kind == "best" and reading.report > 1 and reading.value == self.last.value
         self.last = reading
@@ -81,7 +81,7 @@ class _Series(Struct, array_like=True):
             self.kinds.append(kind)
 
 
-class Tally(Struct, omit_defaults=True):
+class MetricSummary(Struct, omit_defaults=True):
     series: dict[str, dict[str, _Series]] = {}  # by name, then by source
     at: dict[str, float] = {}  # where the printed lines have got to
     drafts: dict[str, float] = {}
@@ -90,13 +90,13 @@ class Tally(Struct, omit_defaults=True):
     nulls: dict[str, list[int]] = {}
 
     @classmethod
-    def of(cls, rows: Iterable[Row]) -> Tally:
+    def of(cls, rows: Iterable[Row]) -> MetricSummary:
         tally = cls()
         tally.add(rows)
         return tally
 
     @classmethod
-    def decode(cls, text: str) -> Tally | None:
+    def decode(cls, text: str) -> MetricSummary | None:
         """None for what the first format kept here: the last values alone."""
         if text == "{}":
             return cls()
@@ -123,7 +123,7 @@ class Tally(Struct, omit_defaults=True):
                 by_source = self.series.setdefault(name, {})
                 known = by_source.get(source)
                 report = known.last.report + 1 if known else 1
-                reading = Reading(value, at, report, source, row.get("seconds", 0))
+                reading = MetricValue(value, at, report, source, row.get("seconds", 0))
                 series = by_source[source] = known or _Series(reading, since=reading.seconds)
                 series.add(reading, row.get("kinds", {}).get(name) or row.get("kind", ""))
 
@@ -144,7 +144,7 @@ class Tally(Struct, omit_defaults=True):
                 values[name] = value
         return values
 
-    def reading(self, metric: Metric, series: str = "") -> Reading | None:
+    def reading(self, metric: Metric, series: str = "") -> MetricValue | None:
         """The value that ranks it: of that series, or else of the one that it would take alone."""
         options = [] if series else options_for(metric.name, self.found(), not metric.pattern)
         name = options[0].series if options else series
@@ -183,7 +183,7 @@ class Tally(Struct, omit_defaults=True):
         found = {source: (s.last.report, s.last.value) for source, s in by_source.items()}
         return [by_source[source] for source in sources_among(found)]
 
-    def _last(self, name: str) -> Reading:
+    def _last(self, name: str) -> MetricValue:
         first, *others = self._chosen(name)
         if not others:
             return first.last
@@ -195,7 +195,7 @@ class Tally(Struct, omit_defaults=True):
         return other.last if is_early else first.last
 
 
-def found_in(tallies: list[Tally]) -> Found:
+def found_in(tallies: list[MetricSummary]) -> Found:
     """Of attempts that went on from each other. A bar's draft counts, though with no value yet."""
     found: dict[str, dict[str, tuple[int, float]]] = {}
     for tally in tallies:
@@ -208,7 +208,7 @@ def found_in(tallies: list[Tally]) -> Found:
     return found
 
 
-def last_values_of(tallies: list[Tally]) -> dict[str, float]:
+def last_values_of(tallies: list[MetricSummary]) -> dict[str, float]:
     latest = {name: value for tally in tallies for name, value in tally.latest().items()}
     if any(tally.nulls for tally in tallies):
         latest |= {name: math.nan for name in latest if closing_nulls(tallies, name)}
@@ -218,7 +218,7 @@ def last_values_of(tallies: list[Tally]) -> dict[str, float]:
     return {name: latest[series] for series, names in shown.items() for name in names}
 
 
-def closing_nulls(tallies: list[Tally], series: str) -> int:
+def closing_nulls(tallies: list[MetricSummary], series: str) -> int:
     """How many void its value; 0 if it has had as many between two values, or before the first."""
     names = {base_of(series), base_of(series) + _split_label(series)}
     return max(_closing_nulls(tallies, name) for name in names)
@@ -229,7 +229,7 @@ def _split_label(series: str) -> str:
     return MARK + label if label else ""
 
 
-def _closing_nulls(tallies: list[Tally], name: str) -> int:
+def _closing_nulls(tallies: list[MetricSummary], name: str) -> int:
     longest = closing = 0
     for tally in tallies:
         earlier, last = tally.nulls.get(name, (0, 0))
@@ -262,7 +262,7 @@ def _rounds_to(exact: float, shown: float) -> bool:
     return math.isclose(exact, shown, rel_tol=1e-6, abs_tol=0.51 * 10**-decimals)
 
 
-def best_of(readings: list[Reading], metric: Metric) -> Reading:
+def best_of(readings: list[MetricValue], metric: Metric) -> MetricValue:
     """The earliest of the best; the last, if none is a finite number."""
     sign = 1 if metric.goal == "minimize" else -1
     finite = (reading for reading in readings if math.isfinite(reading.value))
@@ -285,7 +285,7 @@ def place_of(values: Mapping[str, float]) -> dict[str, float]:
     return _dated({}, values)
 
 
-def fields_of(reading: Reading | None) -> dict[str, Any]:
+def fields_of(reading: MetricValue | None) -> dict[str, Any]:
     """As JSON and CSV give it."""
     at = {n: int(c) if c == int(c) else c for n, c in reading.at.items()} if reading else {}
     return {

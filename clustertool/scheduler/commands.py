@@ -9,20 +9,22 @@ from clustertool.model.sweeps import (
     RAN_WELL,
     REASON_TEXT,
     RESUMABLE,
-    Stage,
     StopReason,
+    SweepStage,
     Trial,
     TrialState,
 )
 from clustertool.scheduler import events as e
 from clustertool.scheduler.search_updates import reconsider
 from clustertool.scheduler.state import SweepState
-from clustertool.scheduler.transitions import Ledger
+from clustertool.scheduler.transitions import Transitions
 
 
-def obey(ledger: Ledger, event: e.Submitted | e.Resumed | e.Cancelled | e.NodesKilled) -> None:
+def obey(
+    ledger: Transitions, event: e.SweepSubmitted | e.Resumed | e.Cancelled | e.NodesKilled
+) -> None:
     match event:
-        case e.Submitted():
+        case e.SweepSubmitted():
             _submit(ledger, event)
         case e.Resumed():
             _resume(ledger, event)
@@ -32,10 +34,10 @@ def obey(ledger: Ledger, event: e.Submitted | e.Resumed | e.Cancelled | e.NodesK
             _kill(ledger, event)
 
 
-def _submit(ledger: Ledger, event: e.Submitted) -> None:
+def _submit(ledger: Transitions, event: e.SweepSubmitted) -> None:
     record = event.sweep
-    sweep = ledger.board.sweeps.setdefault(record.name, SweepState(record))
-    known, sweep.takes_jobs = sweep.record, ledger.board.takes_jobs
+    sweep = ledger.scheduler.sweeps.setdefault(record.name, SweepState(record))
+    known, sweep.takes_jobs = sweep.record, ledger.scheduler.takes_jobs
     has_new_hooks = record.plan.finish.hooks != known.plan.finish.hooks
     former = known.plan
     known.plan, known.hosts, known.submitted = record.plan, record.hosts, record.submitted
@@ -55,8 +57,8 @@ def _submit(ledger: Ledger, event: e.Submitted) -> None:
     _reopen(ledger, sweep, has_new_hooks)
 
 
-def _resume(ledger: Ledger, event: e.Resumed) -> None:
-    sweep = ledger.board.sweeps[event.sweep]
+def _resume(ledger: Transitions, event: e.Resumed) -> None:
+    sweep = ledger.scheduler.sweeps[event.sweep]
     record = sweep.record
     has_worked = any(trial.state in RAN_WELL for trial in sweep.trials.values())
     record.held, record.paused = (), ""
@@ -79,29 +81,29 @@ def _resume(ledger: Ledger, event: e.Resumed) -> None:
     _reopen(ledger, sweep, has_new_hooks=False)
 
 
-def _reopen(ledger: Ledger, sweep: SweepState, has_new_hooks: bool) -> None:
+def _reopen(ledger: Transitions, sweep: SweepState, has_new_hooks: bool) -> None:
     record, ending = sweep.record, sweep.record.ending
     record.streaks = {}
-    sweep.came_at_turn, sweep.gathering = ledger.board.turns, ()
-    for node in ledger.board.nodes.values():
+    sweep.came_at_turn, sweep.gathering = ledger.scheduler.turns, ()
+    for node in ledger.scheduler.nodes.values():
         node.inspected_at = -math.inf
         node.prepared.pop(record.name, None)
     if ledger.has_requeued or sweep.undrawn or has_new_hooks:
-        ending.stage, ending.failures, ending.shuts_down = Stage.TRIALS, {}, False
-    elif ending.failures and ending.stage is Stage.OVER:  # only those run again
-        ending.stage, ending.shuts_down = Stage.TRIALS, False
+        ending.stage, ending.failures, ending.shuts_down = SweepStage.TRIALS, {}, False
+    elif ending.failures and ending.stage is SweepStage.OVER:  # only those run again
+        ending.stage, ending.shuts_down = SweepStage.TRIALS, False
 
 
-def _cancel(ledger: Ledger, event: e.Cancelled) -> None:
-    for sweep in ledger.board.sweeps.values():
+def _cancel(ledger: Transitions, event: e.Cancelled) -> None:
+    for sweep in ledger.scheduler.sweeps.values():
         record, ending = sweep.record, sweep.record.ending
         if event.sweep not in (None, record.name):
             continue
         if event.trials is None:
-            if ending.stage is Stage.HOOKS and event.reason is StopReason.SHUTDOWN:
+            if ending.stage is SweepStage.HOOKS and event.reason is StopReason.SHUTDOWN:
                 cut = "`on_finish` was cut short by a shutdown: "
                 ending.failures = {hook.text: cut + hook.text for hook in record.hooks_due}
-            ending.stage, ending.shuts_down, record.streaks = Stage.OVER, False, {}
+            ending.stage, ending.shuts_down, record.streaks = SweepStage.OVER, False, {}
             if sweep.undrawn:
                 record.search.withheld = event.reason
         for trial in _chosen(sweep, event.trials):
@@ -114,8 +116,8 @@ def _cancel(ledger: Ledger, event: e.Cancelled) -> None:
             ledger.record(record)
 
 
-def _kill(ledger: Ledger, event: e.NodesKilled) -> None:
-    for sweep in ledger.board.sweeps.values():
+def _kill(ledger: Transitions, event: e.NodesKilled) -> None:
+    for sweep in ledger.scheduler.sweeps.values():
         if not event.signalled and sweep.is_unfinished:
             sweep.record.held = tuple(dict.fromkeys([*sweep.record.held, *event.nodes]))
             ledger.record(sweep.record)

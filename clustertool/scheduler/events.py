@@ -8,11 +8,11 @@ from clustertool.model.node import Slot
 from clustertool.model.space import Setting
 from clustertool.model.sweeps import (
     Attempt,
+    AttemptEnd,
     Code,
-    End,
-    Job,
-    Note,
+    JournalEntry,
     Pulse,
+    SlurmJob,
     StopReason,
     SweepRecord,
     Trial,
@@ -96,7 +96,7 @@ class SweepPrepared(Struct):
 
 class AttemptEnded(Struct):
     key: str
-    end: End
+    end: AttemptEnd
     node: str = ""  # that says so
 
 
@@ -108,7 +108,7 @@ class AttemptPulsed(Struct):
 
 class JobObserved(Struct):
     key: str
-    job: Job
+    job: SlurmJob
 
 
 class HooksRan(Struct):
@@ -117,12 +117,12 @@ class HooksRan(Struct):
     failures: dict[str, str]
 
 
-class Submitted(Struct):
+class SweepSubmitted(Struct):
     sweep: SweepRecord
     trials: list[str]
 
 
-class Reviewed(Struct):
+class SearchUpdated(Struct):
     """What a sweep's results so far mean for its trials."""
 
     sweep: str
@@ -180,8 +180,8 @@ Event = (
     | AttemptPulsed
     | JobObserved
     | HooksRan
-    | Submitted
-    | Reviewed
+    | SweepSubmitted
+    | SearchUpdated
     | Remeasured
     | Cancelled
     | Resumed
@@ -235,10 +235,10 @@ class RunHooks(Struct):
 
 OnNode = Inspect | Prepare | Discard | RunHooks
 Action = Start | Stop | Forget | OnNode
-Change = SweepRecord | Trial | Attempt | Note
+Change = SweepRecord | Trial | Attempt | JournalEntry
 
 
-class Outcome(Struct):
+class StepResult(Struct):
     """Changes are recorded before actions are taken, and every action is safe to repeat."""
 
     changes: list[Change] = []

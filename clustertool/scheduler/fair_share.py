@@ -7,20 +7,24 @@ setting that is still to be drawn. The slots are then kept for it, or others wou
 from __future__ import annotations
 
 from clustertool.scheduler.placement import can_gather, gather, may_serve, next_trial
-from clustertool.scheduler.state import Board, NodeState, SweepState
-from clustertool.scheduler.transitions import Ledger
+from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
+from clustertool.scheduler.transitions import Transitions
 
 
-def release(board: Board, node: NodeState) -> list[str]:
+def release(scheduler: SchedulerState, node: NodeState) -> list[str]:
     """What is kept is decided anew at each look. Returns the sweeps that it was kept for."""
     kept, node.kept = node.kept, []
     for name, slot in kept:
-        board.sweeps[name].kept.discard((node.name, slot))
+        scheduler.sweeps[name].kept.discard((node.name, slot))
     return [name for name, _ in kept]
 
 
 def share_out(
-    ledger: Ledger, node: NodeState, free: list[int], sweeps: list[SweepState], keepers: list[str]
+    ledger: Transitions,
+    node: NodeState,
+    free: list[int],
+    sweeps: list[SweepState],
+    keepers: list[str],
 ) -> None:
     """The `keepers` come first: slots that stood idle for a trial must not go to another."""
     by_name = {sweep.record.name: sweep for sweep in sweeps}
@@ -43,11 +47,11 @@ def _claim(sweep: SweepState) -> tuple[int, int]:
     return sweep.slots_held, sweep.last_turn
 
 
-def _take(ledger: Ledger, node: NodeState, sweep: SweepState, slots: list[int]) -> bool:
+def _take(ledger: Transitions, node: NodeState, sweep: SweepState, slots: list[int]) -> bool:
     """Start a trial on the slots, or keep them for one."""
-    if sweep.is_at_limit or not may_serve(ledger.board, sweep, node, ledger.now):
+    if sweep.is_at_limit or not may_serve(ledger.scheduler, sweep, node, ledger.now):
         return False
-    trial = next_trial(ledger.board, sweep, node, ledger.now)
+    trial = next_trial(ledger.scheduler, sweep, node, ledger.now)
     if trial and len(slots) == sweep.width and not sweep.awaits_review:
         ledger.start(sweep, trial, [(node, slots)])
         return True

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from clustertool.model.host_ranges import fold
 from clustertool.model.node import NodeStatus
-from clustertool.model.plan import Plan
+from clustertool.model.plan import SweepPlan
 from clustertool.model.text import counted
 
 
-def misfit(plan: Plan, slots: dict[str, int | None], seen: list[NodeStatus]) -> str:
+def misfit(plan: SweepPlan, slots: dict[str, int | None], seen: list[NodeStatus]) -> str:
     """Why not. `slots` is each node's setting; one that was not `seen` may turn out to be fit."""
     assert plan.gang
     known = {node.name: node for node in seen if not node.error}

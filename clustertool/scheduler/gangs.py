@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from clustertool.model.sweeps import Trial
 from clustertool.scheduler.placement import gather, may_serve
-from clustertool.scheduler.state import CONNECTING, Board, NodeState, SweepState
-from clustertool.scheduler.transitions import Ledger
+from clustertool.scheduler.state import CONNECTING, NodeState, SchedulerState, SweepState
+from clustertool.scheduler.transitions import Transitions
 
 
-def keep_nodes(ledger: Ledger, waiting: list[SweepState]) -> set[str]:
+def keep_nodes(ledger: Transitions, waiting: list[SweepState]) -> set[str]:
     """Before other trials are placed: serve the gangs that are due. Returns the kept nodes."""
     kept: set[str] = set()
     gangs = [sweep for sweep in waiting if sweep.gang]
@@ -25,16 +25,18 @@ def keep_nodes(ledger: Ledger, waiting: list[SweepState]) -> set[str]:
     return kept
 
 
-def use_leftovers(ledger: Ledger, waiting: list[SweepState], kept: set[str]) -> None:
+def use_leftovers(ledger: Transitions, waiting: list[SweepState], kept: set[str]) -> None:
     """After them: gangs may have what nobody else has taken."""
     for sweep in waiting:
         while sweep.gang and not sweep.gathering and _place(ledger, sweep, kept, (), False):
             pass
 
 
-def _is_due(ledger: Ledger, sweep: SweepState, waiting: list[SweepState]) -> bool:
+def _is_due(ledger: Transitions, sweep: SweepState, waiting: list[SweepState]) -> bool:
     assert sweep.gang
-    nodes = [node for node in ledger.board.nodes.values() if ledger.board.can_serve(node, sweep)]
+    nodes = [
+        node for node in ledger.scheduler.nodes.values() if ledger.scheduler.can_serve(node, sweep)
+    ]
     rivals = [
         other
         for other in waiting
@@ -50,14 +52,14 @@ def _is_due(ledger: Ledger, sweep: SweepState, waiting: list[SweepState]) -> boo
     return not any(other.waits_since <= sweep.waits_since for other in idle)
 
 
-def _could_use(ledger: Ledger, sweep: SweepState, node: NodeState) -> bool:
-    board = ledger.board
-    is_willing = may_serve(board, sweep, node, ledger.now) and board.can_serve(node, sweep)
+def _could_use(ledger: Transitions, sweep: SweepState, node: NodeState) -> bool:
+    scheduler = ledger.scheduler
+    is_willing = may_serve(scheduler, sweep, node, ledger.now) and scheduler.can_serve(node, sweep)
     return is_willing and bool(_slots_for(sweep, node, node.unblocked_slots(), leads=False))
 
 
 def _place(
-    ledger: Ledger, sweep: SweepState, kept: set[str], former: tuple[str, ...], may_wait: bool
+    ledger: Transitions, sweep: SweepState, kept: set[str], former: tuple[str, ...], may_wait: bool
 ) -> bool:
     """Start a trial, and return True. Or else keep nodes for one."""
     if not sweep.waiting or sweep.is_at_limit:
@@ -77,43 +79,49 @@ def _place(
 
 
 def _choose(
-    ledger: Ledger, sweep: SweepState, trial: Trial | None, kept: set[str], former: tuple[str, ...]
+    ledger: Transitions,
+    sweep: SweepState,
+    trial: Trial | None,
+    kept: set[str],
+    former: tuple[str, ...],
 ) -> list[NodeState]:
     """The lead first. None at all if too few could serve, even once our own trials have ended."""
     assert sweep.gang
-    board, avoid = ledger.board, trial.avoid if trial else ""
+    scheduler, avoid = ledger.scheduler, trial.avoid if trial else ""
 
     def wait_for(node: NodeState) -> tuple[bool, ...]:
         is_busy = not _free_slots(ledger, sweep, node, leads=False)
         return is_busy, node.name == avoid, node.name not in former, bool(node.attempts)
 
-    pool = [n for n in board.nodes.values() if n.name not in kept and _could_use(ledger, sweep, n)]
+    pool = [
+        n for n in scheduler.nodes.values() if n.name not in kept and _could_use(ledger, sweep, n)
+    ]
     pool.sort(key=lambda node: (*wait_for(node), node.is_spare))
-    leads = [node for node in pool if _may_lead(board, sweep, node)]
-    home = board.nodes.get(trial.home) if trial and not sweep.record.shared else None
-    if home and board.may_come_to_serve(home, sweep, ledger.now):
+    leads = [node for node in pool if _may_lead(scheduler, sweep, node)]
+    home = scheduler.nodes.get(trial.home) if trial and not sweep.record.shared else None
+    if home and scheduler.may_come_to_serve(home, sweep, ledger.now):
         leads = [node for node in leads if node is home]  # only it has the checkpoints
     if not leads or len(pool) < sweep.gang.nodes:
         return []
     chosen = [leads[0], *(node for node in pool if node is not leads[0])][: sweep.gang.nodes]
     # In the cluster's order, so that the same nodes have the same ranks each time.
-    order = {name: place for place, name in enumerate(board.nodes)}
+    order = {name: place for place, name in enumerate(scheduler.nodes)}
     chosen.sort(key=lambda node: order[node.name])
     lead = next(node for node in chosen if node in leads)
     return [lead, *(node for node in chosen if node is not lead)]
 
 
-def _may_lead(board: Board, sweep: SweepState, node: NodeState) -> bool:
+def _may_lead(scheduler: SchedulerState, sweep: SweepState, node: NodeState) -> bool:
     wants_gpus = sweep.record.plan.gpus and any(
         (other.has_gpus and other.slots != []) or other.problem == CONNECTING
-        for other in board.nodes.values()
+        for other in scheduler.nodes.values()
         if not other.removed and sweep.allows(other.name)
     )
     is_fit = _slots_for(sweep, node, node.unblocked_slots(), leads=True)
     return bool(is_fit) and (node.has_gpus or not wants_gpus)
 
 
-def _free_slots(ledger: Ledger, sweep: SweepState, node: NodeState, leads: bool) -> list[int]:
+def _free_slots(ledger: Transitions, sweep: SweepState, node: NodeState, leads: bool) -> list[int]:
     is_ready = node.prepared.get(sweep.record.name) == "" and not node.kept
     return _slots_for(sweep, node, node.free_slots(ledger.now), leads) if is_ready else []
 

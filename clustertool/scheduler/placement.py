@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from clustertool.model.sweeps import Trial
 from clustertool.scheduler.node_health import is_on_probation
-from clustertool.scheduler.state import Board, NodeState, SweepState
+from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
 
 SUSPECT_LOSSES = 2
 
 
-def may_serve(board: Board, sweep: SweepState, node: NodeState, now: float) -> bool:
-    if not sweep.wants(node.name) or board.stands_back(node, sweep, or_may=True):
+def may_serve(scheduler: SchedulerState, sweep: SweepState, node: NodeState, now: float) -> bool:
+    if not sweep.wants(node.name) or scheduler.stands_back(node, sweep, or_may=True):
         return False
     if node.is_too_small(sweep):
         return False
-    return not sweep.has_set_aside(node.name) or is_on_probation(board, sweep, node, now)
+    return not sweep.has_set_aside(node.name) or is_on_probation(scheduler, sweep, node, now)
 
 
 def gather(node: NodeState, free: list[int], width: int) -> list[int]:
@@ -33,25 +33,29 @@ def can_gather(node: NodeState, width: int) -> bool:
     return len({slot.gpu for slot in node.slots or () if not slot.blocker}) >= width
 
 
-def next_trial(board: Board, sweep: SweepState, node: NodeState, now: float) -> Trial | None:
+def next_trial(
+    scheduler: SchedulerState, sweep: SweepState, node: NodeState, now: float
+) -> Trial | None:
     queued = (sweep.trials[trial] for trial in sweep.queue)
-    return next((trial for trial in queued if _fits(board, sweep, trial, node, now)), None)
+    return next((trial for trial in queued if _fits(scheduler, sweep, trial, node, now)), None)
 
 
-def _fits(board: Board, sweep: SweepState, trial: Trial, node: NodeState, now: float) -> bool:
+def _fits(
+    scheduler: SchedulerState, sweep: SweepState, trial: Trial, node: NodeState, now: float
+) -> bool:
     if trial.home and trial.home != node.name and not sweep.record.shared:
-        home = board.nodes.get(trial.home)
-        if home and board.may_come_to_serve(home, sweep, now):
+        home = scheduler.nodes.get(trial.home)
+        if home and scheduler.may_come_to_serve(home, sweep, now):
             return False  # it waits for the node that has its checkpoints
     if sweep.has_set_aside(node.name) and trial.id in sweep.record.streaks[node.name].failures:
         return False
     if trial.avoid == node.name and sweep.record.shared:
-        others = (other for other in board.nodes.values() if other is not node)
-        if any(board.can_serve(other, sweep) and other.has_room() for other in others):
+        others = (other for other in scheduler.nodes.values() if other is not node)
+        if any(scheduler.can_serve(other, sweep) and other.has_room() for other in others):
             return False
     # Of two that keep going down with their node, one may be innocent.
     return trial.losses < SUSPECT_LOSSES or not any(
-        board.sweeps[attempt.sweep].trials[attempt.trial].losses >= SUSPECT_LOSSES
+        scheduler.sweeps[attempt.sweep].trials[attempt.trial].losses >= SUSPECT_LOSSES
         for attempt in node.attempts.values()
         if not attempt.is_over
     )

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from clustertool.model.sweeps import FINAL, Attempt, End, Pulse, TrialState
+from clustertool.model.sweeps import FINAL, Attempt, AttemptEnd, Pulse, TrialState
 from clustertool.scheduler.state import NodeState
-from clustertool.scheduler.transitions import Ledger
+from clustertool.scheduler.transitions import Transitions
 
 
-class Replay(Ledger):
+class Replay(Transitions):
     def begin(self, attempt: Attempt, last_version: str) -> bool:
         """False if it is not wanted. `last_version` is the code of the trial's attempt before."""
-        sweep = self.board.sweeps[attempt.sweep]
+        sweep = self.scheduler.sweeps[attempt.sweep]
         if attempt.trial not in sweep.trials:
             self.add_trial(sweep, attempt.trial)
             sweep.record.search.undrawn = max(0, sweep.record.search.undrawn - 1)
@@ -24,14 +24,14 @@ class Replay(Ledger):
             trial.start_over()
             trial.first_fence = attempt.fence
         if earlier := sweep.running.get(trial.id):
-            self._give_up(earlier, End(lost="a later attempt had begun", is_blameless=True))
+            self._give_up(earlier, AttemptEnd(lost="a later attempt had begun", is_blameless=True))
         for name in attempt.nodes:
-            self.board.nodes.setdefault(name, NodeState(name, silent_since=self.now))
+            self.scheduler.nodes.setdefault(name, NodeState(name, silent_since=self.now))
         trial.state, trial.fence = TrialState.QUEUED, attempt.fence
         self._open(trial, attempt)
         return True
 
-    def finish(self, attempt: Attempt, pulse: Pulse | None, end: End) -> None:
+    def finish(self, attempt: Attempt, pulse: Pulse | None, end: AttemptEnd) -> None:
         attempt.pulse = pulse or attempt.pulse
         attempt.gone = tuple(range(1, len(attempt.places)))
         self.close(attempt, attempt.node, end)

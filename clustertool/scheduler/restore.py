@@ -1,4 +1,4 @@
-"""Take attempts that only the shared storage knows of back into a board. No I/O, no clock.
+"""Take back attempts that only the shared storage knows of. No I/O, no clock.
 
 Trials can write those records. So nothing in one is taken that says what is to run: the code, the
 command and the folder are the sweep's own, and a setting must be one that the search could draw.
@@ -11,12 +11,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from clustertool.model.search_method import Choice, Distribution, Method
+from clustertool.model.search_method import Choice, Distribution, SearchMethod
 from clustertool.model.space import Setting, Value, trial_id
 from clustertool.model.sweeps import (
     REASON_TEXT,
     Attempt,
-    End,
+    AttemptEnd,
     Place,
     Pulse,
     StopReason,
@@ -25,12 +25,12 @@ from clustertool.model.sweeps import (
     folder_of,
 )
 from clustertool.scheduler.state import NodeState, SweepState
-from clustertool.scheduler.transitions import Ledger
+from clustertool.scheduler.transitions import Transitions
 
 _SHUT_DOWN = REASON_TEXT[StopReason.SHUTDOWN]
 
 
-class Recorded(Struct, frozen=True):
+class RecordedAttempt(Struct, frozen=True):
     """An attempt, as its claim and its folder tell of it."""
 
     sweep: str
@@ -40,7 +40,7 @@ class Recorded(Struct, frozen=True):
     fence: int
     version: str
     params: dict[str, Any]
-    end: End | None  # None if it still runs, or went with its machine
+    end: AttemptEnd | None  # None if it still runs, or went with its machine
     pulse: Pulse | None
 
 
@@ -49,7 +49,7 @@ def is_unsettled(trial: Trial) -> bool:
     return trial.state in (TrialState.QUEUED, TrialState.RUNNING) or _was_shut_down(trial)
 
 
-def setting_of(method: Method, trial: str, params: dict[str, Any]) -> Setting | None:
+def setting_of(method: SearchMethod, trial: str, params: dict[str, Any]) -> Setting | None:
     names = list(method.distributions)
     options = [_values(method.distributions[name], params.get(name)) for name in names]
     for values, base in itertools.product(itertools.product(*options), method.bases):
@@ -59,7 +59,7 @@ def setting_of(method: Method, trial: str, params: dict[str, Any]) -> Setting | 
     return None
 
 
-def take_draw(ledger: Ledger, sweep: SweepState, recorded: Recorded) -> Setting | None:
+def take_draw(ledger: Transitions, sweep: SweepState, recorded: RecordedAttempt) -> Setting | None:
     """Add its trial, if the search drew that since, and has not reached its count."""
     search = sweep.record.search
     if recorded.trial in sweep.trials or not search.undrawn:
@@ -75,13 +75,13 @@ def take_draw(ledger: Ledger, sweep: SweepState, recorded: Recorded) -> Setting 
     return setting
 
 
-def take_attempt(ledger: Ledger, recorded: Recorded, end: End) -> None:
+def take_attempt(ledger: Transitions, recorded: RecordedAttempt, end: AttemptEnd) -> None:
     """Judge it as if its node had just told of its `end`, unless the store has gone past it."""
-    board, sweep = ledger.board, ledger.board.sweeps[recorded.sweep]
+    scheduler, sweep = ledger.scheduler, ledger.scheduler.sweeps[recorded.sweep]
     trial = sweep.trials.get(recorded.trial)
     if not trial or not is_unsettled(trial) or recorded.number < trial.attempts:
         return
-    attempt = board.attempts.get(f"{recorded.sweep}.{recorded.trial}.{recorded.number}")
+    attempt = scheduler.attempts.get(f"{recorded.sweep}.{recorded.trial}.{recorded.number}")
     was_shut_down = _was_shut_down(trial)
     if was_shut_down:
         ledger.move(trial, TrialState.QUEUED, "")
@@ -108,23 +108,23 @@ def take_attempt(ledger: Ledger, recorded: Recorded, end: End) -> None:
         ledger.move(trial, TrialState.CANCELLED, _SHUT_DOWN)
 
 
-def _begin(ledger: Ledger, sweep: SweepState, trial: Trial, attempt: Attempt) -> None:
-    node = ledger.board.nodes.setdefault(attempt.node, NodeState(attempt.node, ledger.now))
+def _begin(ledger: Transitions, sweep: SweepState, trial: Trial, attempt: Attempt) -> None:
+    node = ledger.scheduler.nodes.setdefault(attempt.node, NodeState(attempt.node, ledger.now))
     if trial.attempts < attempt.number:
         # It has ended, so it shares its folder with nothing, whatever the store feared.
         fence, trial.fence = trial.fence, min(trial.fence, attempt.fence)
         if earlier := sweep.running.get(trial.id):
-            lost = End(lost="a later attempt had begun already", is_blameless=True)
+            lost = AttemptEnd(lost="a later attempt had begun already", is_blameless=True)
             ledger.close(earlier, earlier.node, lost)
         if not ledger.adopt(node, attempt):
             trial.fence = max(trial.fence, fence)
 
 
-def _take_back(ledger: Ledger, sweep: SweepState, trial: Trial, attempt: Attempt) -> None:
+def _take_back(ledger: Transitions, sweep: SweepState, trial: Trial, attempt: Attempt) -> None:
     """It was given up only because no supervisor was there to hear its end."""
     attempt.abandoned, attempt.stopping = False, None
     trial.fence = attempt.fence
-    ledger.board.add(attempt)
+    ledger.scheduler.add(attempt)
     ledger.move(trial, TrialState.RUNNING, "")
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 import signal
 
-from clustertool.model.plan import Plan
+from clustertool.model.plan import SweepPlan
 from clustertool.model.sweeps import (
     REASON_TEXT,
     STATE_AFTER_STOP,
     Attempt,
-    End,
+    AttemptEnd,
     Pulse,
     StopReason,
     Trial,
@@ -36,12 +36,12 @@ RESUME_FAULTS = {
 Verdict = tuple[TrialState, str]
 
 
-def is_own_failure(attempt: Attempt, end: End) -> bool:
+def is_own_failure(attempt: Attempt, end: AttemptEnd) -> bool:
     is_ours = attempt.stopping or end.stopped or end.cause
     return not (is_ours or end.lost or end.fault or _succeeded(end))
 
 
-def judge(trial: Trial, attempt: Attempt, end: End, plan: Plan) -> Verdict:
+def judge(trial: Trial, attempt: Attempt, end: AttemptEnd, plan: SweepPlan) -> Verdict:
     """Count the attempt to the trial. Returns the trial's next state, and the reason."""
     pulse = attempt.pulse or Pulse()
     trial.fence = max(trial.fence, attempt.fence + end.survivors)
@@ -79,7 +79,7 @@ def judge(trial: Trial, attempt: Attempt, end: End, plan: Plan) -> Verdict:
     return state, f"{cause} (try {trial.failures} of {plan.retries + 1})"
 
 
-def _doubted(trial: Trial, pulse: Pulse, end: End) -> str | None:
+def _doubted(trial: Trial, pulse: Pulse, end: AttemptEnd) -> str | None:
     """The stamp to hold against a checkpoint, "" for a try with the same, or None for no free try.
 
     A second mark on an only checkpoint makes the trial start over, so that takes signs of damage.
@@ -92,7 +92,7 @@ def _doubted(trial: Trial, pulse: Pulse, end: End) -> str | None:
     return pulse.stamp if end.resume_fault == "damage" or pulse.stamp not in trial.rejected else ""
 
 
-def _after_stop(trial: Trial, attempt: Attempt, end: End, plan: Plan) -> Verdict:
+def _after_stop(trial: Trial, attempt: Attempt, end: AttemptEnd, plan: SweepPlan) -> Verdict:
     asked = attempt.stopping
     # With no record on either side, the stop came from a kill-python that ran without us.
     reason = (
@@ -121,7 +121,7 @@ def _after_stop(trial: Trial, attempt: Attempt, end: End, plan: Plan) -> Verdict
     return STATE_AFTER_STOP[reason], text
 
 
-def _after_loss(trial: Trial, end: End, how: str) -> Verdict:
+def _after_loss(trial: Trial, end: AttemptEnd, how: str) -> Verdict:
     if not end.is_blameless:
         trial.losses += 1
         trial.barren_losses += 1
@@ -131,7 +131,7 @@ def _after_loss(trial: Trial, end: End, how: str) -> Verdict:
     return TrialState.QUEUED, how
 
 
-def failure_signature(end: End) -> str:
+def failure_signature(end: AttemptEnd) -> str:
     """Equal for failures of the same kind."""
     last_line = end.error or end.tail.rpartition("\n")[2]
     return f"{end.exit} {blurred(last_line)}"
@@ -142,18 +142,18 @@ def blurred(line: str) -> str:
     return re.sub(r"[0-9a-f]{12}|[0-9][0-9.e-]*", "#", line)
 
 
-def _culprit(attempt: Attempt, end: End) -> str:
+def _culprit(attempt: Attempt, end: AttemptEnd) -> str:
     has_ranks = attempt.pulse and attempt.pulse.ranks
     return end.node and (f"rank {end.rank} on {end.node}: " if has_ranks else f"{end.node}: ")
 
 
-def _placed(text: str, attempt: Attempt, end: End) -> str:
+def _placed(text: str, attempt: Attempt, end: AttemptEnd) -> str:
     """It is shown under the first node's name, so it must say if it happened on another."""
     is_plain = end.node in ("", attempt.hosts[0]) or text.startswith(end.node)
     return text if is_plain else f"{end.node}: {text}"
 
 
-def _succeeded(end: End) -> bool:
+def _succeeded(end: AttemptEnd) -> bool:
     return end.exit == 0 and not end.error
 
 

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from clustertool.model.plan import Plan
-from clustertool.model.search_method import Method
+from clustertool.model.plan import SweepPlan
+from clustertool.model.search_method import SearchMethod
 from clustertool.model.space import Setting, texts
 from clustertool.model.sweeps import REASON_TEXT, StopReason, TrialState
 from clustertool.scheduler import events as e
 from clustertool.scheduler.state import SweepState
-from clustertool.scheduler.transitions import Ledger
+from clustertool.scheduler.transitions import Transitions
 
 NOT_NEEDED = "not run, as the target was reached"
 RAN_OUT = "its parameters have no other settings"
 
 
-def heed(ledger: Ledger, review: e.Reviewed) -> None:
+def heed(ledger: Transitions, review: e.SearchUpdated) -> None:
     """The review is a little behind: a trial may have ended, or the sweep been cancelled."""
-    sweep = ledger.board.sweeps[review.sweep]
+    sweep = ledger.scheduler.sweeps[review.sweep]
     record, search = sweep.record, sweep.record.search
     sweep.reviewed = max(sweep.reviewed, review.successes)
     for trial_id in review.drawn:
@@ -49,7 +49,7 @@ def heed(ledger: Ledger, review: e.Reviewed) -> None:
 
 
 def reconsider(
-    ledger: Ledger, sweep: SweepState, former: Plan, undrawn: int, submitted: list[str]
+    ledger: Transitions, sweep: SweepState, former: SweepPlan, undrawn: int, submitted: list[str]
 ) -> None:
     """The sweep is submitted again. What was decided by rules that are gone is undone."""
     plan, search = sweep.record.plan, sweep.record.search
@@ -71,7 +71,7 @@ def reconsider(
     sweep.successes += 1  # nothing starts until the target is looked at again
 
 
-def forget_rungs(ledger: Ledger, sweep: SweepState) -> None:
+def forget_rungs(ledger: Transitions, sweep: SweepState) -> None:
     """The next reviews find them again in the curves."""
     for trial in sweep.trials.values():
         if trial.rungs:
@@ -79,7 +79,7 @@ def forget_rungs(ledger: Ledger, sweep: SweepState) -> None:
             ledger.record(trial)
 
 
-def drawn_for(method: Method, known: dict[str, Setting]) -> dict[str, Setting]:
+def drawn_for(method: SearchMethod, known: dict[str, Setting]) -> dict[str, Setting]:
     """The trials that count against `run_cap`: not those of a repeat that is no longer listed."""
     bases = [texts(base) for base in method.bases]
     return {
@@ -89,7 +89,7 @@ def drawn_for(method: Method, known: dict[str, Setting]) -> dict[str, Setting]:
     }
 
 
-def _measure(plan: Plan) -> object:
+def _measure(plan: SweepPlan) -> object:
     metric = plan.metric
     return metric and (
         metric.name,

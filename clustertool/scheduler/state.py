@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from clustertool.model.node import Slot
 from clustertool.model.plan import Gang
-from clustertool.model.sweeps import RAN_WELL, Attempt, Stage, SweepRecord, Trial, TrialState
+from clustertool.model.sweeps import RAN_WELL, Attempt, SweepRecord, SweepStage, Trial, TrialState
 
 CONNECTING = "connecting"
 SETTING_UP = "setting up"
@@ -29,7 +29,7 @@ class SweepState:
     came_at_turn: int = 0
     gathering: tuple[str, ...] = ()  # the nodes that are kept for its next gang
     lacks_setting: bool = False  # they are all free
-    # Any success may have reached the target, and so may one from before this board.
+    # Any success may have reached the target, and so may one from before this supervisor.
     successes: int = 1
     reviewed: int = 0  # of those
     takes_jobs: bool = False  # Slurm finds a trial's GPUs and nodes, so it takes one slot here
@@ -167,7 +167,7 @@ class NodeState:
         return any(key not in self.attempts for key in slot.presumes)
 
 
-class Board:
+class SchedulerState:
     def __init__(
         self,
         sweeps: Iterable[SweepRecord] = (),
@@ -265,7 +265,7 @@ class Board:
     def is_done(self) -> bool:
         """A sweep has asked for a shutdown, and no sweep has anything left to do."""
         sweeps = self.sweeps.values()
-        is_busy = any(s.is_unfinished or s.record.ending.stage != Stage.OVER for s in sweeps)
+        is_busy = any(s.is_unfinished or s.record.ending.stage != SweepStage.OVER for s in sweeps)
         return not is_busy and any(sweep.record.ending.shuts_down for sweep in sweeps)
 
     def is_lost(self, node: NodeState, now: float) -> bool:

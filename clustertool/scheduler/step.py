@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from clustertool.model.sweeps import End, Stage, StopReason
+from clustertool.model.sweeps import AttemptEnd, StopReason, SweepStage
 from clustertool.scheduler import events as e
 from clustertool.scheduler.commands import obey
 from clustertool.scheduler.fair_share import release, share_out
@@ -15,42 +15,48 @@ from clustertool.scheduler.gangs import keep_nodes, use_leftovers
 from clustertool.scheduler.placement import may_serve
 from clustertool.scheduler.retries import AT_ONCE_S
 from clustertool.scheduler.search_updates import forget_rungs, heed
-from clustertool.scheduler.state import CONNECTING, SETTING_UP, Board, NodeState, SweepState
-from clustertool.scheduler.transitions import Ledger
+from clustertool.scheduler.state import (
+    CONNECTING,
+    SETTING_UP,
+    NodeState,
+    SchedulerState,
+    SweepState,
+)
+from clustertool.scheduler.transitions import Transitions
 
 INSPECT_EVERY_S = 1.5
 INSPECT_FULL_S = 5.0  # a full node too, so that a freed slot never waits for a look
 
 
-def step(board: Board, event: e.Event, now: float) -> e.Outcome:
-    """Apply the event to the board."""
-    turn = _Turn(board, now)
+def step(scheduler: SchedulerState, event: e.Event, now: float) -> e.StepResult:
+    """Apply the event to the scheduler's state."""
+    turn = _Step(scheduler, now)
     nodes = turn.apply(event)
-    if not (board.is_retired or board.is_reconciling):
-        turn.fill(board.nodes.values() if turn.has_requeued else nodes)
+    if not (scheduler.is_retired or scheduler.is_reconciling):
+        turn.fill(scheduler.nodes.values() if turn.has_requeued else nodes)
         turn.finish_sweeps()
     return turn.outcome
 
 
-class _Turn(Ledger):
+class _Step(Transitions):
     def apply(self, event: e.Event) -> Iterable[NodeState]:
         """Returns the nodes on which a trial may now be able to start."""
-        nodes = self.board.nodes
+        nodes = self.scheduler.nodes
         match event:
             case e.AttemptEnded():
-                attempt = self.board.attempts.get(event.key)
+                attempt = self.scheduler.attempts.get(event.key)
                 if not attempt or event.node not in ("", *attempt.nodes):
                     return []
                 freed = [nodes[name] for name in attempt.nodes]
                 self.close(attempt, event.node or attempt.node, event.end)
                 return freed
             case e.AttemptPulsed():
-                attempt = self.board.attempts.get(event.key)
+                attempt = self.scheduler.attempts.get(event.key)
                 if attempt and event.node in ("", attempt.node) and attempt.pulse != event.pulse:
                     self.take_pulse(attempt, event.pulse)
                 return []
             case e.JobObserved():
-                attempt = self.board.attempts.get(event.key)
+                attempt = self.scheduler.attempts.get(event.key)
                 if attempt and attempt.job != event.job:
                     self.take_job(attempt, event.job)
                 return []
@@ -65,14 +71,14 @@ class _Turn(Ledger):
                     self._remove(nodes[event.node])
             case e.HooksRan():
                 self._hooks_ran(event)
-            case e.Reviewed():
+            case e.SearchUpdated():
                 heed(self, event)
                 self.has_requeued = False  # what it drew is for the slots that were kept
-                kept = sorted(self.board.sweeps[event.sweep].kept)
+                kept = sorted(self.scheduler.sweeps[event.sweep].kept)
                 return [nodes[name] for name in dict.fromkeys(name for name, _ in kept)]
             case e.Remeasured():
-                forget_rungs(self, self.board.sweeps[event.sweep])
-            case e.Submitted() | e.Cancelled() | e.Resumed() | e.NodesKilled():
+                forget_rungs(self, self.scheduler.sweeps[event.sweep])
+            case e.SweepSubmitted() | e.Cancelled() | e.Resumed() | e.NodesKilled():
                 obey(self, event)
             case _:
                 if event.node not in nodes:
@@ -83,16 +89,16 @@ class _Turn(Ledger):
 
     def fill(self, nodes: Iterable[NodeState]) -> None:
         """Start what can start, and ask for what is needed before more can."""
-        waiting = [sweep for sweep in self.board.sweeps.values() if sweep.waiting]
-        is_any_kept = any(sweep.kept for sweep in self.board.sweeps.values())
+        waiting = [sweep for sweep in self.scheduler.sweeps.values() if sweep.waiting]
+        is_any_kept = any(sweep.kept for sweep in self.scheduler.sweeps.values())
         kept = keep_nodes(self, waiting)
         for node in nodes if waiting or is_any_kept else ():
-            keepers = release(self.board, node) if node.kept else []
+            keepers = release(self.scheduler, node) if node.kept else []
             if node.obstacle or node.removed:
                 continue
             # At its limit, a sweep has no business on an idle node.
             sweeps = [sweep for sweep in waiting if node.attempts or not sweep.is_at_limit]
-            sweeps = [sweep for sweep in sweeps if may_serve(self.board, sweep, node, self.now)]
+            sweeps = [sweep for sweep in sweeps if may_serve(self.scheduler, sweep, node, self.now)]
             if not sweeps or node.slots == []:
                 continue
             age = self.now - node.inspected_at
@@ -110,14 +116,14 @@ class _Turn(Ledger):
         use_leftovers(self, waiting, kept)
 
     def finish_sweeps(self) -> None:
-        for sweep in self.board.sweeps.values():
+        for sweep in self.scheduler.sweeps.values():
             ending, finish = sweep.record.ending, sweep.record.plan.finish
-            if sweep.is_unfinished or ending.stage is Stage.OVER:
+            if sweep.is_unfinished or ending.stage is SweepStage.OVER:
                 continue
-            if ending.stage is Stage.TRIALS:
-                ending.stage, ending.round = Stage.HOOKS, ending.round + 1
+            if ending.stage is SweepStage.TRIALS:
+                ending.stage, ending.round = SweepStage.HOOKS, ending.round + 1
                 self.record(sweep.record)
-            master = self.board.master()
+            master = self.scheduler.master()
             if not finish.hooks:
                 self._hooks_ran(e.HooksRan(sweep.record.name, ending.round, {}))
             elif master and not master.obstacle and sweep.record.name not in master.finishing:
@@ -125,11 +131,11 @@ class _Turn(Ledger):
                 self.act(e.RunHooks(master.name, sweep.record.name, ending.round))
 
     def _hooks_ran(self, event: e.HooksRan) -> None:
-        record = self.board.sweeps[event.sweep].record
-        for node in self.board.nodes.values():
+        record = self.scheduler.sweeps[event.sweep].record
+        for node in self.scheduler.nodes.values():
             node.finishing.discard(event.sweep)
-        if (record.ending.stage, record.ending.round) == (Stage.HOOKS, event.round):
-            record.ending.stage, record.ending.failures = Stage.OVER, event.failures
+        if (record.ending.stage, record.ending.round) == (SweepStage.HOOKS, event.round):
+            record.ending.stage, record.ending.failures = SweepStage.OVER, event.failures
             record.ending.shuts_down = record.plan.finish.shutdown
             self.record(record)
 
@@ -160,11 +166,11 @@ class _Turn(Ledger):
             case e.StrayDiscarded():
                 node.strays.discard(event.key)
             case e.SweepPrepared() if event.sweep in node.prepared:
-                if event.code == self.board.sweeps[event.sweep].record.code:
+                if event.code == self.scheduler.sweeps[event.sweep].record.code:
                     node.prepared[event.sweep] = event.problem
 
     def _connect(self, node: NodeState, event: e.NodeConnected) -> None:
-        had_witness = self.board.has_witness()
+        had_witness = self.scheduler.has_witness()
         node.silent_since, node.inspecting, node.awaited = None, False, False
         node.has_gpus, node.is_spare = event.has_gpus, event.is_spare
         node.is_master, node.is_own_machine = event.is_master, event.is_own_machine
@@ -182,26 +188,26 @@ class _Turn(Ledger):
         for attempt in node.attempts.values():
             self.remind(attempt, node.name)
         if not had_witness:  # it may be our own network that was down: the others get their time
-            for other in self.board.nodes.values():
+            for other in self.scheduler.nodes.values():
                 other.silent_since = None if other.connected else self.now
 
     def _observe_storage(self, node: NodeState, problem: str) -> None:
-        had_storage = self.board.has_storage()
+        had_storage = self.scheduler.has_storage()
         node.hung, node.hung_since = problem, self.now if problem else None
         if not problem:  # what failed meanwhile is tried again
             node.prepared = {name: why for name, why in node.prepared.items() if not why}
         if not had_storage:  # it was the server, and its clients come back one by one
-            for other in self.board.nodes.values():
+            for other in self.scheduler.nodes.values():
                 other.hung_since = None if other.hung_since is None else self.now
 
     def _configure(self, event: e.NodesConfigured) -> None:
-        self.board.node_lost_s, self.board.takes_jobs = event.node_lost_s, event.takes_jobs
-        for sweep in self.board.sweeps.values():
+        self.scheduler.node_lost_s, self.scheduler.takes_jobs = event.node_lost_s, event.takes_jobs
+        for sweep in self.scheduler.sweeps.values():
             sweep.takes_jobs = event.takes_jobs
         for name in event.names:
-            self.board.nodes.setdefault(name, NodeState(name, silent_since=self.now))
+            self.scheduler.nodes.setdefault(name, NodeState(name, silent_since=self.now))
         names, kept = set(event.names), set(event.kept)
-        for node in self.board.nodes.values():
+        for node in self.scheduler.nodes.values():
             if node.name in kept:
                 node.problem = SETTING_UP
                 node.prepared = {name: None for name, why in node.prepared.items() if why is None}
@@ -217,9 +223,9 @@ class _Turn(Ledger):
             self.stop(attempt, StopReason.MOVED)
 
     def _await(self, event: e.NodeAwaited) -> None:
-        old = self.board.nodes.get(event.node)
+        old = self.scheduler.nodes.get(event.node)
         is_reclaimed = event.is_reclaimed or bool(old and old.notice)
-        end = End(
+        end = AttemptEnd(
             lost=f"{event.node}'s machine {'was reclaimed' if is_reclaimed else 'is gone'}",
             survivors=not event.confirmed_dead,
             is_blameless=is_reclaimed,
@@ -228,31 +234,31 @@ class _Turn(Ledger):
         for attempt in list(old.attempts.values()) if old else ():
             self.close(attempt, event.node, end if len(attempt.places) == 1 else among_others)
         if old:
-            release(self.board, old)
+            release(self.scheduler, old)
         node = NodeState(event.node, self.now, event.problem, event.needs_user, awaited=True)
         node.attempts = old.attempts if old else {}  # gangs whose part there had finished
-        self.board.nodes[event.node] = node
-        for sweep in self.board.sweeps.values():  # the next machine starts with a clean record
+        self.scheduler.nodes[event.node] = node
+        for sweep in self.scheduler.sweeps.values():  # the next machine starts with a clean record
             sweep.proven.discard(event.node)
             if sweep.record.streaks.pop(event.node, None):
                 self.record(sweep.record)
 
     def _tick(self) -> None:
-        board, nodes = self.board, self.board.nodes.values()
-        has_witness, has_storage = board.has_witness(), board.has_storage()
+        scheduler, nodes = self.scheduler, self.scheduler.nodes.values()
+        has_witness, has_storage = scheduler.has_witness(), scheduler.has_storage()
         for node in nodes:
-            is_cut_off = has_witness and board.is_lost(node, self.now)
-            if is_cut_off or (has_storage and board.is_hung(node, self.now)):
+            is_cut_off = has_witness and scheduler.is_lost(node, self.now)
+            if is_cut_off or (has_storage and scheduler.is_hung(node, self.now)):
                 self.abandon(node, node.attempts.values())
             elif node.hung_since is not None:  # it cannot write an end record
                 self.abandon(node, (a for a in node.attempts.values() if a.stopping))
-        if board.is_reconciling and any(node.connected for node in nodes):
-            board.is_reconciling = not all(
-                (n.connected or n.removed or n.needs_user or board.is_lost(n, self.now))
+        if scheduler.is_reconciling and any(node.connected for node in nodes):
+            scheduler.is_reconciling = not all(
+                (n.connected or n.removed or n.needs_user or scheduler.is_lost(n, self.now))
                 or (n.awaited and n.problem != CONNECTING)  # it has no machine to ask
                 for n in nodes
             )
-        for sweep in board.sweeps.values():
+        for sweep in scheduler.sweeps.values():
             begun = (attempt for attempt in sweep.running.values() if not attempt.is_waiting)
             lasting = [a for a in begun if self.now - a.started > AT_ONCE_S]
             sweep.proven |= {name for attempt in lasting for name in attempt.nodes}

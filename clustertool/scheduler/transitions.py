@@ -10,13 +10,13 @@ from clustertool.model.sweeps import (
     RAN_WELL,
     TRANSITIONS,
     Attempt,
-    End,
-    Job,
-    Note,
+    AttemptEnd,
+    JournalEntry,
     Place,
     Pulse,
-    Stage,
+    SlurmJob,
     StopReason,
+    SweepStage,
     Trial,
     TrialState,
     folder_of,
@@ -24,16 +24,16 @@ from clustertool.model.sweeps import (
 from clustertool.scheduler import events as e
 from clustertool.scheduler import node_health
 from clustertool.scheduler.retries import failure_signature, is_own_failure, judge
-from clustertool.scheduler.state import CONNECTING, Board, NodeState, SweepState
+from clustertool.scheduler.state import CONNECTING, NodeState, SchedulerState, SweepState
 
 _UNFINISHED = (TrialState.QUEUED, TrialState.RUNNING)
 
 
-class Ledger:
-    def __init__(self, board: Board, now: float) -> None:
-        self.board = board
+class Transitions:
+    def __init__(self, scheduler: SchedulerState, now: float) -> None:
+        self.scheduler = scheduler
         self.now = now
-        self.outcome = e.Outcome()
+        self.outcome = e.StepResult()
         self.has_requeued = False
 
     def record(self, *changes: e.Change) -> None:
@@ -46,14 +46,14 @@ class Ledger:
         if (trial.state, state) not in TRANSITIONS:
             raise AssertionError(f"trial {trial.id} cannot go from {trial.state} to {state}")
         trial.state, trial.reason = state, reason
-        sweep = self.board.sweeps[trial.sweep]
+        sweep = self.scheduler.sweeps[trial.sweep]
         if state is TrialState.QUEUED:
             self.enqueue(sweep, trial)
         else:
             sweep.queue.pop(trial.id, None)
             self.record(trial)
         if node:
-            self.record(Note(trial.sweep, trial.id, state, node, reason, trial.attempts))
+            self.record(JournalEntry(trial.sweep, trial.id, state, node, reason, trial.attempts))
 
     def enqueue(self, sweep: SweepState, trial: Trial) -> None:
         """At the back, so that a setting that always fails cannot keep the others waiting."""
@@ -77,7 +77,7 @@ class Ledger:
             found = tuple(gpu for gpu in gpus if gpu is not None)
             return Place(node.name, tuple(slots), (found or None) if sweep.record.plan.gpus else ())
 
-        self.board.turns = sweep.last_turn = self.board.turns + 1
+        self.scheduler.turns = sweep.last_turn = self.scheduler.turns + 1
         attempt = Attempt(
             sweep=sweep.record.name,
             trial=trial.id,
@@ -87,14 +87,14 @@ class Ledger:
             fence=trial.fence,
             code=sweep.record.code,
             started=self.now,
-            job=Job() if sweep.takes_jobs else None,
+            job=SlurmJob() if sweep.takes_jobs else None,
         )
         self._open(trial, attempt)
         self.act(e.Start(attempt))
 
     def adopt(self, node: NodeState, attempt: Attempt) -> bool:
         """One that an earlier supervisor started after this store was copied. False if too late."""
-        sweep = self.board.sweeps.get(attempt.sweep)
+        sweep = self.scheduler.sweeps.get(attempt.sweep)
         if len(attempt.places) > 1:  # the other nodes may have dropped it. It resumes instead.
             return False
         if sweep and attempt.setting and attempt.trial not in sweep.trials and sweep.undrawn:
@@ -106,14 +106,16 @@ class Ledger:
         if not (sweep and trial and trial.state in _UNFINISHED and trial.attempts < attempt.number):
             return False
         if earlier := sweep.running.get(trial.id):
-            self._give_up(earlier, End(lost="a later attempt had begun already", is_blameless=True))
+            self._give_up(
+                earlier, AttemptEnd(lost="a later attempt had begun already", is_blameless=True)
+            )
             self._stop_everywhere(earlier, but=node.name)
         if trial.state is not TrialState.QUEUED:
             return False
         # It may share its folder with one that was started here in ignorance of it.
         is_clear = all(
             other.folder != attempt.folder or other.started <= attempt.started
-            for other in self.board.attempts.values()
+            for other in self.scheduler.attempts.values()
         )
         if is_clear and attempt.fence >= trial.fence:
             trial.fence = attempt.fence
@@ -132,12 +134,12 @@ class Ledger:
         attempt.pulse = pulse
         self.record(attempt)
         for place, name in enumerate(attempt.nodes) if is_inviting else ():
-            if place and self.board.nodes[name].connected:
+            if place and self.scheduler.nodes[name].connected:
                 self.remind(attempt, name)
         for text in news:
             self._tell(attempt, attempt.hosts[0], text)
 
-    def take_job(self, attempt: Attempt, job: Job) -> None:
+    def take_job(self, attempt: Attempt, job: SlurmJob) -> None:
         if job.id and not (attempt.job and attempt.job.id == job.id):
             self._tell(attempt, attempt.node, f"submitted as job {job.id}")
         attempt.job = job
@@ -158,7 +160,7 @@ class Ledger:
         if attempt.stopping in (None, StopReason.MOVED):
             attempt.stopping, attempt.stop_detail = reason, detail
         self.record(attempt)
-        nodes = [self.board.nodes[name] for name in attempt.nodes]
+        nodes = [self.scheduler.nodes[name] for name in attempt.nodes]
         if nodes[0].connected and attempt.runs_at(0):
             self.act(e.Stop(attempt))
         for node in nodes:
@@ -170,7 +172,7 @@ class Ledger:
         for attempt in [a for a in attempts if a.runs_at(a.nodes.index(node.name))]:
             if not attempt.is_over:
                 what = "'s shared storage" if node.connected else ""
-                end = End(
+                end = AttemptEnd(
                     lost=f"{node.name}{what} stopped answering",
                     survivors=True,
                     is_blameless=node.connected or bool(node.notice),
@@ -179,7 +181,7 @@ class Ledger:
                 self._give_up(attempt, end)
                 self._stop_everywhere(attempt)
 
-    def close(self, attempt: Attempt, node: str, end: End) -> None:
+    def close(self, attempt: Attempt, node: str, end: AttemptEnd) -> None:
         """It has ended on that node."""
         place, was_over = attempt.nodes.index(node), attempt.is_over
         if not attempt.runs_at(place):
@@ -206,7 +208,9 @@ class Ledger:
     def review_nodes(self, sweep: SweepState) -> None:
         """Set aside each node that is to blame, and give back what it cost."""
         record = sweep.record
-        for name in [n for n in record.streaks if node_health.is_convicted(self.board, sweep, n)]:
+        for name in [
+            n for n in record.streaks if node_health.is_convicted(self.scheduler, sweep, n)
+        ]:
             streak = record.streaks[name]
             for trial in (sweep.trials[trial] for trial in streak.owed):
                 trial.failures, trial.rejected, trial.refunds = 0, (), trial.refunds + 1
@@ -222,34 +226,36 @@ class Ledger:
 
     def _open(self, trial: Trial, attempt: Attempt) -> None:
         trial.attempts = attempt.number
-        self.board.add(attempt)
+        self.scheduler.add(attempt)
         self.move(trial, TrialState.RUNNING, "", "" if attempt.is_waiting else attempt.node)
         self.record(attempt)
 
     def _tell(self, attempt: Attempt, node: str, text: str) -> None:
         if not attempt.abandoned:
             state = TrialState.RUNNING
-            self.record(Note(attempt.sweep, attempt.trial, state, node, text, attempt.number))
+            self.record(
+                JournalEntry(attempt.sweep, attempt.trial, state, node, text, attempt.number)
+            )
 
-    def _give_up(self, attempt: Attempt, end: End) -> None:
+    def _give_up(self, attempt: Attempt, end: AttemptEnd) -> None:
         attempt.abandoned = True
         self.record(attempt)
         self._vacate(attempt)
         self._conclude(attempt, end)
 
     def _vacate(self, attempt: Attempt) -> None:
-        for place in self.board.vacate(attempt):
+        for place in self.scheduler.vacate(attempt):
             self.act(e.Forget(attempt, place))
 
     def _stop_everywhere(self, attempt: Attempt, but: str = "") -> None:
         for place, name in enumerate(attempt.nodes):
-            if attempt.runs_at(place) and name != but and self.board.nodes[name].connected:
+            if attempt.runs_at(place) and name != but and self.scheduler.nodes[name].connected:
                 self.act(e.Stop(attempt, place))
 
-    def _conclude(self, attempt: Attempt, end: End) -> None:
-        sweep = self.board.sweeps[attempt.sweep]
+    def _conclude(self, attempt: Attempt, end: AttemptEnd) -> None:
+        sweep = self.scheduler.sweeps[attempt.sweep]
         record, trial = sweep.record, sweep.trials[attempt.trial]
-        node = self.board.nodes.get(attempt.node if attempt.job else end.node or attempt.node)
+        node = self.scheduler.nodes.get(attempt.node if attempt.job else end.node or attempt.node)
         del sweep.running[trial.id]
         last_seen = self.now if not node or node.silent_since is None else node.silent_since
         has_run = end.lost and attempt.pulse
@@ -275,10 +281,14 @@ class Ledger:
             self._watch_first_trials(sweep, trial, end if failed else None)
         self.review_nodes(sweep)
         if state is TrialState.KILLED and not sweep.is_unfinished:
-            record.ending.stage = Stage.OVER  # whoever killed it is there, and may want it back
+            record.ending.stage = (
+                SweepStage.OVER
+            )  # whoever killed it is there, and may want it back
             self.record(record)
 
-    def _watch_first_trials(self, sweep: SweepState, trial: Trial, failure: End | None) -> None:
+    def _watch_first_trials(
+        self, sweep: SweepState, trial: Trial, failure: AttemptEnd | None
+    ) -> None:
         record = sweep.record
         failures = dict(record.early_failures or {})
         if failure:

@@ -8,31 +8,31 @@ from msgspec import Struct
 
 from clustertool.model.host_ranges import fold
 from clustertool.model.sweep_names import address_of
-from clustertool.model.sweeps import Stage
-from clustertool.scheduler.state import SETTING_UP, Board, NodeState, SweepState
+from clustertool.model.sweeps import SweepStage
+from clustertool.scheduler.state import SETTING_UP, NodeState, SchedulerState, SweepState
 
 # Worth saying only when no node is of use.
 _NO_USE = ("has no slots", "has too few GPUs", "has no GPU")
 
 
-class Progress(Struct):
+class WaitStatus(Struct):
     paused: str
     waiting_for: list[str]  # what keeps queued trials from starting
     stuck: bool  # nothing runs, and nothing will start until the user acts
 
 
-def progress_of(
-    board: Board, name: str, now: float, doing: Mapping[str, str] | None = None
-) -> Progress:
+def wait_status(
+    scheduler: SchedulerState, name: str, now: float, doing: Mapping[str, str] | None = None
+) -> WaitStatus:
     """`doing` is the step of its set-up that each node is at."""
-    sweep = board.sweeps[name]
-    if sweep.record.ending.stage is Stage.HOOKS:
-        return _progress_of_hooks(board, now)
+    sweep = scheduler.sweeps[name]
+    if sweep.record.ending.stage is SweepStage.HOOKS:
+        return _progress_of_hooks(scheduler, now)
     obstacles: dict[str, list[str]] = {}
     hopes = 0
-    for node in board.nodes.values() if sweep.waiting and not sweep.record.paused else ():
-        if not node.removed and node.name in (sweep.record.hosts or board.nodes):
-            obstacle, passing = _obstacle(board, sweep, node, now)
+    for node in scheduler.nodes.values() if sweep.waiting and not sweep.record.paused else ():
+        if not node.removed and node.name in (sweep.record.hosts or scheduler.nodes):
+            obstacle, passing = _obstacle(scheduler, sweep, node, now)
             hopes += passing
             if obstacle == SETTING_UP and doing and doing.get(node.name):
                 obstacle += f" ({doing[node.name]})"
@@ -40,17 +40,17 @@ def progress_of(
                 obstacles.setdefault(obstacle, []).append(node.name)
     silent = []
     for attempt in sweep.running.values():
-        for place, node in enumerate(board.nodes[name] for name in attempt.nodes):
+        for place, node in enumerate(scheduler.nodes[name] for name in attempt.nodes):
             if attempt.runs_at(place) and (not node.connected or node.hung_since is not None):
                 silent += [] if place else [node]  # only the first reports on the trial
                 if node.name not in obstacles.setdefault(node.obstacle, []):
                     obstacles[node.obstacle].append(node.name)
     # While others answer, the trials of a lost one are about to be queued again.
-    alone, unstored = not board.has_witness(), not board.has_storage()
+    alone, unstored = not scheduler.has_witness(), not scheduler.has_storage()
     unwatched = sum(
         (node.needs_user and not node.connected)
-        or (alone and board.is_lost(node, now))
-        or (unstored and board.is_hung(node, now))
+        or (alone and scheduler.is_lost(node, now))
+        or (unstored and scheduler.is_hung(node, now))
         for node in silent
     )
     idle = len(sweep.running) == unwatched
@@ -62,38 +62,44 @@ def progress_of(
     if needed > 1 and sweep.waiting and not (sweep.running or sweep.record.paused):
         if hopes < needed:
             waiting_for.append(f"{needed} nodes at once: only {hopes} can serve")
-        elif busy := [name for name in sweep.gathering if board.nodes[name].attempts]:
+        elif busy := [name for name in sweep.gathering if scheduler.nodes[name].attempts]:
             waiting_for.append(f"{fold(busy)}: trials to end, for {needed} nodes at once")
-    return Progress(sweep.record.paused, waiting_for, stuck)
+    return WaitStatus(sweep.record.paused, waiting_for, stuck)
 
 
-def _progress_of_hooks(board: Board, now: float) -> Progress:
-    master = board.master()
+def _progress_of_hooks(scheduler: SchedulerState, now: float) -> WaitStatus:
+    master = scheduler.master()
     if not master:
-        nodes = [node for node in board.nodes.values() if not (node.connected or node.removed)]
-        is_coming = any(not (n.needs_user or board.is_lost(n, now)) for n in nodes)
-        return Progress("", ["the master: unreachable, and `on_finish` runs there"], not is_coming)
-    is_stuck = master.needs_user or board.is_lost(master, now) or board.is_hung(master, now)
-    return Progress("", [f"{master.name}: {master.obstacle or 'running `on_finish`'}"], is_stuck)
+        nodes = [node for node in scheduler.nodes.values() if not (node.connected or node.removed)]
+        is_coming = any(not (n.needs_user or scheduler.is_lost(n, now)) for n in nodes)
+        return WaitStatus(
+            "", ["the master: unreachable, and `on_finish` runs there"], not is_coming
+        )
+    is_stuck = master.needs_user or scheduler.is_lost(master, now) or scheduler.is_hung(master, now)
+    return WaitStatus("", [f"{master.name}: {master.obstacle or 'running `on_finish`'}"], is_stuck)
 
 
-def _resume(board: Board, name: str) -> str:
-    return f"fab resume --name {address_of(name, [one.record for one in board.sweeps.values()])}"
+def _resume(scheduler: SchedulerState, name: str) -> str:
+    return (
+        f"fab resume --name {address_of(name, [one.record for one in scheduler.sweeps.values()])}"
+    )
 
 
-def _obstacle(board: Board, sweep: SweepState, node: NodeState, now: float) -> tuple[str, bool]:
+def _obstacle(
+    scheduler: SchedulerState, sweep: SweepState, node: NodeState, now: float
+) -> tuple[str, bool]:
     """Why the node starts none of the sweep's trials, and whether that may pass by itself."""
     name = sweep.record.name
     if node.name in sweep.record.held:
-        return f"held since kill-python, until: {_resume(board, name)}", False
+        return f"held since kill-python, until: {_resume(scheduler, name)}", False
     if node.obstacle:
-        is_down = node.needs_user or board.is_lost(node, now) or board.is_hung(node, now)
+        is_down = node.needs_user or scheduler.is_lost(node, now) or scheduler.is_hung(node, now)
         return node.obstacle, not is_down
     if sweep.has_set_aside(node.name):
-        return f"set aside, as it fails every trial. To try it: {_resume(board, name)}", False
+        return f"set aside, as it fails every trial. To try it: {_resume(scheduler, name)}", False
     if problem := node.prepared.get(name):
         return problem, False
-    if node.slots == [] or board.stands_back(node, sweep):
+    if node.slots == [] or scheduler.stands_back(node, sweep):
         is_odd = node.slots != [] and not node.is_spare
         return "has no GPU, while other nodes have some" if is_odd else "has no slots", False
     if node.is_too_small(sweep):

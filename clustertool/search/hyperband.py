@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import bisect
 
-from clustertool.model.search_method import Halving
+from clustertool.model.search_method import EarlyStopping
 
 
 class Band:
     """The scores that runs had at one rung. Lower is better."""
 
-    def __init__(self, halving: Halving) -> None:
+    def __init__(self, halving: EarlyStopping) -> None:
         self._share = 1.0 / halving.eta  # divided first, as in W&B: it decides the rounding
         self._scores: list[float] = []
 

@@ -7,7 +7,7 @@ import math
 
 import optuna
 
-from clustertool.model.search_method import Halving
+from clustertool.model.search_method import EarlyStopping
 
 RIVALS = 300  # a verdict reads every rival, so a rung keeps only its latest: 1 to 2 times this
 
@@ -17,7 +17,7 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 class Rung:
     """A study of its own, since the pruner knows only rungs that are powers of `eta`."""
 
-    def __init__(self, halving: Halving) -> None:
+    def __init__(self, halving: EarlyStopping) -> None:
         self.eta = max(2, round(halving.eta))
         self._latest = collections.deque[float](maxlen=RIVALS)
         self._study: optuna.Study | None = None

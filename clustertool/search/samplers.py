@@ -11,7 +11,7 @@ from msgspec import Struct
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from clustertool.model.search_method import Choice, Method
+from clustertool.model.search_method import Choice, SearchMethod
 from clustertool.model.space import Setting, trial_id
 from clustertool.search.scales import place_of, random_value, value_at
 
@@ -34,7 +34,7 @@ class Finding(Struct, frozen=True):
     is_pending: bool = False
 
 
-def first_trials(method: Method) -> dict[str, Setting]:
+def first_trials(method: SearchMethod) -> dict[str, Setting]:
     """Those that depend on no result."""
     count = min(method.run_cap, FIRST_AT_RANDOM) if method.name == "bayes" else method.run_cap
     points = itertools.islice(random_points(method), count)
@@ -42,7 +42,7 @@ def first_trials(method: Method) -> dict[str, Setting]:
     return {trial_id(setting): setting for setting in settings}
 
 
-def random_points(method: Method) -> Iterator[Setting]:
+def random_points(method: SearchMethod) -> Iterator[Setting]:
     """Each only once. It ends when so many draws bring nothing new that there can hardly be any."""
     sampler = optuna.samplers.RandomSampler(_seed(method))
     study, trial = optuna.create_study(), create_trial(state=TrialState.RUNNING)
@@ -62,13 +62,13 @@ def random_points(method: Method) -> Iterator[Setting]:
             yield {name: point[name] for name in method.distributions}
 
 
-def is_modelled(method: Method, findings: Collection[Finding]) -> bool:
+def is_modelled(method: SearchMethod, findings: Collection[Finding]) -> bool:
     telling = (f for f in findings if f.score is not None or f.rungs)
     has_evidence = len(list(itertools.islice(telling, LEAST_EVIDENCE))) == LEAST_EVIDENCE
     return method.name == "bayes" and len(findings) >= FIRST_AT_RANDOM and has_evidence
 
 
-def suggestions(method: Method, findings: list[Finding]) -> Iterator[Setting]:
+def suggestions(method: SearchMethod, findings: list[Finding]) -> Iterator[Setting]:
     """A few from a tree-structured Parzen estimator. In a small space, they may be old ones."""
     sampler = optuna.samplers.TPESampler(
         seed=_seed(method, len(findings)),
@@ -94,7 +94,9 @@ def suggestions(method: Method, findings: list[Finding]) -> Iterator[Setting]:
         }
 
 
-def _as_trial(method: Method, space: dict[str, BaseDistribution], finding: Finding) -> FrozenTrial:
+def _as_trial(
+    method: SearchMethod, space: dict[str, BaseDistribution], finding: Finding
+) -> FrozenTrial:
     params = {
         name: finding.point[name].text
         if isinstance(d, Choice)
@@ -117,5 +119,5 @@ def _options(choice: Choice) -> list[str]:
     return [value.text for value, chance in zip(choice.values, chances, strict=True) if chance]
 
 
-def _seed(method: Method, draw: int = 0) -> int:
+def _seed(method: SearchMethod, draw: int = 0) -> int:
     return (method.seed + 1_000_003 * draw) % 2**32

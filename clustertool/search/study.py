@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from clustertool.model.plan import Plan
-from clustertool.model.search_method import Halving
+from clustertool.model.plan import SweepPlan
+from clustertool.model.search_method import EarlyStopping
 from clustertool.model.space import Setting, trial_id
 from clustertool.model.sweeps import Trial, TrialState
-from clustertool.scheduler.events import Reviewed
+from clustertool.scheduler.events import SearchUpdated
 from clustertool.scheduler.search_updates import NOT_NEEDED
 from clustertool.search.hyperband import Band
 
@@ -56,7 +56,7 @@ class _Candidate:
 
 
 class Study:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SweepPlan) -> None:
         self._plan, self._method = plan, plan.method
         self._sign = -1 if plan.metric and plan.metric.goal == "maximize" else 1
         self._candidates: dict[str, _Candidate] = {}
@@ -98,7 +98,7 @@ class Study:
             return False
         return halving.is_wandb or not candidate.pruned  # W&B counts all that a run reported
 
-    def review(self, review: Reviewed, curves: dict[str, list[float]], wanted: int) -> None:
+    def review(self, review: SearchUpdated, curves: dict[str, list[float]], wanted: int) -> None:
         """Fill in the review. `curves` are the metric's reports, by trial, where there are new."""
         changed, self._changed = self._changed.values(), {}
         self._judge(review, curves)
@@ -108,7 +108,7 @@ class Study:
         for candidate in (c for c in changed if c.pruned and self._method.halving):
             review.pruned |= dict.fromkeys(_unfinished(candidate), candidate.pruned)
 
-    def _judge(self, review: Reviewed, curves: dict[str, list[float]]) -> None:
+    def _judge(self, review: SearchUpdated, curves: dict[str, list[float]]) -> None:
         halving, metric = self._method.halving, self._plan.metric
         if not (halving and metric):
             return
@@ -139,7 +139,11 @@ class Study:
                     review.pruned |= dict.fromkeys(_unfinished(candidate), candidate.pruned)
 
     def _judge_as_wandb(
-        self, review: Reviewed, curves: dict[str, list[float]], halving: Halving, metric: str
+        self,
+        review: SearchUpdated,
+        curves: dict[str, list[float]],
+        halving: EarlyStopping,
+        metric: str,
     ) -> None:
         """All arrivals count before any is judged, and each is judged at its latest rung only."""
         histories: dict[int, tuple[_Candidate, list[list[float]]]] = {}
@@ -168,7 +172,7 @@ class Study:
                 )
                 review.pruned |= dict.fromkeys(_unfinished(candidate), candidate.pruned)
 
-    def _look_for_target(self, review: Reviewed, changed: Iterable[_Candidate]) -> None:
+    def _look_for_target(self, review: SearchUpdated, changed: Iterable[_Candidate]) -> None:
         metric = self._plan.metric
         if not metric or metric.target is None or self._has_reached_target:
             return
@@ -189,7 +193,7 @@ class Study:
                 self._has_reached_target = True
                 return
 
-    def _draw(self, review: Reviewed, wanted: int) -> None:
+    def _draw(self, review: SearchUpdated, wanted: int) -> None:
         method = self._method
         for _ in range(MOST_DRAWS[method.name]):
             candidate = self._next_incomplete() or self._new_candidate()

@@ -39,7 +39,7 @@ def restore(state: StateFolder) -> bool:
     try:
         with opened(state.backup) as copy:
             copy.verify()
-            copy.board(0)
+            copy.scheduler_state(0)
     except ClusterToolError:
         return False
     draft = state.store.with_name(f".{state.store.name}.{secrets.token_hex(4)}")

@@ -17,9 +17,14 @@ from msgspec import Struct
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import ClusterToolError, DamagedStateError
 from clustertool.model.node import Node
-from clustertool.model.sweeps import Code, Data
+from clustertool.model.sweeps import Code, DataEntry
 from clustertool.store.origin import Origin, OriginRecord, origin_of
-from clustertool.util.files import aside_of, make_private, take_lock, write_whole
+from clustertool.util.files import (
+    damaged_copy_path,
+    lock_file,
+    make_private_folder,
+    write_atomically,
+)
 from clustertool.util.home import state_home
 
 T = TypeVar("T")
@@ -39,7 +44,7 @@ class Deployment(Struct, kw_only=True):
     nodes: list[Node] = []
     former: list[Node] = []  # no longer in the cluster, but they may hold trials' files
     code: Code | None = None
-    data: tuple[Data, ...] | None = None  # the versions that nodes get as they are set up
+    data: tuple[DataEntry, ...] | None = None  # the versions that nodes get as they are set up
     data_round: int = 0  # a node that has had this round of uploads is not checked again
     file_text: str = ""  # the cluster file, for whoever attaches without it
     origin: Origin | None = None  # None in what an earlier release stored
@@ -120,7 +125,7 @@ class StateFolder:
     def set_aside(self) -> Path | None:
         """Make way for a new deployment. Returns where the old file is now."""
         exists = os.path.lexists(self._deployment)
-        return self._deployment.rename(aside_of(self._deployment)) if exists else None
+        return self._deployment.rename(damaged_copy_path(self._deployment)) if exists else None
 
     def mark_stopped(self, deployment: Deployment) -> None:
         """No command starts its supervisor again. An empty file fits on a disk that is full."""
@@ -139,16 +144,16 @@ class StateFolder:
             return deployment
 
     def write(self, deployment: Deployment) -> None:
-        write_whole(self._deployment, msgspec.json.encode(deployment), mode=0o600)
+        write_atomically(self._deployment, msgspec.json.encode(deployment), mode=0o600)
         self._stopped.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def locked(self, purpose: str = "change", wait_s: float = 120) -> Iterator[None]:
-        make_private(self.path)
+        make_private_folder(self.path)
         if self.path.stat().st_mode & 0o077:  # as after a copy, or a restored backup
             self.path.chmod(0o700)
         with (self.path / f"{purpose}.lock").open("a") as lock:
-            if not take_lock(lock.fileno(), wait_s):
+            if not lock_file(lock.fileno(), wait_s):
                 raise ClusterToolError(
                     f"Another command has been changing `{self.path.name}` for {wait_s:g}s. "
                     "Let it finish, then try again."

@@ -17,7 +17,7 @@ from clustertool.results.curves import Curve, Stretch, curve_of, series_of, stre
 from clustertool.results.ranking import Results, TrialResult, result_of
 from clustertool.results.series import MARK, base_of, options_for
 from clustertool.results.series_choice import Candidate, ranked_in, tier_of
-from clustertool.results.summary import Row, Tally, best_of
+from clustertool.results.summary import MetricSummary, Row, best_of
 from clustertool.results.warnings import mixed_text
 from clustertool.store.schema import TO_THE_END, Database
 
@@ -190,10 +190,10 @@ class Measurements(Database):
             if kinds and (has_others or mixed_text(name, kinds)):
                 self._put_tally(key, replace(tally, read_as=_READ_FOR_NOTHING))
 
-    def _tally(self, key: str, stored: str) -> Tally:
-        return Tally.decode(stored) or Tally.of(self.points(key))
+    def _tally(self, key: str, stored: str) -> MetricSummary:
+        return MetricSummary.decode(stored) or MetricSummary.of(self.points(key))
 
-    def _put_tally(self, key: str, tally: Tally) -> None:
+    def _put_tally(self, key: str, tally: MetricSummary) -> None:
         query = f"UPDATE attempts SET metrics = ?, {TO_THE_END} WHERE key = ?"
         self._db.execute(query, (tally.encode(), key))
 

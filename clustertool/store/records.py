@@ -13,10 +13,18 @@ from msgspec.structs import replace
 
 from clustertool.model.plan import Metric
 from clustertool.model.space import Setting
-from clustertool.model.sweeps import FINAL, Attempt, Data, Note, SweepRecord, Trial, TrialState
-from clustertool.results.summary import Tally
+from clustertool.model.sweeps import (
+    FINAL,
+    Attempt,
+    DataEntry,
+    JournalEntry,
+    SweepRecord,
+    Trial,
+    TrialState,
+)
+from clustertool.results.summary import MetricSummary
 from clustertool.scheduler.events import Change
-from clustertool.scheduler.state import Board
+from clustertool.scheduler.state import SchedulerState
 from clustertool.store.cluster_state import StateFolder
 from clustertool.store.metrics import Measurements
 from clustertool.store.schema import TO_THE_END, check_not_lost, explained
@@ -49,7 +57,7 @@ class Store(Measurements):
                             text,
                         ),
                     )
-                case Note():
+                case JournalEntry():
                     self._db.execute(
                         "INSERT INTO journal VALUES (NULL, ?, ?)", (change.sweep, text)
                     )
@@ -71,7 +79,7 @@ class Store(Measurements):
                 batch, read_as = json.loads(text), self._tally(key, known).read_as
                 self._append(key, batch)
                 read_as = None if "line" in batch[0]["replaces"] else read_as
-                self._put_tally(key, replace(Tally.of(self.points(key)), read_as=read_as))
+                self._put_tally(key, replace(MetricSummary.of(self.points(key)), read_as=read_as))
 
     def mark_reached(self, node: str) -> None:
         """Something of ours may run there, until `mark_cleaned`."""
@@ -83,8 +91,8 @@ class Store(Measurements):
     def mark_saved(self, key: str, log: Path) -> None:
         self._db.execute("UPDATE attempts SET saved_log = ? WHERE key = ?", (str(log), key))
 
-    def board(self, now: float) -> Board:
-        return Board(
+    def scheduler_state(self, now: float) -> SchedulerState:
+        return SchedulerState(
             self.sweeps(),
             self._all(Trial, "SELECT record FROM trials"),
             self._all(Attempt, "SELECT record FROM attempts WHERE is_open"),
@@ -146,10 +154,10 @@ class Store(Measurements):
     def journal_end(self) -> int:
         return int(self._db.execute("SELECT coalesce(max(id), 0) FROM journal").fetchone()[0])
 
-    def notes(self, sweep: str, after: int) -> list[tuple[int, Note]]:
+    def notes(self, sweep: str, after: int) -> list[tuple[int, JournalEntry]]:
         query = "SELECT id, note FROM journal WHERE id > ? AND sweep = ? ORDER BY id"
         rows = self._db.execute(query, (after, sweep))
-        return [(position, msgspec.json.decode(note, type=Note)) for position, note in rows]
+        return [(position, msgspec.json.decode(note, type=JournalEntry)) for position, note in rows]
 
     def _counts(self, test: str, *sweep: str) -> collections.Counter[tuple[str, TrialState]]:
         """In one statement: between two, a trial might be drawn, and be counted by neither."""
@@ -177,7 +185,7 @@ def opened(path: Path) -> Iterator[Store]:
         store.commit()
 
 
-def data_in_use(state: StateFolder) -> list[tuple[Data, ...] | None]:
+def data_in_use(state: StateFolder) -> list[tuple[DataEntry, ...] | None]:
     """That of the deployment, and of whatever runs, waits or can be resumed."""
     deployment = state.read()
     with opened(state.store) as store:

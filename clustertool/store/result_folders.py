@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from clustertool.errors import ClusterToolError
 from clustertool.model.sweeps import Attempt, SweepRecord
 from clustertool.results.lineage import by_trial
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 
 SOURCE_FILE = ".clustertool-source"
 # They cover all of a trial's attempts, and the store points at the logs.
@@ -141,7 +141,7 @@ def _mark(folder: Path, source: _Source) -> None:
 
 
 def _write(folder: Path, source: _Source) -> None:
-    write_whole(folder / SOURCE_FILE, msgspec.json.encode(source))
+    write_atomically(folder / SOURCE_FILE, msgspec.json.encode(source))
 
 
 def _read(folder: Path) -> _Source | None:

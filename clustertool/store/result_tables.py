@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clustertool.results.ranking import Results
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 
 if TYPE_CHECKING:
     pass
@@ -16,4 +16,4 @@ from clustertool.results.export import tables_of
 def write_tables(results: Results, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in tables_of(results).items():
-        write_whole(folder / name, text.encode())
+        write_atomically(folder / name, text.encode())

@@ -14,7 +14,7 @@ import msgspec
 
 from clustertool.errors import ClusterToolError, DamagedStoreError
 from clustertool.store.cluster_state import newer_format
-from clustertool.util.files import aside_of, take_lock
+from clustertool.util.files import damaged_copy_path, lock_file
 
 T = TypeVar("T")
 
@@ -128,7 +128,7 @@ def mark_created(path: Path) -> None:
 
 def set_aside(path: Path) -> Path | None:
     """Make way for a new store. Returns where the old one is now, if there was one."""
-    aside = aside_of(path)
+    aside = damaged_copy_path(path)
     for ending in ("-wal", "-shm", "-journal", ""):
         with contextlib.suppress(FileNotFoundError):
             Path(f"{path}{ending}").rename(f"{aside}{ending}")
@@ -142,7 +142,7 @@ def _create(db: sqlite3.Connection, path: Path) -> None:
         return
     # In turn: of two that switch to WAL at once, SQLite fails one without waiting.
     with path.with_suffix(".lock").open("a") as lock:
-        take_lock(lock.fileno(), BUSY_S)
+        lock_file(lock.fileno(), BUSY_S)
         if not _is_on_network(path):  # WAL needs memory that every client shares
             db.execute("PRAGMA journal_mode = WAL")
         db.executescript(_SCHEMA)

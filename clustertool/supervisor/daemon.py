@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING
 
 from clustertool.errors import ClusterToolError
 from clustertool.store.cluster_state import StateFolder
-from clustertool.util.files import take_lock
+from clustertool.util.files import lock_file
 
 if TYPE_CHECKING:
     import psutil
@@ -48,7 +48,7 @@ class Daemon:
         """With `wait_s`, it is given that long to end."""
         try:
             with self._pid_file.open() as file:
-                return not take_lock(file.fileno(), wait_s, fcntl.LOCK_SH)
+                return not lock_file(file.fileno(), wait_s, fcntl.LOCK_SH)
         except FileNotFoundError:
             return False
 
@@ -126,7 +126,7 @@ class Daemon:
             os._exit(0)  # a long-lived caller, such as a notebook, is left no child to reap
         os.chdir(sys.argv[2])  # where relative paths in the user's SSH configuration start
         descriptor = os.open(self._pid_file, os.O_RDWR | os.O_CREAT, 0o600)
-        if not take_lock(descriptor, wait_s=2):
+        if not lock_file(descriptor, wait_s=2):
             sys.exit(f"another {self.name} is running")
         os.ftruncate(descriptor, 0)
         os.write(descriptor, f"{os.getpid()} {socket.gethostname()} {boot_id()}\n".encode())

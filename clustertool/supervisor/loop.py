@@ -18,13 +18,13 @@ from msgspec.structs import replace
 
 from clustertool.model.space import Setting
 from clustertool.model.sweep_names import place_in_family
-from clustertool.model.sweeps import Search, SweepRecord
+from clustertool.model.sweeps import SearchProgress, SweepRecord
 from clustertool.nodes.exec import ExecRequest
 from clustertool.nodes.group import Caller
 from clustertool.scheduler import events as e
 from clustertool.scheduler.search_updates import drawn_for
 from clustertool.scheduler.step import step
-from clustertool.scheduler.wait_reasons import Progress, progress_of
+from clustertool.scheduler.wait_reasons import WaitStatus, wait_status
 from clustertool.ssh.logins import Credentials, Keyring
 from clustertool.ssh.pool import Pool
 from clustertool.store.cluster_state import Deployment, StateFolder
@@ -51,7 +51,7 @@ log = logging.getLogger(__name__)
 
 _Message = (
     tuple[NodeSession, Observation]
-    | tuple[SearchWorker, e.Reviewed]
+    | tuple[SearchWorker, e.SearchUpdated]
     | tuple[r.Envelope[r.Request], Future[r.Reply]]
 )
 
@@ -118,7 +118,7 @@ class Supervisor:
             if isinstance(source, r.Envelope):
                 answers.append(self._answer(source))
             elif isinstance(source, SearchWorker):
-                assert isinstance(content, e.Reviewed)
+                assert isinstance(content, e.SearchUpdated)
                 self._heed(source, content)
             elif not isinstance(content, Future):
                 self._observe(source, content)
@@ -133,11 +133,13 @@ class Supervisor:
             assert self._executor  # nothing is decided about a node before it has connected
             self._executor.act(action)
         if self._executor:
-            self._search_workers.begin(self._board)
-        if not self._board.is_done():
+            self._search_workers.begin(self._scheduler)
+        if not self._scheduler.is_done():
             self._due.pop("close", None)
         elif is_tick and self._executor and self._on_done and self._is_time("close", CLOSE_AGAIN_S):
-            asking = [s.record for s in self._board.sweeps.values() if s.record.ending.shuts_down]
+            asking = [
+                s.record for s in self._scheduler.sweeps.values() if s.record.ending.shuts_down
+            ]
             self._on_done(self._pool.keyring.credentials, asking[-1].output)
         return answers
 
@@ -148,8 +150,11 @@ class Supervisor:
         return is_due
 
     def _load(self) -> None:
-        self._board = self._store.board(self._clock.now())
-        self._board.is_reconciling, self._board.is_retired = self._is_restored, self._is_retired
+        self._scheduler = self._store.scheduler_state(self._clock.now())
+        self._scheduler.is_reconciling, self._scheduler.is_retired = (
+            self._is_restored,
+            self._is_retired,
+        )
         self._search_workers = SearchWorkers(
             self._state.store, lambda *review: self._inbox.put(review)
         )
@@ -170,7 +175,7 @@ class Supervisor:
 
     def _excuse(self, request: r.Request) -> r.Reply:
         if isinstance(request, r.GetProgress):
-            return r.Reply(Progress("", [self._trouble], stuck=True))
+            return r.Reply(WaitStatus("", [self._trouble], stuck=True))
         return r.Reply(error=f"Nothing was changed, because {self._trouble}")
 
     def _recover(self) -> None:
@@ -189,7 +194,7 @@ class Supervisor:
         return batch
 
     def _decide(self, event: e.Event) -> None:
-        outcome = step(self._board, event, self._clock.now())
+        outcome = step(self._scheduler, event, self._clock.now())
         self._store.record(outcome.changes)
         self._actions += outcome.actions
 
@@ -203,7 +208,7 @@ class Supervisor:
             self._store.mark_reached(observation.node)
         if (
             isinstance(observation, e.NodeDisconnected)
-            and observation.problem != self._board.nodes[observation.node].problem
+            and observation.problem != self._scheduler.nodes[observation.node].problem
         ):
             log.warning("%s: %s", observation.node, observation.problem)
         self._decide(observation)
@@ -212,7 +217,7 @@ class Supervisor:
                 if ticket and ticket.setting:
                     self._keep_settings(ticket.sweep, {ticket.trial: ticket.setting})
 
-    def _heed(self, worker: SearchWorker, review: e.Reviewed) -> None:
+    def _heed(self, worker: SearchWorker, review: e.SearchUpdated) -> None:
         if not self._search_workers.accepts(worker, review):
             return
         if review.is_remeasured:
@@ -224,7 +229,7 @@ class Supervisor:
 
     def _keep_settings(self, name: str, drawn: dict[str, Setting]) -> None:
         """Of those trials that the scheduler took."""
-        sweep = self._board.sweeps.get(name)
+        sweep = self._scheduler.sweeps.get(name)
         if taken := {trial: one for trial, one in drawn.items() if sweep and trial in sweep.trials}:
             self._store.add_settings(name, taken)
 
@@ -250,7 +255,7 @@ class Supervisor:
             for session in self._executor.sessions.values():
                 session.retry_now()
         sweep = getattr(request, "sweep", None)
-        if sweep and sweep not in self._board.sweeps:
+        if sweep and sweep not in self._scheduler.sweeps:
             return r.Reply(error=f"The supervisor knows no sweep `{sweep}`.")
         match request:
             case r.Submit():
@@ -260,20 +265,22 @@ class Supervisor:
                 doing = {
                     name: status.slow_step(session.stage) for name, session in sessions.items()
                 }
-                return r.Reply(progress_of(self._board, request.sweep, self._clock.now(), doing))
+                return r.Reply(
+                    wait_status(self._scheduler, request.sweep, self._clock.now(), doing)
+                )
             case r.GetNodes():
                 return r.Reply([self._readiness(node.name) for node in self._deployment.nodes])
             case r.Membership():
                 self._take_membership(request)
             case r.Retire():
-                self._is_retired = self._board.is_retired = True
+                self._is_retired = self._scheduler.is_retired = True
             case r.Cancel():
                 self._decide(e.Cancelled(request.sweep, request.trials, request.reason))
             case r.Resume():
                 self._search_workers.forget(request.sweep)
                 self._decide(e.Resumed(request.sweep, request.trials, request.code, request.afresh))
             case r.ReadAgain():
-                record = self._board.sweeps[request.sweep].record
+                record = self._scheduler.sweeps[request.sweep].record
                 self._store.read_again(record, request.metric, request.rows)
                 self._search_workers.forget(request.sweep)
                 self._decide(e.Remeasured(request.sweep))
@@ -287,7 +294,7 @@ class Supervisor:
         kept: dict[str, NodeSession] = {}
         if self._executor:
             is_same = keeps_agents and before.config == deployment.config
-            known = self._board.nodes
+            known = self._scheduler.nodes
             ready = [n for n in deployment.nodes if n.name in known and not known[n.name].problem]
             kept = self._executor.stop(but=ready if is_same else [])
         timeouts = deployment.config.timeouts
@@ -309,7 +316,7 @@ class Supervisor:
             self._pool.keyring.secrets,
             self._callers,
             self._store,
-            self._board,
+            self._scheduler,
             lambda session, observation: self._inbox.put((session, observation)),
             self._generation,
             kept,
@@ -320,7 +327,7 @@ class Supervisor:
     def _take_membership(self, membership: r.Membership) -> None:
         assert self._executor
         before = self._deployment
-        for event in events_of(membership, before.nodes + before.former, self._board):
+        for event in events_of(membership, before.nodes + before.former, self._scheduler):
             self._decide(event)
         if (membership.nodes, membership.leaving) != (before.nodes, before.former):
             self._store.commit()  # first: a new machine must never be asked to adopt old attempts
@@ -331,28 +338,30 @@ class Supervisor:
 
     def _is_still_meant(self, action: e.Action) -> bool:
         if isinstance(action, e.OnNode):
-            return self._board.nodes[action.node].connected
-        return isinstance(action, e.Forget) or action.attempt.key in self._board.attempts
+            return self._scheduler.nodes[action.node].connected
+        return isinstance(action, e.Forget) or action.attempt.key in self._scheduler.attempts
 
     def _workload(self) -> r.Workload:
         assert self._executor
-        board, deployment = self._board, self._deployment
-        is_active = status.is_active(board, deployment, self._clock.now())
+        scheduler, deployment = self._scheduler, self._deployment
+        is_active = status.is_active(scheduler, deployment, self._clock.now())
         active_at = time.monotonic() if is_active else self.workload.active_at
-        workload = status.workload_of(board, deployment, active_at, self._executor.staged.is_set())
+        workload = status.workload_of(
+            scheduler, deployment, active_at, self._executor.staged.is_set()
+        )
         outcomes = self._executor.outcomes
         return replace(
             workload, set_up_failures=dict(outcomes.failures), proven_types=outcomes.proven_types()
         )
 
     def _submit(self, request: r.Submit) -> r.Submitted:
-        known = [sweep.record for sweep in self._board.sweeps.values()]
+        known = [sweep.record for sweep in self._scheduler.sweeps.values()]
         name, kin = place_in_family(
             request.family, request.plan, request.code, known, request.replace
         )
         for older in kin if request.replace else ():
             self._decide(e.Cancelled(older.name))
-        method, sweep = request.plan.method, self._board.sweeps.get(name)
+        method, sweep = request.plan.method, self._scheduler.sweeps.get(name)
         settings = request.settings
         if method.distributions:
             settings = drawn_for(method, self._store.settings(name))
@@ -368,17 +377,17 @@ class Supervisor:
             submitted=time.time(),
             hosts=request.hosts,
             output=request.output,
-            search=Search(undrawn),
+            search=SearchProgress(undrawn),
         )
         self._search_workers.forget(name)
         self._store.add_settings(name, settings)
-        self._decide(e.Submitted(record, list(settings)))
-        sweep = self._board.sweeps[name]
+        self._decide(e.SweepSubmitted(record, list(settings)))
+        sweep = self._scheduler.sweeps[name]
         return r.Submitted(name, max(0, len(sweep.trials) + sweep.record.search.undrawn - had))
 
     def _readiness(self, name: str) -> r.Readiness:
         assert self._executor
-        return status.readiness_of(self._board.nodes[name], self._executor.sessions[name].stage)
+        return status.readiness_of(self._scheduler.nodes[name], self._executor.sessions[name].stage)
 
     def _read_deployment(self) -> Deployment:
         deployment = self._state.read()

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from clustertool.model.node import Node
 from clustertool.scheduler import events as e
-from clustertool.scheduler.state import CONNECTING, Board
+from clustertool.scheduler.state import CONNECTING, SchedulerState
 from clustertool.supervisor.protocol import Membership
 
 
-def events_of(membership: Membership, before: list[Node], board: Board) -> list[e.Event]:
+def events_of(
+    membership: Membership, before: list[Node], scheduler: SchedulerState
+) -> list[e.Event]:
     old = {node.name: node.instance for node in before}
     new = {node.name: node.instance for node in membership.nodes + membership.leaving}
     wanted = {node.name for node in membership.nodes} | membership.awaited.keys()
     events: list[e.Event] = []
     for name in dict.fromkeys([*old, *new, *membership.awaited]):
-        was, node = old.get(name), board.nodes.get(name)
+        was, node = old.get(name), scheduler.nodes.get(name)
         why = membership.awaited.get(name, (CONNECTING, False))
         is_known = node and not node.removed and (node.problem, node.needs_user) == why
         if was != new.get(name) or (name in membership.awaited and not is_known):
@@ -26,5 +28,5 @@ def events_of(membership: Membership, before: list[Node], board: Board) -> list[
         if name not in wanted and not (node and node.removed):
             events.append(e.NodeRemoved(name))
     listed = wanted | old.keys() | new.keys()
-    unwanted = (n.name for n in board.nodes.values() if n.name not in listed and not n.removed)
+    unwanted = (n.name for n in scheduler.nodes.values() if n.name not in listed and not n.removed)
     return events + [e.NodeRemoved(name) for name in unwanted]

@@ -14,7 +14,7 @@ import msgspec
 
 from clustertool.errors import ClusterToolError, LoginError, NodeError, UnreachableError
 from clustertool.model.node import Gpu, Inspection, Node, Slot, gpus_of, is_spare, slots_of
-from clustertool.model.sweeps import Attempt, End, Job, Pulse, SweepRecord
+from clustertool.model.sweeps import Attempt, AttemptEnd, Pulse, SlurmJob, SweepRecord
 from clustertool.nodes import tensorboard_events
 from clustertool.nodes.agent import PATIENCE_S, AgentChannel
 from clustertool.nodes.exec import ExecEvent
@@ -258,9 +258,11 @@ class NodeSession:
                     message["key"], msgspec.convert(message["pulse"], Pulse), name
                 )
             case "ended":
-                return e.AttemptEnded(message["key"], msgspec.convert(message["end"], End), name)
+                return e.AttemptEnded(
+                    message["key"], msgspec.convert(message["end"], AttemptEnd), name
+                )
             case "job":
-                return e.JobObserved(message["key"], msgspec.convert(message["job"], Job))
+                return e.JobObserved(message["key"], msgspec.convert(message["job"], SlurmJob))
             case "discarded":
                 return e.StrayDiscarded(name, message["key"])
             case "notice":

@@ -19,11 +19,11 @@ def cancel_the_rest(store: Store) -> None:
 
 def cancel_waiting(store: Store, sweep: str) -> None:
     """As a shutdown would, so that running the sweep again picks them up."""
-    board = store.board(time.time())
-    if queued := list(board.sweeps[sweep].queue):
-        board.is_retired = True
+    scheduler = store.scheduler_state(time.time())
+    if queued := list(scheduler.sweeps[sweep].queue):
+        scheduler.is_retired = True
         cancel = Cancelled(sweep, queued, StopReason.SHUTDOWN)
-        store.record(step(board, cancel, time.time()).changes)
+        store.record(step(scheduler, cancel, time.time()).changes)
 
 
 def end_attempts(
@@ -39,8 +39,8 @@ def _apply(
     nodes: Collection[str] | None = None,
 ) -> None:
     now = time.time()
-    board = store.board(now)
-    board.is_retired = True
-    chosen = [name for name in board.nodes if nodes is None or name in nodes]
+    scheduler = store.scheduler_state(now)
+    scheduler.is_retired = True
+    chosen = [name for name in scheduler.nodes if nodes is None or name in nodes]
     for event in [*map(for_each_node, chosen), *then]:
-        store.record(step(board, event, now).changes)
+        store.record(step(scheduler, event, now).changes)

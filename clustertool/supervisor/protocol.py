@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct, field
 
 from clustertool.model.node import Instance, Node
-from clustertool.model.plan import Metric, Plan
+from clustertool.model.plan import Metric, SweepPlan
 from clustertool.model.space import Setting
 from clustertool.model.sweeps import Code, StopReason
 from clustertool.nodes.group import Caller
@@ -45,7 +45,7 @@ class Retire(Struct, tag=True):
 
 class Submit(Struct, tag=True):
     family: str
-    plan: Plan
+    plan: SweepPlan
     code: Code
     settings: dict[str, Setting]
     hosts: tuple[str, ...] | None

@@ -15,12 +15,12 @@ import msgspec
 
 from clustertool.bundled import bundled
 from clustertool.errors import ClusterToolError
-from clustertool.model.sweeps import End
+from clustertool.model.sweeps import AttemptEnd
 from clustertool.nodes import tensorboard_events
 from clustertool.nodes.agent import Agent
-from clustertool.scheduler.restore import Recorded, is_unsettled, take_attempt, take_draw
+from clustertool.scheduler.restore import RecordedAttempt, is_unsettled, take_attempt, take_draw
 from clustertool.scheduler.state import SweepState
-from clustertool.scheduler.transitions import Ledger
+from clustertool.scheduler.transitions import Transitions
 from clustertool.store.records import Store
 from clustertool.supervisor.executors.spec import version_of
 
@@ -36,26 +36,26 @@ def take_in_past_attempts(store: Store, read: Reader, is_over: bool) -> None:
     An attempt that may still run is left for its node to tell of.
     """
     now = time.time()
-    board = store.board(now)
-    board.is_retired = True
-    asked = [_question(sweep) for sweep in board.sweeps.values() if _may_lack(sweep)]
+    scheduler = store.scheduler_state(now)
+    scheduler.is_retired = True
+    asked = [_question(sweep) for sweep in scheduler.sweeps.values() if _may_lack(sweep)]
     told = []
     for message in read(asked) if asked else ():
         with contextlib.suppress(msgspec.ValidationError):
-            told.append((msgspec.convert(message, Recorded), message["rows"]))
-    told = [t for t in told if t[0].version == _version(board.sweeps[t[0].sweep])]
+            told.append((msgspec.convert(message, RecordedAttempt), message["rows"]))
+    told = [t for t in told if t[0].version == _version(scheduler.sweeps[t[0].sweep])]
     by_trial = [list(g) for _, g in itertools.groupby(told, lambda t: (t[0].sweep, t[0].trial))]
     # In the order in which they began. If the count has no room for all, those that ended stay.
     by_trial.sort(key=lambda its: min((r.pulse.began for r, _ in its if r.pulse), default=now))
     for attempts in by_trial:
-        ledger, last = Ledger(board, now), attempts[-1][0]
-        if setting := take_draw(ledger, board.sweeps[last.sweep], last):
+        ledger, last = Transitions(scheduler, now), attempts[-1][0]
+        if setting := take_draw(ledger, scheduler.sweeps[last.sweep], last):
             store.add_settings(last.sweep, {last.trial: setting})
         store.record(ledger.outcome.changes)
         for recorded, rows in attempts:
-            ledger, end = Ledger(board, now), recorded.end
+            ledger, end = Transitions(scheduler, now), recorded.end
             if not end and (is_over or recorded is not last):
-                end = End(lost="it left no result", is_blameless=True)
+                end = AttemptEnd(lost="it left no result", is_blameless=True)
             if end:
                 take_attempt(ledger, recorded, end)
                 store.record(ledger.outcome.changes)

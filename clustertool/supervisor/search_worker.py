@@ -10,13 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from clustertool.errors import ClusterToolError
-from clustertool.model.plan import Plan
+from clustertool.model.plan import SweepPlan
 from clustertool.model.sweeps import TrialState
 from clustertool.results.ranking import TrialResult
 from clustertool.results.series import Tier
 from clustertool.results.series_choice import ranked_in, tier_of
-from clustertool.scheduler.events import Reviewed
-from clustertool.scheduler.state import Board, SweepState
+from clustertool.scheduler.events import SearchUpdated
+from clustertool.scheduler.state import SchedulerState, SweepState
 from clustertool.search.study import Study
 from clustertool.store.records import Store, opened
 from clustertool.util import extras
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 class SearchWorker:
     """One sweep's. It follows the store, and takes it that each of its reviews is heeded."""
 
-    def __init__(self, sweep: str, plan: Plan) -> None:
+    def __init__(self, sweep: str, plan: SweepPlan) -> None:
         self.is_busy = False
         self.due_at = 0.0  # for reading curves
         self._sweep, self._plan = sweep, plan
@@ -44,7 +44,7 @@ class SearchWorker:
         self._is_settled = False  # that no evaluation is still to come
         self._judged_in: Tier | None = None
 
-    def review(self, store: Store, successes: int, wanted: int) -> Reviewed:
+    def review(self, store: Store, successes: int, wanted: int) -> SearchUpdated:
         metric, method, study = self._plan.metric, self._plan.method, self._study
         if method.distributions or method.halving:
             extras.provide("optuna")
@@ -69,8 +69,8 @@ class SearchWorker:
                 self._unread[trial.id] = trial.state is TrialState.RUNNING
         curves = self._curves(store)
         if self._judged_in and self._judged_in is not self._tier:
-            return Reviewed(self._sweep, is_remeasured=True)
-        review = Reviewed(self._sweep, successes)
+            return SearchUpdated(self._sweep, is_remeasured=True)
+        review = SearchUpdated(self._sweep, successes)
         study.review(review, curves, wanted)
         if review.rungs:
             self._judged_in = self._tier
@@ -107,19 +107,19 @@ class SearchWorker:
 class SearchWorkers:
     """For the loop's thread. Each sweep has at most one review under way."""
 
-    def __init__(self, store: Path, post: Callable[[SearchWorker, Reviewed], None]) -> None:
+    def __init__(self, store: Path, post: Callable[[SearchWorker, SearchUpdated], None]) -> None:
         self._store, self._post = store, post
         self._by_sweep: dict[str, SearchWorker] = {}
 
-    def begin(self, board: Board) -> None:
-        """Those that are due. The store must hold all that the board does."""
-        for name, sweep in board.sweeps.items():
+    def begin(self, scheduler: SchedulerState) -> None:
+        """Those that are due. The store must hold all that the scheduler's state does."""
+        for name, sweep in scheduler.sweeps.items():
             if not (sweep.is_unfinished and _is_reviewed(sweep.record.plan)):
                 self.forget(name)
-            elif not (board.is_retired or board.is_reconciling):
+            elif not (scheduler.is_retired or scheduler.is_reconciling):
                 self._begin(name, sweep)
 
-    def accepts(self, worker: SearchWorker, review: Reviewed) -> bool:
+    def accepts(self, worker: SearchWorker, review: SearchUpdated) -> bool:
         """False if it is from before the sweep was changed."""
         worker.is_busy = bool(review.problem)  # it is of no more use, until `resume` replaces it
         return self._by_sweep.get(review.sweep) is worker
@@ -137,27 +137,31 @@ class SearchWorkers:
             worker.is_busy = True
             in_thread(lambda: self._post(worker, self._review(worker, name, successes, wanted)))
 
-    def _review(self, worker: SearchWorker, name: str, successes: int, wanted: int) -> Reviewed:
+    def _review(
+        self, worker: SearchWorker, name: str, successes: int, wanted: int
+    ) -> SearchUpdated:
         try:
             with opened(self._store) as store:
                 return worker.review(store, successes, wanted)
         except ImportError as error:
             install = "pip install 'clustertool[search]'"
-            return Reviewed(name, problem=f"the supervisor lacks Optuna ({error}). Run: {install}")
+            return SearchUpdated(
+                name, problem=f"the supervisor lacks Optuna ({error}). Run: {install}"
+            )
         except Exception as error:
             if not isinstance(error, ClusterToolError | sqlite3.Error):
                 log.exception("%s", name)
-            return Reviewed(name, problem=f"its search failed: {str(error) or repr(error)}")
+            return SearchUpdated(name, problem=f"its search failed: {str(error) or repr(error)}")
 
 
 def in_thread(work: Callable[[], None]) -> None:
     threading.Thread(target=work, name="review", daemon=True).start()
 
 
-def _is_reviewed(plan: Plan) -> bool:
+def _is_reviewed(plan: SweepPlan) -> bool:
     return bool(plan.method.distributions) or _is_watched(plan)
 
 
-def _is_watched(plan: Plan) -> bool:
+def _is_watched(plan: SweepPlan) -> bool:
     """Its reports matter as they come, and not only at the next draw."""
     return bool(plan.metric and (plan.method.halving or plan.metric.target is not None))

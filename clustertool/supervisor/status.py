@@ -1,29 +1,33 @@
-"""What the loop tells others of its board. No I/O."""
+"""What the loop tells others of the scheduler's state. No I/O."""
 
 from __future__ import annotations
 
-from clustertool.model.sweeps import Stage
+from clustertool.model.sweeps import SweepStage
 from clustertool.nodes.provision import MOUNTING
-from clustertool.scheduler.state import CONNECTING, SETTING_UP, Board, NodeState
-from clustertool.scheduler.wait_reasons import progress_of
+from clustertool.scheduler.state import CONNECTING, SETTING_UP, NodeState, SchedulerState
+from clustertool.scheduler.wait_reasons import wait_status
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor.protocol import Readiness, Workload
 
 
-def is_active(board: Board, deployment: Deployment, now: float) -> bool:
+def is_active(scheduler: SchedulerState, deployment: Deployment, now: float) -> bool:
     """Set-up, trials or hooks are under way, or will be by themselves."""
-    return any(board.nodes[node.name].problem == SETTING_UP for node in deployment.nodes) or any(
-        sweep.running or not progress_of(board, name, now).stuck
-        for name, sweep in board.sweeps.items()
-        if sweep.is_unfinished or sweep.record.ending.stage is Stage.HOOKS
+    return any(
+        scheduler.nodes[node.name].problem == SETTING_UP for node in deployment.nodes
+    ) or any(
+        sweep.running or not wait_status(scheduler, name, now).stuck
+        for name, sweep in scheduler.sweeps.items()
+        if sweep.is_unfinished or sweep.record.ending.stage is SweepStage.HOOKS
     )
 
 
-def workload_of(board: Board, deployment: Deployment, active_at: float, staged: bool) -> Workload:
-    nodes = [board.nodes[node.name] for node in deployment.nodes]
-    sweeps = [sweep for sweep in board.sweeps.values() if sweep.is_unfinished]
+def workload_of(
+    scheduler: SchedulerState, deployment: Deployment, active_at: float, staged: bool
+) -> Workload:
+    nodes = [scheduler.nodes[node.name] for node in deployment.nodes]
+    sweeps = [sweep for sweep in scheduler.sweeps.values() if sweep.is_unfinished]
     machines = deployment.nodes + deployment.former
-    noticed = {name for name, node in board.nodes.items() if node.notice}
+    noticed = {name for name, node in scheduler.nodes.items() if node.notice}
     return Workload(
         busy=frozenset(
             node for s in sweeps for attempt in s.running.values() for node in attempt.nodes
@@ -33,7 +37,7 @@ def workload_of(board: Board, deployment: Deployment, active_at: float, staged: 
         all_ready=all(node.connected and node.problem != SETTING_UP for node in nodes),
         grace_s=max((sweep.record.plan.stop_grace_s for sweep in sweeps), default=0),
         doomed=frozenset(n.instance.id for n in machines if n.instance and n.name in noticed),
-        is_done=board.is_done(),
+        is_done=scheduler.is_done(),
     )
 
 

@@ -13,19 +13,19 @@ from pathlib import Path
 from clustertool.util.home import state_home as state_home
 
 
-def aside_of(path: Path) -> Path:
+def damaged_copy_path(path: Path) -> Path:
     """Where a damaged file is kept."""
     return next(p for n in itertools.count(1) if not (p := Path(f"{path}.damaged-{n}")).exists())
 
 
-def make_private(folder: Path) -> None:
+def make_private_folder(folder: Path) -> None:
     """Those that are missing on the way too: whoever can write in one can swap what it holds."""
     if not folder.parent.is_dir():
-        make_private(folder.parent)
+        make_private_folder(folder.parent)
     folder.mkdir(mode=0o700, exist_ok=True)
 
 
-def take_lock(descriptor: int, wait_s: float, kind: int = fcntl.LOCK_EX) -> bool:
+def lock_file(descriptor: int, wait_s: float, kind: int = fcntl.LOCK_EX) -> bool:
     deadline = time.monotonic() + wait_s
     while True:
         with contextlib.suppress(BlockingIOError):
@@ -36,7 +36,7 @@ def take_lock(descriptor: int, wait_s: float, kind: int = fcntl.LOCK_EX) -> bool
         time.sleep(0.02)
 
 
-def write_whole(path: Path, data: bytes, mode: int = 0o666) -> None:
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     """A reader, or a power cut, sees the old file or the new one."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:

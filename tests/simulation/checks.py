@@ -6,7 +6,7 @@ import json
 import math
 import zipfile
 
-from clustertool.model.sweeps import Stage
+from clustertool.model.sweeps import SweepStage
 from clustertool.results.curves import curve_of, stretches_of
 from clustertool.scheduler.retries import MAX_BARREN_LOSSES
 from tests.lab.trainee import digest_after
@@ -104,8 +104,8 @@ class Checks:
         if self._commits == world.disk.commits:
             return
         self._commits = world.disk.commits
-        board = world.disk.board(world.now)
-        sweep = board.sweeps[SWEEP]
+        scheduler = world.disk.scheduler_state(world.now)
+        sweep = scheduler.sweeps[SWEEP]
         is_all = sweep.trials.keys() <= world.jobs.keys()
         is_all &= len(sweep.trials) + sweep.undrawn >= len(world.jobs)
         require(is_all, "no trial is lost", *sweep.trials)
@@ -116,7 +116,9 @@ class Checks:
             and world.plan.max_parallel
         )
         require(not most or len(sweep.running) <= most, "max_parallel", *sweep.running)
-        current = collections.Counter(a.trial for a in board.attempts.values() if not a.abandoned)
+        current = collections.Counter(
+            a.trial for a in scheduler.attempts.values() if not a.abandoned
+        )
         for id, trial in sweep.trials.items():
             require(current[id] == (trial.state == "running"), "no trial is lost", trial)
             if trial.state == "succeeded" or id in self._accepted:
@@ -125,14 +127,14 @@ class Checks:
                 require(is_kept, "one accepted result", trial)
                 self._ever_accepted[id] = accepted
         if world.supervisor and not world.supervisor.is_troubled:
-            live = world.supervisor.board
+            live = world.supervisor.scheduler
             for stored, held in [
                 (sweep.record, live.sweeps[SWEEP].record),
                 (sweep.trials, live.sweeps[SWEEP].trials),
-                (board.attempts, live.attempts),
+                (scheduler.attempts, live.attempts),
             ]:
                 require(stored == held, "the store knows all", stored, "\n", held)
-        for attempt in board.attempts.values():
+        for attempt in scheduler.attempts.values():
             if attempt.abandoned and attempt.key not in self._given_up:
                 self._given_up.add(attempt.key)
                 self._judge_giving_up(attempt)
@@ -149,12 +151,16 @@ class Checks:
                 self._judge_curve(result, job)
         self._judge_rungs()
         (record,) = world.disk.sweeps()
-        has_run = record.ending.stage is Stage.OVER and record.ending.round in self._hook_rounds
+        has_run = (
+            record.ending.stage is SweepStage.OVER and record.ending.round in self._hook_rounds
+        )
         require(has_run, "hooks run", record.ending)
 
     def _judge_rungs(self):
         world, halving = self._world, self._world.plan.method.halving
-        for trial in world.disk.board(world.now).sweeps[SWEEP].trials.values() if halving else ():
+        for trial in (
+            world.disk.scheduler_state(world.now).sweeps[SWEEP].trials.values() if halving else ()
+        ):
             right = [world.jobs[trial.id].loss_at(count) for count in halving.rungs]
             # A gap in the curve makes a report later than its count, and never earlier.
             is_right = all(a <= b for a, b in zip(trial.rungs, right, strict=False))

@@ -62,8 +62,8 @@ class Disk(Store):
 
 class Supervisor(loop.Supervisor):
     @property
-    def board(self):
-        return self._board
+    def scheduler(self):
+        return self._scheduler
 
     @property
     def is_troubled(self):

@@ -20,11 +20,11 @@ from clustertool.config.cluster_file import ClusterConfig, Timeouts
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.node import Node
 from clustertool.model.plan import Metric
-from clustertool.model.search_method import Choice, Halving, Method
+from clustertool.model.search_method import Choice, EarlyStopping, SearchMethod
 from clustertool.model.space import Value, trial_id
 from clustertool.model.ssh_target import Target
-from clustertool.model.sweeps import Code, Stage
-from clustertool.scheduler.wait_reasons import progress_of
+from clustertool.model.sweeps import Code, SweepStage
+from clustertool.scheduler.wait_reasons import wait_status
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor import protocol as r
 from clustertool.supervisor import restore
@@ -232,11 +232,11 @@ class World:
         more = range(len(self.jobs), 13 if name == "bayes" else 0)  # enough to be modelled
         jobs = [*self.jobs.values(), *(Job(n, 5, overwrites=False) for n in more)]
         self.jobs = {trial_id(job.setting): job for job in jobs}
-        method = Method(halving=chance.choice([None, *[Halving((2, 5, 9), eta=2)] * 2]))
+        method = SearchMethod(halving=chance.choice([None, *[EarlyStopping((2, 5, 9), eta=2)] * 2]))
         if name != "grid":
             space = {"n": Choice(tuple(job.setting["n"] for job in jobs))}
             cap = len(jobs) + chance.choice([0, 0, 3])
-            method = Method(name, space, cap, seed, method.halving, bases=({},))
+            method = SearchMethod(name, space, cap, seed, method.halving, bases=({},))
         can_pair = any(m.gpus > 1 and not m.is_broken for m in self.machines.values())
         self.plan = replace(
             self.plan,
@@ -267,20 +267,22 @@ class World:
         give_up = self.now + PATIENCE_S
         while not condition():
             if self.now > give_up:
-                progress = self.supervisor and progress_of(self.supervisor.board, SWEEP, self.now)
+                progress = self.supervisor and wait_status(
+                    self.supervisor.scheduler, SWEEP, self.now
+                )
                 left = {m.id: list(m.records) for m in self.machines.values() if m.is_up}
                 require(False, promise, self.disk.counts(SWEEP), progress, left)
             self._take_a_step()
 
     def _is_over(self):
-        sweep = self.supervisor and self.supervisor.board.sweeps[SWEEP]
-        return sweep and sweep.record.ending.stage is Stage.OVER
+        sweep = self.supervisor and self.supervisor.scheduler.sweeps[SWEEP]
+        return sweep and sweep.record.ending.stage is SweepStage.OVER
 
     def _is_at_rest(self):
         if not self._is_over() or self.supervisor.is_troubled or self._timers:
             return False
         is_clean = not any(m.records or m.processes for m in self.machines.values() if m.is_up)
-        return is_clean and self.supervisor.board.is_done()
+        return is_clean and self.supervisor.scheduler.is_done()
 
     def _take_a_step(self):
         self._advance()
@@ -315,7 +317,7 @@ class World:
             supervisor.take_a_turn()
         if self.office:
             self.office.take_a_turn()
-        if supervisor.board.sweeps and supervisor.board.sweeps[SWEEP].record.paused:
+        if supervisor.scheduler.sweeps and supervisor.scheduler.sweeps[SWEEP].record.paused:
             is_due = any(machine.is_broken for machine in self.machines.values())
             require(is_due, "no pause without a cause")
             self.tally["pauses that the user lifted"] += 1

@@ -28,7 +28,7 @@ _SET_UP_WANDB = (
 )
 
 
-class Handover(Struct, frozen=True):
+class ParameterFormats(Struct, frozen=True):
     is_wandb: bool = False
     paths: dict[str, tuple[str, ...]] = {}  # of the nested parameters, by dotted name
     hydra: tuple[str, ...] = ()  # the command's words that name programs which use Hydra

@@ -14,7 +14,7 @@ import msgspec
 
 from clustertool.errors import InputError
 from clustertool.nodes.ship.workdir import Entry, changed_at_ns
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 
 SETTLED_NS = 2 * 10**9  # a file that changes twice within its disk's clock tick keeps its times
 SMALL_BYTES = 1 << 20
@@ -56,14 +56,14 @@ class Blobs:
             frozen[file.path] = one
         settled = {path: one for path, one in frozen.items() if path not in fresh}
         if settled != known:
-            write_whole(index, msgspec.msgpack.encode(settled))
+            write_atomically(index, msgspec.msgpack.encode(settled))
         return frozen
 
     def add(self, content: bytes) -> str:
         """Returns its name."""
         name = hashlib.sha256(content).hexdigest()
         if not self.path(name).exists():
-            write_whole(self.path(name), content)
+            write_atomically(self.path(name), content)
         return name
 
     def keep_only(self, names: Collection[str]) -> None:

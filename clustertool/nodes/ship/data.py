@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 
 from clustertool.config.cluster_file import DataFolder
 from clustertool.errors import NodeError
-from clustertool.model.sweeps import Data
+from clustertool.model.sweeps import DataEntry
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.ship.data_versions import DataVersions, Source, version_of
 from clustertool.nodes.ship.mirror import UPLOAD_PATIENCE_S, mirror, reporting
@@ -21,8 +21,8 @@ from clustertool.store.cluster_state import Deployment
 Report = Callable[[str], None]
 
 
-def unversioned(data: DataFolder) -> Data:
-    return Data(data.path, data.source, data.on_node)
+def unversioned(data: DataFolder) -> DataEntry:
+    return DataEntry(data.path, data.source, data.on_node)
 
 
 class DataStager:
@@ -36,15 +36,15 @@ class DataStager:
             lambda data: open_bucket(data.source) if data.is_in_s3 else versions.open(data)
         )
 
-    def of(self, pinned: tuple[Data, ...] | None) -> tuple[Data, ...]:
+    def of(self, pinned: tuple[DataEntry, ...] | None) -> tuple[DataEntry, ...]:
         """What a sweep or a deployment sees. One that was stored without any has the file's."""
         return tuple(map(unversioned, self._config.data)) if pinned is None else pinned
 
-    def links(self, seen: Iterable[Data]) -> dict[str, str]:
+    def links(self, seen: Iterable[DataEntry]) -> dict[str, str]:
         """By the path that a trial uses. Each is a link to the best copy that the node has."""
         return {data.path: data.source if data.on_node else self._link(data) for data in seen}
 
-    def stage(self, agent: Agent, data: Data, report: Report, repair: bool = False) -> None:
+    def stage(self, agent: Agent, data: DataEntry, report: Report, repair: bool = False) -> None:
         """With `repair`, what has changed on the node since the last round is sent again."""
         if self._is_staged(agent, data, repair):
             return
@@ -53,13 +53,13 @@ class DataStager:
             if not self._is_staged(agent, data, repair):
                 self._upload(agent, data, report)
 
-    def show(self, agent: Agent, data: Data) -> None:
+    def show(self, agent: Agent, data: DataEntry) -> None:
         """Make the node's link: to the storage, or to a copy on its own disk."""
         cache = self._config.capabilities.caches_data and agent.node.slots != 0
         folder, link = self._folder(data), self._link(data)
         agent.call("show", UPLOAD_PATIENCE_S, folder=folder, link=link, cache=cache)
 
-    def keep_only(self, agent: Agent, wanted: Iterable[Data]) -> None:
+    def keep_only(self, agent: Agent, wanted: Iterable[DataEntry]) -> None:
         agent.call(
             "prune_data",
             UPLOAD_PATIENCE_S,
@@ -68,7 +68,7 @@ class DataStager:
             round=self._deployment.data_round,
         )
 
-    def _is_staged(self, agent: Agent, data: Data, repair: bool) -> bool:
+    def _is_staged(self, agent: Agent, data: DataEntry, repair: bool) -> bool:
         stamp = agent.call("stamp", folder=self._folder(data))
         if not (stamp and repair and data.version) or stamp["round"] == self._deployment.data_round:
             return bool(stamp)
@@ -77,7 +77,7 @@ class DataStager:
             return False
         return True
 
-    def _open(self, data: Data) -> Source:
+    def _open(self, data: DataEntry) -> Source:
         with self._listing:
             entries, read, file = self._source(data)
         if data.version not in ("", version_of(entries, file)):
@@ -87,7 +87,7 @@ class DataStager:
             )
         return entries, read, file
 
-    def _upload(self, agent: Agent, data: Data, report: Report) -> None:
+    def _upload(self, agent: Agent, data: DataEntry, report: Report) -> None:
         folder, (entries, read, file) = self._folder(data), self._open(data)
         earlier = agent.call("earlier_data", folder=folder)
         read = reporting(read, f"uploading {data.path}", report)
@@ -96,16 +96,16 @@ class DataStager:
         stamp = {"round": this_round, "version": version_of(entries, file), "bytes": size}
         agent.call("stamp", folder=folder, value=stamp | {"file": file})
 
-    def _link(self, data: Data) -> str:
+    def _link(self, data: DataEntry) -> str:
         """With a cache, each node has its own. Without, nodes' homes may lie at different paths."""
         is_cached = self._config.capabilities.caches_data
         root = self._deployment.home if is_cached else self._deployment.storage
         return f"{root}/data-links/{self._name(data)}"
 
-    def _folder(self, data: Data) -> str:
+    def _folder(self, data: DataEntry) -> str:
         return posixpath.join(self._deployment.storage, "data", self._name(data))
 
-    def _name(self, data: Data) -> str:
+    def _name(self, data: DataEntry) -> str:
         """The same for a colleague whose checkout lies elsewhere."""
         if data.version:
             return f"{digest(data.path)}-{data.version}"

@@ -10,14 +10,14 @@ import msgspec
 
 from clustertool.config.cluster_file import ClusterConfig, DataFolder
 from clustertool.errors import NodeError
-from clustertool.model.sweeps import Data
+from clustertool.model.sweeps import DataEntry
 from clustertool.nodes.ship.blobs import Blobs
 from clustertool.nodes.ship.code_files import is_litter
 from clustertool.nodes.ship.key_check import MAX_DATA_FILE_BYTES, check_data
 from clustertool.nodes.ship.mirror import Reader, from_files
 from clustertool.nodes.ship.snapshots import digest
 from clustertool.nodes.ship.workdir import Entry, file_version, list_data
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 
 # The files, their reader, and the name of the file if the source is just one.
 Source = tuple[list[Entry], Reader, str]
@@ -42,18 +42,18 @@ class DataVersions:
         self._folder = folder
         self._blobs = Blobs(folder / "blobs")
 
-    def take(self, data: DataFolder, config: ClusterConfig) -> Data:
+    def take(self, data: DataFolder, config: ClusterConfig) -> DataEntry:
         root, file, listed = list_without_keys(data, config)
         copy = sum(entry.size for entry in listed) <= config.max_workdir_mb * 1_000_000
         entries = self._by_content(data.source, root, listed, copy)
         version = version_of(entries, file)
         if copy:
-            write_whole(self._listing(version), msgspec.json.encode((entries, file)))
+            write_atomically(self._listing(version), msgspec.json.encode((entries, file)))
         places = [entry.path for entry in listed] + [file]
         changed_at = max(os.lstat(f"{root}/{place}").st_ctime for place in places)
-        return Data(data.path, data.source, version=version, changed_at=changed_at)
+        return DataEntry(data.path, data.source, version=version, changed_at=changed_at)
 
-    def open(self, data: Data) -> Source:
+    def open(self, data: DataEntry) -> Source:
         """As the source is now, unless there is a copy of that version."""
         if listing := self._read(data.version):
             return listing[0], from_files(lambda entry: self._blobs.path(entry.version)), listing[1]

@@ -19,7 +19,7 @@ from clustertool.errors import InputError
 from clustertool.nodes.ship.key_formats import LONGEST_KEY_BYTES, key_by_name, key_in
 from clustertool.nodes.ship.tracked import Tracked
 from clustertool.store.cluster_state import StateFolder
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 
 CHUNK_BYTES = 1 << 20
 MAX_DATA_FILE_BYTES = 32 << 10  # a key file is smaller, and most of a data set's files are not
@@ -136,7 +136,7 @@ def _scan_changed(root: Path, versions: Mapping[str, str], index: Path) -> Found
                     clean[path] = version
     if clean != known:
         with contextlib.suppress(OSError):  # before the first launch there is no folder for it
-            write_whole(index, msgspec.msgpack.encode(clean))
+            write_atomically(index, msgspec.msgpack.encode(clean))
     return found
 
 

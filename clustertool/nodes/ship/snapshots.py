@@ -21,7 +21,7 @@ from clustertool.nodes.ship.blobs import Blobs, Frozen
 from clustertool.nodes.ship.code_files import is_aside, may_be_code, notebook_version, used_of
 from clustertool.nodes.ship.repositories import descriptions
 from clustertool.nodes.ship.workdir import OPTIONAL_LINK, Entry, identity_of
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 
 MAX_SEARCHED_BYTES = 1 << 20  # a larger file, unless it is a notebook, is data and names nothing
 NAME_DIGITS = 32  # a listing is checked against its name, so no other may be found that fits
@@ -90,7 +90,7 @@ class Snapshots:
         encoded = msgspec.json.encode(Snapshot(entries, code, optional))
         taken = Code(digest(encoded, NAME_DIGITS), digest(code))
         if not self._listing(taken).exists():
-            write_whole(self._listing(taken), encoded)
+            write_atomically(self._listing(taken), encoded)
         return taken
 
     def read(self, code: Code) -> Snapshot:
@@ -104,7 +104,7 @@ class Snapshots:
         return self.has(code) and all(path.exists() for path in self._paths(code))
 
     def add_listing(self, code: Code, encoded: bytes) -> None:
-        write_whole(self._listing(code), encoded)
+        write_atomically(self._listing(code), encoded)
 
     def files(self, codes: Iterable[Code]) -> list[Entry]:
         """What another folder needs in order to hold these snapshots too; listings last."""

@@ -26,7 +26,7 @@ from clustertool.providers.cloud.spec import Identity, Site
 from clustertool.providers.cloud.waiting import CONSISTENT_S
 from clustertool.store.cluster_state import FORMAT, StateFolder, read_stored
 from clustertool.store.origin import origin_of
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 
 
 class Notes(Struct, frozen=True, kw_only=True):
@@ -171,4 +171,4 @@ class Account:
         return self._state.path / "aws"
 
     def keep(self, notes: Notes) -> None:
-        write_whole(self._state.path / "aws.json", msgspec.json.encode(notes))
+        write_atomically(self._state.path / "aws.json", msgspec.json.encode(notes))

@@ -24,7 +24,7 @@ from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.master.budget.spend import Ledger, successor_may_hide_until
 from clustertool.providers.cloud.master.failover.election import NOTICE_S
 from clustertool.providers.cloud.waiting import rounds
-from clustertool.scheduler.wait_reasons import Progress
+from clustertool.scheduler.wait_reasons import WaitStatus
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.pool import Pool
 from clustertool.ssh.session import as_socket
@@ -103,7 +103,7 @@ class MasterClient:
             if not isinstance(request, GetProgress):
                 raise
             # The sweep is not stuck, so whoever follows it goes on waiting.
-            progress = Progress("", [f"a new master: {error.stage}"], stuck=False)
+            progress = WaitStatus("", [f"a new master: {error.stage}"], stuck=False)
             return msgspec.convert(msgspec.to_builtins(progress), answer)
 
     def line(self) -> socket.socket:

@@ -19,7 +19,7 @@ from clustertool.model.host_ranges import names_in
 from clustertool.model.node import Node, name_of, role_of
 from clustertool.model.outcomes import Stale
 from clustertool.model.ssh_target import Target
-from clustertool.model.sweeps import Code, Data
+from clustertool.model.sweeps import Code, DataEntry
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.scripts import run_script
 from clustertool.nodes.selection import Hosts, select
@@ -177,7 +177,7 @@ class AwsControl(Control):
             )
         yield nodes
 
-    def hand_over(self, code: Code) -> tuple[Data, ...]:
+    def hand_over(self, code: Code) -> tuple[DataEntry, ...]:
         """Give the supervisor today's files. What is rented stays as it is."""
         self.check_unmoved()
         if failure := self.copy_store():

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from clustertool.model.ssh_target import Target
 from clustertool.providers.cloud.instance import Machine
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 
 
 def new_key() -> str:
@@ -31,7 +31,7 @@ class Keys:
         self._file = folder / "key"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if private_text and not (self._file.exists() and self._file.read_text() == private_text):
-            write_whole(self._file, private_text.encode(), mode=0o600)
+            write_atomically(self._file, private_text.encode(), mode=0o600)
         key = formats.load_ssh_private_key(self._file.read_bytes(), None)
         assert isinstance(key, Ed25519PrivateKey)
         self._secret = key.private_bytes_raw()
@@ -57,7 +57,7 @@ class Keys:
         known_hosts = self._folder / f"{machine.id}{'.boot' * booting}"
         if not known_hosts.exists():
             lines = (f"{machine.id} {_public_text(self._derived(p))}\n" for p in purposes)
-            write_whole(known_hosts, "".join(lines).encode())
+            write_atomically(known_hosts, "".join(lines).encode())
         return Target(
             machine.private if route.is_private else machine.public or machine.private,
             machine.user,

@@ -18,14 +18,14 @@ from clustertool.providers.cloud.keys import Keys
 from clustertool.store.cluster_state import FORMAT, StateFolder
 from clustertool.store.records import opened
 from clustertool.store.schema import set_aside
-from clustertool.util.files import aside_of, make_private, write_whole
+from clustertool.util.files import damaged_copy_path, make_private_folder, write_atomically
 
 ROOM_BYTES = 1 << 20
 
 
 def mend(state: StateFolder) -> list[str]:
     """Returns the names of what was set aside. It raises if the folder cannot be written in."""
-    make_private(state.path)
+    make_private_folder(state.path)
     with tempfile.TemporaryFile(dir=state.path, buffering=0) as probe:
         probe.write(bytes(ROOM_BYTES))
         probe.write(b".")  # the write that fills a disk is only cut short
@@ -33,7 +33,7 @@ def mend(state: StateFolder) -> list[str]:
     files = [*state.path.glob("*.*"), *cache.glob("*.json"), *cache.glob("keys/*")]
     damaged = [path for path in files if _is_no_file(path) and ".damaged-" not in path.name]
     for path in damaged:  # first, since reading a pipe would never end
-        path.rename(aside_of(path))
+        path.rename(damaged_copy_path(path))
     order = cache / "order.json"
     readers: dict[Path, Callable[[], object]] = {
         state.path / "cluster.json": state.read,
@@ -44,7 +44,7 @@ def mend(state: StateFolder) -> list[str]:
     }
     for path, read in readers.items():
         if path.exists() and not _is_readable(path, read):
-            path.rename(aside_of(path))
+            path.rename(damaged_copy_path(path))
             damaged.append(path)
     if not is_sound(state.store):
         set_aside(state.store)
@@ -54,7 +54,7 @@ def mend(state: StateFolder) -> list[str]:
             known_hosts.unlink()
         if notes := notes_in(state):
             behind = msgspec.structs.replace(notes, is_current=False)
-            write_whole(state.path / "aws.json", msgspec.json.encode(behind))
+            write_atomically(state.path / "aws.json", msgspec.json.encode(behind))
     return [str(path.relative_to(state.path)) for path in dict.fromkeys(damaged)]
 
 
@@ -63,7 +63,7 @@ def is_sound(store: Path) -> bool:
     try:
         with opened(store) as opened_store:
             opened_store.verify()
-            opened_store.board(0)
+            opened_store.scheduler_state(0)
     except (DamagedStoreError, UnicodeDecodeError):
         return False
     return True

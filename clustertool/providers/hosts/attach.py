@@ -126,7 +126,7 @@ def _is_whole(control: Control) -> bool:
     try:
         with opened(control.state.store) as store:
             store.verify()
-            store.board(0)
+            store.scheduler_state(0)
             for sweep in store.sweeps():  # SQLite does not look inside a record
                 for result in store.results(sweep.name):
                     store.curve(sweep.name, result)

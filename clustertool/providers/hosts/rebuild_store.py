@@ -12,7 +12,15 @@ import msgspec
 from msgspec import Struct
 
 from clustertool.model.space import Setting
-from clustertool.model.sweeps import Attempt, End, Ending, Pulse, Search, Stage, SweepRecord
+from clustertool.model.sweeps import (
+    Attempt,
+    AttemptEnd,
+    FinishState,
+    Pulse,
+    SearchProgress,
+    SweepRecord,
+    SweepStage,
+)
 from clustertool.nodes import tensorboard_events
 from clustertool.nodes.access import Access
 from clustertool.nodes.agent import PATIENCE_S
@@ -83,15 +91,15 @@ def _hear(history: History, message: dict[str, Any], storages: list[str]) -> Non
 
 def take_in(store: Store, history: History) -> TakenIn:
     taken = _add_sweeps(store, history)
-    replay = Replay(store.board(time.time()), time.time())
+    replay = Replay(store.scheduler_state(time.time()), time.time())
     for one in sorted(history.attempts.values(), key=lambda one: int(one.key.rpartition(".")[2])):
-        if one.key not in replay.board.attempts and not _begin(store, replay, one):
+        if one.key not in replay.scheduler.attempts and not _begin(store, replay, one):
             continue
-        attempt = replay.board.attempts[one.key]
+        attempt = replay.scheduler.attempts[one.key]
         if one.result and not attempt.is_over:
             with contextlib.suppress(msgspec.ValidationError):
                 pulse = msgspec.convert(one.result.get("pulse") or None, Pulse | None)
-                replay.finish(attempt, pulse, msgspec.convert(one.result, End))
+                replay.finish(attempt, pulse, msgspec.convert(one.result, AttemptEnd))
                 taken.attempts += 1
         store.record(replay.outcome.changes)
         replay.outcome.changes.clear()
@@ -109,14 +117,18 @@ def _add_sweeps(store: Store, history: History) -> TakenIn:
         (taken.sweeps if record else taken.unknown).append(name)
         if record:
             # Trials that had not begun left no record, so it is not known to be at its end.
-            record.ending, record.search, record.output = Ending(Stage.OVER), Search(), ""
+            record.ending, record.search, record.output = (
+                FinishState(SweepStage.OVER),
+                SearchProgress(),
+                "",
+            )
             store.record([record])
     return taken
 
 
 def _begin(store: Store, replay: Replay, one: _Recorded) -> bool:
     ticket = one.ticket
-    if not ticket or one.setting is None or ticket.sweep not in replay.board.sweeps:
+    if not ticket or one.setting is None or ticket.sweep not in replay.scheduler.sweeps:
         return False
     if ticket.key != one.key or not (ticket.places and _PLAIN_NAME.fullmatch(ticket.trial)):
         return False

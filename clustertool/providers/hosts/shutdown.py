@@ -68,7 +68,7 @@ def shut_down(
         if only_if_done:  # a sweep may have come in since the supervisor looked
             held.enter_context(control.state.locked())
             with control.store() as store:
-                if not (control.is_launched and store.board(0).is_done()):
+                if not (control.is_launched and store.scheduler_state(0).is_done()):
                     return ShutdownReport()
         first = _Shutdown(control, delete_storage, forget, held, only_if_done)
         report = first.run(output)

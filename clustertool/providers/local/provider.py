@@ -29,7 +29,7 @@ from clustertool.ssh.openssh import ProcessChannel
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.store.origin import origin_of
 from clustertool.supervisor.daemon import Daemon
-from clustertool.util.files import make_private, take_lock, write_whole
+from clustertool.util.files import lock_file, make_private_folder, write_atomically
 
 ADDRESS = "127.0.0.1"
 HOST_KEY_ALIAS = "clustertool-local"
@@ -95,7 +95,7 @@ class LocalProvider:
     @contextlib.contextmanager
     def visit(self, nodes: list[Node]) -> Iterator[list[Node]]:
         """After `shutdown`, the last visitor to leave stops the server."""
-        make_private(self._folder.path)
+        make_private_folder(self._folder.path)
         with self._folder.visitors.open("a") as visitors:
             fcntl.flock(visitors, fcntl.LOCK_SH)
             try:
@@ -103,7 +103,7 @@ class LocalProvider:
             finally:
                 fcntl.flock(visitors, fcntl.LOCK_UN)
                 deployment = self._state.read()
-                if not (deployment and deployment.launched) and take_lock(visitors.fileno(), 0):
+                if not (deployment and deployment.launched) and lock_file(visitors.fileno(), 0):
                     self._folder.daemon.stop()
 
     def release(self, delete_storage: bool) -> None:
@@ -117,11 +117,11 @@ class LocalProvider:
     def _serve(self, nodes: list[Node]) -> list[Node]:
         folder = self._folder
         for node in nodes:
-            make_private(folder.home(node.name))
+            make_private_folder(folder.home(node.name))
             token = folder.token(node.name)
             # With an empty one, the node's agent would take all of the user's processes for its.
             if not (token.is_file() and re.fullmatch(rb"[0-9a-f]{32}", token.read_bytes())):
-                write_whole(token, secrets.token_hex(16).encode(), mode=0o600)
+                write_atomically(token, secrets.token_hex(16).encode(), mode=0o600)
         # The nodes' own record of it is in the state folder, and may be lost with that.
         origin = msgspec.json.encode(origin_of(self._config)).decode()
         folder.daemon.start({**_node_environment(self._config), ORIGIN_VARIABLE: origin})

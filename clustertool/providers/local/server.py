@@ -22,7 +22,7 @@ from clustertool.providers.local.provider import (
     LocalFolder,
 )
 from clustertool.store.cluster_state import StateFolder
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 
 CHUNK_BYTES = 1 << 16
 Process = asyncssh.SSHServerProcess[bytes]
@@ -35,7 +35,9 @@ class _Server(asyncssh.SSHServer):
 
 async def _serve(folder: LocalFolder) -> None:
     host_key, client_key = _key(folder.host_key), _key(folder.client_key)
-    write_whole(folder.known_hosts, HOST_KEY_ALIAS.encode() + b" " + host_key.export_public_key())
+    write_atomically(
+        folder.known_hosts, HOST_KEY_ALIAS.encode() + b" " + host_key.export_public_key()
+    )
 
     async def listen(port: int) -> asyncssh.SSHAcceptor:
         return await asyncssh.create_server(
@@ -57,7 +59,7 @@ async def _serve(folder: LocalFolder) -> None:
         server = await listen(int(folder.port.read_text()))
     except (OSError, ValueError):
         server = await listen(0)
-    write_whole(folder.port, str(server.get_port()).encode())
+    write_atomically(folder.port, str(server.get_port()).encode())
     folder.daemon.announce_ready()
     while not folder.daemon.is_orphaned():
         await asyncio.sleep(2)
@@ -69,7 +71,7 @@ def _key(path: Path) -> asyncssh.SSHKey:
         path.chmod(0o600)
         return asyncssh.read_private_key(path)
     key = asyncssh.generate_private_key("ssh-ed25519")
-    write_whole(path, key.export_private_key(), mode=0o600)
+    write_atomically(path, key.export_private_key(), mode=0o600)
     return key
 
 

@@ -16,7 +16,7 @@ from clustertool.nodes.provision import Provisioner
 from clustertool.providers import open_bucket
 from clustertool.results.export import tables_of
 from clustertool.scheduler import events as e
-from clustertool.scheduler.state import Board
+from clustertool.scheduler.state import SchedulerState
 from clustertool.ssh.pool import Pool
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.store.records import Store, data_in_use
@@ -35,7 +35,7 @@ class AgentExecutor:
         secrets: dict[str, str],
         callers: Collection[Caller],
         store: Store,
-        board: Board,
+        scheduler: SchedulerState,
         post: Callable[[NodeSession, Observation], None],
         generation: int,
         kept: dict[str, NodeSession],
@@ -43,7 +43,7 @@ class AgentExecutor:
         self._generation = generation
         self._callers = callers
         self._store = store
-        self._board = board
+        self._scheduler = scheduler
         self._config = deployment.config
         is_tagged = self._config.capabilities.tags_resources  # colleagues then share the cluster
         self._origin = None if is_tagged else deployment.record_for_nodes(state)
@@ -55,7 +55,7 @@ class AgentExecutor:
         self._group = NodeGroup(pool, deployment)
         self._pool = pool
         self._post = post
-        occupied = {node for attempt in board.attempts.values() for node in attempt.nodes}
+        occupied = {node for attempt in scheduler.attempts.values() for node in attempt.nodes}
         leaving = [node for node in deployment.former if node.name in occupied]
         self.sessions = {node.name: self._open_session(node, is_leaving=True) for node in leaving}
         self.sessions |= {
@@ -99,7 +99,7 @@ class AgentExecutor:
                 rules = msgspec.to_builtins(self._config.idle)
                 session.send("inspect", rules=rules, callers=list(self._callers))
             case e.Prepare(_, sweep):
-                session.prepare(msgspec.structs.replace(self._board.sweeps[sweep].record))
+                session.prepare(msgspec.structs.replace(self._scheduler.sweeps[sweep].record))
 
     def stop(self, but: Collection[Node] = ()) -> dict[str, NodeSession]:
         """Returns the sessions that go on."""
@@ -110,12 +110,12 @@ class AgentExecutor:
         return {name: session for name, session in self.sessions.items() if session.node in spared}
 
     def _spec(self, attempt: Attempt, node: Node, place: int) -> dict[str, Any]:
-        sweep, provisioner = self._board.sweeps[attempt.sweep], self._provisioner
+        sweep, provisioner = self._scheduler.sweeps[attempt.sweep], self._provisioner
         trial, setting = (
             sweep.trials[attempt.trial],
             self._store.setting(attempt.sweep, attempt.trial),
         )
-        env, patience_s = provisioner.environment(node), self._board.node_lost_s
+        env, patience_s = provisioner.environment(node), self._scheduler.node_lost_s
         devices = self.sessions[node.name].devices
         is_closed = self._config.has_closed_ports
         spec = spec_of(
@@ -151,7 +151,7 @@ class AgentExecutor:
         ]
 
     def _finish(self, session: NodeSession, action: e.RunHooks) -> None:
-        sweep = copy.deepcopy(self._board.sweeps[action.sweep].record)
+        sweep = copy.deepcopy(self._scheduler.sweeps[action.sweep].record)
         results = self._store.ranking(sweep.name)
         best = results.best
         best_dir = self._store.attempts(sweep.name, best.trial)[-1].folder if best else ""

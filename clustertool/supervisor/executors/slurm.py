@@ -21,7 +21,7 @@ class SlurmExecutor(AgentExecutor):
             super().act(action)
 
     def _spec(self, attempt: Attempt, node: Node, place: int) -> dict[str, Any]:
-        slurm, plan = self._config.slurm, self._board.sweeps[attempt.sweep].record.plan
+        slurm, plan = self._config.slurm, self._scheduler.sweeps[attempt.sweep].record.plan
         assert slurm
         spec, nodes = super()._spec(attempt, node, place), plan.gang.nodes if plan.gang else 1
         # A plain trial's `gpus` is 1 unless the sweep says otherwise.

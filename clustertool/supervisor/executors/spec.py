@@ -9,9 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from clustertool.model.node import Node
-from clustertool.model.plan import Plan, python_of
+from clustertool.model.plan import SweepPlan, python_of
 from clustertool.model.space import Setting, texts, typed
-from clustertool.model.sweeps import Attempt, Code, Origin, SweepRecord, Trial, folder_of
+from clustertool.model.sweeps import Attempt, Code, EarlierRun, SweepRecord, Trial, folder_of
 from clustertool.model.visible_gpus import Gpu, variables
 from clustertool.nodes.ship.snapshots import digest
 from clustertool.results.series import base_of
@@ -61,7 +61,7 @@ def spec_of(
         "folder": attempt.folder,
         "ticket": msgspec.to_builtins(ticket),
         "setting": msgspec.to_builtins(setting),
-        "origin": msgspec.to_builtins(Origin(node.name, attempt.folder, attempt.fence)),
+        "origin": msgspec.to_builtins(EarlierRun(node.name, attempt.folder, attempt.fence)),
         "version": version_of(attempt.code, plan),
         "gang": gang,
         "exports": exports,
@@ -95,7 +95,7 @@ def spec_of(
     return as_follower(spec) if place else spec
 
 
-def version_of(code: Code, plan: Plan) -> str:
+def version_of(code: Code, plan: SweepPlan) -> str:
     """A result on the storage counts only for a sweep with the same."""
     return digest([code.version, plan.command.text])
 

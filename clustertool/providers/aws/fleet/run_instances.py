@@ -28,7 +28,7 @@ from clustertool.providers.cloud.spec import Site, tags_of
 from clustertool.providers.cloud.waiting import CONSISTENT_S, NEW_RESOURCE_S, rounds
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor.hosting.install import bootstrap, kit_digest
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 
 FEWEST_AT_ONCE, MOST_AT_ONCE = 50, 500
 NEW_RIGHTS_S = 40.0
@@ -134,7 +134,7 @@ class Starter:
             "ClientToken": token,
             "UserData": boot,
         }
-        write_whole(self._order, json.dumps(request).encode(), mode=0o600)
+        write_atomically(self._order, json.dumps(request).encode(), mode=0o600)
         self._send(request, was_sent=False)
 
     def _send(self, request: dict[str, Any], was_sent: bool) -> None:

@@ -20,7 +20,7 @@ from clustertool.providers.cloud.instance import Machine, read_machine
 from clustertool.providers.cloud.spec import Identity
 from clustertool.providers.cloud.waiting import CONSISTENT_S
 from clustertool.store.cluster_state import FORMAT, read_stored
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 
 STATUS_IDS = 100
 TERMINATE_IDS = 1000
@@ -84,7 +84,7 @@ class Census:
         with self._saving:
             data = msgspec.json.encode(self._memory)
             if self._file and data != self._written:
-                write_whole(self._file, data)
+                write_atomically(self._file, data)
                 self._written = data
 
     def refresh(self) -> None:

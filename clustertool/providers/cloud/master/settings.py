@@ -8,7 +8,7 @@ from msgspec import Struct
 from clustertool.providers.cloud.instance import Machine
 from clustertool.providers.cloud.spec import Identity, Site
 from clustertool.store.cluster_state import FORMAT, Deployment, StateFolder, read_stored
-from clustertool.util.files import write_whole
+from clustertool.util.files import write_atomically
 
 SUMMONS = "summons.json"
 _ORDERS = "orders.json"
@@ -31,7 +31,7 @@ class Orders(Struct, kw_only=True):
         return read_stored(state.path / _ORDERS, Orders)
 
     def write(self, state: StateFolder) -> None:
-        write_whole(state.path / _ORDERS, msgspec.json.encode(self))
+        write_atomically(state.path / _ORDERS, msgspec.json.encode(self))
 
     @staticmethod
     def withdraw(state: StateFolder) -> None:
@@ -52,4 +52,4 @@ class Summons(Struct, kw_only=True):
         return read_stored(state.path / SUMMONS, Summons)
 
     def write(self, state: StateFolder) -> None:
-        write_whole(state.path / SUMMONS, msgspec.json.encode(self))
+        write_atomically(state.path / SUMMONS, msgspec.json.encode(self))

@@ -29,9 +29,9 @@ def replay(store: Store, commands: Iterable[str]) -> None:
     now = time.time()
     for text in commands:
         command = msgspec.json.decode(base64.b64decode(text), type=Command)
-        board = store.board(now)
-        board.is_retired = True
-        sweep = board.sweeps.get(getattr(command, "sweep", None) or "")
+        scheduler = store.scheduler_state(now)
+        scheduler.is_retired = True
+        sweep = scheduler.sweeps.get(getattr(command, "sweep", None) or "")
         event: e.Event
         if isinstance(command, r.Kill):
             event = e.NodesKilled(command.nodes, command.signalled)
@@ -45,4 +45,4 @@ def replay(store: Store, commands: Iterable[str]) -> None:
         else:
             store.read_again(sweep.record, command.metric, {})
             event = e.Remeasured(command.sweep)
-        store.record(step(board, event, now).changes)
+        store.record(step(scheduler, event, now).changes)
