@@ -25,7 +25,7 @@ labs: .venv/installed
 test-boot: .venv/installed
 	scripts/lab-packages.sh
 	scripts/boot-image.sh
-	$(BIN)/python -m pytest tests/boot/slow.py $(ARGS)
+	$(BIN)/python -m pytest tests/boot $(ARGS)
 
 simulate: .venv/installed
 	PYTHONPATH=remote $(BIN)/python -m tests.simulation $(ARGS)

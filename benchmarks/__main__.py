@@ -14,9 +14,9 @@ from benchmarks import commands, launching, load, scale, syncing, trials
 from benchmarks.measure import WrongAnswerError
 from benchmarks.report import Report, describe_machine, say
 from benchmarks.stage import Stage
-from tests import lab
 from tests.cloud.environment import NOWHERE
-from tests.helpers import ROOT
+from tests.support import lab
+from tests.support.helpers import ROOT
 
 # Those that need few hosts come first, so that the others' processes are not there yet.
 ROWS = {

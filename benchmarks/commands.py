@@ -9,7 +9,7 @@ import sys
 from benchmarks.measure import Contender, megabytes, require
 from benchmarks.report import comparison, say
 from benchmarks.stage import PEERS, PEERS_PYTHON, addresses, ratio
-from tests.helpers import FAB
+from tests.support.helpers import FAB
 
 LAUNCHED, UNLAUNCHED = "clustertool, launched", "clustertool, not launched"
 WARM_PDSH, THREADING_GROUP = "pdsh over ControlMaster", "Fabric ThreadingGroup, cold"

@@ -11,7 +11,7 @@ from benchmarks.measure import Series, cpu_s, lab_cpu_s, megabytes, require
 from benchmarks.report import figure, say, spread, table
 from benchmarks.stage import pythons_by_host
 from benchmarks.trials import HOSTS, Stamps
-from tests.helpers import wait_until
+from tests.support.helpers import wait_until
 
 PATIENCE_S = 600
 SETTLE_S = 3

@@ -12,7 +12,7 @@ import psutil
 from tabulate import tabulate
 
 from benchmarks.stage import PEERS_PYTHON
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 _SIGNS = {"≥": float.__ge__, ">": float.__gt__, "≤": float.__le__, "<": float.__lt__}
 _VERSION_FLAGS = {

@@ -17,8 +17,8 @@ from benchmarks.delay import delayed
 from benchmarks.measure import require
 from clustertool.store.cluster_state import StateFolder
 from clustertool.supervisor.client import supervisor_daemon
-from tests.helpers import FAB, ROOT
-from tests.lab import UIDS, Lab
+from tests.support.helpers import FAB, ROOT
+from tests.support.lab import UIDS, Lab
 
 PEERS = Path(__file__).with_name("peers")
 PEERS_PYTHON = ROOT / ".lab/peers/bin/python"

@@ -9,7 +9,7 @@ import tempfile
 from benchmarks.measure import Contender, require
 from benchmarks.report import comparison, say
 from benchmarks.stage import PEERS, PEERS_PYTHON, ratio
-from tests.lab import UNSHARE
+from tests.support.lab import UNSHARE
 
 OURS, PARALLEL, RAY = "clustertool", "GNU parallel over ControlMaster", "Ray Tune, on one host"
 HOSTS = 8

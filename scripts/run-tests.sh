@@ -1,17 +1,17 @@
 #!/usr/bin/env bash
 # run-tests.sh quick|labs [options for pytest]
-# With no options, lanes run side by side (tests/lanes.py), since the tests mostly wait for hosts.
+# With no options, lanes run side by side (tests/support/lanes.py).
 set -euo pipefail
 cd "$(dirname "$0")/.."
 case ${1-} in
-quick) marks='not slow' lanes=2 ;;
-labs) marks=slow lanes=3 ;;
+quick) folders='tests/unit tests/local' lanes=2 ;;
+labs) folders='tests/simulation tests/lab tests/aws' lanes=3 ;;
 *) echo "usage: $0 quick|labs [options for pytest]" >&2 && exit 2 ;;
 esac
 shift
 [ $# -eq 0 ] || lanes=1
 lanes=${LANES:-$lanes}
-pytest=("${VENV:-.venv}/bin/python" -m pytest -m "$marks" --durations 10 "$@")
+pytest=("${VENV:-.venv}/bin/python" -m pytest -o "testpaths=$folders" --durations 10 "$@")
 [ "$lanes" -gt 1 ] || exec "${pytest[@]}"
 
 claims=$(mktemp -d)

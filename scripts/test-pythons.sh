@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 [ $# -gt 0 ] || set -- 3.10 3.13
 
 for version; do
-    python=$(.venv/bin/python -m tests.pythons "$version")
+    python=$(.venv/bin/python -m tests.support.pythons "$version")
     environment=$PWD/.venv-$version
     [ -x "$environment/bin/python" ] || .venv/bin/uv venv --quiet --clear --python "$python" "$environment"
     install=(.venv/bin/uv pip install --quiet --no-deps --python "$environment/bin/python")

@@ -6,12 +6,11 @@ from hypothesis import settings
 
 from clustertool.store.cluster_state import StateFolder
 from clustertool.supervisor.client import supervisor_daemon
-from tests import cloud as cloud_module
-from tests import lab as lab_module
 from tests.cloud import environment
-from tests.helpers import Project
+from tests.support import lab as lab_module
+from tests.support.helpers import Project
 
-pytest_plugins = ["tests.sorting", "tests.lanes"]
+pytest_plugins = ["tests.support.lanes"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -52,45 +51,6 @@ def project(tmp_path, monkeypatch, request):
     project.close()
     for path in state.glob("clusters/*"):
         _remove_cluster(StateFolder(path), tmp_path / "saved")
-
-
-@pytest.fixture
-def lab(tmp_path):
-    if reason := lab_module.why_unavailable():
-        pytest.skip(reason)
-    lab = lab_module.Lab(tmp_path / "lab")
-    yield lab
-    lab.close()
-
-
-@pytest.fixture(scope="session")
-def cloud_server():
-    if reason := cloud_module.why_unavailable():
-        pytest.skip(reason)
-    from tests.cloud.server import Server  # moto takes seconds to import
-
-    server = Server()
-    yield server
-    server.close()
-
-
-@pytest.fixture
-def cloud(cloud_server, tmp_path, monkeypatch):
-    """A fresh AWS account, which this process and its children use as alice."""
-    from tests.cloud.account import Cloud
-
-    cloud = Cloud(cloud_server, tmp_path / "cloud", monkeypatch)
-    yield cloud
-    cloud.close()
-    assert not cloud.problems, "\n".join(cloud.problems)
-
-
-@pytest.fixture
-def wheelhouse():
-    """Wheels of our dependencies for Debian's Python, since the lab reaches no index."""
-    if reason := cloud_module.why_unavailable():
-        pytest.skip(reason)
-    return cloud_module.UNPACKED / "wheelhouse"
 
 
 def _remove_cluster(state, output):

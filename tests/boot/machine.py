@@ -4,9 +4,9 @@ import subprocess
 
 from ruamel.yaml import YAML
 
-from tests.guests import Guest
-from tests.helpers import ROOT
-from tests.lab import make_key
+from tests.support.guests import Guest
+from tests.support.helpers import ROOT
+from tests.support.lab import make_key
 
 IMAGE = ROOT / ".lab/boot.img"
 CLOUD_CONFIG = "/etc/cloud/cloud.cfg.d"

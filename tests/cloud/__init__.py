@@ -6,8 +6,8 @@ and handlers, and leaves the rest to moto. host.py and guest/ make the instances
 
 from pathlib import Path
 
-from tests import lab
-from tests.helpers import ROOT
+from tests.support import lab
+from tests.support.helpers import ROOT
 
 UNPACKED = ROOT / ".lab"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import lab
 from tests.cloud import why_unavailable
+from tests.support import lab
 
 
 def main(command):

@@ -14,8 +14,8 @@ from ruamel.yaml import YAML
 
 from tests.cloud import UNPACKED
 from tests.cloud.environment import credentials
-from tests.helpers import wait_until
-from tests.lab import Machine
+from tests.support.helpers import wait_until
+from tests.support.lab import Machine
 
 TROUBLES = ("hang", "hold", "reclaimed", "broken-systemctl", "read-only")
 GUEST = Path(__file__).with_name("guest")

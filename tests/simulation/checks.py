@@ -9,7 +9,7 @@ import zipfile
 from clustertool.model.sweeps import SweepStage
 from clustertool.results.curves import curve_of, stretches_of
 from clustertool.scheduler.retries import MAX_BARREN_LOSSES
-from tests.lab.trainee import digest_after
+from tests.support.lab.trainee import digest_after
 
 SWEEP = "s"
 

@@ -14,7 +14,7 @@ from agent.checkpoints import resuming
 from agent.checkpoints.directory import CheckpointDirectory
 from agent.checkpoints.watcher import CheckpointWatcher
 from agent.files import node_path
-from tests.lab.trainee import advance
+from tests.support.lab.trainee import advance
 
 SAVE_EVERY = 3
 
