@@ -7,18 +7,14 @@ import re
 
 from msgspec import Struct
 
+from clustertool.config.file_keys import cluster_keys
 from clustertool.config.item import Item
 
 MAX_WORKERS = 2000
 MAX_TAGS = 35  # AWS allows 50, and we need the rest
 SPOT, ON_DEMAND = "spot", "on-demand"
-MACHINE_KEYS = ("instance_types", "market", "max_price", "on_demand_fallback", "disk_gb")
 IMAGE_ALIAS = re.compile(r"pytorch(-[0-9]+\.[0-9]+)?|ubuntu(-2[246]\.04)?|amazon-linux")
 
-_AWS_KEYS = (
-    *("region", "profile", "zones", "subnets", "image", "ssh_from", "bastion", "tags", "policies"),
-    *("key_pair", "security_groups", "instance_profile", "worker_instance_profile"),
-)
 _TYPE = (r"[a-z0-9-]+\.[a-z0-9-]+", "a type such as g5.xlarge")
 _TAG_TEXT = r"[\w .:/=+@-]"  # what all the services accept
 _CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -79,7 +75,7 @@ def read_machines(role: Item) -> Machines:
 
 
 def read_aws(item: Item) -> AwsOptions:
-    item.with_keys(*_AWS_KEYS)
+    item.with_keys(*cluster_keys("aws"))
     if item.get("ssh_from") and item.get("security_groups"):
         raise item.get("ssh_from").error(
             "`aws.ssh_from` has no effect on your own `aws.security_groups`. Remove one of them."
@@ -118,7 +114,7 @@ def read_type(item: Item) -> str | None:
 
 
 def read_limits(item: Item) -> Limits:
-    item.with_keys("budget_usd", "idle_shutdown", "max_lifetime", "orphan_after")
+    item.with_keys(*cluster_keys("limits"))
 
     def unless_never(limit: Item, default: float | None) -> float | None:
         if limit.text().strip().lower() in ("never", "off"):

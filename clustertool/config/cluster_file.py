@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from clustertool.config import cloud
 from clustertool.config.command import read_command
 from clustertool.config.document import read_yaml
+from clustertool.config.file_keys import cluster_keys, providers_by_path
 from clustertool.config.hosts import MAX_SLOTS, Host, read_hosts
 from clustertool.config.hosts_file import read_hosts_file
 from clustertool.config.item import Item
@@ -28,23 +29,6 @@ from clustertool.model.command.template import NODE_BUILT_INS, Command
 MAX_LOCAL_WORKERS = 256
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
-_KEYS = (
-    *("name", "provider", "master", "workers", "hosts", "hosts_file", "ssh", "slots", "shared"),
-    *("workdir", "max_workdir_mb", "data", "activate", "setup", "env", "secrets", "python"),
-    *("idle", "timeouts", "aws", "limits", "slurm", "ship_keys"),
-)
-# The keys that only some providers have.
-_PROVIDERS_OF = {
-    **dict.fromkeys(("hosts", "ssh.key"), ("ssh", "slurm")),
-    **dict.fromkeys(("slots", "master", "workers", "idle"), ("local", "ssh", "aws")),
-    "hosts_file": ("ssh",),
-    "ssh": ("ssh", "aws", "slurm"),
-    "shared.nfs": ("ssh", "aws"),
-    "slurm": ("slurm",),
-    **dict.fromkeys(("aws", "limits", "shared.efs"), ("aws",)),
-    **{f"{role}.{key}": ("aws",) for role in ("master", "workers") for key in cloud.MACHINE_KEYS},
-    "workers.count": ("local", "aws"),
-}
 _PYTORCH_IMAGE = "[ ! -e /opt/pytorch/bin/activate ] || source /opt/pytorch/bin/activate"
 
 
@@ -181,12 +165,12 @@ def cluster_to_attach(name: str, region: str | None, file: Path) -> ClusterConfi
 
 def read_cluster(path: Path) -> ClusterConfig:
     root, folder = read_yaml(path), path.parent
-    root.with_keys(*_KEYS)
+    root.with_keys(*cluster_keys())
     name = read_name(root.require("name", "lab"))
     provider = root.require("provider", "local").choice(tuple(CAPABILITIES), "")
-    master = root.get("master").with_keys("slots", "setup", *cloud.MACHINE_KEYS)
-    workers = root.get("workers").with_keys("count", "slots", "setup", *cloud.MACHINE_KEYS)
-    shared = root.get("shared").with_keys("path", "nfs", "efs")
+    master = root.get("master").with_keys(*cluster_keys("master"))
+    workers = root.get("workers").with_keys(*cluster_keys("workers"))
+    shared = root.get("shared").with_keys(*cluster_keys("shared"))
     _refuse_foreign_keys(root, provider)
     aws = cloud.read_aws(root.get("aws")) if provider == "aws" else None
     slurm = read_slurm(root.get("slurm")) if provider == "slurm" else None
@@ -234,7 +218,7 @@ def read_name(item: Item) -> str:
 
 
 def _refuse_foreign_keys(root: Item, provider: str) -> None:
-    for key, providers in _PROVIDERS_OF.items():
+    for key, providers in providers_by_path().items():
         item = functools.reduce(Item.get, key.split("."), root)
         if item and provider not in providers:
             raise item.error(f"`{item.key}` has no meaning on `{provider}`. Remove it.")
@@ -269,7 +253,7 @@ def _role(item: Item) -> Role:
 
 
 def _ssh(item: Item, folder: Path) -> SshOptions:
-    item.with_keys("config", "user", "key", "parallel")
+    item.with_keys(*cluster_keys("ssh"))
     config, key = item.get("config"), item.get("key")
     return SshOptions(
         config=str(config.path(folder)) if config else None,
@@ -336,7 +320,7 @@ def _data(item: Item, folder: Path) -> tuple[DataFolder, ...]:
 
 
 def _idle(item: Item) -> IdleRules:
-    item.with_keys("ignore", "busy", "cpu_percent")
+    item.with_keys(*cluster_keys("idle"))
     return IdleRules(
         ignore=tuple(member.pattern().pattern for member in item.get("ignore").members()),
         busy=tuple(member.pattern().pattern for member in item.get("busy").members()),
@@ -345,7 +329,7 @@ def _idle(item: Item) -> IdleRules:
 
 
 def _timeouts(item: Item) -> Timeouts:
-    item.with_keys("connect", "silence", "node_lost", "launch")
+    item.with_keys(*cluster_keys("timeouts"))
     default = Timeouts()
     return Timeouts(
         connect_s=item.get("connect").duration_s(default.connect_s),

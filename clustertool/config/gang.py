@@ -7,7 +7,6 @@ import re
 from clustertool.config.item import Item
 from clustertool.model.plan import Gang
 
-KEYS = ("nodes", "launcher", "processes", "join_timeout", "allow_open_ports")
 LAUNCHERS = ("torchrun", "ray")
 MAX_NODES = 1024
 
@@ -23,7 +22,7 @@ def read_gang(root: Item, is_forced: bool) -> Gang | None:
     nodes = root.get("nodes").integer(1, least=1, most=MAX_NODES)
     launcher = root.get("launcher").choice(LAUNCHERS, "") if root.get("launcher") else ""
     if nodes == 1 and not (launcher or is_forced):
-        for key in (key for key in KEYS[2:] if root.get(key)):
+        for key in filter(root.get, ("processes", "join_timeout", "allow_open_ports")):
             raise root.get(key).error(f"`{key}` does nothing without `nodes` or `launcher`.")
         return None
     command, processes = root.get("command"), root.get("processes")

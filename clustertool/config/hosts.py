@@ -7,6 +7,7 @@ import re
 
 from msgspec import Struct, structs
 
+from clustertool.config.file_keys import cluster_keys
 from clustertool.config.item import Item
 from clustertool.errors import InputError
 from clustertool.model.host_ranges import (
@@ -57,7 +58,7 @@ def hosts_of(written: Item) -> list[Host]:
 def _read_entry(entry: Item) -> list[Host]:
     written, slots, gpus = entry, None, None
     if isinstance(entry.value, dict):
-        written = entry.with_keys("host", "slots", "gpus").require("host", "gpu01")
+        written = entry.with_keys(*cluster_keys("hosts")).require("host", "gpu01")
         slots = entry.get("slots").optional_integer(MAX_SLOTS)
         if entry.get("gpus"):
             gpus = tuple(sorted({gpu.integer(most=255) for gpu in entry.get("gpus").members()}))

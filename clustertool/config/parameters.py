@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
+from clustertool.config.file_keys import sweep_keys
 from clustertool.config.item import NO_COMMA, Item
 from clustertool.errors import InputError, suggest
 from clustertool.model.search_method import Beta, Choice, Distribution, Normal, Uniform
@@ -40,7 +41,6 @@ _KEYS_OF = {
     "beta": ("a", "b"),
     "q_beta": ("a", "b", "q"),
 }
-_KEYS = ("distribution", *dict.fromkeys(key for keys in _KEYS_OF.values() for key in keys))
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class ParameterReader:
     def _distribution(self, name: str, item: Item) -> Distribution:
         if not isinstance(item.value, dict):
             return self._choice(name, item, Item("", item.where))
-        item.with_keys(*_KEYS, *_REMARKS, "parameters")
+        item.with_keys(*sweep_keys("parameters.*"))
         kind = _kind(item)
         for key in item.entries().keys() - {"distribution", *_REMARKS, *_KEYS_OF[kind]}:
             self.tolerate(item.get(key).error(f"`{key}` does nothing for `{name}`, a `{kind}`."))

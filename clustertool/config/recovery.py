@@ -13,12 +13,6 @@ from clustertool.model.command.bash_syntax import PLACEHOLDER
 from clustertool.model.command.template import NODE_BUILT_INS, Command
 from clustertool.model.plan import OnFinish, ResumeRules, TimeLimits
 
-KEYS = (
-    *("resume_args", "resume_from", "checkpoints", "keep_checkpoints"),
-    *("stall_after", "stall_startup", "on_stall", "progress"),
-    *("time_slice", "max_slices", "timeout"),
-    *("on_finish", "on_finish_timeout", "shutdown_when_done"),
-)
 _HOOK_BUILT_INS = ("sweep", "sweep_dir", "best_dir", *NODE_BUILT_INS)
 _PLACE = "{{resume_args}}"
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\$\([^()]*\)""", re.DOTALL)

@@ -8,13 +8,13 @@ from decimal import Decimal
 
 from msgspec import structs
 
+from clustertool.config.file_keys import sweep_keys
 from clustertool.config.item import MAX_VALUES, Item
 from clustertool.config.parameters import Parameter
 from clustertool.errors import suggest
 from clustertool.model.search_method import Choice, EarlyStopping, SearchMethod, Uniform
 from clustertool.model.space import Space, Value, trial_id
 
-KEYS = ("method", "run_cap", "seed", "early_terminate", "repeat_over")
 MAX_TRIALS = 1_000_000
 MAX_RUNGS = 100
 MAX_REPORTS = 1_000_000_000
@@ -131,7 +131,7 @@ def _halving(root: Item, is_wandb: bool) -> EarlyStopping | None:
     if not isinstance(item.value, dict):
         raise item.wrong("a mapping, such as {type: hyperband, min_iter: 3}")
     item.get("type").choice(("hyperband",), "hyperband")
-    item.with_keys("type", "min_iter", "max_iter", "s", "eta", "strict")
+    item.with_keys(*sweep_keys("early_terminate"))
     if not root.get("metric"):
         raise item.error("`early_terminate` compares a metric. Add `metric`, or --metric.")
     if (eta := item.get("eta").number(3)) <= 1:

@@ -7,6 +7,7 @@ import re
 
 from msgspec import Struct
 
+from clustertool.config.file_keys import cluster_keys
 from clustertool.config.item import Item
 
 MAX_JOBS = 5_000
@@ -67,9 +68,7 @@ class SlurmOptions(Struct, frozen=True):
 
 
 def read_slurm(item: Item) -> SlurmOptions:
-    item.with_keys(
-        *("partition", "account", "gpus", "cpus", "memory", "time", "options", "max_jobs", "poll")
-    )
+    item.with_keys(*cluster_keys("slurm"))
     default, (gpu_type, gpus) = SlurmOptions(), _gpus(item.get("gpus"))
     poll_s = item.get("poll").duration_s(default.poll_s)
     if not 1 <= poll_s <= 600:

@@ -16,6 +16,7 @@ from clustertool.config.all_parameters import Inventory
 from clustertool.config.cluster_file import read_name
 from clustertool.config.command import read_command
 from clustertool.config.document import from_python, read_yaml
+from clustertool.config.file_keys import sweep_keys
 from clustertool.config.hydra.programs import hydra_programs
 from clustertool.config.item import MAX_VARIABLE_BYTES, Item
 from clustertool.config.overrides import read_overrides
@@ -41,14 +42,6 @@ MAX_SETTINGS_BYTES = 1_000_000_000
 MAX_WORDS = 1_000  # of one list, so that the command stays within Linux's limit on an argument
 
 
-_KEYS = (
-    *("name", "command", "parameters", "trials", "metric", "before", "env", "retries"),
-    *("stop_signal", "stop_grace", "pause_after", "plot", "gpus", "max_parallel", "decimal_comma"),
-    *("tty", "encoding"),
-    *search.KEYS,
-    *recovery.KEYS,
-    *gang.KEYS,
-)
 _TAKE_ALL = {*WORD_LISTS, "args_json", "args_json_file"}
 _SCRIPT = re.compile(r"([\w.-]+)\.(?:py|sh)\b")
 _SIGNALS = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "KILL")
@@ -100,9 +93,9 @@ def read_sweep(
     root = _with_flags(written, flags)
     reader, is_wandb = ParameterReader(), wandb_file.is_wandb(written)
     if is_wandb:
-        root, notices = wandb_file.translated(root, _KEYS)
+        root, notices = wandb_file.translated(root)
         reader = ParameterReader(wandb_file.as_python, is_lenient=True, notices=notices)
-    root.with_keys(*_KEYS)
+    root.with_keys(*sweep_keys())
     named = root.get("name") if name is None else Item(name, "--name", "name", quoted=True)
 
     method = search.read_method(root, is_wandb)
@@ -336,7 +329,7 @@ def _metric(item: Item) -> Metric | None:
         return None
     if not isinstance(item.value, dict):
         raise item.wrong("a mapping, such as {name: val_loss, goal: minimize}")
-    item.with_keys("name", "goal", "pattern", "rank_by", "target", "allow_crashes")
+    item.with_keys(*sweep_keys("metric"))
     name = item.require("name", "val_loss").text()
     if len(name) > MAX_METRIC_CHARACTERS:
         raise item.get("name").wrong(f"a name of up to {MAX_METRIC_CHARACTERS:,} characters")

@@ -5,18 +5,15 @@ from __future__ import annotations
 import difflib
 import re
 import shlex
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from clustertool.config.file_keys import sweep_keys, wandb_keys
 from clustertool.config.item import Item
 from clustertool.errors import suggest
 from clustertool.model.command.bash_syntax import ANY_PLACEHOLDER, PLACEHOLDER
 from clustertool.model.space import Value
 
-# They concern W&B's service.
-_IDLE_KEYS = ("entity", "project", "description", "apiVersion", "kind", "controller")
-_IDLE_METRIC_KEYS = ("impute", "impute_while_running")
 _LAUNCH_KEYS = ("job", "image_uri", "scheduler")
 _DEFAULT_COMMAND = ("${env}", "${interpreter}", "${program}", "${args}")
 _MACROS = {
@@ -55,10 +52,10 @@ def is_wandb(root: Item) -> bool:
     )
 
 
-def translated(root: Item, keys: Collection[str]) -> tuple[Item, list[str]]:
-    """The file with only our `keys`, and notices of what was left out or assumed."""
+def translated(root: Item) -> tuple[Item, list[str]]:
+    """The file with only our keys, and notices of what was left out or assumed."""
     notices: list[str] = []
-    known = (*keys, "program", *_IDLE_KEYS, *_LAUNCH_KEYS)
+    known = (*sweep_keys(), *wandb_keys())
     if root.get("metrics") and not root.get("metric"):
         raise root.get("metrics").error("a sweep has one `metric`. Choose one of `metrics`.")
     for key, item in root.entries().items():
@@ -68,7 +65,7 @@ def translated(root: Item, keys: Collection[str]) -> tuple[Item, list[str]]:
             if difflib.get_close_matches(key, known, cutoff=0.8):
                 raise at_key.error(f"unknown key `{key}`. {suggest(key, known)}")
             notices.append(str(at_key.error(f"`{key}` is no key of a sweep, and is ignored.")))
-    entries = {key: item for key, item in root.entries().items() if key in keys}
+    entries = {key: item for key, item in root.entries().items() if key in sweep_keys()}
     entries["command"] = _command(root)
     if method := root.get("method"):
         entries["method"] = _respelled(method, _METHODS)
@@ -82,7 +79,7 @@ def metric(root: Item, notices: list[str]) -> Item:
     item = root.get("metric")
     if not isinstance(item.value, dict):
         return item
-    kept = {key: value for key, value in item.value.items() if key not in _IDLE_METRIC_KEYS}
+    kept = {key: value for key, value in item.value.items() if key not in wandb_keys("metric")}
     kept["goal"] = _respelled(item.get("goal"), _GOALS)
     if not kept["goal"]:
         kept["goal"] = replace(kept["goal"], value="minimize")
