@@ -27,7 +27,7 @@ from clustertool.api.scratch_cluster import (
     names_here,
     new_name,
 )
-from clustertool.config.cloud import AwsOptions, read_image, read_region, read_type
+from clustertool.config.cloud import CloudOptions, read_image, read_region, read_type
 from clustertool.config.cluster_file import find_cluster
 from clustertool.config.item import Item
 from clustertool.errors import ClusterToolError, InputError
@@ -72,7 +72,7 @@ class AwsCheck:
         cluster: str | os.PathLike[str] | None = None,
     ) -> None:
         config = None if cluster is None else find_cluster(cluster)
-        options = config.aws if config else AwsOptions()
+        options = config.cloud if config else CloudOptions()
         if not options:
             raise InputError(f"{cluster} is not a cluster on `aws`. Leave out --cluster.")
         self._profile = profile or options.profile

@@ -56,7 +56,7 @@ class Cluster:
         self.name = config.name
         self.provider = config.provider
         self.capabilities = config.capabilities
-        self.region = config.aws.region if config.aws else None  # as the file says
+        self.region = config.cloud.region if config.cloud else None  # as the file says
         self._unchecked = _control_for(config, Keyring(ask))
         self._operations = _on_aws(self._unchecked)
 
@@ -64,14 +64,14 @@ class Cluster:
     def _control(self) -> Control:
         """Every operation comes through here, so none reaches another project's cluster."""
         control = self._unchecked
-        if not control.config.aws:  # where AWS knows the id
+        if not control.config.cloud:  # where AWS knows the id
             control.state.check_not_lost()
         check_owner(control.state.read(), control.config)
         return control
 
     @property
     def _aws(self) -> Operations | None:
-        return self._operations if self._control.config.aws else None
+        return self._operations if self._control.config.cloud else None
 
     @classmethod
     def load(cls, file: PathLike | None = None, *, ask: Ask | None = None) -> Cluster:
@@ -137,7 +137,7 @@ class Cluster:
         control = self._to_shut_down(delete_storage)
 
         def count() -> int:
-            if not control.config.aws and not control.state.read():
+            if not control.config.cloud and not control.state.read():
                 raise control.not_launched()  # unless the state was lost
             with control.store() as store:
                 return sum(store.unfinished().values())
@@ -436,7 +436,7 @@ class Cluster:
 
 
 def _control_for(config: ClusterConfig, keyring: Keyring) -> Control:
-    if not config.aws:
+    if not config.cloud:
         return Control(config, keyring)
     from clustertool.providers.cloud.context import AwsControl  # slow to import, so only if needed
 
@@ -444,7 +444,7 @@ def _control_for(config: ClusterConfig, keyring: Keyring) -> Control:
 
 
 def _on_aws(control: Control) -> Operations | None:
-    if not control.config.aws:
+    if not control.config.cloud:
         return None
     from clustertool.providers.cloud.provider import Operations
 

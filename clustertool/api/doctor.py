@@ -152,7 +152,7 @@ class _Doctor:
         ):  # its homes and `shared` are made when they are needed
             wanted = {"home": state_home(), "shared": config.shared and Path(config.shared)}
             disks = {name: _nearest_folder(path) for name, path in wanted.items() if path}
-        elif config.shared and not (config.nfs or config.efs):
+        elif config.shared and not (config.nfs or config.file_system):
             disks["shared"] = config.shared
         elif config.shared and launched:
             disks["shared"] = self._deployment.storage

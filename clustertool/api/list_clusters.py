@@ -9,7 +9,7 @@ from clustertool.errors import ClusterToolError, DamagedStateError
 from clustertool.model.outcomes import ClusterList, ClusterSummary
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.resources.tags import find_clusters
-from clustertool.providers.cloud.account import notes_in
+from clustertool.providers.cloud.account import read_cache
 from clustertool.providers.cloud.cost import cost_of
 from clustertool.store.cluster_state import known_clusters
 
@@ -19,16 +19,16 @@ def list_clusters(
 ) -> ClusterList:
     """By default, AWS is searched in its default region and wherever a known cluster has been."""
     clusters, known_ids, problems = [], set(), []
-    profile = config.aws.profile if config and config.aws else None
-    places = {(config.aws.region if config and config.aws else None, profile), (None, profile)}
+    profile = config.cloud.profile if config and config.cloud else None
+    places = {(config.cloud.region if config and config.cloud else None, profile), (None, profile)}
     for state in known_clusters():
         try:
-            deployment, notes = state.read(), notes_in(state)
+            deployment, notes = state.read(), read_cache(state)
         except DamagedStateError as error:
             problems.append(error.summary)
             continue
-        if deployment and deployment.config.aws:
-            places |= {(notes.region, deployment.config.aws.profile)} if notes else set()
+        if deployment and deployment.config.cloud:
+            places |= {(notes.region, deployment.config.cloud.profile)} if notes else set()
             known_ids |= {notes.identity.id} if notes else set()
         elif deployment:
             clusters.append(

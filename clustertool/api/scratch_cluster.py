@@ -123,7 +123,7 @@ class ScratchCluster:
             report = cluster.shutdown(delete_storage=True, forget="master", output=self.results)
         if not report.ok:
             return "\n".join(f"{name}: {cause}" for name, cause in report.leftovers.items())
-        options = read_cluster(self.file).aws
+        options = read_cluster(self.file).cloud
         assert options
         api = Api(options.region, options.profile)
         if all(find_clusters(api, self.name) for _ in rounds(UNLISTED_S)):

@@ -241,7 +241,7 @@ def _check_nodes(control: Control, plan: SweepPlan, chosen: list[Node] | None) -
 
 def _planned_slots(control: Control) -> dict[str, int | None]:
     config = control.config
-    if not config.aws:
+    if not config.cloud:
         return {node.name: node.slots for node in control.provider.plan(None)}
     ranks = range(control.worker_count() + 1)
     return {name_of(rank): config.slots_for(rank) for rank in ranks}

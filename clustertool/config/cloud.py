@@ -34,7 +34,7 @@ class Machines(Struct, frozen=True):
         return (SPOT, ON_DEMAND) if self.on_demand_fallback else (self.market,)
 
 
-class AwsOptions(Struct, frozen=True):
+class CloudOptions(Struct, frozen=True):
     region: str | None = None
     profile: str | None = None
     zones: tuple[str, ...] = ()
@@ -74,19 +74,19 @@ def read_machines(role: Item) -> Machines:
     )
 
 
-def read_aws(item: Item) -> AwsOptions:
+def read_aws(item: Item) -> CloudOptions:
     item.with_keys(*cluster_keys("aws"))
     if item.get("ssh_from") and item.get("security_groups"):
         raise item.get("ssh_from").error(
             "`aws.ssh_from` has no effect on your own `aws.security_groups`. Remove one of them."
         )
     image = read_image(item.get("image"))
-    return AwsOptions(
+    return CloudOptions(
         region=read_region(item.get("region")),
         profile=item.get("profile").text() or None,
         zones=_all(item.get("zones"), r"[a-z0-9-]+", "a zone such as us-west-2a"),
         subnets=_all(item.get("subnets"), r"subnet-[0-9a-f]+", "an id such as subnet-0abc1234"),
-        image=image or AwsOptions().image,
+        image=image or CloudOptions().image,
         ssh_from=tuple(map(_network, item.get("ssh_from").members())),
         bastion=_one(item.get("bastion"), r"\w[\w.@:,\[\]-]*", "a host such as me@bastion:22"),
         tags=_tags(item.get("tags")),

@@ -10,10 +10,11 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from clustertool.config import cloud
+from clustertool.config.cloud import CloudOptions, Limits, Machines
 from clustertool.config.command import read_command
 from clustertool.config.document import read_yaml
 from clustertool.config.file_keys import cluster_keys, providers_by_path
@@ -35,7 +36,7 @@ _PYTORCH_IMAGE = "[ ! -e /opt/pytorch/bin/activate ] || source /opt/pytorch/bin/
 class Role(Struct, frozen=True):
     slots: int | None = None
     setup: tuple[Command, ...] = ()
-    machines: cloud.Machines = cloud.Machines()
+    machines: Machines = Machines()
 
 
 class SshOptions(Struct, frozen=True):
@@ -83,9 +84,9 @@ class ClusterConfig(Struct, frozen=True):
     ssh: SshOptions = SshOptions()
     shared: str | None = None
     nfs: str | None = None  # what we mount at `shared`: an export,
-    efs: str | None = None  # or `create`, or a file system's id
-    aws: cloud.AwsOptions | None = None
-    limits: cloud.Limits = cloud.Limits()
+    file_system: str | None = field(default=None, name="efs")  # `create`, or one's id
+    cloud: CloudOptions | None = field(default=None, name="aws")
+    limits: Limits = Limits()
     max_workdir_mb: int = 500
     data: tuple[DataFolder, ...] = ()
     activate: str = ""
@@ -120,7 +121,7 @@ class ClusterConfig(Struct, frozen=True):
     @property
     def has_closed_ports(self) -> bool:
         """No other machine reaches a trial's ports: they are on loopback, or in our own group."""
-        return self.provider == "local" or bool(self.aws and not self.aws.security_groups)
+        return self.provider == "local" or bool(self.cloud and not self.cloud.security_groups)
 
     def slots_for(self, rank: int) -> int | None:
         own = (self.workers if rank else self.master).slots
@@ -159,8 +160,8 @@ def cluster_to_attach(name: str, region: str | None, file: Path) -> ClusterConfi
     """Enough to find a cluster on `aws` whose file is not here yet."""
     flags = {"name": name, "region": region or ""}
     named, place = (Item(v, "the command line", f"--{flag}") for flag, v in flags.items())
-    options = cloud.AwsOptions(region=cloud.read_region(place))
-    return ClusterConfig(read_name(named), "aws", str(file.parent), str(file), aws=options)
+    options = CloudOptions(region=cloud.read_region(place))
+    return ClusterConfig(read_name(named), "aws", str(file.parent), str(file), cloud=options)
 
 
 def read_cluster(path: Path) -> ClusterConfig:
@@ -194,8 +195,8 @@ def read_cluster(path: Path) -> ClusterConfig:
         ssh=_ssh(root.get("ssh"), folder),
         shared=_shared(shared, folder, provider),
         nfs=_export(shared.get("nfs")),
-        efs=cloud.read_efs(shared.get("efs")) if aws and not shared.get("nfs") else None,
-        aws=aws,
+        file_system=cloud.read_efs(shared.get("efs")) if aws and not shared.get("nfs") else None,
+        cloud=aws,
         limits=cloud.read_limits(root.get("limits")),
         max_workdir_mb=root.get("max_workdir_mb").integer(500, least=1),
         data=_data(root.get("data"), folder),

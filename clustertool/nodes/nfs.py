@@ -46,8 +46,8 @@ def mount_script(deployment: Deployment, export: str, may_cover: bool, is_new: b
         options=OPTIONS,
         folder=deployment.label,
         may_cover=may_cover,
-        owns_root=config.efs == "create",
-        patience_s=NEW_SERVER_S if config.efs or is_new else OLD_SERVER_S,
+        owns_root=config.file_system == "create",
+        patience_s=NEW_SERVER_S if config.file_system or is_new else OLD_SERVER_S,
     )
 
 

@@ -13,7 +13,7 @@ from clustertool.supervisor import protocol as r
 
 
 def setup_nfs(control: Control, hosts: Hosts) -> list[NodeResult[nfs.Mount]]:
-    if not (control.config.nfs or control.config.efs):
+    if not (control.config.nfs or control.config.file_system):
         raise InputError(
             f"`{control.config.name}` has no storage to mount. On `ssh`, name it in the cluster "
             "file, as in `shared: {path: /mnt/shared, nfs: 10.0.0.5:/export}`."
@@ -30,7 +30,7 @@ def setup_nfs(control: Control, hosts: Hosts) -> list[NodeResult[nfs.Mount]]:
 
 
 def with_sharing_checked(control: Control, nodes: list[r.Readiness]) -> list[r.Readiness]:
-    if not (control.config.nfs or control.config.efs):
+    if not (control.config.nfs or control.config.file_system):
         return nodes
     ready = {node.node for node in nodes if node.ready}
     checked = [node for node in control.nodes() if node.name in ready]

@@ -121,11 +121,11 @@ def _tail(end: bytes, secrets: Collection[str]) -> str:
 def _cost(control: Control, warnings: list[str]) -> Cost | None:
     if not control.config.capabilities.rents_nodes:
         return None
-    from clustertool.providers.cloud.account import notes_in
+    from clustertool.providers.cloud.account import read_cache
     from clustertool.providers.cloud.provider import Operations
 
     if not control.is_launched:  # `shutdown` left the bill here, so AWS need not be asked
-        notes = notes_in(control.state)
+        notes = read_cache(control.state)
         bill = notes.bill if notes else None
         spent = None if not bill or bill.incomplete else round(bill.usd, 6)
         return Cost(spent, budget_usd=bill.limits.budget_usd if bill else None)

@@ -11,11 +11,17 @@ from clustertool.providers.aws.api import NO_ANSWER, AwsError
 from clustertool.providers.aws.fleet import prices
 from clustertool.providers.cloud.fleet import capacity, instances, offers, reconciler
 from clustertool.providers.cloud.fleet import workers as fleet_workers
-from clustertool.providers.cloud.instance import BY_API, Machine
+from clustertool.providers.cloud.instance import BY_API, CloudInstance
 from clustertool.providers.cloud.keys import INSIDE
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.failover.successor import Succession
-from clustertool.providers.cloud.spec import Identity, InstanceType, Shape, Site, Subnet
+from clustertool.providers.cloud.spec import (
+    ClusterIdentity,
+    ClusterSpec,
+    InstanceType,
+    RoleSpec,
+    Subnet,
+)
 from clustertool.supervisor import protocol as r
 
 RECLAIMED = "Server.SpotInstanceTermination"
@@ -48,9 +54,9 @@ class Ec2:
         )
         return [states[-1] for states in seen if states]
 
-    def run(self, site, rank, kind, zone, term=None):
+    def run(self, spec, rank, kind, zone, term=None):
         world, id = self._world, f"i-{len(self._histories)}"
-        instance = Machine(
+        instance = CloudInstance(
             id=id,
             rank=rank,
             state="pending",
@@ -59,7 +65,7 @@ class Ec2:
             zone=zone,
             launched=world.now,
             private=id,
-            shape=site.version("worker" if rank else "master"),
+            shape=spec.version("worker" if rank else "master"),
             generation=term.generation if term else 0,
             succeeds=term.succeeds if term else "",
         )
@@ -102,16 +108,16 @@ class Ec2:
         history.append((self._world.now, replace(history[-1][1], **facts)))
 
 
-class Starter:
+class InstanceLauncher:
     """Worse than the real one: it never asks what became of a request that had no answer."""
 
     def __init__(self, world, ec2, keep):
         self._world, self._ec2, self._keep = world, ec2, keep
 
-    def start(self, site, keys, offer, ranks, deadline, term):
+    def start(self, spec, keys, offer, ranks, deadline, term):
         if self._ec2.full_until > self._world.now:
             raise AwsError("ec2:RunInstances", "InsufficientInstanceCapacity", "")
-        started = [self._ec2.run(site, n, offer.type, offer.subnet.zone, term) for n in ranks]
+        started = [self._ec2.run(spec, n, offer.type, offer.subnet.zone, term) for n in ranks]
         if self._world.loses("lost reply from EC2"):
             self._ec2.stale_until = self._world.now + 60  # so that it asks again
             raise AwsError("ec2:RunInstances", NO_ANSWER, "")
@@ -151,10 +157,10 @@ class Office:
 
     def __init__(self, world):
         self._world, self.ec2 = world, Ec2(world)
-        master = Shape(Machines(), (world.chance.choice([SMALL, NO_GPU]),), 8)
-        self.site = Site(
+        master = RoleSpec(Machines(), (world.chance.choice([SMALL, NO_GPU]),), 8)
+        self.spec = ClusterSpec(
             region="r",
-            identity=Identity("sim", "1", "alice"),
+            identity=ClusterIdentity("sim", "1", "alice"),
             tags={},
             vpc="v",
             subnets=(Subnet("a", "a", False), Subnet("b", "b", False)),
@@ -162,7 +168,7 @@ class Office:
             images={},
             user="ubuntu",
             master=master,
-            workers=Shape(Machines(), tuple(world.chance.sample([SMALL, LARGE], 2)), 8),
+            workers=RoleSpec(Machines(), tuple(world.chance.sample([SMALL, LARGE], 2)), 8),
             count=world.chance.randint(1, 3),
             disk_usd_per_gb_month=0.1,
             limits=Limits(),
@@ -177,7 +183,7 @@ class Office:
         world = self._world
         candidates = [instance for instance in self.ec2.live() if not instance.rank]
         if not candidates:
-            self.ec2.run(self.site, 0, self.site.master.types[0], "a")
+            self.ec2.run(self.spec, 0, self.spec.master.types[0], "a")
             return False
         for other in candidates[:-1]:
             self.ec2.end(other.id, BY_API)
@@ -186,20 +192,20 @@ class Office:
             return False
         self.master, self.generation = masters[0], self.generation + 1
         world.host = world.machines[self.master.id]
-        seen, wanted = self._census(), []
+        seen, wanted = self._tracker(), []
         if self._estate:
-            disk, memory, self.site = self._estate
+            disk, memory, self.spec = self._estate
             world.restore(disk.copy())
             seen.inherit(memory)
             wanted, self._is_restored = memory.ranks, True
         seen.refresh()
         present = {m.rank for m in seen.machines() if m.rank and m.is_live}
-        seen.ranks[:] = offers.wanted_ranks(self.site.count, present, [], wanted)
+        seen.ranks[:] = offers.wanted_ranks(self.spec.count, present, [], wanted)
         seen.save()
         return True
 
     def start(self):
-        world, seen = self._world, self._census()
+        world, seen = self._world, self._tracker()
         seen.remember([self.master])
         seen.refresh()
         keys = types.SimpleNamespace(target=lambda machine, route: Target(machine.id))
@@ -210,7 +216,7 @@ class Office:
         workers.changed = Flag()
         self._succession = Succession(masters, self.master, world.disk)
         self._steward = fleet_workers.Steward(
-            workers, self._succession, keys, self.master, self.site, world.disk.read(), self._post
+            workers, self._succession, keys, self.master, self.spec, world.disk.read(), self._post
         )
         self._is_retired = False
         world.start_supervisor(generation=self.generation, is_restored=self._is_restored)
@@ -233,15 +239,19 @@ class Office:
 
     def back_up(self):
         if not self._world.host.is_hung:
-            self._estate = self._world.disk.copy(), instances.Memory.read(self._folder()), self.site
+            self._estate = (
+                self._world.disk.copy(),
+                instances.SavedInstances.read(self._folder()),
+                self.spec,
+            )
 
     def resize(self, count):
-        self.site = replace(self.site, count=count)
-        self._steward.aim_at(self._world.config, self.site)
+        self.spec = replace(self.spec, count=count)
+        self._steward.aim_at(self._world.config, self.spec)
 
     def has_one_instance_a_node(self):
         return (
-            len(self.ec2.live()) == self.site.count + 1 and self.ec2.stale_until < self._world.now
+            len(self.ec2.live()) == self.spec.count + 1 and self.ec2.stale_until < self._world.now
         )
 
     def shut_down(self):
@@ -265,15 +275,15 @@ class Office:
     def _folder(self):
         return self._world.folder / f"state-{self.master.id}"
 
-    def _census(self):
-        return instances.Census(self.ec2, self.site.identity, self._folder())
+    def _tracker(self):
+        return instances.InstanceTracker(self.ec2, self.spec.identity, self._folder())
 
 
 def stand_ins(world):
     return {
         instances: {
             "time": world,
-            "Starter": lambda ec2, folder, keep: Starter(world, ec2, keep),
+            "InstanceLauncher": lambda ec2, folder, keep: InstanceLauncher(world, ec2, keep),
             "list_machines": lambda ec2, identity: ec2.listing(),
             "look_up": lambda ec2, ids: ec2.listing(ids) if ids else [],
             "read_machine": lambda machine: machine,

@@ -31,7 +31,7 @@ from clustertool.providers.aws.resources.s3 import list_s3
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.fleet import offers as fleet_offers
 from clustertool.providers.cloud.launch.plan import quota_shortfall
-from clustertool.providers.cloud.spec import Identity, Site
+from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
 
 
 def examine(control: AwsControl) -> list[Check]:
@@ -44,8 +44,8 @@ class _Doctor:
         self._checks: list[Check] = []
 
     @property
-    def _identity(self) -> Identity:
-        return Identity(self._config.name, "00000000", self._account.caller.owner)
+    def _identity(self) -> ClusterIdentity:
+        return ClusterIdentity(self._config.name, "00000000", self._account.caller.owner)
 
     def examine(self) -> list[Check]:
         """A check that needs one that has failed is left out."""
@@ -67,11 +67,11 @@ class _Doctor:
             self._permissions()
         with self._checking("disk key"):
             self._disk_key()
-        site = self._site()
-        for name, check in (("quotas", self._quotas), ("prices", self._prices)) if site else ():
+        spec = self._spec()
+        for name, check in (("quotas", self._quotas), ("prices", self._prices)) if spec else ():
             with self._checking(name):
-                assert site
-                check(site)
+                assert spec
+                check(spec)
         for source in (d.source for d in self._config.data if d.source.startswith("s3://")):
             with self._checking("data"):
                 list_s3(api, source, most=1)
@@ -93,7 +93,7 @@ class _Doctor:
             )
         self._say("region", OK, api.region)
 
-    def _site(self) -> Site | None:
+    def _spec(self) -> ClusterSpec | None:
         account, config, api = self._account, self._config, self._account.api
         failures = len(self._failures())
         zones: set[str] = set()
@@ -117,12 +117,12 @@ class _Doctor:
         if len(self._failures()) > failures:
             return None
         with self._checking("named resources"):
-            site = resolve(api, config, self._identity, config.worker_count, None)
-            if config.efs and config.efs != "create":
+            spec = resolve(api, config, self._identity, config.worker_count, None)
+            if config.file_system and config.file_system != "create":
                 ours, _ = account.find()
-                known = resolve(api, config, ours.identity, 0, None) if ours else site
-                efs.check_admission(api, known, config.efs, account.options.security_groups)
-            return site
+                known = resolve(api, config, ours.identity, 0, None) if ours else spec
+                efs.check_admission(api, known, config.file_system, account.options.security_groups)
+            return spec
         return None
 
     def _network(self, vpc: str, subnets: list[str], zones: set[str]) -> None:
@@ -210,13 +210,13 @@ class _Doctor:
                 "disk key", WARNING, who_needs(key, self._account.caller, api.region, uses_spot)
             )
 
-    def _quotas(self, site: Site) -> None:
+    def _quotas(self, spec: ClusterSpec) -> None:
         for role in ("master", "worker"):
-            text, is_total = quota_shortfall(self._control, site, role)
+            text, is_total = quota_shortfall(self._control, spec, role)
             if text:
                 self._say("quotas", FAILED if is_total else WARNING, text)
                 return
-        shapes = [site.master, *[site.workers] * bool(site.count)]
+        shapes = [spec.master, *[spec.workers] * bool(spec.count)]
         used = {quota_of(k.name, m) for s in shapes for k in s.types for m in s.machines.markets}
         allowed = {quota.name: allowed_vcpus(self._account.api, quota) for quota in used}
         said = (
@@ -224,19 +224,19 @@ class _Doctor:
         )
         self._say("quotas", WARNING if None in allowed.values() else OK, "\n".join(sorted(said)))
 
-    def _prices(self, site: Site) -> None:
+    def _prices(self, spec: ClusterSpec) -> None:
         api = self._account.api
         spot = prices.spot_prices(
-            api, {kind.name for kind in site.master.types + site.workers.types}
+            api, {kind.name for kind in spec.master.types + spec.workers.types}
         )
         rates = []
-        for role, count in (("master", 1), ("worker", site.count))[: 1 + bool(site.count)]:
-            offers = fleet_offers.offers(site, role, spot)
+        for role, count in (("master", 1), ("worker", spec.count))[: 1 + bool(spec.count)]:
+            offers = fleet_offers.offers(spec, role, spot)
             if not offers:
-                raise ClusterToolError(fleet_offers.why_no_offer(site, role, spot))
+                raise ClusterToolError(fleet_offers.why_no_offer(spec, role, spot))
             rates += [offers[0].usd_per_hour] * count
             with self._checking("launch"):  # this meets an organisation's rules too
-                request = launch_request(site, offers[0], [int(role == "worker")])
+                request = launch_request(spec, offers[0], [int(role == "worker")])
                 del request["NetworkInterfaces"][0]["Groups"]
                 api.attempt("ec2:RunInstances", "DryRunOperation", DryRun=True, **request)
         rate = fleet_offers.total(rates)

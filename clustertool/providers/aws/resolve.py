@@ -15,7 +15,13 @@ from clustertool.providers.aws.resources import efs
 from clustertool.providers.aws.resources.images import find_images
 from clustertool.providers.aws.resources.roles import policy_arn
 from clustertool.providers.aws.resources.subnets import find_subnets
-from clustertool.providers.cloud.spec import ORIGIN, Identity, InstanceType, Shape, Site
+from clustertool.providers.cloud.spec import (
+    ORIGIN,
+    ClusterIdentity,
+    ClusterSpec,
+    InstanceType,
+    RoleSpec,
+)
 from clustertool.store.origin import origin_of
 
 SMALL_TYPES = ("m7i.large", "m6i.large", "m5.large")
@@ -25,18 +31,22 @@ SPARE_DISK_GB = 30
 
 
 def resolve(
-    api: Api, config: ClusterConfig, identity: Identity, count: int, running: Site | None
-) -> Site:
-    options = config.aws
+    api: Api,
+    config: ClusterConfig,
+    identity: ClusterIdentity,
+    count: int,
+    running: ClusterSpec | None,
+) -> ClusterSpec:
+    options = config.cloud
     assert options
     vpc, subnets = find_subnets(api, options)
     _check_named(api, config, vpc)
-    if config.efs and config.efs != "create":
-        zones = efs.zones_served(api, config.efs, vpc)
+    if config.file_system and config.file_system != "create":
+        zones = efs.zones_served(api, config.file_system, vpc)
         subnets = [subnet for subnet in subnets if subnet.zone in (zones or [subnet.zone])]
         if not subnets:
             raise InputError(
-                f"`shared.efs`: {config.efs} has mount targets only in {', '.join(zones)}. "
+                f"`shared.efs`: {config.file_system} has mount targets only in {', '.join(zones)}. "
                 "Name `aws.subnets` or `aws.zones` there."
             )
     types = find_types(api, config, {subnet.zone for subnet in subnets})
@@ -46,20 +56,22 @@ def resolve(
     user = config.ssh.user or user
     if not user:
         raise InputError(f"The login user of {options.image} is not known. Set `ssh.user`.")
-    is_ours = config.efs == "create"
-    is_elastic = is_ours or bool(config.efs and efs.bills_for_traffic(api, config.efs))
+    is_ours = config.file_system == "create"
+    is_elastic = is_ours or bool(
+        config.file_system and efs.bills_for_traffic(api, config.file_system)
+    )
     least_gb = max(image.size_gb for image in images.values())
 
-    def shape(role: str) -> Shape:
+    def shape(role: str) -> RoleSpec:
         machines = getattr(config, role).machines
         if machines.disk_gb is not None and machines.disk_gb < least_gb:
             raise InputError(
                 f"`{role}.disk_gb` is {machines.disk_gb}, but the image needs {least_gb}. Raise it."
             )
         disk_gb = machines.disk_gb or max(DISK_GB, least_gb + SPARE_DISK_GB)
-        return Shape(machines, types[role], disk_gb)
+        return RoleSpec(machines, types[role], disk_gb)
 
-    return Site(
+    return ClusterSpec(
         region=api.region,
         identity=identity,
         tags=options.tags | {ORIGIN: origin_of(config).digest},
@@ -137,7 +149,7 @@ def _find_types(
 
 
 def _check_named(api: Api, config: ClusterConfig, vpc: str) -> None:
-    options = config.aws
+    options = config.cloud
     assert options
     if options.key_pair:
         named = where(("key-name", options.key_pair))

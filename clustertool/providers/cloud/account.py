@@ -9,71 +9,71 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.resources import tags
-from clustertool.providers.aws.resources.ssm import Vault
-from clustertool.providers.aws.resources.tags import Caller, Found
-from clustertool.providers.cloud.fleet.instances import Census
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.aws.resources.ssm import SecretStore
+from clustertool.providers.aws.resources.tags import Caller, FoundCluster
+from clustertool.providers.cloud.fleet.instances import InstanceTracker
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.keys import Keys, Route
 from clustertool.providers.cloud.master.budget.spend import Ledger
-from clustertool.providers.cloud.spec import Identity, Site
+from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
 from clustertool.providers.cloud.waiting import CONSISTENT_S
 from clustertool.store.cluster_state import FORMAT, StateFolder, read_stored
 from clustertool.store.origin import origin_of
 from clustertool.util.files import write_atomically
 
 
-class Notes(Struct, frozen=True, kw_only=True):
+class ClusterCache(Struct, frozen=True, kw_only=True):
     """A cache: all but `bill`, `is_current` and `signers` can be had from AWS again."""
 
     format: int = FORMAT
     account: str
     region: str
-    identity: Identity
-    site: Site | None = None
-    master: Machine | None = None
+    identity: ClusterIdentity
+    spec: ClusterSpec | None = field(default=None, name="site")
+    master: CloudInstance | None = None
     is_current: bool = True  # the store here holds all that the last master knew
     edits: int = 0  # a copy that was written to here cannot be brought up to date, only replaced
     bill: Ledger | None = None  # as it stood at the last `shutdown`
     signers: tuple[str, ...] = ()  # of the backup, the latest last
 
 
-def notes_in(state: StateFolder) -> Notes | None:
-    return read_stored(state.path / "aws.json", Notes)
+def read_cache(state: StateFolder) -> ClusterCache | None:
+    return read_stored(state.path / "aws.json", ClusterCache)
 
 
 class Account:
     def __init__(self, config: ClusterConfig, state: StateFolder) -> None:
-        assert config.aws
-        self.options = config.aws
-        self.route = Route(bool(config.aws.bastion), config.aws.bastion, config.ssh.config)
+        assert config.cloud
+        self.options = config.cloud
+        self.route = Route(bool(config.cloud.bastion), config.cloud.bastion, config.ssh.config)
         self._config = config
         self._state = state
 
     @property
-    def notes(self) -> Notes | None:
-        return notes_in(self._state)
+    def cache(self) -> ClusterCache | None:
+        return read_cache(self._state)
 
     @property
-    def identity(self) -> Identity:
-        assert self.notes
-        return self.notes.identity
+    def identity(self) -> ClusterIdentity:
+        assert self.cache
+        return self.cache.identity
 
     @property
     def is_launched(self) -> bool:
         deployment = self._state.read()
-        return bool(deployment and deployment.launched and self.notes)
+        return bool(deployment and deployment.launched and self.cache)
 
     @functools.cached_property
     def api(self) -> Api:
         """A running cluster stays where it is, whatever its file says now."""
-        region = self.notes.region if self.notes and self.is_launched else self.options.region
+        region = self.cache.region if self.cache and self.is_launched else self.options.region
         api = Api(region, self.options.profile)
         if not api.region:
             raise InputError(
@@ -83,68 +83,70 @@ class Account:
 
     @functools.cached_property
     def caller(self) -> Caller:
-        caller, notes = tags.who_am_i(self.api), self.notes
-        if notes and self.is_launched and notes.account != caller.account:
+        caller, cache = tags.who_am_i(self.api), self.cache
+        if cache and self.is_launched and cache.account != caller.account:
             raise InputError(
-                f"`{self._config.name}` runs in the AWS account {notes.account}, but these "
+                f"`{self._config.name}` runs in the AWS account {cache.account}, but these "
                 f"credentials are for {caller.account}. Set AWS_PROFILE or `aws.profile`."
             )
         return caller
 
     @property
-    def vault(self) -> Vault:
-        return Vault(self.api, self.identity, self.options.tags)
+    def secret_store(self) -> SecretStore:
+        return SecretStore(self.api, self.identity, self.options.tags)
 
-    def census(self) -> Census:
-        return Census(self.api, self.identity, self._folder)
+    def tracker(self) -> InstanceTracker:
+        return InstanceTracker(self.api, self.identity, self._folder)
 
     def keys(self, text: str | None = None) -> Keys:
         """`text` is the cluster's key as SSM has it now."""
         if text is None and not Keys.are_in(self._folder / "keys"):
-            text = self.vault.key()
+            text = self.secret_store.key()
             if text is None:
                 raise ClusterToolError("The cluster's key is gone from SSM. Run: fab shutdown")
         return Keys(self._folder / "keys", text)
 
-    def find(self) -> tuple[Found | None, list[Found]]:
+    def find(self) -> tuple[FoundCluster | None, list[FoundCluster]]:
         """Ours, and the others of the same name. It changes nothing."""
-        owner, notes = self.caller.owner, self.notes
+        owner, cache = self.caller.owner, self.cache
         found = tags.find_clusters(self.api, self._config.name)
         # While it is launched from here it is that one, although AWS may not list it yet.
         owner = "" if self.is_launched else owner
-        ours = tags.choose_ours(found, notes.identity.id if notes else None, owner)
+        ours = tags.choose_ours(found, cache.identity.id if cache else None, owner)
         return ours, [other for other in found if other is not ours]
 
-    def identity_for(self, ours: Found | None) -> Identity:
+    def identity_for(self, ours: FoundCluster | None) -> ClusterIdentity:
         if ours or self.is_launched:
             return ours.identity if ours else self.identity
         known = self._state.read_or_create(self._config)
-        return Identity(self._config.name, known.id, self.caller.owner)
+        return ClusterIdentity(self._config.name, known.id, self.caller.owner)
 
-    def bind(self, identity: Identity, launched: bool) -> None:
+    def bind(self, identity: ClusterIdentity, launched: bool) -> None:
         """From now on, the cluster of this name on this machine is that one."""
-        notes, place = self.notes, (self.caller.account, self.api.region, identity.id)
+        cache, place = self.cache, (self.caller.account, self.api.region, identity.id)
         deployment = self._state.read_or_create(self._config)
-        if not notes or (notes.account, notes.region, notes.identity.id) != place:
+        if not cache or (cache.account, cache.region, cache.identity.id) != place:
             self.forget_instances()
             is_new = deployment.id == identity.id
             self.keep(
-                Notes(account=place[0], region=place[1], identity=identity, is_current=is_new)
+                ClusterCache(
+                    account=place[0], region=place[1], identity=identity, is_current=is_new
+                )
             )
         deployment.origin = origin_of(self._config)
         self._state.write(
             replace(deployment, id=identity.id, config=self._config, launched=launched)
         )
 
-    def note(self, **fields: Any) -> None:
-        notes = self.notes
-        assert notes
-        if (changed := replace(notes, **fields)) != notes:
+    def update_cache(self, **fields: Any) -> None:
+        cache = self.cache
+        assert cache
+        if (changed := replace(cache, **fields)) != cache:
             self.keep(changed)
 
-    def live_master(self, ledger: Ledger | None = None) -> Machine | None:
-        assert self.notes
-        known, _ = self.notes.master, self.caller
+    def live_master(self, ledger: Ledger | None = None) -> CloudInstance | None:
+        assert self.cache
+        known, _ = self.cache.master, self.caller
         listed = tags.list_machines(self.api, self.identity)
         ids = {machine.id for machine in listed}
         for new in filter(None, [known, *(ledger.masters if ledger else ())]):
@@ -154,9 +156,11 @@ class Account:
         # Of two, the older generation acts until it is gone.
         master = min(masters, key=lambda m: (m.generation, m.id), default=None)
         if master and (not known or master.id != known.id):
-            self.keys(self.vault.key())  # someone may have shut it down and launched it again
+            self.keys(
+                self.secret_store.key()
+            )  # someone may have shut it down and launched it again
         if master or known:
-            self.note(master=master)
+            self.update_cache(master=master)
         return master
 
     def disconnect(self) -> None:
@@ -170,5 +174,5 @@ class Account:
     def _folder(self) -> Path:
         return self._state.path / "aws"
 
-    def keep(self, notes: Notes) -> None:
-        write_atomically(self._state.path / "aws.json", msgspec.json.encode(notes))
+    def keep(self, cache: ClusterCache) -> None:
+        write_atomically(self._state.path / "aws.json", msgspec.json.encode(cache))

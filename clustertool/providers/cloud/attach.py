@@ -7,14 +7,14 @@ from msgspec.structs import replace
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.outcomes import Attached
 from clustertool.providers.aws.resources.security_groups import admit_this_machine
-from clustertool.providers.aws.resources.tags import Found
+from clustertool.providers.aws.resources.tags import FoundCluster
 from clustertool.providers.cloud.context import AwsControl
-from clustertool.providers.cloud.repair_state import mend
+from clustertool.providers.cloud.repair_state import repair_state
 
 
 def attach(control: AwsControl, cluster_id: str | None) -> Attached:
     account, name = control.account, control.config.name
-    damaged = mend(control.state)
+    damaged = repair_state(control.state)
     control.check_provider()
     with control.state.locked():
         ours, others = account.find()
@@ -26,7 +26,7 @@ def attach(control: AwsControl, cluster_id: str | None) -> Attached:
             )
         account.bind(chosen.identity, launched=chosen.state != "storage only")
         if damaged:
-            account.note(is_current=False)
+            account.update_cache(is_current=False)
         control.master.use(None)
         who = chosen.identity
         attached = Attached(who.id, who.owner, chosen.region, chosen.state, len(chosen.live))
@@ -37,9 +37,11 @@ def attach(control: AwsControl, cluster_id: str | None) -> Attached:
         control.survey()
         deployed = control.deployed()
         # As launched, so that a file here that differs in what cannot change is noticed.
-        where = {key: getattr(deployed.config, key) for key in ("shared", "efs", "nfs")}
-        assert deployed.config.aws
-        where["aws"] = replace(account.options, security_groups=deployed.config.aws.security_groups)
+        where = {key: getattr(deployed.config, key) for key in ("shared", "file_system", "nfs")}
+        assert deployed.config.cloud
+        where["cloud"] = replace(
+            account.options, security_groups=deployed.config.cloud.security_groups
+        )
         control.state.write(replace(control.deployment(), config=replace(control.config, **where)))
         if failure := control.copy_store():
             raise failure
@@ -47,8 +49,12 @@ def attach(control: AwsControl, cluster_id: str | None) -> Attached:
 
 
 def _choose(
-    name: str, region: str, ours: Found | None, others: list[Found], cluster_id: str | None
-) -> Found:
+    name: str,
+    region: str,
+    ours: FoundCluster | None,
+    others: list[FoundCluster],
+    cluster_id: str | None,
+) -> FoundCluster:
     found = [one for one in [ours, *others] if one and one.identity.id]
     if not found:
         raise ClusterToolError(f"There is no cluster `{name}` in {region}. See: fab list-clusters")

@@ -19,7 +19,7 @@ from clustertool.providers.aws.api import AwsError
 from clustertool.providers.aws.resources.security_groups import admit_this_machine
 from clustertool.providers.aws.resources.ssm import DamagedLedgerError
 from clustertool.providers.cloud.account import Account
-from clustertool.providers.cloud.instance import Machine, node_of
+from clustertool.providers.cloud.instance import CloudInstance, node_of
 from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.master.budget.spend import Ledger, successor_may_hide_until
 from clustertool.providers.cloud.master.failover.election import NOTICE_S
@@ -67,30 +67,30 @@ class MasterClient:
 
     def __init__(self, account: Account, state: StateFolder, pool: Pool) -> None:
         self._account, self._state, self._pool = account, state, pool
-        self._machine: Machine | None = None
+        self._machine: CloudInstance | None = None
         self._channel: AgentChannel | None = None
         self._failure: tuple[float, NotLaunchedError] | None = None
         self._lock = threading.RLock()
 
-    def use(self, machine: Machine | None) -> None:
+    def use(self, machine: CloudInstance | None) -> None:
         """Forget all that was learned. With None, the master is looked for again."""
         with self._lock:
             self._hang_up()
             self._machine, self._failure = machine, None
 
-    def machine(self) -> Machine:
+    def machine(self) -> CloudInstance:
         with self._lock:
             if self._failure and time.monotonic() < self._failure[0]:
                 raise self._failure[1]
             self._machine = self._machine or self._find()
             return self._machine
 
-    def node(self, machine: Machine) -> Node:
+    def node(self, machine: CloudInstance) -> Node:
         account, deployment = self._account, self._state.read()
         assert deployment
-        assert account.notes
+        assert account.cache
         target = account.keys().target(machine, account.route)
-        return node_of(machine, target, deployment.config, account.notes.site)
+        return node_of(machine, target, deployment.config, account.cache.spec)
 
     def tell(self, request: q.Request) -> None:
         self.ask(request, object)
@@ -113,7 +113,7 @@ class MasterClient:
                 raise NoAnswerError("The master's supervisor has not answered.")
             return as_socket(self._agent(self.machine()).open("bridge", path=SOCKET))
 
-    def _agent(self, machine: Machine) -> Agent:
+    def _agent(self, machine: CloudInstance) -> Agent:
         deployment = self._state.read()
         assert deployment
         return Agent(self._pool, deployment, self.node(machine))
@@ -167,7 +167,7 @@ class MasterClient:
             f"The master's supervisor does not answer. Try: fab launch\n{log}".strip()
         )
 
-    def _exchange(self, machine: Machine, line: bytes) -> bytes:
+    def _exchange(self, machine: CloudInstance, line: bytes) -> bytes:
         if not self._channel:
             self._channel = self._agent(machine).open("relay", path=SOCKET)
         follow_supervisor(self.line, PROTOCOL)
@@ -178,7 +178,7 @@ class MasterClient:
             raise self._channel.failure("the relay stopped")
         return reply.strip()
 
-    def _log_of(self, machine: Machine) -> str | None:
+    def _log_of(self, machine: CloudInstance) -> str | None:
         """None if no supervisor was ever installed."""
         text = (
             f"cd {remote_path(STATE)} && [ -e version ] && echo && tail -n 8 supervisor.log; true"
@@ -192,20 +192,20 @@ class MasterClient:
             return admit_this_machine(account.api, account.identity, account.caller.owner)
         return False
 
-    def _find(self) -> Machine:
+    def _find(self) -> CloudInstance:
         account, name = self._account, self._state.path.name
         if not account.is_launched:
             raise NoMasterError(
                 f"`{name}` is not launched. Run: fab launch\n"
                 "If it was launched from another machine: fab attach"
             )
-        assert account.notes
+        assert account.cache
         try:
-            ledger = account.vault.ledger()
+            ledger = account.secret_store.ledger()
             machine = account.live_master(ledger)
         except (AwsError, DamagedLedgerError, InputError) as error:
-            if account.notes.master:  # SSH needs no AWS credentials, and those expire overnight
-                return account.notes.master
+            if account.cache.master:  # SSH needs no AWS credentials, and those expire overnight
+                return account.cache.master
             raise NoAnswerError(str(error)) from None
         if machine and machine.succeeds and ledger and ledger.generation < machine.generation:
             raise self._not_in_office(machine)
@@ -222,10 +222,10 @@ class MasterClient:
             why = "has no master"
         raise NoMasterError(f"`{name}` {why}. To go on: fab launch. To clear up: fab shutdown")
 
-    def _check_succession(self, silent: Machine) -> str:
+    def _check_succession(self, silent: CloudInstance) -> str:
         """EC2 lists a master as running for a while after it has gone. Returns any doubt."""
         try:
-            ledger = self._account.vault.ledger()
+            ledger = self._account.secret_store.ledger()
         except (AwsError, DamagedLedgerError, InputError) as error:
             return f"\nAnother may have taken over, but AWS cannot be asked: {error}"
         for master in ledger.masters if ledger else ():
@@ -234,7 +234,7 @@ class MasterClient:
         _check_unlisted(ledger)
         return ""
 
-    def _not_in_office(self, successor: Machine) -> NoAnswerError:
+    def _not_in_office(self, successor: CloudInstance) -> NoAnswerError:
         deployment = self._state.read()
         assert deployment
         if time.time() - successor.launched < deployment.config.timeouts.launch_s + NOTICE_S:

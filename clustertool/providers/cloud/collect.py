@@ -17,13 +17,13 @@ from clustertool.nodes.scripts import run_script
 from clustertool.providers.aws.resolve import resolve
 from clustertool.providers.cloud.context import AwsControl, named_master
 from clustertool.providers.cloud.launch.stages import readiness_of
-from clustertool.providers.cloud.launch.start_master import BringUp
+from clustertool.providers.cloud.launch.start_master import MasterLauncher
 from clustertool.providers.cloud.master.backup import pending
 from clustertool.providers.cloud.master.backup.archive import STORE, RefusedBackupError, open_backup
 from clustertool.providers.cloud.master.backup.signers import known_signers
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.settings import backup_folder
-from clustertool.providers.cloud.repair_state import mend
+from clustertool.providers.cloud.repair_state import repair_state
 from clustertool.providers.cloud.shutdown.steps import remove
 from clustertool.providers.save_results import save_results
 from clustertool.ssh import transfer
@@ -44,16 +44,16 @@ def collecting(
 ) -> Iterator[list[str]]:
     """Yields what could not be saved. A cluster that has a master is used as it is."""
     account, config = control.account, control.config
-    mend(control.state)
+    repair_state(control.state)
     with control.state.locked():
         ours, _ = account.find()
-        if not ours and (config.efs == "create" or not account.notes):
+        if not ours and (config.file_system == "create" or not account.cache):
             raise ClusterToolError(f"`{config.name}` has no storage in {account.api.region}.")
         is_cleared = not (ours and ours.has_more)
         identity = account.identity_for(ours)
         account.bind(identity, launched=not is_cleared)
         control.master.use(None)
-        before = account.vault.ledger()
+        before = account.secret_store.ledger()
         if before and before.is_visit:  # an earlier visit was killed; its master is ours
             before = replace(before, limits=config.limits)
         elif not is_cleared and account.live_master():
@@ -61,10 +61,10 @@ def collecting(
                 raise failure
             yield []
             return
-        site = replace(resolve(account.api, config, identity, 0, None), limits=VISIT)
+        spec = replace(resolve(account.api, config, identity, 0, None), limits=VISIT)
         master = None
         try:
-            master = BringUp(control, site, launched=not is_cleared, is_visit=True)
+            master = MasterLauncher(control, spec, launched=not is_cleared, is_visit=True)
             machine = master.wait_for_master(lambda seat: on_change(readiness_of(seat, None, None)))
             on_change(readiness_of(master.seat(), Readiness("master", "collecting", False), None))
             with master.kept_alive(machine), named_master():
@@ -76,7 +76,7 @@ def collecting(
                 _catch_up_with_the_trials(control, agent, before, is_quiet)
                 unsaved = [refusal] if refusal else []
                 save_results(control, control.visited, output, unsaved)
-                account.note(is_current=is_quiet and not unsaved)
+                account.update_cache(is_current=is_quiet and not unsaved)
                 yield unsaved
         finally:
             control.visited = []
@@ -88,27 +88,27 @@ def collecting(
 
 def _stop_again(
     control: AwsControl,
-    master: BringUp | None,
+    master: MasterLauncher | None,
     before: Ledger | None,
     is_cleared: bool,
 ) -> None:
     account = control.account
     ledger = None
     with contextlib.suppress(ClusterToolError):  # that must not keep the master running
-        ledger = account.vault.ledger()
+        ledger = account.secret_store.ledger()
     if ledger and ledger.heard_at > (before.heard_at if before else 0):
         account.bind(account.identity, launched=True)  # someone has launched on that master since
         return
     left = {"master": "EC2 does not confirm its end"} if master and not master.end_master() else {}
-    account.note(master=None)
+    account.update_cache(master=None)
     if is_cleared:
-        assert account.notes
-        site, census = account.notes.site, account.census()
-        left, _ = remove(account.api, account.identity, control.config, site, census, False)
+        assert account.cache
+        spec, tracker = account.cache.spec, account.tracker()
+        left, _ = remove(account.api, account.identity, control.config, spec, tracker, False)
         if not left:
             account.forget_instances()
-    elif before and (after := account.vault.ledger()):
-        account.vault.write_ledger(replace(after, limits=before.limits, is_visit=False))
+    elif before and (after := account.secret_store.ledger()):
+        account.secret_store.write_ledger(replace(after, limits=before.limits, is_visit=False))
     for name, cause in left.items():
         raise ClusterToolError(f"{name}: {cause}. Run: fab shutdown")
 
@@ -134,8 +134,8 @@ def _catch_up_with_the_trials(
 ) -> None:
     """With what happened after the last backup. `is_quiet`: no worker is left."""
     account = control.account
-    assert account.notes
-    account.note(edits=account.notes.edits + 1)
+    assert account.cache
+    account.update_cache(edits=account.cache.edits + 1)
     with opened(control.state.store) as store:
         take_in_past_attempts(store, reader_on(agent), is_over=is_quiet)
         pending.replay(store, ledger.pending if ledger else ())

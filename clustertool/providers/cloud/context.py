@@ -75,46 +75,46 @@ class AwsControl(Control):
             return page
 
         try:
-            source, notes = self.master.machine().id, self.account.notes
+            source, cache = self.master.machine().id, self.account.cache
             with explained(self.state.store):
-                replica.catch_up(self.state.store, f"{source} {notes and notes.edits}", next_page)
+                replica.catch_up(self.state.store, f"{source} {cache and cache.edits}", next_page)
         except NotLaunchedError as error:
             return error
-        self.account.note(is_current=False)
+        self.account.update_cache(is_current=False)
         return None
 
     def line(self) -> socket.socket:
         return self.master.line()
 
     def staleness(self) -> Stale | None:
-        failure, notes = self.copy_store(), self.account.notes
+        failure, cache = self.copy_store(), self.account.cache
         is_gone = isinstance(failure, NoMasterError)
-        if not failure or not notes or (is_gone and notes.is_current):
+        if not failure or not cache or (is_gone and cache.is_current):
             return None
         cause = str(failure) if self.account.is_launched else "The master is gone."
         return Stale(cause, can_collect=is_gone)
 
     def survey(self, is_use: bool = False) -> q.Survey:
         survey = self.master.ask(q.GetSurvey(is_use), q.Survey)
-        self.account.note(site=survey.site, is_current=False)  # trials may run from now on
+        self.account.update_cache(spec=survey.spec, is_current=False)  # trials may run from now on
         return survey
 
     def worker_count(self) -> int:
         """`launch --workers` outranks the file."""
-        notes = self.account.notes if self.account.is_launched else None
-        return notes.site.count if notes and notes.site else self.config.worker_count
+        cache = self.account.cache if self.account.is_launched else None
+        return cache.spec.count if cache and cache.spec else self.config.worker_count
 
     def rented_gpus(self, node: Node) -> int | None:
-        site = self.account.notes.site if self.account.notes else None
-        counts = {k.name: k.gpus for k in site.master.types + site.workers.types} if site else {}
+        spec = self.account.cache.spec if self.account.cache else None
+        counts = {k.name: k.gpus for k in spec.master.types + spec.workers.types} if spec else {}
         return counts.get(node.instance.type) if node.instance else None
 
     def unapplied(self) -> str:
-        site, config = self.survey().site, self.config
+        spec, config = self.survey().spec, self.config
         differs = {
-            "`limits`": site.limits != config.limits,
-            "`master`": site.master.machines != config.master.machines,
-            "`workers`": site.workers.machines != config.workers.machines,
+            "`limits`": spec.limits != config.limits,
+            "`master`": spec.master.machines != config.master.machines,
+            "`workers`": spec.workers.machines != config.workers.machines,
         }
         keys = " and ".join(key for key, has_changed in differs.items() if has_changed)
         return keys and f"The changes to {keys} are not in force. To apply them: fab launch"
@@ -123,7 +123,7 @@ class AwsControl(Control):
         """Whoever attaches need not know them: the cluster has them."""
         known = self.pool.keyring.secrets
         if self.account.is_launched and set(self.config.secrets) - known.keys():
-            known.update(self.account.vault.secrets() | known)
+            known.update(self.account.secret_store.secrets() | known)
         known.update({name: os.environ[name] for name in self.config.secrets if name in os.environ})
         return known
 
@@ -184,7 +184,7 @@ class AwsControl(Control):
             raise failure
         with opened(self.state.store) as store:
             in_use = bool(store.unfinished())
-        self.account.vault.write_secrets({n: self.secrets()[n] for n in self.config.secrets})
+        self.account.secret_store.write_secrets({n: self.secrets()[n] for n in self.config.secrets})
         deployment = self.next_deployment(code, self.deployed(), update_data=not in_use)
         with named_master():
             self.send_files(deployment)
@@ -257,16 +257,17 @@ class AwsControl(Control):
         return self.node_group().agent(self.master.node(self.master.machine()))
 
     def check_unmoved(self) -> None:
-        known, notes = self.state.read(), self.account.notes
-        if not (known and known.launched and notes):
+        known, cache = self.state.read(), self.account.cache
+        if not (known and known.launched and cache):
             return
         was, now = known.config, self.config
-        groups = set(was.aws.security_groups if was.aws else ())
+        groups = set(was.cloud.security_groups if was.cloud else ())
         moved = {
-            "aws.region": self.account.options.region not in (None, notes.region),
+            "aws.region": self.account.options.region not in (None, cache.region),
             # The master would stay in the old ones, and could not reach new workers.
             "aws.security_groups": groups != set(self.account.options.security_groups),
-            "shared": (was.shared, was.efs, was.nfs) != (now.shared, now.efs, now.nfs),
+            "shared": (was.shared, was.file_system, was.nfs)
+            != (now.shared, now.file_system, now.nfs),
         }
         for key in (key for key, has_moved in moved.items() if has_moved):
             raise InputError(

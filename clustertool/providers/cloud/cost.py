@@ -11,8 +11,8 @@ from clustertool.model.text import dollars
 from clustertool.nodes.ship.workdir import size_text
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.fleet import prices
-from clustertool.providers.aws.resources.ssm import Vault
-from clustertool.providers.aws.resources.tags import Found, list_machines
+from clustertool.providers.aws.resources.ssm import SecretStore
+from clustertool.providers.aws.resources.tags import FoundCluster, list_machines
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.fleet import offers
 from clustertool.providers.cloud.master.budget import spend
@@ -26,23 +26,23 @@ def cost(control: AwsControl) -> Cost:
     ours, _ = account.find()
     if not ours and account.is_launched:
         machines = list_machines(account.api, account.identity)
-        ours = Found(account.identity, account.api.region, machines)
-    bill = account.notes.bill if account.notes else None
-    site = account.notes.site if account.notes else None
-    storage_price = site.tariff.efs_month if site and not site.tariff.assumed else None
+        ours = FoundCluster(account.identity, account.api.region, machines)
+    bill = account.cache.bill if account.cache else None
+    spec = account.cache.spec if account.cache else None
+    storage_price = spec.tariff.efs_month if spec and not spec.tariff.assumed else None
     return cost_of(account.api, ours, bill, storage_price)
 
 
 def cost_of(
     api: Api,
-    found: Found | None,
+    found: FoundCluster | None,
     last_bill: Ledger | None = None,
     storage_price: float | None = None,
 ) -> Cost:
     machines, now = found.machines if found else [], time.time()
     live = [machine for machine in machines if machine.is_live]
     spot = prices.spot_prices(api, {machine.type for machine in live})
-    ledger = Vault(api, found.identity).ledger() if found else None
+    ledger = SecretStore(api, found.identity).ledger() if found else None
     if ledger or live or (machines and not last_bill):
         first = min((machine.launched for machine in machines), default=now) - 1
         ledger = spend.advance(ledger or Ledger(at=first, started=first), machines, spot, now)

@@ -14,12 +14,12 @@ from clustertool.config.cluster_file import ClusterConfig
 from clustertool.model.node import Instance, Node, name_of, role_of
 from clustertool.model.ssh_target import Target
 from clustertool.providers.cloud import spec as tags
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.spec import ClusterSpec
 
 BY_API = "Client.UserInitiatedShutdown"
 
 
-class Machine(Struct, frozen=True, kw_only=True):
+class CloudInstance(Struct, frozen=True, kw_only=True):
     id: str
     rank: int  # 0 is the master
     state: str
@@ -73,12 +73,12 @@ class Machine(Struct, frozen=True, kw_only=True):
         return Instance(self.id, self.type, self.market, self.zone)
 
 
-def read_machine(described: dict[str, Any], marks: dict[str, str] | None = None) -> Machine:
+def read_machine(described: dict[str, Any], marks: dict[str, str] | None = None) -> CloudInstance:
     marks = marks or tags.tags_of(described)
     first, generation = marks.get(tags.FIRST_RANK, ""), marks.get(tags.GENERATION, "")
     # Only the master has no rank; one whose tags were edited counts as a worker too many.
     rank = int(first) if first.isdigit() else 0 if marks.get(tags.ROLE) == "master" else 10**6
-    return Machine(
+    return CloudInstance(
         id=described["InstanceId"],
         rank=rank and rank + described.get("AmiLaunchIndex", 0),
         state=described["State"]["Name"],
@@ -100,13 +100,15 @@ def read_machine(described: dict[str, Any], marks: dict[str, str] | None = None)
     )
 
 
-def node_of(machine: Machine, target: Target, config: ClusterConfig, site: Site | None) -> Node:
+def node_of(
+    machine: CloudInstance, target: Target, config: ClusterConfig, spec: ClusterSpec | None
+) -> Node:
     slots = config.slots_for(machine.rank)
-    if site and not machine.rank and config.master.slots is None and not site.master.has_gpus:
+    if spec and not machine.rank and config.master.slots is None and not spec.master.has_gpus:
         # From the file, not from the workers there are: trials must wait for their GPUs.
-        waits_for_gpus = site.workers.has_gpus and bool(config.worker_count or site.count)
+        waits_for_gpus = spec.workers.has_gpus and bool(config.worker_count or spec.count)
         slots = 0 if waits_for_gpus else 1 if slots is None else slots
-    kinds = site.shape(machine.role).types if site and slots != 0 else ()
+    kinds = spec.shape(machine.role).types if spec and slots != 0 else ()
     return Node(
         name=machine.name,
         role=machine.role,
@@ -114,7 +116,7 @@ def node_of(machine: Machine, target: Target, config: ClusterConfig, site: Site 
         address=target.host,
         target=target,
         slots=slots,
-        nfs=site.exports.get(machine.zone) if site else None,
+        nfs=spec.exports.get(machine.zone) if spec else None,
         instance=machine.instance,
         watches_notices=machine.market == SPOT,
         expected_gpus=next((kind.gpus for kind in kinds if kind.name == machine.type), 0),

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import Struct
 
 from clustertool.model.ssh_target import Target
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.util.files import write_atomically
 
 
@@ -48,10 +48,10 @@ class Keys:
     def boot_key(self, token: str) -> str:
         return _private_text(self._derived(f"boot {token}"))
 
-    def host_key(self, machine: Machine) -> str:
+    def host_key(self, machine: CloudInstance) -> str:
         return _private_text(self._derived(f"host {machine.id}"))
 
-    def target(self, machine: Machine, route: Route, booting: bool = False) -> Target:
+    def target(self, machine: CloudInstance, route: Route, booting: bool = False) -> Target:
         """Only a `booting` target accepts the key from the user data."""
         purposes = [f"host {machine.id}", *[f"boot {machine.token}"] * booting]
         known_hosts = self._folder / f"{machine.id}{'.boot' * booting}"

@@ -12,7 +12,7 @@ from clustertool.providers.aws import doctor
 from clustertool.providers.cloud import attach, collect, cost
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.launch import steps as launch_steps
-from clustertool.providers.cloud.launch.plan import Plan, plan
+from clustertool.providers.cloud.launch.plan import CloudPlan, plan
 from clustertool.providers.cloud.launch.stages import stage_of
 from clustertool.providers.cloud.master.protocol import closing_text
 from clustertool.providers.cloud.shutdown import steps as shutdown_steps
@@ -28,7 +28,7 @@ class Operations:
     def __init__(self, control: Control) -> None:
         assert isinstance(control, AwsControl)
         self._control = control
-        self._planned: tuple[int | None, float, Plan] | None = None
+        self._planned: tuple[int | None, float, CloudPlan] | None = None
         self.shut_down = functools.partial(shutdown_steps.shut_down, control)
         self.collecting = functools.partial(collect.collecting, control)
         self.attach = functools.partial(attach.attach, control)

@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 
 from clustertool.errors import ClusterToolError, DamagedStoreError
-from clustertool.providers.cloud.account import notes_in
-from clustertool.providers.cloud.fleet.instances import Memory
+from clustertool.providers.cloud.account import read_cache
+from clustertool.providers.cloud.fleet.instances import SavedInstances
 from clustertool.providers.cloud.keys import Keys
 from clustertool.store.cluster_state import FORMAT, StateFolder
 from clustertool.store.records import opened
@@ -23,24 +23,24 @@ from clustertool.util.files import damaged_copy_path, make_private_folder, write
 ROOM_BYTES = 1 << 20
 
 
-def mend(state: StateFolder) -> list[str]:
+def repair_state(state: StateFolder) -> list[str]:
     """Returns the names of what was set aside. It raises if the folder cannot be written in."""
     make_private_folder(state.path)
     with tempfile.TemporaryFile(dir=state.path, buffering=0) as probe:
         probe.write(bytes(ROOM_BYTES))
         probe.write(b".")  # the write that fills a disk is only cut short
-    cache = state.path / "aws"
-    files = [*state.path.glob("*.*"), *cache.glob("*.json"), *cache.glob("keys/*")]
+    folder = state.path / "aws"
+    files = [*state.path.glob("*.*"), *folder.glob("*.json"), *folder.glob("keys/*")]
     damaged = [path for path in files if _is_no_file(path) and ".damaged-" not in path.name]
     for path in damaged:  # first, since reading a pipe would never end
         path.rename(damaged_copy_path(path))
-    order = cache / "order.json"
+    order = folder / "order.json"
     readers: dict[Path, Callable[[], object]] = {
         state.path / "cluster.json": state.read,
-        state.path / "aws.json": lambda: notes_in(state),
-        cache / "instances.json": lambda: Memory.read(cache),
+        state.path / "aws.json": lambda: read_cache(state),
+        folder / "instances.json": lambda: SavedInstances.read(folder),
         order: lambda: json.loads(order.read_bytes())["ClientToken"],
-        cache / "keys/key": lambda: Keys(cache / "keys"),
+        folder / "keys/key": lambda: Keys(folder / "keys"),
     }
     for path, read in readers.items():
         if path.exists() and not _is_readable(path, read):
@@ -50,10 +50,10 @@ def mend(state: StateFolder) -> list[str]:
         set_aside(state.store)
         damaged.append(state.store)
     if damaged:
-        for known_hosts in cache.glob("keys/i-*"):  # they follow from the key
+        for known_hosts in folder.glob("keys/i-*"):  # they follow from the key
             known_hosts.unlink()
-        if notes := notes_in(state):
-            behind = msgspec.structs.replace(notes, is_current=False)
+        if cache := read_cache(state):
+            behind = msgspec.structs.replace(cache, is_current=False)
             write_atomically(state.path / "aws.json", msgspec.json.encode(behind))
     return [str(path.relative_to(state.path)) for path in dict.fromkeys(damaged)]
 

@@ -28,7 +28,7 @@ PARAMETERS = "/clustertool"
 IAM_PATH = "/clustertool/"
 
 
-class Identity(Struct, frozen=True):
+class ClusterIdentity(Struct, frozen=True):
     name: str
     id: str
     owner: str
@@ -75,7 +75,7 @@ class Subnet(Struct, frozen=True):
     public: bool
 
 
-class Shape(Struct, frozen=True):
+class RoleSpec(Struct, frozen=True):
     """One role's instances."""
 
     machines: Machines
@@ -88,17 +88,17 @@ class Shape(Struct, frozen=True):
         return any(kind.gpus for kind in self.types)
 
 
-class Site(Struct, frozen=True, kw_only=True):
+class ClusterSpec(Struct, frozen=True, kw_only=True):
     region: str
-    identity: Identity
+    identity: ClusterIdentity
     tags: dict[str, str]
     vpc: str
     subnets: tuple[Subnet, ...]
     image: str  # as the file writes it
     images: dict[str, Image]  # by architecture
     user: str
-    master: Shape
-    workers: Shape
+    master: RoleSpec
+    workers: RoleSpec
     count: int
     disk_usd_per_gb_month: float | None
     limits: Limits
@@ -110,7 +110,7 @@ class Site(Struct, frozen=True, kw_only=True):
     file_system: str = ""
     exports: dict[str, str] = {}  # by zone
 
-    def shape(self, role: str) -> Shape:
+    def shape(self, role: str) -> RoleSpec:
         return self.master if role == "master" else self.workers
 
     def version(self, role: str) -> str:

@@ -31,7 +31,7 @@ def check_inputs(control: Control) -> list[Entry]:
             raise InputError(f"{config.file}: `secrets` names {name}, which is not set. Export it.")
     for data in config.data:
         # A running cluster on `aws` has its copy, and a colleague may have no other.
-        is_needed = data.is_here and not (config.aws and control.is_launched)
+        is_needed = data.is_here and not (config.cloud and control.is_launched)
         if is_needed and not os.path.exists(data.source):
             raise InputError(
                 f"{data.where}: {data.source} does not exist on this machine. "
@@ -101,7 +101,7 @@ def launch(control: Control, workers: int | None, on_change: OnReadiness) -> lis
 
 def log_in_where_needed(control: Control) -> None:
     """The supervisor cannot prompt, so we log in here and hand it what the user typed."""
-    if not control.pool.keyring.can_ask or control.config.aws:
+    if not control.pool.keyring.can_ask or control.config.cloud:
         return
     settled = _wait_for_nodes(control, lambda node: node.settled or node.connected, lambda _: None)
     refused = {node.node for node in settled if node.needs_login}

@@ -26,7 +26,7 @@ from clustertool.providers.aws.fleet import prices
 from clustertool.providers.aws.fleet.quotas import allowed_vcpus, quota_of
 from clustertool.providers.aws.resources import tags
 from clustertool.providers.aws.resources.images import find_images
-from clustertool.providers.cloud.instance import BY_API, Machine, read_machine
+from clustertool.providers.cloud.instance import BY_API, CloudInstance, read_machine
 from clustertool.providers.cloud.spec import CLUSTER
 from clustertool.providers.cloud.waiting import CONSISTENT_S, rounds
 from clustertool.supervisor.protocol import Readiness
@@ -237,7 +237,7 @@ class Probes:
             f"sudo -n setsid -f sh -c {shlex.quote(loop)} </dev/null >/dev/null 2>&1", worker.id
         )
 
-        def ended() -> Machine | None:
+        def ended() -> CloudInstance | None:
             found = map(read_machine, tags.look_up(self._api, [worker.id]))
             return next((one for one in found if not one.is_live), None)
 
@@ -319,7 +319,7 @@ class Probes:
         _require(result.ok, result.error or f"exit {result.exit}: {said}")
         return result.stdout.strip()
 
-    def _machines(self) -> list[Machine]:
+    def _machines(self) -> list[CloudInstance]:
         return [read_machine(one) for one in tags.describe_instances(self._api, self._tagged)]
 
     def _volumes(self) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.providers.cloud.spec import InstanceType, Site
+from clustertool.providers.cloud.spec import ClusterSpec, InstanceType
 
 _WITHOUT_DRIVERS = ("ubuntu", "amazon-linux")
 # The PyTorch images have NVIDIA's open kernel modules, which need Turing or later. G4ad is AMD's.
@@ -16,13 +16,13 @@ def lacks_driver(image: str, kind: InstanceType) -> bool:
     return bool(kind.gpus) and (is_left_out or image.startswith(_WITHOUT_DRIVERS))
 
 
-def missing_driver(site: Site, config: ClusterConfig, role: str) -> tuple[str, bool]:
+def missing_driver(spec: ClusterSpec, config: ClusterConfig, role: str) -> tuple[str, bool]:
     """What to tell of a role's types, and whether it is certain that they would not work."""
     is_master = role == "master"
-    names = [kind.name for kind in site.shape(role).types if lacks_driver(site.image, kind)]
-    if not names or (config.master.slots == 0 if is_master else not site.count):
+    names = [kind.name for kind in spec.shape(role).types if lacks_driver(spec.image, kind)]
+    if not names or (config.master.slots == 0 if is_master else not spec.count):
         return "", False
-    lack = f"The image `{site.image}` has no driver for the GPUs of {', '.join(names)}."
+    lack = f"The image `{spec.image}` has no driver for the GPUs of {', '.join(names)}."
     if config.setup or (config.master if is_master else config.workers).setup:
         return f"{lack} Unless `setup` installs one, such a {role} takes no trials.", False
     return f"{lack} Change `aws.image` or the types, or install a driver in `setup`.", True

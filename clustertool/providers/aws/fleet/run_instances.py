@@ -21,10 +21,10 @@ from clustertool.providers.aws.api import Api, AwsError
 from clustertool.providers.cloud import spec as tags
 from clustertool.providers.cloud.fleet.offers import Offer
 from clustertool.providers.cloud.fleet.user_data import user_data
-from clustertool.providers.cloud.instance import Machine, read_machine
+from clustertool.providers.cloud.instance import CloudInstance, read_machine
 from clustertool.providers.cloud.keys import Keys
 from clustertool.providers.cloud.master.settings import Summons, backup_folder
-from clustertool.providers.cloud.spec import Site, tags_of
+from clustertool.providers.cloud.spec import ClusterSpec, tags_of
 from clustertool.providers.cloud.waiting import CONSISTENT_S, NEW_RESOURCE_S, rounds
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor.hosting.install import bootstrap, kit_digest
@@ -40,7 +40,7 @@ OVER_QUOTA = ("MaxSpotInstanceCountExceeded", "VcpuLimitExceeded", "InstanceLimi
 _TOO_NEW = ("InvalidGroup.NotFound", "InvalidSecurityGroupID.NotFound", "InvalidKeyPair.NotFound")
 
 
-class Term(Struct, frozen=True):
+class MasterStart(Struct, frozen=True):
     """What only a master is started with."""
 
     generation: int
@@ -48,7 +48,7 @@ class Term(Struct, frozen=True):
     deployment: Deployment | None = None  # for a successor, which installs itself
 
 
-class Pace:
+class TokenBucket:
     """A token bucket like AWS's own."""
 
     def __init__(self, burst: float, per_second: float) -> None:
@@ -63,16 +63,16 @@ class Pace:
         return self._burst - max(0.0, self._full_at - now) * self._per_second
 
 
-class Starter:
+class InstanceLauncher:
     def __init__(
-        self, api: Api, folder: Path | None, keep: Callable[[list[Machine]], None]
+        self, api: Api, folder: Path | None, keep: Callable[[list[CloudInstance]], None]
     ) -> None:
         """`keep` puts what was started on disk."""
         self._api = api
         self._folder = folder
         self._keep = keep
         # AWS allows 5 requests and then 2 a second, to the whole account.
-        self._requests, self._instances = Pace(3, 1.5), Pace(1000, 2)
+        self._requests, self._instances = TokenBucket(3, 1.5), TokenBucket(1000, 2)
         self._rights_known_at = 0.0
 
     @property
@@ -108,12 +108,12 @@ class Starter:
 
     def start(
         self,
-        site: Site,
+        spec: ClusterSpec,
         keys: Keys,
         offer: Offer,
         ranks: list[int],
         deadline: float,
-        term: Term | None,
+        term: MasterStart | None,
     ) -> None:
         """As many of `ranks` as there is room for."""
         self.settle()
@@ -122,15 +122,15 @@ class Starter:
         if term and term.deployment:
             folder = backup_folder(term.deployment)
             summons = Summons(
-                region=site.region, identity=site.identity, token=token, folder=folder
+                region=spec.region, identity=spec.identity, token=token, folder=folder
             )
             assert self._folder
-            export, kit = site.exports[offer.subnet.zone], kit_digest(self._folder)
+            export, kit = spec.exports[offer.subnet.zone], kit_digest(self._folder)
             own = bootstrap(term.deployment, export, summons, kit)
         boot = user_data(
-            site.user, keys.public, keys.boot_key(token), site.limits.orphan_after_s, deadline, own
+            spec.user, keys.public, keys.boot_key(token), spec.limits.orphan_after_s, deadline, own
         )
-        request = launch_request(site, offer, ranks, term) | {
+        request = launch_request(spec, offer, ranks, term) | {
             "ClientToken": token,
             "UserData": boot,
         }
@@ -163,18 +163,18 @@ class Starter:
 
 
 def launch_request(
-    site: Site, offer: Offer, ranks: list[int], term: Term | None = None
+    spec: ClusterSpec, offer: Offer, ranks: list[int], term: MasterStart | None = None
 ) -> dict[str, Any]:
     role, is_spot = role_of(ranks[0]), offer.market == SPOT
-    shape, image = site.shape(role), site.images[offer.type.architecture]
+    shape, image = spec.shape(role), spec.images[offer.type.architecture]
     prices = {tags.PRICE: offer.instance_usd, tags.EXTRAS: offer.extras_usd}
     marks = {
-        "Name": f"{site.identity.name} {role}",
-        **site.tags,
+        "Name": f"{spec.identity.name} {role}",
+        **spec.tags,
         tags.ROLE: role,
         tags.FIRST_RANK: str(ranks[0]),
-        tags.USER: site.user,
-        tags.SHAPE: site.version(role),
+        tags.USER: spec.user,
+        tags.SHAPE: spec.version(role),
         **{name: f"{usd:.6f}" for name, usd in prices.items() if usd is not None},
     }
     if term:
@@ -194,7 +194,7 @@ def launch_request(
             {
                 "DeviceIndex": 0,
                 "SubnetId": offer.subnet.id,
-                "Groups": list(site.groups),
+                "Groups": list(spec.groups),
                 "AssociatePublicIpAddress": offer.subnet.public,
                 "DeleteOnTermination": True,
             }
@@ -206,11 +206,11 @@ def launch_request(
             "HttpPutResponseHopLimit": 2,
         },
         "TagSpecifications": [
-            {"ResourceType": kind, "Tags": site.identity.tags(marks)} for kind in tagged
+            {"ResourceType": kind, "Tags": spec.identity.tags(marks)} for kind in tagged
         ],
     }
-    if site.key_pair:
-        request["KeyName"] = site.key_pair
+    if spec.key_pair:
+        request["KeyName"] = spec.key_pair
     if shape.profile:
         request["IamInstanceProfile"] = {"Name": shape.profile}
     if offer.type.name.startswith(("t2.", "t3.", "t3a.", "t4g.")):

@@ -10,42 +10,47 @@ from clustertool.providers.aws.resources import efs, security_groups
 from clustertool.providers.aws.resources.roles import ensure_profiles
 from clustertool.providers.aws.resources.tags import Caller
 from clustertool.providers.cloud.keys import Keys
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.spec import ClusterSpec
 
 
-def lay_groundwork(
-    api: Api, config: ClusterConfig, site: Site, caller: Caller, keys: Keys, sources: dict[str, str]
-) -> Site:
+def create_resources(
+    api: Api,
+    config: ClusterConfig,
+    spec: ClusterSpec,
+    caller: Caller,
+    keys: Keys,
+    sources: dict[str, str],
+) -> ClusterSpec:
     """`sources` are the ranges that may reach SSH."""
-    options = config.aws
+    options = config.cloud
     assert options
-    site = replace(
-        site,
-        key_pair=options.key_pair or _ensure_key_pair(api, site, keys),
+    spec = replace(
+        spec,
+        key_pair=options.key_pair or _ensure_key_pair(api, spec, keys),
         groups=options.security_groups
-        or (security_groups.ensure_cluster_group(api, site, sources),),
+        or (security_groups.ensure_cluster_group(api, spec, sources),),
     )
-    master, workers = ensure_profiles(api, config, site, caller)
-    site = replace(
-        site,
-        master=replace(site.master, profile=master),
-        workers=replace(site.workers, profile=workers),
+    master, workers = ensure_profiles(api, config, spec, caller)
+    spec = replace(
+        spec,
+        master=replace(spec.master, profile=master),
+        workers=replace(spec.workers, profile=workers),
     )
     if config.nfs:
-        return replace(site, exports={subnet.zone: config.nfs for subnet in site.subnets})
-    named = config.efs if config.efs != "create" else None
-    site = replace(site, file_system=named or efs.ensure_file_system(api, site))
-    return replace(site, exports=efs.ensure_mount_targets(api, site))
+        return replace(spec, exports={subnet.zone: config.nfs for subnet in spec.subnets})
+    named = config.file_system if config.file_system != "create" else None
+    spec = replace(spec, file_system=named or efs.ensure_file_system(api, spec))
+    return replace(spec, exports=efs.ensure_mount_targets(api, spec))
 
 
-def _ensure_key_pair(api: Api, site: Site, keys: Keys) -> str:
-    name = site.identity.resource()
+def _ensure_key_pair(api: Api, spec: ClusterSpec, keys: Keys) -> str:
+    name = spec.identity.resource()
     if not api.call("ec2:DescribeKeyPairs", Filters=where(("key-name", name)))["KeyPairs"]:
         api.attempt(
             "ec2:ImportKeyPair",
             "InvalidKeyPair.Duplicate",
             KeyName=name,
             PublicKeyMaterial=keys.public.encode(),
-            TagSpecifications=[{"ResourceType": "key-pair", "Tags": site.identity.tags(site.tags)}],
+            TagSpecifications=[{"ResourceType": "key-pair", "Tags": spec.identity.tags(spec.tags)}],
         )
     return name

@@ -9,11 +9,11 @@ from clustertool.errors import ClusterToolError, InputError
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.resources import security_groups
 from clustertool.providers.aws.resources.subnets import ranges_of
-from clustertool.providers.cloud.spec import Identity, Site
+from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
 from clustertool.providers.cloud.waiting import once_known, rounds
 
 
-def our_file_system(api: Api, identity: Identity) -> dict[str, Any] | None:
+def our_file_system(api: Api, identity: ClusterIdentity) -> dict[str, Any] | None:
     token = identity.resource()
     found = api.all("elasticfilesystem:DescribeFileSystems", "FileSystems", CreationToken=token)
     return next((s for s in found if identity.marks(s) and s["LifeCycleState"] != "deleted"), None)
@@ -61,10 +61,10 @@ def bills_for_traffic(api: Api, file_system: str) -> bool:
     return any(system.get("ThroughputMode") == "elastic" for system in found)
 
 
-def check_admission(api: Api, site: Site, file_system: str, named: tuple[str, ...]) -> None:
+def check_admission(api: Api, spec: ClusterSpec, file_system: str, named: tuple[str, ...]) -> None:
     """The user's mount targets are never changed, so they must let the nodes in as they are."""
-    ours = {group["GroupId"] for group in security_groups.find_groups(api, site.identity).values()}
-    ranges = [ipaddress.IPv4Network(text) for text in ranges_of(api, site.vpc)]
+    ours = {group["GroupId"] for group in security_groups.find_groups(api, spec.identity).values()}
+    ranges = [ipaddress.IPv4Network(text) for text in ranges_of(api, spec.vpc)]
     for target in mount_targets(api, file_system):
         ids = groups_of(api, target)
         if not ids or ours & set(ids):
@@ -83,22 +83,22 @@ def check_admission(api: Api, site: Site, file_system: str, named: tuple[str, ..
             raise InputError(
                 f"`shared.efs`: the mount targets of {file_system} would not admit the nodes. List "
                 "a group that they admit under `aws.security_groups`, or let the VPC in:\n"
-                f"  aws ec2 authorize-security-group-ingress --region {site.region} "
+                f"  aws ec2 authorize-security-group-ingress --region {spec.region} "
                 f"--group-id {ids[0]} --protocol tcp --port {security_groups.NFS} "
                 f"--cidr {ranges[0]}"
             )
 
 
-def ensure_file_system(api: Api, site: Site) -> str:
-    for _ in rounds(site.boot_s):
-        system = our_file_system(api, site.identity) or api.attempt(
+def ensure_file_system(api: Api, spec: ClusterSpec) -> str:
+    for _ in rounds(spec.boot_s):
+        system = our_file_system(api, spec.identity) or api.attempt(
             "elasticfilesystem:CreateFileSystem",
             "FileSystemAlreadyExists",
-            CreationToken=site.identity.resource(),
+            CreationToken=spec.identity.resource(),
             Encrypted=True,
             ThroughputMode="elastic",  # `bursting` slows a small file system to 1 MB/s
             Backup=False,
-            Tags=site.identity.tags(site.tags),
+            Tags=spec.identity.tags(spec.tags),
         )
         state = system["LifeCycleState"] if system else "creating"
         if system and state in ("available", "updating"):
@@ -108,20 +108,20 @@ def ensure_file_system(api: Api, site: Site) -> str:
     raise ClusterToolError(f"The cluster's EFS file system is still `{state}`. Run this again.")
 
 
-def ensure_mount_targets(api: Api, site: Site) -> dict[str, str]:
+def ensure_mount_targets(api: Api, spec: ClusterSpec) -> dict[str, str]:
     """Each zone's export. A new one may need a minute more to answer, and mounting waits for it."""
-    subnets = {subnet.zone: subnet.id for subnet in reversed(site.subnets)}
+    subnets = {subnet.zone: subnet.id for subnet in reversed(spec.subnets)}
     exports: dict[str, str] = {}
     group = None
-    if site.identity.resource(security_groups.NFS_GROUP) in security_groups.find_groups(
-        api, site.identity
+    if spec.identity.resource(security_groups.NFS_GROUP) in security_groups.find_groups(
+        api, spec.identity
     ):
-        group = security_groups.ensure_nfs_group(api, site)  # the nodes' groups may have changed
-    for _ in rounds(site.boot_s):
-        targets = {t["AvailabilityZoneName"]: t for t in mount_targets(api, site.file_system)}
+        group = security_groups.ensure_nfs_group(api, spec)  # the nodes' groups may have changed
+    for _ in rounds(spec.boot_s):
+        targets = {t["AvailabilityZoneName"]: t for t in mount_targets(api, spec.file_system)}
         for zone in sorted(subnets.keys() - targets.keys() - exports.keys()):
-            group = group or security_groups.ensure_nfs_group(api, site)
-            if made := _create_target(api, site.file_system, subnets[zone], group):
+            group = group or security_groups.ensure_nfs_group(api, spec)
+            if made := _create_target(api, spec.file_system, subnets[zone], group):
                 targets[zone] = made
         exports |= {
             zone: f"{target['IpAddress']}:/"
@@ -131,7 +131,7 @@ def ensure_mount_targets(api: Api, site: Site) -> dict[str, str]:
         if subnets.keys() <= exports.keys():
             return exports
     missing = ", ".join(sorted(subnets.keys() - exports.keys()))
-    raise ClusterToolError(f"{site.file_system} got no mount target in {missing}. Run this again.")
+    raise ClusterToolError(f"{spec.file_system} got no mount target in {missing}. Run this again.")
 
 
 def _create_target(api: Api, file_system: str, subnet: str, group: str) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from clustertool.config.cloud import SPOT
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.resources.policies import SPOT_ROLE
 from clustertool.providers.aws.resources.tags import Caller
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 
 _SPOT_OPERATIONS = (
     "Decrypt Encrypt GenerateDataKey GenerateDataKeyWithoutPlaintext CreateGrant DescribeKey "
@@ -45,14 +45,14 @@ def who_needs(key: DiskKey, caller: Caller, region: str, uses_spot: bool) -> str
     )
 
 
-def refusal_of(machine: Machine) -> str:
+def refusal_of(machine: CloudInstance) -> str:
     """What to add to EC2's code for why it ended, if that is how a refused key shows."""
     is_certain = "KMS" in machine.reason
     if not (is_certain or machine.reason == "Client.InternalError"):
         return ""
-    starter = "the master's role" if machine.rank or machine.succeeds else "you"
+    who = "the master's role" if machine.rank or machine.succeeds else "you"
     spot = f" and {SPOT_ROLE.rpartition('/')[2]}" * (machine.market == SPOT)
     return (
         f": {'' if is_certain else 'most likely, '}EC2 could not use the KMS key that encrypts "
-        f"this account's disks. It must be enabled, and admit {starter}{spot}. See: fab doctor"
+        f"this account's disks. It must be enabled, and admit {who}{spot}. See: fab doctor"
     )

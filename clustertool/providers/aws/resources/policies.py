@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from clustertool.providers.aws.resources.s3 import split_url
-from clustertool.providers.cloud.spec import CLUSTER, IAM_PATH, ID, PARAMETERS, Site
+from clustertool.providers.cloud.spec import CLUSTER, IAM_PATH, ID, PARAMETERS, ClusterSpec
 
 Policy = dict[str, Any]
 
@@ -117,7 +117,7 @@ def user_policy(partition: str = "aws") -> Policy:
 
 
 def master_policy(
-    site: Site,
+    spec: ClusterSpec,
     partition: str,
     account: str,
     roles: list[str],
@@ -128,14 +128,14 @@ def master_policy(
 
     `roles` are those that it gives to instances: the workers', and its own for a successor.
     """
-    start = f"arn:{partition}:ec2:{site.region}"
-    parameters = f"arn:{partition}:ssm:{site.region}:{account}:parameter{site.identity.parameters}"
-    tagged = {"StringEquals": {f"aws:ResourceTag/{ID}": site.identity.id}}
-    tagging = {"StringEquals": {f"aws:RequestTag/{ID}": site.identity.id}}
-    used = [f"{start}::image/{image.id}" for image in site.images.values()]
-    used += [f"{start}:*:subnet/{subnet.id}" for subnet in site.subnets]
-    used += [f"{start}:*:security-group/{group}" for group in site.groups]
-    used += [f"{start}:{account}:key-pair/{site.key_pair}"]
+    start = f"arn:{partition}:ec2:{spec.region}"
+    parameters = f"arn:{partition}:ssm:{spec.region}:{account}:parameter{spec.identity.parameters}"
+    tagged = {"StringEquals": {f"aws:ResourceTag/{ID}": spec.identity.id}}
+    tagging = {"StringEquals": {f"aws:RequestTag/{ID}": spec.identity.id}}
+    used = [f"{start}::image/{image.id}" for image in spec.images.values()]
+    used += [f"{start}:*:subnet/{subnet.id}" for subnet in spec.subnets]
+    used += [f"{start}:*:security-group/{group}" for group in spec.groups]
+    used += [f"{start}:{account}:key-pair/{spec.key_pair}"]
     places = [split_url(source) for source in sources]
     s3 = f"arn:{partition}:s3:::"
     objects = [

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from clustertool.providers.aws.resources.policies import SPOT_ROLE, Policy
 from clustertool.providers.aws.resources.tags import Caller
-from clustertool.providers.cloud.spec import CLUSTER, IAM_PATH, Identity
+from clustertool.providers.cloud.spec import CLUSTER, IAM_PATH, ClusterIdentity
 
 
 class Question(Struct, frozen=True):
@@ -24,7 +24,7 @@ class Question(Struct, frozen=True):
 
 
 def questions(
-    statements: Iterable[Policy], caller: Caller, region: str, identity: Identity
+    statements: Iterable[Policy], caller: Caller, region: str, identity: ClusterIdentity
 ) -> dict[Question, list[str]]:
     """The actions to simulate, by what they are simulated with."""
     asked: dict[Question, list[str]] = {}
@@ -55,7 +55,7 @@ def is_organisations_denial(result: dict[str, Any]) -> bool:
     return any(detail.get("AllowedByOrganizations") is False for detail in details)
 
 
-def _resources(caller: Caller, region: str, identity: Identity) -> dict[str, list[str]]:
+def _resources(caller: Caller, region: str, identity: ClusterIdentity) -> dict[str, list[str]]:
     """By a pattern of actions, of which the first that matches counts."""
 
     def arn(service: str, name: str, region: str = region, account: str = caller.account) -> str:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Iterator
 from clustertool.providers.aws.api import Api, AwsError, batches, where
 from clustertool.providers.aws.resources import efs, security_groups
 from clustertool.providers.aws.resources.roles import remove_role
-from clustertool.providers.aws.resources.ssm import Vault
-from clustertool.providers.cloud.fleet.instances import Census
-from clustertool.providers.cloud.spec import Identity
+from clustertool.providers.aws.resources.ssm import SecretStore
+from clustertool.providers.cloud.fleet.instances import InstanceTracker
+from clustertool.providers.cloud.spec import ClusterIdentity
 from clustertool.providers.cloud.waiting import rounds
 
 IN_USE_S = 120.0  # a group can stay in use for a while after its last user has gone
@@ -23,8 +23,8 @@ class Removal:
     def __init__(
         self,
         api: Api,
-        identity: Identity,
-        census: Census,
+        identity: ClusterIdentity,
+        tracker: InstanceTracker,
         named_file_systems: Collection[str],
         used_file_systems: Collection[str],
         roles: Collection[str],
@@ -35,7 +35,7 @@ class Removal:
         So may the `used_file_systems`, which an earlier file may have named.
         """
         self._used = used_file_systems
-        self._api, self._identity, self._census = api, identity, census
+        self._api, self._identity, self._tracker = api, identity, tracker
         self._named, self._roles, self._delete_storage = named_file_systems, roles, delete_storage
         self._left: dict[str, str] = {}
         self._is_moving = False  # something is on its way out, and only needs time
@@ -59,11 +59,11 @@ class Removal:
             )
             if clean_rounds == 2 or is_stuck:  # twice, because listings lag
                 break
-        vault = Vault(self._api, self._identity)
+        secret_store = SecretStore(self._api, self._identity)
         with self._noting("SSM parameters"):
             when_stopped()
-            vault.delete_secrets() if self._left else vault.delete()
-            for name in () if self._left else vault.names():
+            secret_store.delete_secrets() if self._left else secret_store.delete()
+            for name in () if self._left else secret_store.names():
                 self._left[name] = "it is still there"
         return self._left
 
@@ -89,21 +89,21 @@ class Removal:
             self._going(ids, "the spot request is still open")
 
     def _terminate(self) -> None:
-        census = self._census
+        tracker = self._tracker
         with self._noting("instances"):
             with contextlib.suppress(AwsError):
-                census.starter.settle()
+                tracker.launcher.settle()
             with self._noting("instances"):  # those that are known are ended all the same
-                census.refresh()
+                tracker.refresh()
             refusal = None
             for role in ("master", "worker"):  # the master first, or it would replace the others
                 try:
-                    census.terminate(
-                        [m.id for m in census.machines() if m.role == role and not m.is_ending]
+                    tracker.terminate(
+                        [m.id for m in tracker.machines() if m.role == role and not m.is_ending]
                     )
                 except AwsError as error:
                     refusal = error
-            for machine in census.machines():
+            for machine in tracker.machines():
                 label = f"{machine.id} ({machine.name})"
                 if refusal and not machine.is_ending:
                     self._left[label] = f"it still runs, and bills: {refusal}"

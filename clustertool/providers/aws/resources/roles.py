@@ -12,7 +12,7 @@ from clustertool.providers.aws.api import Api, AwsError
 from clustertool.providers.aws.resources.kms import customer_key
 from clustertool.providers.aws.resources.policies import TRUST, master_policy, worker_policy
 from clustertool.providers.aws.resources.tags import Caller
-from clustertool.providers.cloud.spec import IAM_PATH, Identity, Site
+from clustertool.providers.cloud.spec import IAM_PATH, ClusterIdentity, ClusterSpec
 from clustertool.providers.cloud.waiting import once_known
 
 POLICY_NAME = "clustertool"
@@ -24,13 +24,13 @@ def policy_arn(name: str, partition: str) -> str:
 
 
 def ensure_profiles(
-    api: Api, config: ClusterConfig, site: Site, caller: Caller
+    api: Api, config: ClusterConfig, spec: ClusterSpec, caller: Caller
 ) -> tuple[str, str | None]:
     """The names of the master's and the workers'. One that the user names is never changed."""
-    options = config.aws
+    options = config.cloud
     assert options
     policies = {policy_arn(name, caller.partition) for name in options.policies}
-    if SPOT in site.master.machines.markets + site.workers.machines.markets:
+    if SPOT in spec.master.machines.markets + spec.workers.machines.markets:
         # An account has none before its first spot request, and the master may not make it.
         service = "spot.amazonaws.com"
         api.attempt("iam:CreateServiceLinkedRole", "InvalidInput|Denied", AWSServiceName=service)
@@ -38,7 +38,7 @@ def ensure_profiles(
     if options.worker_instance_profile:
         workers = _profile(api, options.worker_instance_profile)
     elif policies:
-        workers = _ensure_profile(api, site, "worker", policies)
+        workers = _ensure_profile(api, spec, "worker", policies)
         api.call(
             "iam:PutRolePolicy",
             RoleName=workers["InstanceProfileName"],
@@ -48,11 +48,11 @@ def ensure_profiles(
     if options.instance_profile:
         master = options.instance_profile.rpartition("/")[2]
     else:
-        own = _ensure_profile(api, site, "master", policies)
+        own = _ensure_profile(api, spec, "master", policies)
         master = own["InstanceProfileName"]
         roles = [role["Arn"] for profile in (own, workers) if profile for role in profile["Roles"]]
         sources = [data.source for data in config.data if data.source.startswith("s3://")]
-        policy = master_policy(site, caller.partition, caller.account, roles, sources, _key(api))
+        policy = master_policy(spec, caller.partition, caller.account, roles, sources, _key(api))
         document = json.dumps(policy)
         api.call(
             "iam:PutRolePolicy", RoleName=master, PolicyName=POLICY_NAME, PolicyDocument=document
@@ -60,7 +60,7 @@ def ensure_profiles(
     return master, workers["InstanceProfileName"] if workers else None
 
 
-def remove_role(api: Api, identity: Identity, role: str) -> bool:
+def remove_role(api: Api, identity: ClusterIdentity, role: str) -> bool:
     """With its profile. False if there was nothing to remove."""
     name = identity.resource(role)
     profile, found = _profile(api, name), _role(api, name)
@@ -85,9 +85,9 @@ def _key(api: Api) -> str | None:
     return key.arn if key else None
 
 
-def _ensure_profile(api: Api, site: Site, role: str, policies: set[str]) -> dict[str, Any]:
-    name = site.identity.resource(role)
-    ours = {"Path": IAM_PATH, "Tags": site.identity.tags(site.tags)}
+def _ensure_profile(api: Api, spec: ClusterSpec, role: str, policies: set[str]) -> dict[str, Any]:
+    name = spec.identity.resource(role)
+    ours = {"Path": IAM_PATH, "Tags": spec.identity.tags(spec.tags)}
     trust = json.dumps(TRUST)
 
     def ensure() -> dict[str, Any]:

@@ -8,11 +8,11 @@ import urllib.request
 from collections.abc import Collection
 from typing import Any
 
-from clustertool.config.cloud import AwsOptions
+from clustertool.config.cloud import CloudOptions
 from clustertool.errors import ClusterToolError
 from clustertool.providers.aws.api import Api, where
 from clustertool.providers.aws.resources.subnets import ranges_of
-from clustertool.providers.cloud.spec import Identity, Site
+from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
 from clustertool.providers.cloud.waiting import once_known
 
 SSH, NFS = 22, 2049
@@ -36,7 +36,7 @@ def own_address() -> str:
         ) from None
 
 
-def ssh_sources(api: Api, options: AwsOptions, vpc: str, owner: str) -> dict[str, str]:
+def ssh_sources(api: Api, options: CloudOptions, vpc: str, owner: str) -> dict[str, str]:
     """The ranges that may reach SSH, each with the description that says whose rule it is."""
     if options.security_groups:
         return {}
@@ -45,7 +45,7 @@ def ssh_sources(api: Api, options: AwsOptions, vpc: str, owner: str) -> dict[str
     return {own_address(): _FOUND + owner}
 
 
-def find_groups(api: Api, identity: Identity) -> dict[str, dict[str, Any]]:
+def find_groups(api: Api, identity: ClusterIdentity) -> dict[str, dict[str, Any]]:
     """Ours, by name."""
     found = api.all(
         "ec2:DescribeSecurityGroups", "SecurityGroups", Filters=where(*identity.filters)
@@ -53,8 +53,8 @@ def find_groups(api: Api, identity: Identity) -> dict[str, dict[str, Any]]:
     return {group["GroupName"]: group for group in found}
 
 
-def ensure_cluster_group(api: Api, site: Site, sources: dict[str, str]) -> str:
-    group = _ensure_group(api, site, "", "SSH from the user, and everything inside the cluster")
+def ensure_cluster_group(api: Api, spec: ClusterSpec, sources: dict[str, str]) -> str:
+    group = _ensure_group(api, spec, "", "SSH from the user, and everything inside the cluster")
     inside = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": group["GroupId"]}]}
     if not admits(group, NFS, [group["GroupId"]]):
         _authorize(api, group, inside)
@@ -62,15 +62,15 @@ def ensure_cluster_group(api: Api, site: Site, sources: dict[str, str]) -> str:
     return str(group["GroupId"])
 
 
-def ensure_nfs_group(api: Api, site: Site) -> str:
-    group = _ensure_group(api, site, NFS_GROUP, "NFS from the cluster")
-    for source in site.groups:
+def ensure_nfs_group(api: Api, spec: ClusterSpec) -> str:
+    group = _ensure_group(api, spec, NFS_GROUP, "NFS from the cluster")
+    for source in spec.groups:
         if not admits(group, NFS, [source]):
             _authorize(api, group, {**_port(NFS), "UserIdGroupPairs": [{"GroupId": source}]})
     return str(group["GroupId"])
 
 
-def admit_this_machine(api: Api, identity: Identity, owner: str) -> bool:
+def admit_this_machine(api: Api, identity: ClusterIdentity, owner: str) -> bool:
     """Follow the user to a new address. True if that changed anything."""
     group = find_groups(api, identity).get(identity.resource())
     if not group or _FROM_FILE in _ssh_rules(group).values():
@@ -120,22 +120,22 @@ def _set_ssh_sources(api: Api, group: dict[str, Any], wanted: dict[str, str]) ->
     return bool(missing)
 
 
-def _ensure_group(api: Api, site: Site, part: str, description: str) -> dict[str, Any]:
-    name = site.identity.resource(part)
-    tags = [{"ResourceType": "security-group", "Tags": site.identity.tags(site.tags)}]
+def _ensure_group(api: Api, spec: ClusterSpec, part: str, description: str) -> dict[str, Any]:
+    name = spec.identity.resource(part)
+    tags = [{"ResourceType": "security-group", "Tags": spec.identity.tags(spec.tags)}]
 
     def find_or_create() -> dict[str, Any]:
-        group = find_groups(api, site.identity).get(name) or api.call(
+        group = find_groups(api, spec.identity).get(name) or api.call(
             "ec2:CreateSecurityGroup",
             GroupName=name,
             Description=f"clustertool: {description}",
-            VpcId=site.vpc,
+            VpcId=spec.vpc,
             TagSpecifications=tags,
         )
-        if group.get("VpcId", site.vpc) != site.vpc:
+        if group.get("VpcId", spec.vpc) != spec.vpc:
             raise ClusterToolError(
-                f"`{site.identity.name}` was launched in {group['VpcId']}, but its file now names "
-                f"subnets of {site.vpc}. Run fab shutdown first."
+                f"`{spec.identity.name}` was launched in {group['VpcId']}, but its file now names "
+                f"subnets of {spec.vpc}. Run fab shutdown first."
             )
         return group
 

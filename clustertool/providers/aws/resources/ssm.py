@@ -13,7 +13,7 @@ from clustertool.providers.aws.api import Api, batches
 from clustertool.providers.cloud.keys import new_key
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
-from clustertool.providers.cloud.spec import Identity
+from clustertool.providers.cloud.spec import ClusterIdentity
 
 MAX_SECRET_BYTES = 6000  # 8 KB, once encoded
 _SECRETS = "secrets/"
@@ -24,8 +24,10 @@ class DamagedLedgerError(ClusterToolError):
     pass
 
 
-class Vault:
-    def __init__(self, api: Api, identity: Identity, tags: dict[str, str] | None = None) -> None:
+class SecretStore:
+    def __init__(
+        self, api: Api, identity: ClusterIdentity, tags: dict[str, str] | None = None
+    ) -> None:
         self._api = api
         self._identity = identity
         self._tags = tags or {}

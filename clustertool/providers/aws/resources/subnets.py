@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from clustertool.config.cloud import AwsOptions
+from clustertool.config.cloud import CloudOptions
 from clustertool.errors import InputError, suggest
 from clustertool.providers.aws.api import Api, where
 from clustertool.providers.cloud.spec import Subnet
 
 
-def find_subnets(api: Api, options: AwsOptions) -> tuple[str, list[Subnet]]:
+def find_subnets(api: Api, options: CloudOptions) -> tuple[str, list[Subnet]]:
     """The VPC's id, and its subnets."""
     found = _named(api, options.subnets) if options.subnets else _default(api)
     vpcs = sorted({subnet["VpcId"] for subnet in found})

@@ -11,14 +11,14 @@ from typing import Any
 from msgspec import Struct
 
 from clustertool.providers.aws.api import MAX_FILTER_VALUES, Api, batches, where
-from clustertool.providers.cloud.instance import Machine, read_machine
+from clustertool.providers.cloud.instance import CloudInstance, read_machine
 from clustertool.providers.cloud.spec import (
     CLUSTER,
     ID,
     ORIGIN,
     OWNER,
     PARAMETERS,
-    Identity,
+    ClusterIdentity,
     tags_of,
 )
 
@@ -44,16 +44,16 @@ class Caller(Struct, frozen=True):
         return re.sub(r"[^\w.:/=+@-]", "_", who, flags=re.A)[:200]
 
 
-class Found(Struct):
-    identity: Identity
+class FoundCluster(Struct):
+    identity: ClusterIdentity
     region: str
-    machines: list[Machine] = []
+    machines: list[CloudInstance] = []
     file_systems: dict[str, int] = {}  # their bytes, by id
     has_more: bool = False  # free things, such as keys and groups
     origins: set[str] = set()  # of its live instances. The first release gave them none.
 
     @property
-    def live(self) -> list[Machine]:
+    def live(self) -> list[CloudInstance]:
         return [machine for machine in self.machines if not machine.is_ending]
 
     @property
@@ -81,7 +81,7 @@ def describe_instances(api: Api, *filters: tuple[str, str | list[str]]) -> list[
     return [instance for reservation in reservations for instance in reservation["Instances"]]
 
 
-def list_machines(api: Api, identity: Identity) -> list[Machine]:
+def list_machines(api: Api, identity: ClusterIdentity) -> list[CloudInstance]:
     return [read_machine(one) for one in describe_instances(api, *identity.filters)]
 
 
@@ -100,7 +100,7 @@ class Listing:
     def __init__(self, api: Api, name: str | None) -> None:
         self._api, self._name = api, name
         self._tagged = (f"tag:{CLUSTER}", name) if name else ("tag-key", CLUSTER)
-        self._found: dict[tuple[str, str], Found] = {}
+        self._found: dict[tuple[str, str], FoundCluster] = {}
 
     def add_instances(self) -> None:
         for instance in describe_instances(self._api, self._tagged):
@@ -129,7 +129,7 @@ class Listing:
                 owner = one.get("Description", "unknown")
                 self._entry({CLUSTER: match[1], ID: match[2], OWNER: owner}).has_more = True
 
-    def clusters(self) -> list[Found]:
+    def clusters(self) -> list[FoundCluster]:
         return [
             one
             for one in list(self._found.values())
@@ -137,13 +137,15 @@ class Listing:
             if one.live or one.file_systems or one.has_more
         ]
 
-    def _entry(self, tags: dict[str, str]) -> Found:
-        identity = Identity(tags.get(CLUSTER, ""), tags.get(ID, ""), tags.get(OWNER, "unknown"))
+    def _entry(self, tags: dict[str, str]) -> FoundCluster:
+        identity = ClusterIdentity(
+            tags.get(CLUSTER, ""), tags.get(ID, ""), tags.get(OWNER, "unknown")
+        )
         key = identity.name, identity.id
-        return self._found.setdefault(key, Found(identity, self._api.region))
+        return self._found.setdefault(key, FoundCluster(identity, self._api.region))
 
 
-def find_clusters(api: Api, name: str | None = None) -> list[Found]:
+def find_clusters(api: Api, name: str | None = None) -> list[FoundCluster]:
     listing = Listing(api, name)
     listing.add_instances()
     listing.add_groups()
@@ -152,7 +154,7 @@ def find_clusters(api: Api, name: str | None = None) -> list[Found]:
     return listing.clusters()
 
 
-def choose_ours(found: list[Found], known_id: str | None, owner: str) -> Found | None:
+def choose_ours(found: list[FoundCluster], known_id: str | None, owner: str) -> FoundCluster | None:
     """The one that this machine launched or attached to, else one of the same owner."""
     known = [one for one in found if one.identity.id == known_id]
     owned = [one for one in found if one.identity.owner == owner and one.identity.id]

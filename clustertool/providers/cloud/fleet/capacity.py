@@ -10,21 +10,26 @@ from msgspec import Struct
 from clustertool.model.node import role_of
 from clustertool.providers.aws.api import AwsError
 from clustertool.providers.aws.fleet.quotas import Quota, quota_of
-from clustertool.providers.aws.fleet.run_instances import NO_CAPACITY, OVER_QUOTA, Starter, Term
+from clustertool.providers.aws.fleet.run_instances import (
+    NO_CAPACITY,
+    OVER_QUOTA,
+    InstanceLauncher,
+    MasterStart,
+)
 from clustertool.providers.cloud.fleet import offers as fleet_offers
 from clustertool.providers.cloud.fleet.offers import Offer, Shunned, SpotPrices
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.keys import Keys
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.spec import ClusterSpec
 
 CAPACITY_RETRY_S = 30.0
 REFUSAL_RETRY_S = 120.0
 SHORTEST_RUN_S = 60.0
 
 
-class Trouble(Struct, frozen=True):
+class NodeProblem(Struct, frozen=True):
     """Why a node has no machine."""
 
     text: str
@@ -33,23 +38,23 @@ class Trouble(Struct, frozen=True):
     quotas: tuple[str, ...] = ()  # the names of those that refused
 
 
-def shop(
-    starter: Starter,
-    site: Site,
+def request_instances(
+    launcher: InstanceLauncher,
+    spec: ClusterSpec,
     keys: Keys,
     ledger: Ledger,
     spot: SpotPrices,
     missing: Callable[[], list[int]],
-    machines: Callable[[], list[Machine]],
+    machines: Callable[[], list[CloudInstance]],
     shunned: Shunned,
-    term: Term | None,
-) -> Trouble | None:
+    term: MasterStart | None,
+) -> NodeProblem | None:
     role = role_of(missing()[0])
     live = [machine for machine in machines() if machine.is_live]
-    offers = fleet_offers.offers(site, role, spot, live, shunned)
+    offers = fleet_offers.offers(spec, role, spot, live, shunned)
     if not offers:
-        text = fleet_offers.why_no_offer(site, role, spot)
-        return Trouble(text, False, time.time() + CAPACITY_RETRY_S)
+        text = fleet_offers.why_no_offer(spec, role, spot)
+        return NodeProblem(text, False, time.time() + CAPACITY_RETRY_S)
     full: list[Offer] = []
     over: dict[Quota, int] = {}
     too_large: dict[Quota, int] = {}  # a smaller type may still fit
@@ -60,7 +65,7 @@ def shop(
         while ranks := fleet_offers.first_run(missing())[:most]:
             if quota in too_large and offer.type.vcpus >= too_large[quota]:
                 break
-            if not (ranks := ranks[: starter.room_for(len(ranks))]):
+            if not (ranks := ranks[: launcher.room_for(len(ranks))]):
                 return None  # the next round goes on
             now = spend.advance(ledger, machines(), spot, time.time())
             more = len(ranks) * (offer.usd_per_hour or 0)
@@ -68,39 +73,39 @@ def shop(
                 unaffordable = True
                 break
             try:
-                starter.start(site, keys, offer, ranks, spend.last_moment(now, more), term)
+                launcher.start(spec, keys, offer, ranks, spend.last_moment(now, more), term)
             except AwsError as error:
                 if error.code in OVER_QUOTA and len(ranks) > 1:
                     most = len(ranks) // 2  # AWS does not promise to give what the quota allows
                 elif error.code in OVER_QUOTA:
                     too_large[quota] = offer.type.vcpus
-                    over[quota] = vcpus_wanted(site, offer.type.name, offer.market)
+                    over[quota] = vcpus_wanted(spec, offer.type.name, offer.market)
                 elif error.code in NO_CAPACITY:
                     full.append(offer)
                     break
                 else:
                     pause_s = CAPACITY_RETRY_S if error.may_pass else REFUSAL_RETRY_S
-                    return Trouble(_refusal(error), not error.may_pass, time.time() + pause_s)
+                    return NodeProblem(_refusal(error), not error.may_pass, time.time() + pause_s)
     if not missing():
         return None
     causes = [_no_capacity(full)] if full else []
-    causes += [quota.advice(site.region, vcpus) for quota, vcpus in over.items()]
+    causes += [quota.advice(spec.region, vcpus) for quota, vcpus in over.items()]
     causes += ["`limits.budget_usd` leaves too little time to start it"] if unaffordable else []
     pause_s = CAPACITY_RETRY_S if full else REFUSAL_RETRY_S
     quotas = tuple(quota.name for quota in over)
-    return Trouble("\n".join(causes), not full, time.time() + pause_s, quotas)
+    return NodeProblem("\n".join(causes), not full, time.time() + pause_s, quotas)
 
 
-def vcpus_wanted(site: Site, instance_type: str, market: str) -> int:
+def vcpus_wanted(spec: ClusterSpec, instance_type: str, market: str) -> int:
     """Enough for the whole cluster, if both roles draw on this quota."""
     quota = quota_of(instance_type, market)
 
     def most(role: str) -> int:
-        shape = site.shape(role)
+        shape = spec.shape(role)
         kinds = [k for k in shape.types if quota_of(k.name, market) == quota]
         return max(k.vcpus for k in kinds) if kinds and market in shape.machines.markets else 0
 
-    return most("master") + site.count * most("worker")
+    return most("master") + spec.count * most("worker")
 
 
 def _no_capacity(full: list[Offer]) -> str:

@@ -13,7 +13,7 @@ from clustertool.errors import LoginError, NodeError
 from clustertool.model.ssh_target import Target
 from clustertool.nodes.scripts import run_script, script
 from clustertool.providers.aws.api import Api, AwsError
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.keys import Keys, Route
 from clustertool.ssh.pool import Pool
 from clustertool.util.fanout import interrupt_on
@@ -40,7 +40,7 @@ class FirstLogin:
         pool: Pool,
         keys: Keys,
         route: Route,
-        machine: Machine,
+        machine: CloudInstance,
         on_end: Callable[[], None],
     ) -> None:
         self.is_through = False
@@ -104,7 +104,7 @@ class FirstLogin:
         )
 
 
-def console_of(api: Api, machine: Machine) -> str:
+def console_of(api: Api, machine: CloudInstance) -> str:
     for latest in (True, False):  # only Nitro instances give the latest
         with contextlib.suppress(AwsError):
             reply = api.call("ec2:GetConsoleOutput", InstanceId=machine.id, Latest=latest)

@@ -11,9 +11,9 @@ from msgspec import Struct
 from clustertool.model.text import duration
 from clustertool.nodes.set_up_outcomes import SetUpFailure
 from clustertool.providers.aws.fleet.quotas import quota_of
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master.failover import election
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.spec import ClusterSpec
 
 IMPAIRED_S = 180  # a node that has worked gets this long, since a full memory fails a check too
 OUTLIVED_S = 600  # after a notice, by when EC2 has surely ended it
@@ -24,7 +24,7 @@ OK, IMPAIRED, INITIALIZING = "ok", "impaired", "initializing"
 
 
 class Record(Struct):
-    machine: Machine
+    machine: CloudInstance
     listed: bool = False  # EC2's listings have shown it, so other calls know its id too
     adopted: bool = False  # someone else started it, so it may have been working for long
     spared_until: float = 0  # however old it is, its first login has until then
@@ -89,10 +89,10 @@ def is_quota_freeing(records: Iterable[Record]) -> bool:
 
 
 def to_make_room(
-    records: Iterable[Record], site: Site, quotas: Collection[str], busy: Collection[str]
+    records: Iterable[Record], spec: ClusterSpec, quotas: Collection[str], busy: Collection[str]
 ) -> Record | None:
     """The worker to give up when `quotas` refuse a successor. Without one, all would be lost."""
-    vcpus = {kind.name: kind.vcpus for kind in site.workers.types}
+    vcpus = {kind.name: kind.vcpus for kind in spec.workers.types}
     sharing = [
         record
         for record in records
@@ -100,7 +100,7 @@ def to_make_room(
         and quota_of(record.machine.type, record.machine.market).name in quotas
     ]
     freed = sum(vcpus.get(record.machine.type, 1) for record in sharing if record.made_room)
-    if freed >= min(kind.vcpus for kind in site.master.types):
+    if freed >= min(kind.vcpus for kind in spec.master.types):
         return None
     return min(
         (record for record in sharing if record.serves and not record.made_room),
@@ -109,13 +109,13 @@ def to_make_room(
     )
 
 
-def is_outdated(machine: Machine, site: Site) -> bool:
-    shape = site.shape(machine.role)
+def is_outdated(machine: CloudInstance, spec: ClusterSpec) -> bool:
+    shape = spec.shape(machine.role)
     return (
         machine.type not in (kind.name for kind in shape.types)
         or machine.market not in shape.machines.markets
-        or machine.zone not in (subnet.zone for subnet in site.subnets)
-        or machine.shape != site.version(machine.role)
+        or machine.zone not in (subnet.zone for subnet in spec.subnets)
+        or machine.shape != spec.version(machine.role)
     )
 
 
@@ -124,7 +124,7 @@ def is_given_up(failure: SetUpFailure, has_setup: bool, now: float) -> bool:
     return (failure.lacks_gpus and not has_setup) or now - failure.since >= FAILED_SET_UP_S
 
 
-def may_replace_unfit(machine: Machine, proven_types: Collection[str], tries: int) -> bool:
+def may_replace_unfit(machine: CloudInstance, proven_types: Collection[str], tries: int) -> bool:
     """Only where its like has worked can the fault be that one machine's."""
     return machine.type in proven_types and tries < MAX_UNFIT
 
@@ -132,7 +132,7 @@ def may_replace_unfit(machine: Machine, proven_types: Collection[str], tries: in
 def judge(
     record: Record,
     holder: Record | None,
-    site: Site,
+    spec: ClusterSpec,
     ranks: Collection[int],
     busy: Collection[str],
     now: float,
@@ -146,15 +146,15 @@ def judge(
     if holder is not record:
         is_spared = holder and election.is_handing_over(machine, holder.machine, now)
         return None if is_spared else Verdict("is a double")
-    may_have_worked = record.checked or record.adopted or now - machine.launched > site.boot_s
+    may_have_worked = record.checked or record.adopted or now - machine.launched > spec.boot_s
     patience_s = IMPAIRED_S if may_have_worked else 0
     if record.impaired_since is not None and now - record.impaired_since >= patience_s:
         return Verdict("failed its status checks", is_fault=True)
     if machine.rank not in ranks:
         return Verdict("is no longer wanted", drain=record.secured)
-    if not record.secured and now > max(machine.launched + site.boot_s, record.spared_until):
-        late = f"did not boot within timeouts.launch ({duration(site.boot_s)})"
+    if not record.secured and now > max(machine.launched + spec.boot_s, record.spared_until):
+        late = f"did not boot within timeouts.launch ({duration(spec.boot_s)})"
         return Verdict(late, is_fault=True, is_final=True)
-    if machine.rank and machine.name not in busy and is_outdated(machine, site):
+    if machine.rank and machine.name not in busy and is_outdated(machine, spec):
         return Verdict("no longer matches the cluster file", drain=record.secured)
     return None

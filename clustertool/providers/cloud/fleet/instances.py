@@ -12,12 +12,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from clustertool.providers.aws.api import Api, AwsError, batches
-from clustertool.providers.aws.fleet.run_instances import Starter
+from clustertool.providers.aws.fleet.run_instances import InstanceLauncher
 from clustertool.providers.aws.resources.tags import list_machines, look_up
 from clustertool.providers.cloud.fleet import health
 from clustertool.providers.cloud.fleet.health import Record
-from clustertool.providers.cloud.instance import Machine, read_machine
-from clustertool.providers.cloud.spec import Identity
+from clustertool.providers.cloud.instance import CloudInstance, read_machine
+from clustertool.providers.cloud.spec import ClusterIdentity
 from clustertool.providers.cloud.waiting import CONSISTENT_S
 from clustertool.store.cluster_state import FORMAT, read_stored
 from clustertool.util.files import write_atomically
@@ -29,50 +29,50 @@ _FILE = "instances.json"
 _ORDER = ("pending", "running", "shutting-down", "terminated")
 
 
-class Memory(Struct):
+class SavedInstances(Struct):
     format: int = FORMAT
     records: dict[str, Record] = {}
     ranks: list[int] = []
 
     @staticmethod
-    def read(folder: Path) -> Memory:
-        return read_stored(folder / _FILE, Memory) or Memory()
+    def read(folder: Path) -> SavedInstances:
+        return read_stored(folder / _FILE, SavedInstances) or SavedInstances()
 
 
-class Census:
+class InstanceTracker:
     """For one thread to change. Any may read `machines`."""
 
-    def __init__(self, api: Api, identity: Identity, folder: Path | None) -> None:
+    def __init__(self, api: Api, identity: ClusterIdentity, folder: Path | None) -> None:
         """Without a folder it needs no disk, and is good only for ending instances."""
         if folder:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._api = api
         self._identity = identity
         self._file = folder and folder / _FILE
-        self._memory = Memory.read(folder) if folder else Memory()
+        self._memory = SavedInstances.read(folder) if folder else SavedInstances()
         self._written = b""
         self._checks_at = 0.0
         self._saving = threading.Lock()
         self.records = self._memory.records
         self.ranks = self._memory.ranks  # the nodes that are wanted
         self.seen_alive: set[str] = set()  # by this process
-        self.starter = Starter(api, folder, self.remember)
+        self.launcher = InstanceLauncher(api, folder, self.remember)
 
-    def machines(self) -> list[Machine]:
+    def machines(self) -> list[CloudInstance]:
         return [record.machine for record in list(self.records.values())]
 
-    def remember(self, machines: list[Machine]) -> None:
+    def remember(self, machines: list[CloudInstance]) -> None:
         for machine in machines:
             self.records.setdefault(machine.id, Record(machine))
             self.seen_alive.add(machine.id)
         self.save()
 
-    def expect(self, machines: Collection[Machine]) -> None:
+    def expect(self, machines: Collection[CloudInstance]) -> None:
         """Someone else has started these. Each counts as it was until EC2 says otherwise."""
         for machine in machines:
             self.records.setdefault(machine.id, Record(machine, adopted=True))
 
-    def inherit(self, memory: Memory) -> None:
+    def inherit(self, memory: SavedInstances) -> None:
         """What an earlier master knew. What we have seen of the instances is newer."""
         for key, record in memory.records.items():
             if record.machine.is_live:

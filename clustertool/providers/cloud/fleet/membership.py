@@ -7,18 +7,18 @@ from collections.abc import Callable, Collection
 from clustertool.model.node import Node, name_of
 from clustertool.providers.cloud.fleet.health import Record
 from clustertool.providers.cloud.fleet.reconciler import Seat
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.launch.stages import stage_of
 from clustertool.supervisor.protocol import Membership
 
 
 def roll_of(
-    master: Machine,
+    master: CloudInstance,
     seats: list[Seat],
     records: Collection[Record],
     ranks: Collection[int],
     at_work: Collection[str],
-    node_of: Callable[[Machine], Node],
+    node_of: Callable[[CloudInstance], Node],
 ) -> Membership:
     """`at_work` are the instances that ran trials under the last roll.
 
@@ -44,7 +44,7 @@ def roll_of(
         elif rank in ranks:
             needs_user = bool(seat.trouble and seat.trouble.needs_user)
             awaited[name_of(rank)] = (stage_of(seat), needs_user)
-    # One that EC2 has forgotten, and the census after it, has ended too.
+    # One that EC2 has forgotten, and the tracker after it, has ended too.
     alive = {r.machine.id for r in records if r.machine.state != "terminated"}
     dead = frozenset({*at_work, *(r.machine.id for r in records)} - alive)
     reclaimed = frozenset(r.machine.id for r in records if r.doomed_at or r.machine.is_reclaimed)

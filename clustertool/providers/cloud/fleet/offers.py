@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 
 from clustertool.config.cloud import SPOT
-from clustertool.providers.cloud.instance import Machine
-from clustertool.providers.cloud.spec import InstanceType, Site, Subnet
+from clustertool.providers.cloud.instance import CloudInstance
+from clustertool.providers.cloud.spec import ClusterSpec, InstanceType, Subnet
 
 HOURS_A_MONTH = 730
 ADDRESS_USD_PER_HOUR = 0.005  # AWS has one price for a public IPv4 address in every region
@@ -42,8 +42,8 @@ def total(prices: Iterable[float | None]) -> float | None:
     return None if None in listed else math.fsum(filter(None, listed))
 
 
-def all_offers(site: Site, role: str, spot: SpotPrices) -> list[Offer]:
-    shape, per_gb = site.shape(role), site.disk_usd_per_gb_month
+def all_offers(spec: ClusterSpec, role: str, spot: SpotPrices) -> list[Offer]:
+    shape, per_gb = spec.shape(role), spec.disk_usd_per_gb_month
     disk = None if per_gb is None else shape.disk_gb * per_gb / HOURS_A_MONTH
     return [
         Offer(
@@ -55,34 +55,34 @@ def all_offers(site: Site, role: str, spot: SpotPrices) -> list[Offer]:
         )
         for market in shape.machines.markets
         for kind in shape.types
-        for subnet in site.subnets
+        for subnet in spec.subnets
         if subnet.zone in kind.zones
     ]
 
 
 def offers(
-    site: Site,
+    spec: ClusterSpec,
     role: str,
     spot: SpotPrices,
-    live: Iterable[Machine] = (),
+    live: Iterable[CloudInstance] = (),
     shunned: Shunned | None = None,
 ) -> list[Offer]:
     """Best first: spot before its fallback, the cluster's zone before others, then the cheapest.
 
     `shunned` pools come last in their market, and the latest of them last of all.
     """
-    ceiling = site.shape(role).machines.max_price or math.inf
+    ceiling = spec.shape(role).machines.max_price or math.inf
     usable = [
         offer
-        for offer in all_offers(site, role, spot)
+        for offer in all_offers(spec, role, spot)
         if offer.market != SPOT or (offer.instance_usd or 0) <= ceiling
-        if offer.usd_per_hour is not None or site.limits.budget_usd is None
+        if offer.usd_per_hour is not None or spec.limits.budget_usd is None
     ]
     zones = collections.Counter(machine.zone for machine in live if machine.rank)
     home = zones.most_common(1)[0][0] if zones else None
-    if home is None and role == "master" and site.count:
+    if home is None and role == "master" and spec.count:
         # The workers cost the most, so the master goes where they will be.
-        home = next((offer.subnet.zone for offer in offers(site, "worker", spot)), None)
+        home = next((offer.subnet.zone for offer in offers(spec, "worker", spot)), None)
 
     def order(offer: Offer) -> tuple[object, ...]:
         price = math.inf if offer.usd_per_hour is None else offer.usd_per_hour
@@ -92,10 +92,10 @@ def offers(
     return sorted(usable, key=order)
 
 
-def why_no_offer(site: Site, role: str, spot: SpotPrices) -> str:
-    shape, listed = site.shape(role), all_offers(site, role, spot)
+def why_no_offer(spec: ClusterSpec, role: str, spot: SpotPrices) -> str:
+    shape, listed = spec.shape(role), all_offers(spec, role, spot)
     names = ", ".join(kind.name for kind in shape.types)
-    if site.limits.budget_usd is not None and all(o.usd_per_hour is None for o in listed):
+    if spec.limits.budget_usd is not None and all(o.usd_per_hour is None for o in listed):
         return (
             f"AWS gave no price for {names} or its disk, so `limits.budget_usd` cannot be kept. "
             "Allow pricing:GetProducts and ec2:DescribeSpotPriceHistory, or remove the budget."

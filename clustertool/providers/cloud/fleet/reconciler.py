@@ -17,17 +17,17 @@ from msgspec.structs import replace
 
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.fleet import prices
-from clustertool.providers.aws.fleet.run_instances import Term
+from clustertool.providers.aws.fleet.run_instances import MasterStart
 from clustertool.providers.aws.resources.kms import refusal_of
 from clustertool.providers.cloud.fleet import health
-from clustertool.providers.cloud.fleet.capacity import Trouble, shop
+from clustertool.providers.cloud.fleet.capacity import NodeProblem, request_instances
 from clustertool.providers.cloud.fleet.first_login import FirstLogin, console_of, tail
 from clustertool.providers.cloud.fleet.health import Record, Verdict
-from clustertool.providers.cloud.fleet.instances import Census
-from clustertool.providers.cloud.instance import BY_API, Machine
+from clustertool.providers.cloud.fleet.instances import InstanceTracker
+from clustertool.providers.cloud.instance import BY_API, CloudInstance
 from clustertool.providers.cloud.keys import Keys, Route
 from clustertool.providers.cloud.master.budget.spend import Ledger
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.ssh.pool import Pool
 
 MAX_FAULTS = 3
@@ -45,36 +45,36 @@ class Seat(Struct, frozen=True):
     """A node that is wanted, or is on its way out."""
 
     rank: int
-    machine: Machine | None = None
+    machine: CloudInstance | None = None
     secured: bool = False
     checked: bool = False
     leaving: bool = False
-    trouble: Trouble | None = None
+    trouble: NodeProblem | None = None
     replaces: str = ""  # what became of its last instance
 
 
 class Roster:
     def __init__(
-        self, api: Api, census: Census, role: str, keys: Keys, pool: Pool, route: Route
+        self, api: Api, tracker: InstanceTracker, role: str, keys: Keys, pool: Pool, route: Route
     ) -> None:
-        self.census = census
+        self.tracker = tracker
         self.changed = threading.Event()  # a first login has ended
         self.is_open = True  # else it starts nothing more, even in the middle of a round
         self.is_held = False  # the same, while the master's successor comes first
-        self.ranks = census.ranks if role == "worker" else [0]  # the nodes that are wanted
+        self.ranks = tracker.ranks if role == "worker" else [0]  # the nodes that are wanted
         self._api, self._role, self._keys, self._pool, self._route = api, role, keys, pool, route
         self._logins: dict[str, FirstLogin] = {}
         self._faults = collections.Counter[int]()
         self._unfit = collections.Counter[int]()
-        self._troubles: dict[int, Trouble] = {}
-        self._out_of_reach: dict[str, Trouble] = {}
+        self._troubles: dict[int, NodeProblem] = {}
+        self._out_of_reach: dict[str, NodeProblem] = {}
         self._met: set[str] = set()
         self._fates: dict[int, str] = {}
 
     def want(self, ranks: list[int]) -> None:
         """The user has asked, so whatever was given up on is tried again."""
         self.ranks[:] = ranks
-        self.census.save()
+        self.tracker.save()
         self.try_again()
         self._fates.clear()
 
@@ -90,28 +90,30 @@ class Roster:
             if machine.id in ids and record.serves and not record.doomed_at:
                 record.doomed_at = time.time()
                 self._note_end(machine, "is being reclaimed", False, record.doomed_at)
-                self.census.save()
+                self.tracker.save()
 
     def dismiss_unfit(self, key: str, why: str, proven_types: Collection[str]) -> None:
         """That instance could not be set up, and would bill for nothing."""
-        record, now = self.census.records.get(key), time.time()
+        record, now = self.tracker.records.get(key), time.time()
         if record and record.serves and not record.doomed_at:
             machine, record.dismissed = record.machine, True
             self._unfit[machine.rank] += 1
             may_retry = health.may_replace_unfit(machine, proven_types, self._unfit[machine.rank])
             text = f"{key} was terminated, because {why}"
             text += "" if "fab launch" in why else "\nTo start another: fab launch"
-            self._troubles[machine.rank] = Trouble(text, True, now + REST_S if may_retry else None)
+            self._troubles[machine.rank] = NodeProblem(
+                text, True, now + REST_S if may_retry else None
+            )
             self._note_end(machine, "could not be set up", False, now)
 
     def observe(self) -> None:
-        self.census.refresh()
+        self.tracker.refresh()
         self.check()
 
     def check(self) -> None:
-        self.census.refresh_checks(self._records())
+        self.tracker.refresh_checks(self._records())
 
-    def review(self, site: Site, busy: Collection[str] = ()) -> None:
+    def review(self, spec: ClusterSpec, busy: Collection[str] = ()) -> None:
         """Act on what was observed, short of starting or terminating anything."""
         now, holders, consoles = time.time(), health.holders(self._records()), 0
         for record in self._records():
@@ -119,15 +121,15 @@ class Roster:
             record.secured |= bool(login and login.is_through)
             if machine.id not in self._met:
                 self._met.add(machine.id)
-                until = now + min(LOGIN_S, site.boot_s)
-                record.spared_until = until if until > machine.launched + site.boot_s else 0
+                until = now + min(LOGIN_S, spec.boot_s)
+                record.spared_until = until if until > machine.launched + spec.boot_s else 0
             if machine.is_ending:
                 self._mourn(record, now)
             elif login and login.failure and not record.dismissed:
                 self._dismiss(record, Verdict(login.failure, is_fault=True, is_final=True), now)
             elif not record.dismissed and (
                 verdict := health.judge(
-                    record, holders.get(machine.rank), site, self.ranks, busy, now
+                    record, holders.get(machine.rank), spec, self.ranks, busy, now
                 )
             ):
                 if verdict.is_final:
@@ -135,18 +137,18 @@ class Roster:
                     verdict = self._with_evidence(verdict, machine, consoles <= MOST_CONSOLES)
                 self._dismiss(record, verdict, now)
             self._follow_login(record)
-        self.census.save()
+        self.tracker.save()
 
     def terminate_dismissed(self, busy: Collection[str] = (), grace_s: float = 0) -> None:
         for record in self._records():
             if record.leaving_since is not None:
                 is_late = time.time() - record.leaving_since > 2 * grace_s + DRAIN_MARGIN_S
                 record.dismissed |= is_late or record.machine.name not in busy
-        self.census.save()
+        self.tracker.save()
         going = (r.machine for r in self._records() if r.dismissed and not r.machine.is_ending)
-        self.census.terminate([machine.id for machine in going])
+        self.tracker.terminate([machine.id for machine in going])
 
-    def grow(self, site: Site, ledger: Ledger, term: Term | None = None) -> None:
+    def grow(self, spec: ClusterSpec, ledger: Ledger, term: MasterStart | None = None) -> None:
         now = time.time()
         resting = {
             rank for rank, trouble in self._troubles.items() if (trouble.retry_at or math.inf) > now
@@ -160,18 +162,18 @@ class Roster:
         asked = missing()
         if not asked:
             return
-        self.census.starter.settle()
+        self.tracker.launcher.settle()
         spot = prices.spot_prices(
-            self._api, {k.name for k in site.master.types + site.workers.types}
+            self._api, {k.name for k in spec.master.types + spec.workers.types}
         )
-        shunned = health.shunned_pools(self.census.records.values(), now)
+        shunned = health.shunned_pools(self.tracker.records.values(), now)
         trouble = None
         if missing():
-            starter, machines = self.census.starter, self.census.machines
-            trouble = shop(
-                starter, site, self._keys, ledger, spot, missing, machines, shunned, term
+            launcher, machines = self.tracker.launcher, self.tracker.machines
+            trouble = request_instances(
+                launcher, spec, self._keys, ledger, spot, missing, machines, shunned, term
             )
-        if trouble and trouble.quotas and health.is_quota_freeing(self.census.records.values()):
+        if trouble and trouble.quotas and health.is_quota_freeing(self.tracker.records.values()):
             trouble = replace(trouble, needs_user=False, retry_at=time.time() + FREEING_RETRY_S)
         for rank in asked:
             self._troubles.pop(rank, None)
@@ -199,7 +201,7 @@ class Roster:
             login.called_off.set()
 
     def _records(self) -> list[Record]:
-        return [r for r in self.census.records.values() if r.machine.role == self._role]
+        return [r for r in self.tracker.records.values() if r.machine.role == self._role]
 
     def _follow_login(self, record: Record) -> None:
         machine = record.machine
@@ -213,11 +215,11 @@ class Roster:
                 self._api, self._pool, self._keys, self._route, machine, self.changed.set
             )
 
-    def _with_evidence(self, verdict: Verdict, machine: Machine, console: bool) -> Verdict:
+    def _with_evidence(self, verdict: Verdict, machine: CloudInstance, console: bool) -> Verdict:
         login = self._logins.get(machine.id)
         obstacle = login.obstacle if login else f"it is still {machine.state}"
         why = f"it {verdict.why}: {obstacle.rstrip('.')}"
-        if self._may_be_in_use(self.census.records[machine.id]):
+        if self._may_be_in_use(self.tracker.records[machine.id]):
             return Verdict(f"it cannot be logged in to: {obstacle}", is_final=True)
         if console:
             why += f". The end of its console:\n{tail(console_of(self._api, machine))}"
@@ -230,7 +232,7 @@ class Roster:
     def _dismiss(self, record: Record, verdict: Verdict, now: float) -> None:
         if verdict.is_final and self._may_be_in_use(record):
             text = f"{record.machine.id} is left running, and bills, but {verdict.why}"
-            self._out_of_reach[record.machine.id] = Trouble(text, needs_user=True)
+            self._out_of_reach[record.machine.id] = NodeProblem(text, needs_user=True)
             return
         if verdict.drain:
             record.leaving_since = record.leaving_since or now
@@ -241,29 +243,29 @@ class Roster:
         if verdict.is_final:
             # Where others have booted, it may have been that one machine. No one may be watching.
             retry_at = now + REST_S if any(r.secured for r in self._records()) else None
-            self._troubles[record.machine.rank] = Trouble(verdict.why, True, retry_at)
+            self._troubles[record.machine.rank] = NodeProblem(verdict.why, True, retry_at)
         self._note_end(record.machine, verdict.why, verdict.is_fault and not verdict.is_final, now)
 
     def _mourn(self, record: Record, now: float) -> None:
         """It has ended, and not because we said so."""
         machine = record.machine
         # One that ended before we ever saw it alive is some earlier run's.
-        if not (record.mourned or record.dismissed) and machine.id in self.census.seen_alive:
+        if not (record.mourned or record.dismissed) and machine.id in self.tracker.seen_alive:
             record.lost_at = (machine.ended or now) if machine.was_ended_by_aws else None
             why = "was reclaimed" if machine.is_reclaimed else f"ended ({machine.reason})"
             why += refusal_of(machine)
             is_fault = not (record.doomed_at or (record.secured and record.checked))
             self._note_end(machine, why, is_fault, now)
-            is_succeeded = any(m.succeeds == machine.id for m in self.census.machines())
+            is_succeeded = any(m.succeeds == machine.id for m in self.tracker.machines())
             if not machine.rank and machine.reason == BY_API and not is_succeeded:
-                self._troubles[0] = Trouble("someone else terminated it", needs_user=True)
+                self._troubles[0] = NodeProblem("someone else terminated it", needs_user=True)
         record.mourned = True
 
-    def _note_end(self, machine: Machine, why: str, is_fault: bool, now: float) -> None:
+    def _note_end(self, machine: CloudInstance, why: str, is_fault: bool, now: float) -> None:
         log.warning("%s: %s %s", machine.name, machine.id, why)
         rank = machine.rank
         self._fates[rank] = f"{machine.id} {why}"
         self._faults[rank] = self._faults[rank] + 1 if is_fault else 0
         if self._faults[rank] >= MAX_FAULTS:
             text = f"{self._faults.pop(rank)} instances in a row failed; the last one {why}"
-            self._troubles[rank] = Trouble(text, not machine.was_ended_by_aws, now + REST_S)
+            self._troubles[rank] = NodeProblem(text, not machine.was_ended_by_aws, now + REST_S)

@@ -13,11 +13,11 @@ from clustertool.model.node import Node, name_of
 from clustertool.providers.cloud.fleet import health, offers
 from clustertool.providers.cloud.fleet.membership import roll_of
 from clustertool.providers.cloud.fleet.reconciler import LOGIN_S, Roster, Seat
-from clustertool.providers.cloud.instance import Machine, node_of
+from clustertool.providers.cloud.instance import CloudInstance, node_of
 from clustertool.providers.cloud.keys import INSIDE, Keys
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.failover.successor import Succession
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.providers.cloud.waiting import rounds
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor.protocol import Membership, Workload
@@ -32,13 +32,13 @@ class Steward:
         roster: Roster,
         succession: Succession,
         keys: Keys,
-        master: Machine,
-        site: Site,
+        master: CloudInstance,
+        spec: ClusterSpec,
         deployment: Deployment,
         post: Callable[[Membership], Workload],
     ) -> None:
         """`post` returns once the loop has taken the roll."""
-        self.site = site
+        self.spec = spec
         self.seats: list[Seat] = []
         self.nodes: list[Node] = []
         self.problem = ""
@@ -58,7 +58,7 @@ class Steward:
         for _ in rounds(min(LOGIN_S, self._config.timeouts.node_lost_s), longest_pause_s=2):
             with contextlib.suppress(ClusterToolError):
                 self._roster.observe()
-            self._roster.review(self.site, [name_of(seat.rank) for seat in self._held()])
+            self._roster.review(self.spec, [name_of(seat.rank) for seat in self._held()])
             if all(seat.secured for seat in self._held()):
                 return
 
@@ -69,19 +69,19 @@ class Steward:
             self._roster.is_held |= self._master.id in doomed and not self._succession.has_begun
             self._roster.changed.set()
 
-    def aim_at(self, config: ClusterConfig, site: Site | None) -> None:
+    def aim_at(self, config: ClusterConfig, spec: ClusterSpec | None) -> None:
         with self._turn:
             self._config = config
-            if site:
-                self.site = site
+            if spec:
+                self.spec = spec
                 self._roster.is_open = self._succession.roster.is_open = True
-                self._roster.census.starter.expect_new_rights()
+                self._roster.tracker.launcher.expect_new_rights()
                 present = [s.rank for s in self._roster.seats() if s.machine and not s.leaving]
                 working = self.publish().busy
                 busy = [rank for rank in present if name_of(rank) in working]
                 before = self._roster.ranks
-                self._roster.want(offers.wanted_ranks(site.count, present, busy, before))
-                self._roster.review(site, working)
+                self._roster.want(offers.wanted_ranks(spec.count, present, busy, before))
+                self._roster.review(spec, working)
             self.publish()
         self._roster.changed.set()
 
@@ -92,23 +92,23 @@ class Steward:
         """Once this returns, no request for instances is under way, and none will be."""
         self.stop_growing()
         with self._turn:
-            self._roster.census.starter.settle()
+            self._roster.tracker.launcher.settle()
 
     def dismiss_all(self) -> bool:
         """True once EC2 confirms that no instance is left but the master."""
         with self._turn:
-            census = self._roster.census
+            tracker = self._roster.tracker
             self._roster.want([])
 
             def left() -> list[str]:
                 return [
-                    m.id for m in census.machines() if m.id != self._master.id and not m.is_ending
+                    m.id for m in tracker.machines() if m.id != self._master.id and not m.is_ending
                 ]
 
             try:
-                census.terminate(left())
+                tracker.terminate(left())
             finally:
-                census.refresh()
+                tracker.refresh()
             return not left()
 
     def take_a_turn(self, ledger: Callable[[], Ledger]) -> None:
@@ -119,14 +119,14 @@ class Steward:
                 self.publish()
                 roster.observe()
                 if succession.has_begun:
-                    succession.take_a_turn(self.site, ledger(), self._workload.busy)
+                    succession.take_a_turn(self.spec, ledger(), self._workload.busy)
                 roster.is_held = succession.is_wanting
-                roster.review(self.site, self._workload.busy)
+                roster.review(self.spec, self._workload.busy)
                 self._dismiss_unfit()
                 workload = self.publish()
                 roster.terminate_dismissed(workload.busy, workload.grace_s)
                 if workload.staged:
-                    roster.grow(self.site, ledger())
+                    roster.grow(self.spec, ledger())
                 self.problem = ""
         except ClusterToolError as error:
             self.problem = str(error)
@@ -144,7 +144,7 @@ class Steward:
     def publish(self) -> Workload:
         with self._turn:
             roster = self._roster
-            seats, records = roster.seats(), roster.census.records.values()
+            seats, records = roster.seats(), roster.tracker.records.values()
             roll = roll_of(self._master, seats, records, roster.ranks, self._at_work, self._node)
             self._workload = workload = self._post(roll)
             self.seats, self.nodes = seats, roll.nodes + roll.leaving
@@ -159,7 +159,7 @@ class Steward:
         """A master that lacks its GPUs is worth its price only while it has workers to keep."""
         failure = self._workload.set_up_failures.get(self._master.id)
         is_alone = all(s.trouble and not s.trouble.retry_at for s in self.seats)
-        is_alone &= len(self.seats) >= self.site.count
+        is_alone &= len(self.seats) >= self.spec.count
         has_setup = bool(self._config.setup or self._config.master.setup)
         if not (failure and failure.lacks_gpus and is_alone and not self._workload.busy):
             return ""
@@ -176,5 +176,5 @@ class Steward:
     def _held(self) -> list[Seat]:
         return [seat for seat in self._roster.seats() if seat.machine]
 
-    def _node(self, machine: Machine) -> Node:
-        return node_of(machine, self._keys.target(machine, INSIDE), self._config, self.site)
+    def _node(self, machine: CloudInstance) -> Node:
+        return node_of(machine, self._keys.target(machine, INSIDE), self._config, self.spec)

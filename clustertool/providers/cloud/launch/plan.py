@@ -20,24 +20,24 @@ from clustertool.providers.aws.fleet.gpu_drivers import missing_driver
 from clustertool.providers.aws.fleet.quotas import Quota, allowed_vcpus, quota_of
 from clustertool.providers.aws.resolve import resolve
 from clustertool.providers.aws.resources import efs
-from clustertool.providers.aws.resources.ssm import MAX_SECRET_BYTES, Vault
-from clustertool.providers.aws.resources.tags import Found
+from clustertool.providers.aws.resources.ssm import MAX_SECRET_BYTES, SecretStore
+from clustertool.providers.aws.resources.tags import FoundCluster
 from clustertool.providers.cloud.attach import attach
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.fleet import offers as fleet_offers
 from clustertool.providers.cloud.fleet.capacity import SHORTEST_RUN_S, vcpus_wanted
 from clustertool.providers.cloud.fleet.health import is_outdated
 from clustertool.providers.cloud.fleet.offers import SpotPrices
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import Tariff
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.supervisor.client import NotLaunchedError
 
 
-class Plan(Struct, frozen=True, kw_only=True):
-    site: Site
+class CloudPlan(Struct, frozen=True, kw_only=True):
+    spec: ClusterSpec
     nodes: list[str]
     added: list[str]
     removed: list[str]
@@ -47,7 +47,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     obstacle: str = ""  # a quota that allows nothing, or GPUs that would have no driver
 
 
-def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> Plan:
+def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> CloudPlan:
     config, account = control.config, control.account
     count = config.worker_count if workers is None else workers
     if not 0 <= count <= MAX_WORKERS:
@@ -60,12 +60,12 @@ def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> Plan
         with contextlib.suppress(NotLaunchedError):  # `launch` will deal with a silent master
             attach(control, ours.identity.id)  # to learn what runs, and how it was launched
     control.check_unmoved()
-    notes = account.notes
-    running = notes.site if notes and account.is_launched else None
-    site = resolve(api, config, account.identity_for(ours), count, running)
-    if config.efs and config.efs != "create":
-        efs.check_admission(api, site, config.efs, account.options.security_groups)
-    spot = prices.spot_prices(api, {kind.name for kind in site.master.types + site.workers.types})
+    cache = account.cache
+    running = cache.spec if cache and account.is_launched else None
+    spec = resolve(api, config, account.identity_for(ours), count, running)
+    if config.file_system and config.file_system != "create":
+        efs.check_admission(api, spec, config.file_system, account.options.security_groups)
+    spot = prices.spot_prices(api, {kind.name for kind in spec.master.types + spec.workers.types})
     machines = ours.machines if ours and not after_shutdown else []
     live = {machine.rank: machine for machine in machines if machine.is_live}
     with control.store() as store:
@@ -75,19 +75,19 @@ def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> Plan
     removed = [name_of(rank) for rank in sorted(live) if rank not in ranks]
 
     kept = [live[rank] for rank in ranks if rank in live]
-    lines, rate = _quote(site, spot, kept, [rank for rank in ranks if rank not in live])
-    stored = Vault(api, site.identity).ledger() if ours and not after_shutdown else None
-    ledger = ledger_for(stored, site, machines, spot, has_master=0 in live)
+    lines, rate = _quote(spec, spot, kept, [rank for rank in ranks if rank not in live])
+    stored = SecretStore(api, spec.identity).ledger() if ours and not after_shutdown else None
+    ledger = ledger_for(stored, spec, machines, spot, has_master=0 in live)
     lines += limit_lines(ledger, rate)
     _check_budget(ledger, rate)
-    lines += _outdated_lines(kept, site, running)
-    shortfalls = [quota_shortfall(control, site, role) for role in ("master", "worker")]
+    lines += _outdated_lines(kept, spec, running)
+    shortfalls = [quota_shortfall(control, spec, role) for role in ("master", "worker")]
     shortfalls = [s for s, n in zip(shortfalls, (0 in live, len(live) > 1), strict=True) if not n]
-    drivers = [missing_driver(site, config, role) for role in ("master", "worker")]
+    drivers = [missing_driver(spec, config, role) for role in ("master", "worker")]
     # A driver may have been installed by hand on a node that runs.
     shortfalls += [(text, is_sure and not live) for text, is_sure in drivers]
-    return Plan(
-        site=site,
+    return CloudPlan(
+        spec=spec,
         nodes=[name_of(rank) for rank in ranks],
         added=[name_of(rank) for rank in ranks if rank not in live],
         removed=removed,
@@ -103,14 +103,18 @@ def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> Plan
 
 
 def ledger_for(
-    stored: Ledger | None, site: Site, machines: list[Machine], spot: SpotPrices, has_master: bool
+    stored: Ledger | None,
+    spec: ClusterSpec,
+    machines: list[CloudInstance],
+    spot: SpotPrices,
+    has_master: bool,
 ) -> Ledger:
     """The budget runs on until `fab shutdown`. The lifetime starts anew with each master."""
     now = time.time()
     first = min((machine.launched for machine in machines if machine.is_live), default=now)
     ledger = spend.advance(stored or Ledger(at=first - 1, started=first), machines, spot, now)
     started = ledger.started if has_master else now
-    return replace(ledger, limits=site.limits, started=started, spared_until=0)
+    return replace(ledger, limits=spec.limits, started=started, spared_until=0)
 
 
 def limit_lines(ledger: Ledger, rate: float | None) -> list[str]:
@@ -134,9 +138,9 @@ def limit_lines(ledger: Ledger, rate: float | None) -> list[str]:
     return [*lines, f"It shuts itself down {when}." if ends else "It bills until: fab shutdown"]
 
 
-def quota_shortfall(control: AwsControl, site: Site, role: str) -> tuple[str, bool]:
+def quota_shortfall(control: AwsControl, spec: ClusterSpec, role: str) -> tuple[str, bool]:
     """What the quotas allow less of than is wanted, and whether they allow none at all."""
-    shape, wanted = site.shape(role), site.count if role == "worker" else 1
+    shape, wanted = spec.shape(role), spec.count if role == "worker" else 1
     smallest = {
         quota_of(kind.name, market): (kind, market)
         for kind in sorted(shape.types, key=lambda kind: -kind.vcpus)
@@ -145,23 +149,23 @@ def quota_shortfall(control: AwsControl, site: Site, role: str) -> tuple[str, bo
     room = 0.0
     for quota, (kind, _) in smallest.items() if wanted else ():
         allowed = allowed_vcpus(control.account.api, quota)
-        taken = _taken_by_master(site, quota) if role == "worker" else 0
+        taken = _taken_by_master(spec, quota) if role == "worker" else 0
         room += math.inf if allowed is None else max(0, allowed - taken) // kind.vcpus
     if room >= wanted:
         return "", False
     quota, (kind, market) = next(iter(smallest.items()))
-    advice = quota.advice(site.region, vcpus_wanted(site, kind.name, market))
+    advice = quota.advice(spec.region, vcpus_wanted(spec, kind.name, market))
     start = f"At most {room:g} of the {wanted} workers" if room else f"No {role}"
     return f"{start} can start: {advice}", not room
 
 
-def _taken_by_master(site: Site, quota: Quota) -> int:
+def _taken_by_master(spec: ClusterSpec, quota: Quota) -> int:
     """The least that it takes of this quota, in the market that it tries first."""
-    market = site.master.machines.markets[0]
-    return min(kind.vcpus * (quota_of(kind.name, market) == quota) for kind in site.master.types)
+    market = spec.master.machines.markets[0]
+    return min(kind.vcpus * (quota_of(kind.name, market) == quota) for kind in spec.master.types)
 
 
-def describe_other(other: Found) -> str:
+def describe_other(other: FoundCluster) -> str:
     who, running = other.identity, f", {len(other.live)} running" if other.live else ""
     return (
         f"Another cluster named `{who.name}` (id {who.id or 'none'}, of {who.owner}{running}) is "
@@ -170,7 +174,7 @@ def describe_other(other: Found) -> str:
 
 
 def _quote(
-    site: Site, spot: SpotPrices, kept: list[Machine], missing: list[int]
+    spec: ClusterSpec, spot: SpotPrices, kept: list[CloudInstance], missing: list[int]
 ) -> tuple[list[str], float | None]:
     rows: dict[tuple[str, str, str, float | None], list[int]] = {}
     for machine in kept:
@@ -178,10 +182,10 @@ def _quote(
         rows.setdefault(row, []).append(machine.rank)
     for role in ("master", "worker"):
         if ranks := [rank for rank in missing if role_of(rank) == role]:
-            offers = fleet_offers.offers(site, role, spot, kept)
+            offers = fleet_offers.offers(spec, role, spot, kept)
             if not offers:
                 raise ClusterToolError(
-                    f"No {role} can start: {fleet_offers.why_no_offer(site, role, spot)}"
+                    f"No {role} can start: {fleet_offers.why_no_offer(spec, role, spot)}"
                 )
             rows.setdefault((*offers[0].pool, offers[0].usd_per_hour), []).extend(ranks)
     lines = [
@@ -191,7 +195,7 @@ def _quote(
     ]
     rate = fleet_offers.total(usd for (*_, usd), ranks in rows.items() for _ in ranks)
     price = f"That is {dollars(rate)} an hour" if rate else "The price for an hour is unknown"
-    return [*lines, f"{price}, with disks and addresses.", _tariff_line(site.tariff)], rate
+    return [*lines, f"{price}, with disks and addresses.", _tariff_line(spec.tariff)], rate
 
 
 def _tariff_line(tariff: Tariff) -> str:
@@ -223,17 +227,19 @@ def _check_budget(ledger: Ledger, rate: float | None) -> None:
         )
 
 
-def _outdated_lines(kept: list[Machine], site: Site, running: Site | None) -> list[str]:
+def _outdated_lines(
+    kept: list[CloudInstance], spec: ClusterSpec, running: ClusterSpec | None
+) -> list[str]:
     if not running:
         return []
     # Groups and profiles get their names only as they are made.
-    site = replace(
-        site,
+    spec = replace(
+        spec,
         groups=running.groups,
-        master=replace(site.master, profile=running.master.profile),
-        workers=replace(site.workers, profile=running.workers.profile),
+        master=replace(spec.master, profile=running.master.profile),
+        workers=replace(spec.workers, profile=running.workers.profile),
     )
-    outdated = [machine for machine in kept if is_outdated(machine, site)]
+    outdated = [machine for machine in kept if is_outdated(machine, spec)]
     workers = [machine.name for machine in outdated if machine.rank]
     lines = [f"{fold(workers)}: to be replaced once idle, to match the file."] if workers else []
     if len(workers) < len(outdated):

@@ -11,66 +11,66 @@ from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.text import problem
-from clustertool.providers.aws.fleet.run_instances import Term
+from clustertool.providers.aws.fleet.run_instances import MasterStart
 from clustertool.providers.aws.resources import security_groups
-from clustertool.providers.aws.resources.create import lay_groundwork
+from clustertool.providers.aws.resources.create import create_resources
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.fleet.reconciler import Roster, Seat
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.launch.plan import ledger_for
 from clustertool.providers.cloud.master.budget import meters, spend
 from clustertool.providers.cloud.master.budget.deadlines import Deadlines
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import Reading, Tally
 from clustertool.providers.cloud.master.failover import election
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.providers.cloud.waiting import rounds
 
 POLL_S = 1.5
 
 
-class BringUp:
+class MasterLauncher:
     def __init__(
-        self, control: AwsControl, site: Site, launched: bool, is_visit: bool = False
+        self, control: AwsControl, spec: ClusterSpec, launched: bool, is_visit: bool = False
     ) -> None:
         """Makes all that the master needs. The caller holds the lock."""
         self._control, self._is_visit = control, is_visit
         account, api = control.account, control.account.api
-        sources = security_groups.ssh_sources(api, account.options, site.vpc, account.caller.owner)
-        account.bind(site.identity, launched)
-        keys = account.keys(account.vault.ensure_key())
-        self.site = lay_groundwork(api, control.config, site, account.caller, keys, sources)
-        account.note(site=self.site)
-        self.roster = Roster(api, account.census(), "master", keys, control.pool, account.route)
+        sources = security_groups.ssh_sources(api, account.options, spec.vpc, account.caller.owner)
+        account.bind(spec.identity, launched)
+        keys = account.keys(account.secret_store.ensure_key())
+        self.spec = create_resources(api, control.config, spec, account.caller, keys, sources)
+        account.update_cache(spec=self.spec)
+        self.roster = Roster(api, account.tracker(), "master", keys, control.pool, account.route)
         self.roster.want([0])
-        self.roster.census.starter.settle()
+        self.roster.tracker.launcher.settle()
 
     def seat(self) -> Seat:
         """As it is now. An instance that has failed is terminated."""
-        census, ledger = self.roster.census, self._control.account.vault.ledger()
-        census.expect(ledger.masters if ledger else ())
+        tracker, ledger = self.roster.tracker, self._control.account.secret_store.ledger()
+        tracker.expect(ledger.masters if ledger else ())
         self.roster.observe()
-        for record in census.records.values():
+        for record in tracker.records.values():
             if ledger and record.machine.succeeds:  # before it takes office, no one is using it
                 record.adopted = ledger.generation >= record.machine.generation
-        self.roster.review(self.site)
+        self.roster.review(self.spec)
         self.roster.terminate_dismissed()
         return next(iter(self.roster.seats()), Seat(0))
 
-    def wait_for_master(self, report: Callable[[Seat], None]) -> Machine:
+    def wait_for_master(self, report: Callable[[Seat], None]) -> CloudInstance:
         """Each instance has a deadline, and only a few may fail, so this wait ends."""
         while True:
             if not (self._is_visit or self._control.account.is_launched):  # it waits for no lock
-                raise ClusterToolError(f"`{self.site.identity.name}` was shut down meanwhile.")
+                raise ClusterToolError(f"`{self.spec.identity.name}` was shut down meanwhile.")
             self.roster.changed.clear()
             seat = self.seat()
             if not (seat.machine or seat.trouble):
                 ledger, machines = (
                     self._write_ledger(has_master=False),
-                    self.roster.census.machines(),
+                    self.roster.tracker.machines(),
                 )
-                term = Term(election.next_generation(ledger.generation, machines))
-                self.roster.grow(self.site, ledger, term)
+                term = MasterStart(election.next_generation(ledger.generation, machines))
+                self.roster.grow(self.spec, ledger, term)
                 seat = self.roster.seats()[0]
                 if seat.machine:
                     self._write_ledger(has_master=True)
@@ -82,13 +82,13 @@ class BringUp:
                     "To try again: fab launch. To clear up: fab shutdown"
                 )
             if seat.machine and seat.secured:
-                self._control.account.note(master=seat.machine)
+                self._control.account.update_cache(master=seat.machine)
                 self._control.master.use(seat.machine)
                 return seat.machine
             self.roster.changed.wait(POLL_S)
 
     @contextlib.contextmanager
-    def kept_alive(self, machine: Machine) -> Iterator[None]:
+    def kept_alive(self, machine: CloudInstance) -> Iterator[None]:
         """Renew the master's deadline while it has no supervisor, through a long upload say."""
 
         def count() -> Ledger:
@@ -120,52 +120,54 @@ class BringUp:
             with contextlib.suppress(ClusterToolError):
                 self._count_traffic(machine)
 
-    def _start_meter(self, machine: Machine, ledger: Ledger) -> None:
+    def _start_meter(self, machine: CloudInstance, ledger: Ledger) -> None:
         """An upload of `data` can spend a budget before there is a supervisor to stop it."""
         reading = self._read_meter(machine)
         if ledger.limits.budget_usd is not None and not self._is_visit:
             left = ledger.limits.budget_usd - ledger.usd
-            limit = left + (reading.recorded.usd(self.site.tariff) if reading.recorded else 0)
+            limit = left + (reading.recorded.usd(self.spec.tariff) if reading.recorded else 0)
             self._read_meter(machine, meters.Share(limit, spend.rate_of(machine, {}) or 0))
 
-    def _count_traffic(self, machine: Machine) -> None:
+    def _count_traffic(self, machine: CloudInstance) -> None:
         """Of a visit, which no supervisor will count."""
-        reading, vault = self._read_meter(machine), self._control.account.vault
-        if (ledger := vault.ledger()) and ledger.is_visit:
+        reading, secret_store = self._read_meter(machine), self._control.account.secret_store
+        if (ledger := secret_store.ledger()) and ledger.is_visit:
             tally = Tally(ledger.traffic.ended())
-            tally.note(machine.id, reading, self.site.tariff, ledger.at)
-            vault.write_ledger(spend.with_traffic(ledger, tally.traffic([machine.id], ledger.at)))
+            tally.note(machine.id, reading, self.spec.tariff, ledger.at)
+            secret_store.write_ledger(
+                spend.with_traffic(ledger, tally.traffic([machine.id], ledger.at))
+            )
 
-    def _read_meter(self, machine: Machine, share: meters.Share | None = None) -> Reading:
+    def _read_meter(self, machine: CloudInstance, share: meters.Share | None = None) -> Reading:
         link = self._control.pool.link(self._control.master.node(machine).target)
-        orders = meters.orders_for(machine, [machine], self.site, share)
+        orders = meters.orders_for(machine, [machine], self.spec, share)
         return meters.read_meter(link, orders, install=True)
 
     def end_master(self) -> bool:
         """True once EC2 confirms it."""
         self.roster.want([])
-        self.roster.census.starter.settle()
-        for record in self.roster.census.records.values():
+        self.roster.tracker.launcher.settle()
+        for record in self.roster.tracker.records.values():
             record.dismissed |= not record.machine.rank
         ended = self._see_it_ended()
         self._write_ledger(has_master=True)
         return ended
 
     def _see_it_ended(self) -> bool:
-        for _ in rounds(self.site.boot_s):
+        for _ in rounds(self.spec.boot_s):
             self.seat()
-            records = self.roster.census.records.values()
+            records = self.roster.tracker.records.values()
             if all(record.machine.is_ending for record in records if record.dismissed):
                 return True
         return False
 
     def _write_ledger(self, has_master: bool, in_ssm: bool = True) -> Ledger:
-        vault = self._control.account.vault
-        stored = vault.ledger()
-        machines = self.roster.census.machines()
-        ledger = ledger_for(stored, self.site, machines, {}, has_master)
+        secret_store = self._control.account.secret_store
+        stored = secret_store.ledger()
+        machines = self.roster.tracker.machines()
+        ledger = ledger_for(stored, self.spec, machines, {}, has_master)
         deadline, masters = spend.node_deadline(ledger, ledger.at), election.masters_in(machines)
         ledger = replace(ledger, deadline=deadline, is_visit=self._is_visit, masters=masters)
         if in_ssm:
-            vault.write_ledger(ledger, may_create=not stored)
+            secret_store.write_ledger(ledger, may_create=not stored)
         return ledger

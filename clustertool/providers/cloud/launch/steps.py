@@ -19,10 +19,10 @@ from clustertool.nodes.scripts import run_script
 from clustertool.providers.cloud.client import HandoverError, NoAnswerError, NoMasterError
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.fleet.reconciler import Seat
-from clustertool.providers.cloud.instance import Machine
-from clustertool.providers.cloud.launch.plan import Plan
+from clustertool.providers.cloud.instance import CloudInstance
+from clustertool.providers.cloud.launch.plan import CloudPlan
 from clustertool.providers.cloud.launch.stages import readiness_of
-from clustertool.providers.cloud.launch.start_master import POLL_S, BringUp
+from clustertool.providers.cloud.launch.start_master import POLL_S, MasterLauncher
 from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.master.backup.archive import STORE
 from clustertool.providers.cloud.master.backup.signatures import sign
@@ -51,7 +51,11 @@ class _MasterGoneError(Exception):
 
 
 def launch(
-    control: AwsControl, plan: Plan, on_change: OnReadiness, wait_for_checks: bool, backup: str = ""
+    control: AwsControl,
+    plan: CloudPlan,
+    on_change: OnReadiness,
+    wait_for_checks: bool,
+    backup: str = "",
 ) -> list[Readiness]:
     """`backup` is what a new master does with one that fails its check: `discard` or `trust` it."""
     if plan.obstacle:
@@ -59,7 +63,7 @@ def launch(
     files = check_inputs(control)
     with control.state.locked():
         code = control.snapshots.take(control.config, files, None)
-        master = BringUp(control, plan.site, launched=True)
+        master = MasterLauncher(control, plan.spec, launched=True)
     with contextlib.closing(master.roster):
         return _Launch(control, master, code, on_change, wait_for_checks, backup).run(plan.nodes)
 
@@ -68,7 +72,7 @@ class _Launch:
     def __init__(
         self,
         control: AwsControl,
-        master: BringUp,
+        master: MasterLauncher,
         code: Code,
         on_change: OnReadiness,
         checks: bool,
@@ -100,31 +104,33 @@ class _Launch:
                 continue
 
     @contextlib.contextmanager
-    def _unless_gone(self, machine: Machine) -> Iterator[None]:
+    def _unless_gone(self, machine: CloudInstance) -> Iterator[None]:
         try:
             yield
         except ClusterToolError as error:
             is_silent = isinstance(error, UnreachableError | NoAnswerError | NoMasterError)
             for _ in rounds(EC2_NOTICES_S if is_silent else 0):
                 self._check_master(machine)
-            orphan_s = duration(self._master.site.limits.orphan_after_s)
+            orphan_s = duration(self._master.spec.limits.orphan_after_s)
             raise ClusterToolError(
                 f"{'master: ' * isinstance(error, NodeError)}{error}\n"
                 f"The master, {machine.id}, still runs and bills; without a supervisor it powers "
                 f"off within {orphan_s}. To go on: fab launch. To stop: fab shutdown"
             ) from None
 
-    def _check_master(self, machine: Machine) -> None:
+    def _check_master(self, machine: CloudInstance) -> None:
         self._seat = self._master.seat()
         if not self._seat.machine or self._seat.machine.id != machine.id:
-            ledger = self._control.account.vault.ledger()
+            ledger = self._control.account.secret_store.ledger()
             if ledger and ledger.stopped and ledger.heard_at > machine.launched:
                 raise ClusterToolError(f"The cluster has shut itself down: {ledger.stopped}.")
             raise _MasterGoneError
 
-    def _hand_over(self, machine: Machine) -> None:
+    def _hand_over(self, machine: CloudInstance) -> None:
         control, config = self._control, self._control.config
-        control.account.vault.write_secrets({n: control.secrets()[n] for n in config.secrets})
+        control.account.secret_store.write_secrets(
+            {n: control.secrets()[n] for n in config.secrets}
+        )
         last = self._last_deployment(machine)
         with contextlib.nullcontext() if last else self._master.kept_alive(machine):
             agent = control.master_agent()
@@ -149,14 +155,14 @@ class _Launch:
         control.state.write(deployment)
 
     def _deploy(
-        self, machine: Machine, deployment: Deployment, signers: tuple[str, ...] | None
+        self, machine: CloudInstance, deployment: Deployment, signers: tuple[str, ...] | None
     ) -> None:
         """A new master takes its orders only once EC2 confirms that the last one is gone."""
         master, request = (
             self._control.master,
-            q.Deploy(deployment, machine, self._master.site, signers),
+            q.Deploy(deployment, machine, self._master.spec, signers),
         )
-        for _ in rounds(self._master.site.boot_s + NOTICE_S, longest_pause_s=2):
+        for _ in rounds(self._master.spec.boot_s + NOTICE_S, longest_pause_s=2):
             try:
                 return master.tell(request)
             except HandoverError as error:
@@ -165,7 +171,7 @@ class _Launch:
                 master.use(machine)
         return master.tell(request)
 
-    def _last_deployment(self, machine: Machine) -> Deployment | None:
+    def _last_deployment(self, machine: CloudInstance) -> Deployment | None:
         """None if no supervisor has been given one yet, or none of this version answers."""
         try:
             return self._control.deployed()
@@ -200,7 +206,7 @@ class _Launch:
                 sign(Path(folder, STORE), control.account.keys().signing_key)
                 transfer.put(link, Path(folder, STORE), path)
 
-    def _wait(self, machine: Machine) -> list[Readiness]:
+    def _wait(self, machine: CloudInstance) -> list[Readiness]:
         check_at = 0.0
         while True:
             if not self._seat.checked and time.monotonic() >= check_at:
@@ -217,7 +223,7 @@ class _Launch:
             hindrance = ""
             if kept and not survey.staged and master.settled and not kept["master"].ready:
                 hindrance = "not started, because the master has no storage or data for it"
-            elif survey.problem and self._has_lasted(survey.problem, self._master.site.boot_s / 10):
+            elif survey.problem and self._has_lasted(survey.problem, self._master.spec.boot_s / 10):
                 hindrance = f"the master cannot manage the workers: {survey.problem}"
                 nodes[0] = replace(master, stage=hindrance, settled=True, ready=False)
             if hindrance:

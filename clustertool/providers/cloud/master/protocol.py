@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from clustertool.providers.cloud.fleet.reconciler import Seat
-from clustertool.providers.cloud.instance import Machine
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.instance import CloudInstance
+from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.replica import Position
 from clustertool.supervisor import protocol as r
@@ -18,8 +18,9 @@ TAKING_OVER = "A new master is taking over"  # the start of a message
 
 class Deploy(Struct, tag=True):
     deployment: Deployment
-    master: Machine
-    site: Site | None = None  # only `launch` changes what is rented
+    master: CloudInstance
+    # Only `launch` changes what is rented.
+    spec: ClusterSpec | None = field(default=None, name="site")
     signers: tuple[str, ...] | None = ()  # whose backup a new master may take; None is anyone's
 
 
@@ -48,7 +49,7 @@ Request = MasterRequest | GetBucketVersion
 
 
 class Survey(Struct, frozen=True):
-    site: Site
+    spec: ClusterSpec = field(name="site")
     workers: list[Seat]
     nodes: list[r.Readiness]
     staged: bool
@@ -58,7 +59,7 @@ class Survey(Struct, frozen=True):
 
 
 class Closed(Struct, frozen=True):
-    machines: list[Machine]  # some may be too new for EC2's listings
+    machines: list[CloudInstance]  # some may be too new for EC2's listings
     is_quiet: bool
     problem: str = ""  # why it cannot stop the trials, or record how they end
 

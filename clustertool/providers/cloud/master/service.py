@@ -25,9 +25,9 @@ from clustertool.model.sweeps import StopReason
 from clustertool.nodes.exec import ExecRequest
 from clustertool.nodes.group import NodeGroup
 from clustertool.providers.aws.api import Api
-from clustertool.providers.aws.resources.ssm import Vault
+from clustertool.providers.aws.resources.ssm import SecretStore
 from clustertool.providers.cloud.bounded import attempt
-from clustertool.providers.cloud.fleet.instances import Census
+from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.fleet.reconciler import Roster
 from clustertool.providers.cloud.fleet.workers import Steward
 from clustertool.providers.cloud.keys import INSIDE, Keys
@@ -79,35 +79,35 @@ class Master:
 
     def __init__(self, state: StateFolder, orders: Orders, is_restart: bool) -> None:
         self._state, self._orders, self._machine = state, orders, orders.master
-        site = orders.site
-        self._api = api = Api(site.region)
-        self._vault = Vault(api, site.identity)
-        key, ledger = self._vault.essentials()
-        self._secrets = self._vault.secrets()
+        spec = orders.spec
+        self._api = api = Api(spec.region)
+        self._secret_store = SecretStore(api, spec.identity)
+        key, ledger = self._secret_store.essentials()
+        self._secrets = self._secret_store.secrets()
         keys = Keys(state.path / "keys", key)
-        self._census = census = Census(api, site.identity, state.path)
-        census.remember([orders.master])
-        census.refresh()
+        self._tracker = tracker = InstanceTracker(api, spec.identity, state.path)
+        tracker.remember([orders.master])
+        tracker.refresh()
         deployment = state.read()
         assert deployment
         self._deployment, timeouts = deployment, deployment.config.timeouts
         self._pool = Pool(Keyring(), timeouts.connect_s, timeouts.silence_s)
         workers, masters = (
-            Roster(api, census, role, keys, self._pool, INSIDE) for role in ("worker", "master")
+            Roster(api, tracker, role, keys, self._pool, INSIDE) for role in ("worker", "master")
         )
         self._succession = Succession(masters, orders.master, state)
         self._steward = Steward(
-            workers, self._succession, keys, orders.master, site, deployment, self._post
+            workers, self._succession, keys, orders.master, spec, deployment, self._post
         )
         # A shutdown that it or its predecessor began is finished. `launch` starts afresh.
         goes_on = orders.master.succeeds or ledger.generation == orders.master.generation
         self._closing = ledger.stopped if goes_on else ""
-        self._warden = Warden(api, self._vault, census, self._pool, ledger)
+        self._warden = Warden(api, self._secret_store, tracker, self._pool, ledger)
         self._warden.change(
             supervised=True,
             is_visit=False,
             unmetered={},
-            limits=site.limits,
+            limits=spec.limits,
             stopped=self._closing,
             generation=orders.master.generation,
             succession=self._succession.text,
@@ -172,8 +172,8 @@ class Master:
         repeat(lambda: steward.take_a_turn(self._ledger), 0)
         repeat(lambda: warden.look_for_use(self._group, steward.nodes, self._active_at()))
         repeat(warden.refresh_prices, PRICES_EVERY_S)
-        repeat(lambda: warden.meter_traffic(steward.nodes, steward.site), METERS_S)
-        repeat(lambda: warden.measure_storage(steward.site, self._shared()), STORAGE_S)
+        repeat(lambda: warden.meter_traffic(steward.nodes, steward.spec), METERS_S)
+        repeat(lambda: warden.measure_storage(steward.spec, self._shared()), STORAGE_S)
         repeat(warden.record)
         repeat(self._back_up)
         repeat(self._keep_limits)
@@ -264,27 +264,27 @@ class Master:
         seats, nodes = steward.seats, self._ask(r.GetNodes())
         staged = self._loop.workload.staged
         troubles = nodes.error or steward.problem, self._closing, self._succession.text
-        return q.Survey(steward.site, seats, nodes.value or [], staged, *troubles)
+        return q.Survey(steward.spec, seats, nodes.value or [], staged, *troubles)
 
     def _take_work(self, request: q.Deploy | r.Submit | r.Resume) -> r.Reply:
         with self._deciding:
-            site = request.site if isinstance(request, q.Deploy) else None
-            if self._closing and not (site and self._closing == q.BY_USER):
+            spec = request.spec if isinstance(request, q.Deploy) else None
+            if self._closing and not (spec and self._closing == q.BY_USER):
                 return r.Reply(error=q.closing_text(self._closing))
             self._closing = ""
             self._worked_at = self._warden.used_at = time.monotonic()
-            if site:
-                self._warden.change(limits=site.limits)
+            if spec:
+                self._warden.change(limits=spec.limits)
         if isinstance(request, q.Deploy):
-            self._secrets = self._vault.secrets()
-            if site:
-                replace(self._orders, site=site).write(self._state)
-            self._ask(r.Configure(request.deployment, keeps_agents=not site))
+            self._secrets = self._secret_store.secrets()
+            if spec:
+                replace(self._orders, spec=spec).write(self._state)
+            self._ask(r.Configure(request.deployment, keeps_agents=not spec))
             self._deployment = request.deployment
-            self._steward.aim_at(request.deployment.config, site)
+            self._steward.aim_at(request.deployment.config, spec)
             self._warden.record()
-            is_saved = self._backup.write_within(BACKUP_S if site else BRIEF_BACKUP_S)
-            return r.Reply(error=NOT_LASTING if site and not is_saved else "")
+            is_saved = self._backup.write_within(BACKUP_S if spec else BRIEF_BACKUP_S)
+            return r.Reply(error=NOT_LASTING if spec and not is_saved else "")
         self._warden.change(has_sweeps=True)
         reply = self._ask(request)
         if reply.error:
@@ -304,7 +304,7 @@ class Master:
         is_quiet = not (problem or self._loop.workload.busy)
         if is_quiet:
             self._backup.write_within(BACKUP_S, tables=True)
-        return q.Closed(self._census.machines(), is_quiet, problem)
+        return q.Closed(self._tracker.machines(), is_quiet, problem)
 
     def _stop_the_trials(self) -> str:
         """Returns why the loop cannot."""
@@ -351,13 +351,13 @@ class Master:
         warden.change(deadline=time.time(), stopped=reason + spend.UNSAVED * (not is_saved))
         attempt(STEP_S, warden.record)
         try:
-            self._census.terminate([self._machine.id])
+            self._tracker.terminate([self._machine.id])
         finally:
             warden.cut_off = time.time()
 
     def _end_the_others(self) -> None:
         """Through the steward, or else with no disk and no lock."""
-        census = Census(self._api, self._orders.site.identity, None)
+        tracker = InstanceTracker(self._api, self._orders.spec.identity, None)
         is_steward_fit = True
         for _ in rounds(LAST_STEPS_S / 2):
             if is_steward_fit:
@@ -366,14 +366,14 @@ class Master:
                     return
                 is_steward_fit = not cause
                 continue
-            census.expect(self._census.machines())
+            tracker.expect(self._tracker.machines())
             with contextlib.suppress(ClusterToolError):
-                census.refresh()
-            others = [m for m in census.machines() if m.id != self._machine.id and not m.is_ending]
+                tracker.refresh()
+            others = [m for m in tracker.machines() if m.id != self._machine.id and not m.is_ending]
             if not others:
                 return
             with contextlib.suppress(ClusterToolError):
-                census.terminate([machine.id for machine in others])
+                tracker.terminate([machine.id for machine in others])
 
 
 def main(state: StateFolder) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
-from clustertool.providers.cloud.instance import Machine
-from clustertool.providers.cloud.spec import Identity, Site
+from clustertool.providers.cloud.instance import CloudInstance
+from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
 from clustertool.store.cluster_state import FORMAT, Deployment, StateFolder, read_stored
 from clustertool.util.files import write_atomically
 
@@ -22,8 +22,8 @@ class Orders(Struct, kw_only=True):
     """A master that has these is in office."""
 
     format: int = FORMAT
-    site: Site
-    master: Machine
+    spec: ClusterSpec = field(name="site")
+    master: CloudInstance
     is_restored: bool = False  # its store began as a backup, which may have been behind
 
     @staticmethod
@@ -43,7 +43,7 @@ class Summons(Struct, kw_only=True):
 
     format: int = FORMAT
     region: str
-    identity: Identity
+    identity: ClusterIdentity
     token: str  # of the request that started it
     folder: str  # with the backup
 

@@ -10,61 +10,61 @@ from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.providers.aws.api import Api, AwsError
 from clustertool.providers.aws.resources import tags
-from clustertool.providers.aws.resources.tags import Found
-from clustertool.providers.cloud.account import Notes, notes_in
+from clustertool.providers.aws.resources.tags import FoundCluster
+from clustertool.providers.cloud.account import ClusterCache, read_cache
 from clustertool.providers.cloud.bounded import attempt
-from clustertool.providers.cloud.spec import Identity
+from clustertool.providers.cloud.spec import ClusterIdentity
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.store.origin import origin_of
 
 NOT_STOPPED = "Nothing was stopped; what runs goes on billing."
 
 
-class Known(Struct, frozen=True):
+class LocalState(Struct, frozen=True):
     """What could be read of the state folder."""
 
     deployment: Deployment | None = None
-    notes: Notes | None = None
+    cache: ClusterCache | None = None
 
     @property
     def id(self) -> str | None:
-        if self.notes:
-            return self.notes.identity.id
-        return self.deployment.id if self.deployment and self.deployment.config.aws else None
+        if self.cache:
+            return self.cache.identity.id
+        return self.deployment.id if self.deployment and self.deployment.config.cloud else None
 
     @property
     def is_launched(self) -> bool:
         if self.deployment:
             return self.deployment.launched and bool(self.id)
-        return bool(self.notes and self.notes.master)
+        return bool(self.cache and self.cache.master)
 
 
-class Located(Struct, frozen=True):
+class ShutdownTarget(Struct, frozen=True):
     api: Api
-    identity: Identity | None  # of the cluster to stop
-    found: Found | None  # None if AWS does not list it
-    others: list[Found]
+    identity: ClusterIdentity | None  # of the cluster to stop
+    found: FoundCluster | None  # None if AWS does not list it
+    others: list[FoundCluster]
     owner: str | None  # None if AWS did not say who we are
     problems: list[str]  # with the listings
     account: str | None = None
 
 
-def recall(state: StateFolder, limit_s: float) -> Known:
+def recall(state: StateFolder, limit_s: float) -> LocalState:
     deployment, _ = attempt(limit_s, state.read)
-    notes, _ = attempt(limit_s, lambda: notes_in(state))
-    return Known(deployment, notes)
+    cache, _ = attempt(limit_s, lambda: read_cache(state))
+    return LocalState(deployment, cache)
 
 
-def locate(config: ClusterConfig, known: Known) -> Located:
-    assert config.aws
-    notes, limit_s = known.notes, config.timeouts.silence_s + config.timeouts.connect_s
-    api = Api(_region(config, known), config.aws.profile)
+def locate(config: ClusterConfig, known: LocalState) -> ShutdownTarget:
+    assert config.cloud
+    cache, limit_s = known.cache, config.timeouts.silence_s + config.timeouts.connect_s
+    api = Api(_region(config, known), config.cloud.profile)
     if not api.region:
         raise InputError(f"{config.file}: no region is set. Add: aws: {{region: us-west-2}}")
     caller, no_caller = attempt(limit_s, lambda: tags.who_am_i(api))
-    if caller and notes and known.is_launched and notes.account != caller.account:
+    if caller and cache and known.is_launched and cache.account != caller.account:
         raise InputError(
-            f"`{config.name}` runs in the AWS account {notes.account}, but these "
+            f"`{config.name}` runs in the AWS account {cache.account}, but these "
             f"credentials are for {caller.account}. Set AWS_PROFILE or `aws.profile`."
         )
     listing, problems = tags.Listing(api, config.name), [no_caller] * bool(no_caller)
@@ -81,12 +81,18 @@ def locate(config: ClusterConfig, known: Known) -> Located:
         raise ClusterToolError(f"{no_caller}.\n{NOT_STOPPED}")
     identity = ours.identity if ours else None
     if not ours and known.is_launched:
-        identity = notes.identity if notes else Identity(config.name, str(known.id), str(owner))
+        identity = (
+            cache.identity if cache else ClusterIdentity(config.name, str(known.id), str(owner))
+        )
     others = [one for one in found if one is not ours]
-    return Located(api, identity, ours, others, owner, problems, caller.account if caller else None)
+    return ShutdownTarget(
+        api, identity, ours, others, owner, problems, caller.account if caller else None
+    )
 
 
-def choose(found: list[Found], known: Known, owner: str | None, origin: str) -> Found | None:
+def choose(
+    found: list[FoundCluster], known: LocalState, owner: str | None, origin: str
+) -> FoundCluster | None:
     """What is launched from here, or else one of ours that no other machine or folder runs."""
     is_ours = functools.partial(_is_ours, known, owner, origin)
     return max(
@@ -96,17 +102,19 @@ def choose(found: list[Found], known: Known, owner: str | None, origin: str) -> 
     )
 
 
-def left_billing(others: list[Found], known: Known, owner: str | None) -> list[Found]:
+def left_billing(
+    others: list[FoundCluster], known: LocalState, owner: str | None
+) -> list[FoundCluster]:
     """The namesakes that the user may have meant. With no state here, any may be."""
     return [
         one
         for one in others
         if one.live
-        if not known.notes or one.identity.id == known.id or one.identity.owner == owner
+        if not known.cache or one.identity.id == known.id or one.identity.owner == owner
     ]
 
 
-def _is_ours(known: Known, owner: str | None, origin: str, one: Found) -> bool:
+def _is_ours(known: LocalState, owner: str | None, origin: str, one: FoundCluster) -> bool:
     is_known = one.identity.id == known.id
     if known.is_launched:
         return is_known
@@ -115,9 +123,9 @@ def _is_ours(known: Known, owner: str | None, origin: str, one: Found) -> bool:
     return is_known or one.identity.owner == owner
 
 
-def _region(config: ClusterConfig, known: Known) -> str | None:
+def _region(config: ClusterConfig, known: LocalState) -> str | None:
     """A running cluster stays where it is, whatever its file says now."""
-    if known.is_launched and known.notes:
-        return known.notes.region
+    if known.is_launched and known.cache:
+        return known.cache.region
     as_launched = known.deployment.config if known.is_launched and known.deployment else config
-    return as_launched.aws.region if as_launched.aws else None
+    return as_launched.cloud.region if as_launched.cloud else None

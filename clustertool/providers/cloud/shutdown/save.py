@@ -14,9 +14,9 @@ from clustertool.model.node import Node
 from clustertool.providers.cloud.bounded import attempt
 from clustertool.providers.cloud.client import NoMasterError
 from clustertool.providers.cloud.context import AwsControl
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master import protocol as q
-from clustertool.providers.cloud.shutdown.locate import Located
+from clustertool.providers.cloud.shutdown.locate import ShutdownTarget
 from clustertool.providers.cloud.waiting import rounds
 from clustertool.providers.save_results import save_results
 from clustertool.store.records import opened
@@ -31,11 +31,11 @@ STOP_MARGIN_S = 60.0
 _NO_GRACE = "The trials get no grace period, since the master cannot stop them"
 
 
-class Saving:
-    def __init__(self, control: AwsControl, located: Located) -> None:
+class ResultSaver:
+    def __init__(self, control: AwsControl, located: ShutdownTarget) -> None:
         self.control = control
         self.warnings: list[str] = []
-        self.machines: list[Machine] = []  # some may be too new for EC2's listings
+        self.machines: list[CloudInstance] = []  # some may be too new for EC2's listings
         self.master: Node | None = None  # once it has answered
         self.cancelled = 0
         self.saved: list[Path] = []
@@ -59,23 +59,23 @@ class Saving:
             if not (account.is_launched and account.identity == identity):
                 account.bind(identity, launched=True)
             if is_behind:
-                account.note(is_current=False)
+                account.update_cache(is_current=False)
             return True
 
         def settle() -> None:
-            census = account.census()
+            tracker = account.tracker()
             try:
-                census.starter.settle()
+                tracker.launcher.settle()
             except ClusterToolError:  # what it has started, if anything, is looked for by its tags
                 pass
             finally:
-                self.machines += census.machines()
+                self.machines += tracker.machines()
 
         self._is_bound = bool(self._try("Nothing can be saved", bind))
         self.has_failed = not self._is_bound
         attempt(self._silence_s, settle)
 
-    def stop_the_trials(self, master: Machine | None) -> None:
+    def stop_the_trials(self, master: CloudInstance | None) -> None:
         """`master` is given where it cannot be looked up in the usual way."""
         client = self.control.master
         client.use(master)
@@ -105,16 +105,16 @@ class Saving:
         def copy() -> None:
             if failure := control.copy_store():
                 raise failure
-            account.note(is_current=not self._is_master_behind)
+            account.update_cache(is_current=not self._is_master_behind)
 
         def close_the_store() -> tuple[bool, bool]:
-            notes = account.notes
-            assert notes
-            account.note(edits=notes.edits + 1)
+            cache = account.cache
+            assert cache
+            account.update_cache(edits=cache.edits + 1)
             control.state.write(replace(control.deployment(), launched=False))
             with opened(control.state.store) as store:
                 cancel_the_rest(store)
-                return not notes.is_current, any(not s.files_deleted for s in store.sweeps())
+                return not cache.is_current, any(not s.files_deleted for s in store.sweeps())
 
         def bring() -> tuple[list[Path], list[str]]:
             unsaved: list[str] = []

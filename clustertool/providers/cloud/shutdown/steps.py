@@ -23,20 +23,26 @@ from clustertool.nodes.scripts import run_script, script
 from clustertool.providers.aws.api import Api, AwsError
 from clustertool.providers.aws.resources import efs
 from clustertool.providers.aws.resources.remove import Removal
-from clustertool.providers.aws.resources.ssm import Vault
-from clustertool.providers.cloud.account import Notes
+from clustertool.providers.aws.resources.ssm import SecretStore
+from clustertool.providers.cloud.account import ClusterCache
 from clustertool.providers.cloud.bounded import attempt
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.cost import storage_text
-from clustertool.providers.cloud.fleet.instances import Census
+from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.launch.plan import describe_other
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.failover import election
-from clustertool.providers.cloud.repair_state import mend
-from clustertool.providers.cloud.shutdown.locate import Known, Located, left_billing, locate, recall
-from clustertool.providers.cloud.shutdown.save import Saving
-from clustertool.providers.cloud.spec import Identity, Site
+from clustertool.providers.cloud.repair_state import repair_state
+from clustertool.providers.cloud.shutdown.locate import (
+    LocalState,
+    ShutdownTarget,
+    left_billing,
+    locate,
+    recall,
+)
+from clustertool.providers.cloud.shutdown.save import ResultSaver
+from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
 from clustertool.providers.save_results import tidy_state
 from clustertool.ssh.commands import remote_path
 from clustertool.store.cluster_state import StateFolder
@@ -71,16 +77,16 @@ def shut_down(
         }
         if not located.identity:
             left |= {"AWS": located.problems[0]} if located.problems else {}
-            if delete_storage and not forget and known.notes:
+            if delete_storage and not forget and known.cache:
                 left |= _try_to_delete_our_folder(control, None)
-            if not known.notes:  # so the region and the credentials may not be those of `launch`
+            if not known.cache:  # so the region and the credentials may not be those of `launch`
                 notes.append(
                     f"Only {located.api.region} of the account {located.account} was searched. "
                     "For every region: fab list-clusters --all-regions"
                 )
             return ShutdownReport(warnings=warnings, leftovers=left, notes=notes)
         work = control if is_usable else _with_scratch_state(control, known, stack)
-        shutdown = _Shutdown(control, Saving(work, located), located, known)
+        shutdown = _Shutdown(control, ResultSaver(work, located), located, known)
         report = shutdown.run(delete_storage, bool(forget), output, is_behind=bool(warnings))
     return replace(
         report,
@@ -91,14 +97,16 @@ def shut_down(
 
 
 class _Shutdown:
-    def __init__(self, control: AwsControl, saving: Saving, located: Located, known: Known) -> None:
+    def __init__(
+        self, control: AwsControl, saving: ResultSaver, located: ShutdownTarget, known: LocalState
+    ) -> None:
         assert located.identity
         self._control, self._saving, self._located = control, saving, located
         self._config, self._api, self._identity = control.config, located.api, located.identity
-        is_same = known.notes and known.notes.identity.id == located.identity.id
-        self._notes: Notes | None = known.notes if is_same else None
+        is_same = known.cache and known.cache.identity.id == located.identity.id
+        self._cache: ClusterCache | None = known.cache if is_same else None
         self._limit_s = self._config.timeouts.silence_s + self._config.timeouts.connect_s
-        self._census = Census(self._api, self._identity, None)
+        self._tracker = InstanceTracker(self._api, self._identity, None)
 
     def run(
         self, delete_storage: bool, forgets: bool, output: Path, is_behind: bool
@@ -112,7 +120,7 @@ class _Shutdown:
             if saving.control is not self._control:  # a `launch` with the lock is to give up
                 attempt(self._limit_s, lambda: _mark(self._control, launched=False))
             saving.save(output)
-            last_bill = self._notes.bill if self._notes else None
+            last_bill = self._cache.bill if self._cache else None
             account = ledger or last_bill
             # This machine may never have seen them.
             has_sweeps = saving.has_sweeps or (account.has_sweeps if account else self._has_storage)
@@ -123,13 +131,13 @@ class _Shutdown:
             if deleting:
                 kept = _try_to_delete_our_folder(saving.control, saving.master)
             attempt(self._limit_s, lambda: _hang_up(saving.control))
-            site = self._notes.site if self._notes else None
-            left, bill = remove(self._api, self._identity, config, site, self._census, deleting)
+            spec = self._cache.spec if self._cache else None
+            left, bill = remove(self._api, self._identity, config, spec, self._tracker, deleting)
             is_removed = not left
         finally:
             if not is_removed:  # so that commands still find what is left, in its own region
                 attempt(self._limit_s, self._stay_launched)
-        deleted = deleting and not kept and not (config.efs == "create" and left)
+        deleted = deleting and not kept and not (config.file_system == "create" and left)
         self._record(is_removed, deleted, bill)
         notes = [_bill_text(bill)] if is_removed and bill and bill != last_bill else []
         if deleted:
@@ -143,7 +151,7 @@ class _Shutdown:
     @property
     def _has_storage(self) -> bool:
         found = self._located.found
-        is_unknown = self._config.efs != "create" or self._located.problems
+        is_unknown = self._config.file_system != "create" or self._located.problems
         return bool(is_unknown or (found and found.file_systems))
 
     def _stop_all_but_the_master(self, asks_master: bool) -> Ledger | None:
@@ -151,25 +159,25 @@ class _Shutdown:
 
         A master that does not answer goes with them.
         """
-        saving, census, found = self._saving, self._census, self._located.found
-        census.remember([*(found.machines if found else ()), *saving.machines])
-        census.expect([self._notes.master] if self._notes and self._notes.master else [])
-        ledger, cause = attempt(self._limit_s, Vault(self._api, self._identity).ledger)
+        saving, tracker, found = self._saving, self._tracker, self._located.found
+        tracker.remember([*(found.machines if found else ()), *saving.machines])
+        tracker.expect([self._cache.master] if self._cache and self._cache.master else [])
+        ledger, cause = attempt(self._limit_s, SecretStore(self._api, self._identity).ledger)
         if asks_master:
             live = [m for m in election.masters_in(found.machines if found else ()) if m.is_live]
             saving.stop_the_trials(live[-1] if cause and live else None)
-        census.remember(saving.machines)
+        tracker.remember(saving.machines)
         for ended in (machine for machine in saving.machines if machine.is_ending):
-            census.records[ended.id].machine = ended  # we may have last seen it running
+            tracker.records[ended.id].machine = ended  # we may have last seen it running
         spared = saving.master and saving.master.instance and saving.master.instance.id
-        machines = sorted(census.machines(), key=lambda machine: machine.rank)
+        machines = sorted(tracker.machines(), key=lambda machine: machine.rank)
         with contextlib.suppress(AwsError):  # the removal will say so
-            census.terminate([m.id for m in machines if m.id != spared and not m.is_ending])
+            tracker.terminate([m.id for m in machines if m.id != spared and not m.is_ending])
         return ledger
 
     def _stay_launched(self) -> None:
         _mark(self._control, launched=True)
-        self._control.account.census().remember(self._census.machines())
+        self._control.account.tracker().remember(self._tracker.machines())
 
     def _record(self, is_removed: bool, deleted: bool, bill: Ledger | None) -> None:
         saving = self._saving
@@ -177,14 +185,16 @@ class _Shutdown:
         def record(control: AwsControl) -> None:
             account, is_saved_here = control.account, control is saving.control
             _mark(control, launched=not is_removed)
-            if account.notes:
+            if account.cache:
                 is_whole = is_saved_here and not (saving.is_stale or saving.has_failed)
-                account.note(is_current=deleted or is_whole, bill=bill or account.notes.bill)
+                account.update_cache(
+                    is_current=deleted or is_whole, bill=bill or account.cache.bill
+                )
             if is_removed:
                 account.forget_instances()
                 account.disconnect()
-            if is_removed and account.notes:
-                account.note(master=None, site=None if deleted else account.notes.site)
+            if is_removed and account.cache:
+                account.update_cache(master=None, spec=None if deleted else account.cache.spec)
             if is_removed or deleted:
                 tidy_state(control, control.deployment(), deleted)
 
@@ -196,8 +206,11 @@ class _Shutdown:
         kept, _ = attempt(self._limit_s, lambda: efs.our_file_system(self._api, identity))
         if kept and kept["LifeCycleState"] != "deleting":
             lines = [f"Kept: {storage_text(kept['FileSystemId'], kept['SizeInBytes']['Value'])}"]
-        elif config.efs != "create":
-            place, deletion = config.nfs or config.efs, f"fab launch --workers 0, then {deletion}"
+        elif config.file_system != "create":
+            place, deletion = (
+                config.nfs or config.file_system,
+                f"fab launch --workers 0, then {deletion}",
+            )
             lines = [f"The trials' files are kept in {identity.name}-{identity.id} on {place}."]
         else:
             return []
@@ -214,29 +227,29 @@ class _Shutdown:
 
 def remove(
     api: Api,
-    identity: Identity,
+    identity: ClusterIdentity,
     config: ClusterConfig,
-    site: Site | None,
-    census: Census,
+    spec: ClusterSpec | None,
+    tracker: InstanceTracker,
     delete_storage: bool,
 ) -> tuple[dict[str, str], Ledger | None]:
     """All of the cluster in AWS. Returns the leftovers, and the bill if SSM had it."""
-    options, vault, bills = config.aws, Vault(api, identity), list[Ledger]()
+    options, secret_store, bills = config.cloud, SecretStore(api, identity), list[Ledger]()
     assert options
     limit_s = config.timeouts.silence_s + config.timeouts.connect_s
-    named = {config.efs} if config.efs and config.efs != "create" else set()
-    used = {site.file_system} - {""} if site else set()
+    named = {config.file_system} if config.file_system and config.file_system != "create" else set()
+    used = {spec.file_system} - {""} if spec else set()
     roles = ["master"] * (not options.instance_profile) + ["worker"] * bool(options.policies)
 
     def close_the_books() -> None:
-        if ledger := attempt(limit_s, vault.ledger)[0]:
-            bills.append(spend.advance(ledger, census.machines(), {}, time.time()))
+        if ledger := attempt(limit_s, secret_store.ledger)[0]:
+            bills.append(spend.advance(ledger, tracker.machines(), {}, time.time()))
 
     watch_until = 0.0
-    if ledger := attempt(limit_s, vault.ledger)[0]:
-        census.expect(ledger.masters)
+    if ledger := attempt(limit_s, secret_store.ledger)[0]:
+        tracker.expect(ledger.masters)
         watch_until = min(spend.successor_may_hide_until(ledger), time.time() + spend.UNLISTED_S)
-    removal = Removal(api, identity, census, named, used, roles, delete_storage)
+    removal = Removal(api, identity, tracker, named, used, roles, delete_storage)
     progress.begin("terminating the instances, and waiting until AWS lists nothing")
     left = removal.run(config.timeouts.launch_s, close_the_books, watch_until)
     return left, next(iter(bills), None)
@@ -246,7 +259,7 @@ def _take_state(
     state: StateFolder, stack: contextlib.ExitStack, limit_s: float
 ) -> tuple[list[str], bool]:
     """Mend the state folder and lock it. Returns what is wrong, and whether it can be used."""
-    damaged, cause = attempt(2 * limit_s, lambda: mend(state))
+    damaged, cause = attempt(2 * limit_s, lambda: repair_state(state))
     warnings = (
         [f"Damaged or missing in {state.path}, and set aside: {', '.join(damaged)}."]
         if damaged
@@ -260,7 +273,7 @@ def _take_state(
 
 
 def _with_scratch_state(
-    control: AwsControl, known: Known, stack: contextlib.ExitStack
+    control: AwsControl, known: LocalState, stack: contextlib.ExitStack
 ) -> AwsControl:
     """The master can give all that saving needs. With no folder to be had, saving will say so."""
     try:
@@ -272,8 +285,8 @@ def _with_scratch_state(
         stack.callback(scratch.pool.close)
         if known.deployment:
             scratch.state.write(known.deployment)
-        if known.notes:
-            scratch.account.keep(known.notes)
+        if known.cache:
+            scratch.account.keep(known.cache)
     except OSError:
         return control
     return scratch
@@ -297,8 +310,8 @@ def _try_to_delete_our_folder(control: AwsControl, master: Node | None) -> dict[
 
 def _delete_our_folder(control: AwsControl, master: Node | None) -> dict[str, str]:
     """On storage that is the user's, that folder is all that we made."""
-    notes = control.account.notes
-    if control.config.efs == "create" or not (master or (notes and notes.site)):
+    cache = control.account.cache
+    if control.config.file_system == "create" or not (master or (cache and cache.spec)):
         return {}
     folder = control.deployment().storage
     if not master:

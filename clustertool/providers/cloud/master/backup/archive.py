@@ -18,14 +18,14 @@ from pathlib import Path
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from msgspec import Struct
+from msgspec import Struct, field
 
 from clustertool.errors import ClusterToolError
-from clustertool.providers.cloud.fleet.instances import Memory
+from clustertool.providers.cloud.fleet.instances import SavedInstances
 from clustertool.providers.cloud.master.backup.signatures import check_and_strip, sign
 from clustertool.providers.cloud.master.settings import Orders, backup_folder
 from clustertool.providers.cloud.repair_state import is_sound
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.store import replica
 from clustertool.store.cluster_state import FORMAT, Deployment, StateFolder, newer_format
 from clustertool.store.records import opened
@@ -46,9 +46,9 @@ class Estate(Struct, kw_only=True):
     """It travels inside the store's copy: an attempt must be read with the instance it ran on."""
 
     format: int = FORMAT
-    site: Site
+    spec: ClusterSpec = field(name="site")
     deployment: Deployment
-    census: Memory
+    tracker: SavedInstances = field(name="census")
 
 
 class RefusedBackupError(ClusterToolError):
@@ -196,7 +196,9 @@ class Backup:
         orders, deployment = Orders.read(self._state), self._state.read()
         assert orders
         assert deployment
-        return Estate(site=orders.site, deployment=deployment, census=Memory.read(self._state.path))
+        return Estate(
+            spec=orders.spec, deployment=deployment, tracker=SavedInstances.read(self._state.path)
+        )
 
     def _publish(self, path: Path, name: str) -> None:
         # The folder is never made here: if it is missing, the storage is not mounted.

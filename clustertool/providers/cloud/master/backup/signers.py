@@ -18,7 +18,7 @@ KEPT = 7  # as many as a tag holds
 
 def known_signers(account: Account) -> tuple[str, ...] | None:
     """None if no backup is known to have been signed, as on storage that the first release left."""
-    recorded, ledger = _recorded(account), account.vault.ledger()
+    recorded, ledger = _recorded(account), account.secret_store.ledger()
     if not (recorded or (ledger and ledger.is_backup_signed)):
         return None
     return tuple(dict.fromkeys([*recorded, signer_of(account.keys().signing_key)]))
@@ -28,7 +28,7 @@ def note_signer(account: Account) -> None:
     """The cluster's present key."""
     own = signer_of(account.keys().signing_key)
     signers = (*(one for one in _recorded(account) if one != own), own)[-KEPT:]
-    account.note(signers=signers)
+    account.update_cache(signers=signers)
     system, text = efs.our_file_system(account.api, account.identity), " ".join(signers)
     if system and tags_of(system).get(SIGNERS) != text:
         with contextlib.suppress(AwsError):  # an older policy does not allow it
@@ -39,7 +39,7 @@ def note_signer(account: Account) -> None:
 
 def _recorded(account: Account) -> list[str]:
     """The latest last."""
-    assert account.notes
+    assert account.cache
     system = efs.our_file_system(account.api, account.identity)
     tagged = tags_of(system).get(SIGNERS, "").split() if system else []
-    return [*(one for one in account.notes.signers if one not in tagged), *tagged]
+    return [*(one for one in account.cache.signers if one not in tagged), *tagged]

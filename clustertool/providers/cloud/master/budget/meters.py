@@ -17,10 +17,10 @@ from msgspec.structs import astuple
 from clustertool.errors import NodeError, UnreachableError
 from clustertool.model.ssh_target import Target
 from clustertool.nodes.scripts import run_script, script
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master.budget.spend import POWER_OFF_S
 from clustertool.providers.cloud.master.budget.traffic import Reading, Volume
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.ssh.link import Link
 from clustertool.ssh.pool import Pool
 
@@ -46,18 +46,18 @@ def interval_s(nodes: int) -> float:
 
 
 def orders_for(
-    machine: Machine,
-    live: Collection[Machine],
-    site: Site,
+    machine: CloudInstance,
+    live: Collection[CloudInstance],
+    spec: ClusterSpec,
     share: Share | None,
     recorded: Volume | None = None,
 ) -> dict[str, object]:
     """What is None stays as the node last heard it."""
     orders: dict[str, object] = {
-        "source": site.exports.get(machine.zone, "") if site.file_system else "",
+        "source": spec.exports.get(machine.zone, "") if spec.file_system else "",
         "master": next((other.private for other in live if not other.rank), ""),
         "far": ",".join(other.private for other in live if other.zone != machine.zone),
-        "prices": ",".join(map(str, site.tariff.for_traffic())),
+        "prices": ",".join(map(str, spec.tariff.for_traffic())),
         "power_off_s": POWER_OFF_S,
     }
     if share:
@@ -120,7 +120,7 @@ class Meters:
     def answers(self) -> list[tuple[str, Reading]]:
         return [self._readings.get() for _ in range(self._readings.qsize())]
 
-    def failures(self, live: Collection[Machine]) -> dict[str, str]:
+    def failures(self, live: Collection[CloudInstance]) -> dict[str, str]:
         """By node, of the first few whose meter cannot be installed or read."""
         problems = self._problems.copy()
         failed = sorted((m for m in live if m.id in problems), key=lambda machine: machine.rank)

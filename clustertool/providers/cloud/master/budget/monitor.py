@@ -20,15 +20,15 @@ from clustertool.model.node import Inspection, Node
 from clustertool.nodes.group import NodeGroup
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.fleet import prices
-from clustertool.providers.aws.resources.ssm import Vault
-from clustertool.providers.cloud.fleet.instances import Census
+from clustertool.providers.aws.resources.ssm import SecretStore
+from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.fleet.offers import HOURS_A_MONTH, SpotPrices
 from clustertool.providers.cloud.master.budget import meters, spend
 from clustertool.providers.cloud.master.budget.deadlines import Deadlines
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import GB, Tally, Volume
 from clustertool.providers.cloud.master.failover import election
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.ssh.pool import Pool
 from clustertool.supervisor.protocol import Workload
 
@@ -63,11 +63,18 @@ def repeat(work: Callable[[], object], pause_s: float = TICK_S) -> None:
 
 
 class Warden:
-    def __init__(self, api: Api, vault: Vault, census: Census, pool: Pool, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        api: Api,
+        secret_store: SecretStore,
+        tracker: InstanceTracker,
+        pool: Pool,
+        ledger: Ledger,
+    ) -> None:
         self.ledger = ledger
         self.used_at = time.monotonic()  # by a command, a login or a process
         self.cut_off = math.inf  # no deadline is later, once the cluster is shutting down
-        self._api, self._vault, self._census = api, vault, census
+        self._api, self._secret_store, self._tracker = api, secret_store, tracker
         self._deadlines = Deadlines(pool)
         self._meters = meters.Meters(pool)
         self._tally: Tally | None = None
@@ -81,7 +88,7 @@ class Warden:
 
     def change(self, **fields: Any) -> None:
         with self._changing:
-            machines = self._census.machines()
+            machines = self._tracker.machines()
             counted = spend.advance(self.ledger, machines, self._spot, time.time())
             masters = election.masters_in(machines)
             if fields.get("limits", counted.limits) != counted.limits:
@@ -102,14 +109,14 @@ class Warden:
         )
         self._deadlines.renew([n.target for n in nodes], deadline, orphan_after_s, is_retiring)
 
-    def meter_traffic(self, nodes: list[Node], site: Site) -> None:
+    def meter_traffic(self, nodes: list[Node], spec: ClusterSpec) -> None:
         self.change()
-        machines = {machine.id: machine for machine in self._census.machines()}
+        machines = {machine.id: machine for machine in self._tracker.machines()}
         live = [machine for machine in machines.values() if machine.is_live]
         with self._changing:
             tally = self._tally = self._tally or Tally(self.ledger.traffic)
             for key, reading in self._meters.answers():
-                tally.note(key, reading, site.tariff, self.ledger.at)
+                tally.note(key, reading, spec.tariff, self.ledger.at)
             ended = [k for k in tally.meters if k not in machines or not machines[k].is_live]
             self.ledger = spend.with_traffic(self.ledger, tally.traffic(ended, self.ledger.at))
             self.ledger = replace(self.ledger, unmetered=self._meters.failures(live))
@@ -121,8 +128,8 @@ class Warden:
                 left = spend.share_of_budget(self.ledger, rate + meter.usd_per_hour)
                 # Once a burst has spent all of the budget, the workers' trials get no more grace.
                 is_strict = bool(self.ledger.stopped and machines[key].rank and not left)
-                share = meters.Share(meter.total.usd(site.tariff) + left, rate, is_strict)
-            return meters.orders_for(machines[key], live, site, share, self._in_ssm.get(key))
+                share = meters.Share(meter.total.usd(spec.tariff) + left, rate, is_strict)
+            return meters.orders_for(machines[key], live, spec, share, self._in_ssm.get(key))
 
         targets = {node.instance.id: node.target for node in nodes if node.instance}
         targets = {machine.id: targets[machine.id] for machine in live if machine.id in targets}
@@ -130,13 +137,13 @@ class Warden:
         every_s = meters.interval_s(len(live)) / (5 if self.ledger.stopped else 1)
         self._meters.ask(targets, orders, every_s)
 
-    def measure_storage(self, site: Site, shared: str | None) -> None:
+    def measure_storage(self, spec: ClusterSpec, shared: str | None) -> None:
         """EFS gives its billed size as the space in use, so this needs no right in IAM."""
         path = os.path.realpath(os.path.expanduser(shared or ""))
-        if site.file_system and site.tariff.efs_month and os.path.ismount(path):
+        if spec.file_system and spec.tariff.efs_month and os.path.ismount(path):
             disk = os.statvfs(path)
             size_gb = (disk.f_blocks - disk.f_bfree) * disk.f_frsize / GB
-            self.change(storage_usd_per_hour=size_gb * site.tariff.efs_month / HOURS_A_MONTH)
+            self.change(storage_usd_per_hour=size_gb * spec.tariff.efs_month / HOURS_A_MONTH)
 
     def look_for_use(
         self, group: Callable[[], NodeGroup], nodes: list[Node], active_at: float
@@ -153,7 +160,7 @@ class Warden:
                 self._looked_at = began
 
     def refresh_prices(self) -> None:
-        types = {machine.type for machine in self._census.machines() if machine.is_live}
+        types = {machine.type for machine in self._tracker.machines() if machine.is_live}
         newer = prices.spot_prices(self._api, types)
         self.change()  # up to now, at the old prices
         self._spot = self._spot | newer
@@ -165,7 +172,7 @@ class Warden:
             every_s = RETIRING_RECORD_EVERY_S if now.succession else RECORD_EVERY_S
             is_alike = last and _terms(last) == _terms(now) and now.at - last.at < every_s
             if not (last and is_alike and _metered(now) - _metered(last) < RECORD_EVERY_USD):
-                self._vault.write_ledger(now)
+                self._secret_store.write_ledger(now)
                 self._recorded, self._in_ssm = now, totals
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from clustertool.config.cloud import SPOT, Limits
 from clustertool.model.text import dollars, duration
 from clustertool.providers.cloud.fleet.offers import SpotPrices, total
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master.budget.traffic import Traffic
 
 FORMAT = 1
@@ -46,7 +46,7 @@ class Ledger(Struct, frozen=True, kw_only=True):
     has_sweeps: bool = False  # so the storage holds results
     supervised: bool = False  # a supervisor has run since the last `fab shutdown`
     generation: int = 0  # of the last master that took office
-    masters: tuple[Machine, ...] = ()  # any that may be too new for EC2's listings
+    masters: tuple[CloudInstance, ...] = ()  # any that may be too new for EC2's listings
     succession: str = ""  # how it stands, once that master has had a spot notice
     traffic: Traffic = Traffic()
     unmetered: dict[str, str] | None = None  # why, by node. None from the first release's master.
@@ -69,12 +69,14 @@ def successor_may_hide_until(ledger: Ledger) -> float:
     return ledger.heard_at + UNLISTED_S if ledger.succession and not is_noted else 0
 
 
-def rate_of(machine: Machine, spot: SpotPrices) -> float | None:
+def rate_of(machine: CloudInstance, spot: SpotPrices) -> float | None:
     now = spot.get((machine.type, machine.zone)) if machine.market == SPOT else None
     return total([now or machine.instance_usd, machine.extras_usd])
 
 
-def advance(ledger: Ledger, machines: Iterable[Machine], spot: SpotPrices, now: float) -> Ledger:
+def advance(
+    ledger: Ledger, machines: Iterable[CloudInstance], spot: SpotPrices, now: float
+) -> Ledger:
     """Where EC2 no longer says when an instance ended, it counts until its deadline."""
     now = max(now, ledger.at)
     usd, incomplete = ledger.usd, ledger.incomplete

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 
 NOTICE_S = 135.0  # EC2 gives two minutes
 
@@ -16,28 +16,28 @@ class Standing(Struct, frozen=True):
     to_end: tuple[str, ...] = ()
 
 
-def precedence(master: Machine) -> tuple[int, str]:
+def precedence(master: CloudInstance) -> tuple[int, str]:
     """The least wins. It is the same for every observer, whatever they have seen before."""
     return -master.generation, master.id
 
 
-def masters_in(machines: Iterable[Machine]) -> tuple[Machine, ...]:
+def masters_in(machines: Iterable[CloudInstance]) -> tuple[CloudInstance, ...]:
     """Those that could still act, the winner first. One that is shutting down can."""
     masters = (m for m in machines if not m.rank and m.state != "terminated")
     return tuple(sorted(masters, key=precedence))
 
 
-def next_generation(in_office: int, machines: Iterable[Machine]) -> int:
+def next_generation(in_office: int, machines: Iterable[CloudInstance]) -> int:
     return max([in_office, *(machine.generation for machine in machines)]) + 1
 
 
-def is_handing_over(loser: Machine, winner: Machine, now: float) -> bool:
+def is_handing_over(loser: CloudInstance, winner: CloudInstance, now: float) -> bool:
     """The rest of its notice is its own, for its trials to save and for its last backup."""
     is_older = loser.generation < winner.generation
     return bool(winner.succeeds) and is_older and now < winner.launched + NOTICE_S
 
 
-def standing_of(me: Machine, machines: Iterable[Machine], now: float) -> Standing:
+def standing_of(me: CloudInstance, machines: Iterable[CloudInstance], now: float) -> Standing:
     """For a master that has not acted yet. One that has goes on until the winner ends it."""
     others = [master for master in masters_in(machines) if master.id != me.id]
     if better := [m for m in others if m.is_live and precedence(m) < precedence(me)]:

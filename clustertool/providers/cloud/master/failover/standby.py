@@ -14,7 +14,7 @@ from clustertool.providers import bucket_version
 from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.master.failover.takeover import Accession, NotYetError
 from clustertool.providers.cloud.master.settings import Orders, Summons
-from clustertool.providers.cloud.spec import Identity
+from clustertool.providers.cloud.spec import ClusterIdentity
 from clustertool.store.cluster_state import StateFolder
 from clustertool.supervisor import protocol as r
 
@@ -52,12 +52,12 @@ class Door:
         try:
             if isinstance(request, q.GetBucketVersion):  # `launch` asks before it gives orders
                 return r.Reply(bucket_version(request.url))
-            if isinstance(request, q.Deploy) and (site := request.site):
+            if isinstance(request, q.Deploy) and (spec := request.spec):
                 self._enter(
-                    site.region,
-                    site.identity,
+                    spec.region,
+                    spec.identity,
                     lambda accession: accession.by_launch(
-                        request.master, site, request.deployment, request.signers
+                        request.master, spec, request.deployment, request.signers
                     ),
                 )
             if not self._master:
@@ -91,7 +91,9 @@ class Door:
                 log.warning("%s", why)
             self._refusal = str(why)
 
-    def _enter(self, region: str, who: Identity, accede: Callable[[Accession], Orders]) -> None:
+    def _enter(
+        self, region: str, who: ClusterIdentity, accede: Callable[[Accession], Orders]
+    ) -> None:
         with self._entering:
             if not self._master:
                 self._accession = self._accession or Accession(self._state, region, who)

@@ -5,19 +5,19 @@ from __future__ import annotations
 import time
 from collections.abc import Collection
 
-from clustertool.providers.aws.fleet.run_instances import Term
+from clustertool.providers.aws.fleet.run_instances import MasterStart
 from clustertool.providers.cloud.fleet import health
 from clustertool.providers.cloud.fleet.reconciler import Roster, Seat
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.launch.stages import stage_of
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.failover import election
-from clustertool.providers.cloud.spec import Site
+from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.store.cluster_state import Deployment, StateFolder
 
 
 class Succession:
-    def __init__(self, roster: Roster, master: Machine, state: StateFolder) -> None:
+    def __init__(self, roster: Roster, master: CloudInstance, state: StateFolder) -> None:
         """`roster` keeps masters."""
         self.roster = roster
         self.seat = Seat(0)
@@ -25,8 +25,8 @@ class Succession:
 
     @property
     def has_begun(self) -> bool:
-        """The census has it on disk, so a process that restarts goes on with it."""
-        record = self.roster.census.records.get(self._master.id)
+        """The tracker has it on disk, so a process that restarts goes on with it."""
+        record = self.roster.tracker.records.get(self._master.id)
         return bool(record and record.doomed_at)
 
     @property
@@ -41,20 +41,20 @@ class Succession:
             return f"its successor is {self.seat.machine.id}"
         return f"it has no successor: {stage_of(self.seat)}"
 
-    def take_a_turn(self, site: Site, ledger: Ledger, busy: Collection[str]) -> None:
+    def take_a_turn(self, spec: ClusterSpec, ledger: Ledger, busy: Collection[str]) -> None:
         """Whatever has failed is tried again at once: there is no later."""
-        roster, census = self.roster, self.roster.census
+        roster, tracker = self.roster, self.roster.tracker
         roster.check()
-        roster.review(site)
+        roster.review(spec)
         roster.terminate_dismissed()
         roster.try_again()
-        generation = election.next_generation(ledger.generation, census.machines())
-        roster.grow(site, ledger, Term(generation, self._master.id, self._deployment()))
+        generation = election.next_generation(ledger.generation, tracker.machines())
+        roster.grow(spec, ledger, MasterStart(generation, self._master.id, self._deployment()))
         (self.seat,) = roster.seats()
         quotas = self.seat.trouble.quotas if self.seat.trouble else ()
-        if worker := health.to_make_room(census.records.values(), site, quotas, busy):
+        if worker := health.to_make_room(tracker.records.values(), spec, quotas, busy):
             worker.leaving_since, worker.made_room = time.time(), True
-            census.save()
+            tracker.save()
 
     def _deployment(self) -> Deployment:
         deployment = self._state.read()

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError
 from clustertool.providers.aws.api import Api
-from clustertool.providers.aws.resources.ssm import Vault
+from clustertool.providers.aws.resources.ssm import SecretStore
 from clustertool.providers.cloud.fleet import offers
 from clustertool.providers.cloud.fleet.first_login import FirstLogin
-from clustertool.providers.cloud.fleet.instances import Census
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.fleet.instances import InstanceTracker
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.keys import INSIDE, Keys
 from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.master.backup import pending
@@ -23,7 +23,7 @@ from clustertool.providers.cloud.master.backup.signatures import signer_of
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.failover import election
 from clustertool.providers.cloud.master.settings import Orders, Summons, backup_folder
-from clustertool.providers.cloud.spec import Identity, Site
+from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
 from clustertool.ssh.logins import Keyring
 from clustertool.ssh.pool import Pool
 from clustertool.store.cluster_state import Deployment, StateFolder
@@ -42,11 +42,11 @@ class NotYetError(ClusterToolError):
 
 def step_down(state: StateFolder, orders: Orders) -> None:
     """With a damaged store. The master's next process then takes office as a successor does."""
-    deployment, site = state.read(), orders.site
+    deployment, spec = state.read(), orders.spec
     assert deployment
     folder = backup_folder(deployment)
     token = orders.master.token
-    Summons(region=site.region, identity=site.identity, token=token, folder=folder).write(state)
+    Summons(region=spec.region, identity=spec.identity, token=token, folder=folder).write(state)
     Orders.withdraw(state)
     set_aside(state.store)
 
@@ -54,25 +54,29 @@ def step_down(state: StateFolder, orders: Orders) -> None:
 class Accession:
     """Each try starts anew and writes the orders last, so any may be cut off."""
 
-    def __init__(self, state: StateFolder, region: str, identity: Identity) -> None:
+    def __init__(self, state: StateFolder, region: str, identity: ClusterIdentity) -> None:
         self._state = state
         self._api = Api(region)
-        self._vault = Vault(self._api, identity)
-        self._census = Census(self._api, identity, state.path)
+        self._secret_store = SecretStore(self._api, identity)
+        self._tracker = InstanceTracker(self._api, identity, state.path)
         self._has_own_key = False
 
     def by_launch(
-        self, machine: Machine, site: Site, deployment: Deployment, signers: Collection[str] | None
+        self,
+        machine: CloudInstance,
+        spec: ClusterSpec,
+        deployment: Deployment,
+        signers: Collection[str] | None,
     ) -> Orders:
-        self._census.remember([machine])
+        self._tracker.remember([machine])
         ledger = self._look()
         self._be_alone(machine)
         estate = restore(self._state, backup_folder(deployment), signers)
-        return self._enter(machine, site, deployment, estate, ledger)
+        return self._enter(machine, spec, deployment, estate, ledger)
 
     def by_summons(self, summons: Summons) -> Orders:
         ledger = self._look()
-        machine = next((m for m in self._census.machines() if m.token == summons.token), None)
+        machine = next((m for m in self._tracker.machines() if m.token == summons.token), None)
         if not (machine and machine.private):
             raise NotYetError("EC2 does not list it yet")
         self._take_own_key(machine)
@@ -80,15 +84,15 @@ class Accession:
         estate = restore(self._state, summons.folder, [signer_of(self._keys().signing_key)])
         if not estate:
             raise ClusterToolError(f"{summons.folder} holds no backup to go on from.")
-        return self._enter(machine, estate.site, estate.deployment, estate, ledger)
+        return self._enter(machine, estate.spec, estate.deployment, estate, ledger)
 
     def _look(self) -> Ledger:
-        _, ledger = self._vault.essentials()
-        self._census.expect(ledger.masters)
-        self._census.refresh()
+        _, ledger = self._secret_store.essentials()
+        self._tracker.expect(ledger.masters)
+        self._tracker.refresh()
         return ledger
 
-    def _take_own_key(self, machine: Machine) -> None:
+    def _take_own_key(self, machine: CloudInstance) -> None:
         """No one else may be there to log in, and the key from the user data is no secret."""
         if self._has_own_key:
             return
@@ -102,23 +106,23 @@ class Accession:
         self._has_own_key = True
 
     def _keys(self) -> Keys:
-        return Keys(self._state.path / "keys", self._vault.essentials()[0])
+        return Keys(self._state.path / "keys", self._secret_store.essentials()[0])
 
-    def _be_alone(self, machine: Machine) -> None:
-        standing = election.standing_of(machine, self._census.machines(), time.time())
-        self._census.terminate(list(standing.to_end))
+    def _be_alone(self, machine: CloudInstance) -> None:
+        standing = election.standing_of(machine, self._tracker.machines(), time.time())
+        self._tracker.terminate(list(standing.to_end))
         if standing.obstacle:
             raise NotYetError(standing.obstacle)
 
     def _enter(
         self,
-        machine: Machine,
-        site: Site,
+        machine: CloudInstance,
+        spec: ClusterSpec,
         deployment: Deployment,
         estate: Estate | None,
         ledger: Ledger,
     ) -> Orders:
-        census, nodes, former, wanted = self._census, [], [], []
+        tracker, nodes, former, wanted = self._tracker, [], [], []
         with opened(self._state.store) as store:
             take_in_past_attempts(store, read_here, is_over=not ledger.supervised)
             pending.replay(store, ledger.pending)
@@ -127,15 +131,15 @@ class Accession:
                 end_attempts(store, "the master was lost", confirmed_dead=True)
                 cancel_the_rest(store)
         elif estate:
-            census.inherit(estate.census)
-            census.refresh()
+            tracker.inherit(estate.tracker)
+            tracker.refresh()
             nodes, former = estate.deployment.nodes, estate.deployment.former
-            wanted = [] if ledger.stopped else estate.census.ranks
-        present = {m.rank for m in census.machines() if m.rank and m.is_live}
-        census.ranks[:] = offers.wanted_ranks(site.count, present, [], wanted)
-        census.save()
+            wanted = [] if ledger.stopped else estate.tracker.ranks
+        present = {m.rank for m in tracker.machines() if m.rank and m.is_live}
+        tracker.ranks[:] = offers.wanted_ranks(spec.count, present, [], wanted)
+        tracker.save()
         self._state.write(replace(deployment, nodes=nodes, former=former))
         Store(self._state.store).close()  # from here on, a master without one has lost it
-        orders = Orders(site=site, master=machine, is_restored=ledger.supervised)
+        orders = Orders(spec=spec, master=machine, is_restored=ledger.supervised)
         orders.write(self._state)
         return orders
