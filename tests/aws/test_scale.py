@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from clustertool.config.cluster_file import find_cluster
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.resolve import resolve
-from clustertool.providers.cloud.fleet.instances import Census
+from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.fleet.reconciler import Roster
 from clustertool.providers.cloud.keys import Keys, Route, new_key
 from clustertool.providers.cloud.master.budget.spend import Ledger
-from clustertool.providers.cloud.spec import Identity
+from clustertool.providers.cloud.spec import ClusterIdentity
 from clustertool.ssh.logins import Keyring
 from clustertool.ssh.pool import Pool
 from tests.support.aws_launch import nodes
@@ -27,20 +27,23 @@ COUNT = 250
 def fleet(cloud, project, tmp_path):
     cloud.boots_hosts = False
     project.on_aws({"count": COUNT, "instance_types": ["c5.large", "m5.large", "m6i.large"]})
-    api, identity = Api("us-west-2"), Identity("test", "0123abcd", "user/alice")
+    api, identity = Api("us-west-2"), ClusterIdentity("test", "0123abcd", "user/alice")
     group = cloud.client("ec2").create_security_group(GroupName="g", Description="g")["GroupId"]
-    site = replace(resolve(api, find_cluster(None), identity, COUNT, None), groups=(group,))
-    keys, census = Keys(tmp_path / "keys", new_key()), Census(api, identity, tmp_path / "census")
+    spec = replace(resolve(api, find_cluster(None), identity, COUNT, None), groups=(group,))
+    keys, tracker = (
+        Keys(tmp_path / "keys", new_key()),
+        InstanceTracker(api, identity, tmp_path / "census"),
+    )
     with (
         contextlib.closing(Pool(Keyring(), 10, 30)) as pool,
-        contextlib.closing(Roster(api, census, "worker", keys, pool, Route(True))) as roster,
+        contextlib.closing(Roster(api, tracker, "worker", keys, pool, Route(True))) as roster,
     ):
         roster.want(list(range(1, COUNT + 1)))
-        yield roster, site
+        yield roster, spec
 
 
-def grow(roster, site):
-    roster.grow(site, Ledger(at=time.time(), started=time.time()))
+def grow(roster, spec):
+    roster.grow(spec, Ledger(at=time.time(), started=time.time()))
 
 
 def counts_in(cloud, work):
@@ -50,15 +53,15 @@ def counts_in(cloud, work):
 
 
 def test_calls_grow_with_pages_and_not_with_instances(cloud, fleet):
-    roster, site = fleet
+    roster, spec = fleet
     pages = math.ceil(COUNT / cloud.page_size)
-    started = counts_in(cloud, lambda: grow(roster, site))
+    started = counts_in(cloud, lambda: grow(roster, spec))
     assert started == {"DescribeSpotPriceHistory": 1, "RunInstances": 1}
 
     rounds = []
     while not all(seat.checked for seat in roster.seats()):
         rounds.append(counts_in(cloud, roster.observe))
-        assert counts_in(cloud, lambda: grow(roster, site)) == {}, "a lagging listing doubles none"
+        assert counts_in(cloud, lambda: grow(roster, spec)) == {}, "a lagging listing doubles none"
         assert len(rounds) < 10
     assert max(one["DescribeInstances"] for one in rounds) <= 2 * pages
     assert max(one["DescribeInstanceStatus"] for one in rounds) == pages
@@ -66,17 +69,17 @@ def test_calls_grow_with_pages_and_not_with_instances(cloud, fleet):
     assert nodes(cloud).keys() == {f"worker-{n}" for n in range(1, COUNT + 1)}
 
     roster.want([])
-    removal = counts_in(cloud, lambda: (roster.review(site), roster.terminate_dismissed()))
+    removal = counts_in(cloud, lambda: (roster.review(spec), roster.terminate_dismissed()))
     assert removal == {"TerminateInstances": 1}
     assert (cloud.instances(), cloud.throttled) == ([], 0)
 
 
 def test_capacity_that_comes_in_dribs_is_taken_within_the_request_rate(cloud, fleet):
-    roster, site = fleet
-    for kind in site.workers.types:
+    roster, spec = fleet
+    for kind in spec.workers.types:
         for zone in kind.zones:
             cloud.set_capacity(28, kind.name, zone)
-    started = counts_in(cloud, lambda: grow(roster, site))
+    started = counts_in(cloud, lambda: grow(roster, spec))
     assert len(nodes(cloud)) == COUNT
     assert started["RunInstances"] <= 2 * 9
     assert cloud.throttled == 0
@@ -84,13 +87,13 @@ def test_capacity_that_comes_in_dribs_is_taken_within_the_request_rate(cloud, fl
 
 @pytest.mark.parametrize("trims", [True, False])
 def test_all_that_a_small_quota_allows_is_started(cloud, fleet, trims):
-    roster, site = fleet
+    roster, spec = fleet
     cloud.trims_to_quota = trims
     cloud.set_quota(2 * 37)
     cloud.fail(
         "RunInstances", "InvalidParameterValue", message="Profile has no associated IAM Roles"
     )
-    grow(roster, site)
+    grow(roster, spec)
     assert nodes(cloud).keys() == {f"worker-{n}" for n in range(1, 38)}
     assert "L-34B43A08" in roster.seats()[-1].trouble.text
     assert cloud.throttled == 0

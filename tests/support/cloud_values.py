@@ -2,8 +2,15 @@
 
 from clustertool.config.cloud import Limits, Machines
 from clustertool.providers.cloud.fleet import health
-from clustertool.providers.cloud.instance import Machine
-from clustertool.providers.cloud.spec import Identity, Image, InstanceType, Shape, Site, Subnet
+from clustertool.providers.cloud.instance import CloudInstance
+from clustertool.providers.cloud.spec import (
+    ClusterIdentity,
+    ClusterSpec,
+    Image,
+    InstanceType,
+    RoleSpec,
+    Subnet,
+)
 
 HOUR = 3600
 G5 = InstanceType("g5", "x86_64", 4, 1, ("a", "b"), 1.0)
@@ -11,18 +18,18 @@ G6 = InstanceType("g6", "x86_64", 4, 1, ("a", "b"), 0.8)
 M7 = InstanceType("m7", "x86_64", 2, 0, ("a", "b"), 0.1)
 
 
-def site_with(budget=None, **machines):
-    return Site(
+def spec_with(budget=None, **machines):
+    return ClusterSpec(
         region="r",
-        identity=Identity("test", "1234", "user/alice"),
+        identity=ClusterIdentity("test", "1234", "user/alice"),
         tags={},
         vpc="vpc-1",
         subnets=(Subnet("subnet-a", "a", True), Subnet("subnet-b", "b", True)),
         image="ubuntu",
         images={"x86_64": Image("ami-1", "/dev/sda1", 8)},
         user="ubuntu",
-        master=Shape(Machines(), (M7,), 73),
-        workers=Shape(Machines(**machines), (G5, G6), 73),
+        master=RoleSpec(Machines(), (M7,), 73),
+        workers=RoleSpec(Machines(**machines), (G5, G6), 73),
         count=2,
         disk_usd_per_gb_month=0.1,
         limits=Limits(budget_usd=budget),
@@ -33,9 +40,9 @@ def site_with(budget=None, **machines):
 def machine(rank=1, **fields):
     usual = {"id": f"i-{rank}", "state": "running", "type": "g5", "market": "spot", "zone": "a"}
     usual |= {"launched": 1, "instance_usd": 0.9, "extras_usd": 0.1}
-    return Machine(rank=rank, **usual | {"shape": site_with().version("worker")} | fields)
+    return CloudInstance(rank=rank, **usual | {"shape": spec_with().version("worker")} | fields)
 
 
 def why(record, holder=None, ranks=(1,), busy=(), now=10):
-    verdict = health.judge(record, holder or record, site_with(), ranks, busy, now)
+    verdict = health.judge(record, holder or record, spec_with(), ranks, busy, now)
     return verdict and verdict.why

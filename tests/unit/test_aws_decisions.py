@@ -9,16 +9,16 @@ from msgspec.structs import replace
 
 from clustertool.config.cloud import Limits
 from clustertool.providers.aws.fleet.quotas import quota_of
-from clustertool.providers.aws.fleet.run_instances import Pace
+from clustertool.providers.aws.fleet.run_instances import TokenBucket
 from clustertool.providers.aws.resources.images import login_user, parameter_of
-from clustertool.providers.aws.resources.tags import Caller, Found, choose_ours
+from clustertool.providers.aws.resources.tags import Caller, FoundCluster, choose_ours
 from clustertool.providers.cloud.fleet import health, offers
 from clustertool.providers.cloud.fleet.health import Record
 from clustertool.providers.cloud.instance import read_machine
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
-from clustertool.providers.cloud.spec import Identity
-from tests.support.cloud_values import HOUR, machine, site_with, why
+from clustertool.providers.cloud.spec import ClusterIdentity
+from tests.support.cloud_values import HOUR, machine, spec_with, why
 
 SPOT = {("g5", "a"): 0.5, ("g5", "b"): 0.3, ("g6", "a"): 0.4, ("g6", "b"): 0.6}
 SPOT |= {("m7", "a"): 0.01, ("m7", "b"): 0.02}
@@ -29,15 +29,15 @@ def pools(*arguments, **options):
 
 
 def test_offers_go_from_the_cheapest_and_on_demand_comes_last():
-    assert pools(site_with(on_demand_fallback=True), "worker", SPOT) == [
+    assert pools(spec_with(on_demand_fallback=True), "worker", SPOT) == [
         *("g5 b spot", "g6 a spot", "g5 a spot", "g6 b spot"),
         *("g6 a on-demand", "g6 b on-demand", "g5 a on-demand", "g5 b on-demand"),
     ]
 
 
 def test_nodes_stay_in_the_workers_zone_although_another_is_cheaper():
-    assert pools(site_with(), "worker", SPOT, [machine(zone="a")])[:2] == ["g6 a spot", "g5 a spot"]
-    assert pools(site_with(), "master", SPOT)[0] == "m7 b spot"
+    assert pools(spec_with(), "worker", SPOT, [machine(zone="a")])[:2] == ["g6 a spot", "g5 a spot"]
+    assert pools(spec_with(), "master", SPOT)[0] == "m7 b spot"
 
 
 def test_a_pool_that_took_an_instance_back_is_tried_last():
@@ -48,26 +48,26 @@ def test_a_pool_that_took_an_instance_back_is_tried_last():
         Record(machine(zone="b"), lost_at=HOUR - 200),
     ]
     in_zone_b = [record.machine for record in records]
-    assert pools(site_with(), "worker", SPOT, in_zone_b, health.shunned_pools(records, HOUR)) == [
+    assert pools(spec_with(), "worker", SPOT, in_zone_b, health.shunned_pools(records, HOUR)) == [
         *("g6 a spot", "g5 a spot", "g6 b spot", "g5 b spot")
     ]
 
 
 def test_max_price_leaves_out_dearer_pools_and_is_named_when_none_is_left():
-    assert pools(site_with(max_price=0.4), "worker", SPOT) == ["g5 b spot", "g6 a spot"]
-    assert pools(site_with(max_price=0.2), "worker", SPOT) == []
-    assert "$0.3 an hour" in offers.why_no_offer(site_with(max_price=0.2), "worker", SPOT)
+    assert pools(spec_with(max_price=0.4), "worker", SPOT) == ["g5 b spot", "g6 a spot"]
+    assert pools(spec_with(max_price=0.2), "worker", SPOT) == []
+    assert "$0.3 an hour" in offers.why_no_offer(spec_with(max_price=0.2), "worker", SPOT)
 
 
 def test_a_price_includes_the_disk_and_the_address():
-    assert offers.offers(site_with(), "worker", SPOT)[0].usd_per_hour == pytest.approx(0.315)
+    assert offers.offers(spec_with(), "worker", SPOT)[0].usd_per_hour == pytest.approx(0.315)
 
 
 def test_an_unknown_price_comes_last_and_under_a_budget_not_at_all():
     known = {("g6", "b"): 5.0}
-    listed = offers.offers(site_with(), "worker", known)
+    listed = offers.offers(spec_with(), "worker", known)
     assert [offer.usd_per_hour is None for offer in listed] == [False, True, True, True]
-    assert pools(site_with(budget=9), "worker", known) == ["g6 b spot"]
+    assert pools(spec_with(budget=9), "worker", known) == ["g6 b spot"]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_one_request_never_spans_a_name_that_is_taken():
 
 
 def test_requests_never_outrun_a_bucket_like_awss():
-    chance, pace = random.Random(0), Pace(5, 2)
+    chance, pace = random.Random(0), TokenBucket(5, 2)
     now = last = 1000.0
     tokens = 5.0
     for _ in range(500):
@@ -97,7 +97,7 @@ def test_requests_never_outrun_a_bucket_like_awss():
         now += pace.delay_s(1, now)
         tokens, last = min(5, tokens + 2 * (now - last)) - 1, now
         assert tokens > -1e-6
-    assert Pace(5, 2).delay_s(5, now) == 0
+    assert TokenBucket(5, 2).delay_s(5, now) == 0
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,9 @@ def test_every_status_check_counts(states, outcome):
 
 
 def test_ours_is_the_cluster_that_we_know_and_never_a_colleagues(monkeypatch):
-    mine, theirs = (Found(Identity("x", who, f"user/{who}"), "r") for who in ("alice", "bob"))
+    mine, theirs = (
+        FoundCluster(ClusterIdentity("x", who, f"user/{who}"), "r") for who in ("alice", "bob")
+    )
     assert choose_ours([theirs, mine], None, "user/alice") is mine
     assert choose_ours([theirs], "other", "user/alice") is None
     assert choose_ours([theirs, mine], "bob", "user/alice") is theirs  # after `attach`

@@ -10,13 +10,13 @@ from clustertool.model.ssh_target import Target
 from clustertool.providers.aws.api import AwsError
 from clustertool.providers.aws.fleet.quotas import quota_of
 from clustertool.providers.cloud.fleet import health, offers
-from clustertool.providers.cloud.fleet.capacity import shop
+from clustertool.providers.cloud.fleet.capacity import request_instances
 from clustertool.providers.cloud.fleet.health import Record
 from clustertool.providers.cloud.fleet.membership import roll_of
 from clustertool.providers.cloud.fleet.reconciler import Seat
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.failover import election
-from tests.support.cloud_values import HOUR, M7, machine, site_with, why
+from tests.support.cloud_values import HOUR, M7, machine, spec_with, why
 
 OLD = machine(0, id="i-b", generation=1)
 NEXT = machine(0, id="i-c", generation=2, succeeds="i-b", launched=1000)
@@ -109,7 +109,7 @@ def test_one_worker_makes_room_in_the_quota_and_only_if_it_shares_it():
 
     def given_up(kind):
         quotas = [quota_of(kind, "spot").name]
-        return health.to_make_room(records, site_with(), quotas, busy={"worker-2"})
+        return health.to_make_room(records, spec_with(), quotas, busy={"worker-2"})
 
     assert given_up("m7") is None
     assert given_up("g5") is records[1]
@@ -131,20 +131,23 @@ def test_a_command_delays_the_end_of_a_cluster_that_is_done_but_cannot_prevent_i
 
 
 def test_a_smaller_type_is_still_asked_for_when_the_quota_refuses_a_larger():
-    large, site, started = replace(M7, name="m7x", vcpus=4), site_with(), []
+    large, spec, started = replace(M7, name="m7x", vcpus=4), spec_with(), []
 
     class NearlyFullAccount:
         def room_for(self, count):
             return count
 
-        def start(self, site, keys, offer, *rest):
+        def start(self, spec, keys, offer, *rest):
             if offer.type.vcpus > 2:
                 raise AwsError("RunInstances", "MaxSpotInstanceCountExceeded", "")
             started.append(offer.type.name)
 
-    site = replace(site, master=replace(site.master, types=(large, M7)))
+    spec = replace(spec, master=replace(spec.master, types=(large, M7)))
     spot = {("m7x", "a"): 0.01, ("m7", "a"): 0.02}
-    ledger = spend.Ledger(started=0, at=0, limits=site.limits)
+    ledger = spend.Ledger(started=0, at=0, limits=spec.limits)
     missing = lambda: [] if started else [0]  # noqa: E731
-    assert shop(NearlyFullAccount(), site, None, ledger, spot, missing, list, {}, None) is None
+    assert (
+        request_instances(NearlyFullAccount(), spec, None, ledger, spot, missing, list, {}, None)
+        is None
+    )
     assert started == ["m7"]

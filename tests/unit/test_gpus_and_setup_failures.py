@@ -6,7 +6,7 @@ from clustertool.errors import NodeError, UnreachableError
 from clustertool.model.node import Gpu, Inspection, Instance, Node
 from clustertool.nodes.set_up_outcomes import SetUpFailure, SetUpOutcomes
 from clustertool.providers.cloud.fleet import health
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -54,7 +54,7 @@ def test_after_a_setup_a_failed_node_gets_ten_minutes(lacks_gpus):
 
 def test_it_is_replaced_only_where_its_type_has_worked_and_not_for_ever():
     facts = {"id": "", "rank": 1, "state": "", "market": "", "zone": "", "launched": 0}
-    machine = Machine(type="g5.xlarge", **facts)
+    machine = CloudInstance(type="g5.xlarge", **facts)
     assert not health.may_replace_unfit(machine, {"g6.xlarge"}, 1)
     tries = [health.may_replace_unfit(machine, {"g5.xlarge"}, n) for n in (1, 2, 3)]
     assert tries == [True, True, False]

@@ -4,7 +4,7 @@ import json
 import re
 
 from clustertool.providers.aws.resources.policies import master_policy, user_policy
-from tests.support.cloud_values import site_with
+from tests.support.cloud_values import spec_with
 from tests.support.helpers import ROOT
 
 CALL = re.compile(
@@ -45,6 +45,6 @@ def test_the_documented_policy_is_the_one_in_the_code():
 
 
 def test_the_masters_permissions_are_documented():
-    policy = master_policy(site_with(), "aws", "1", ["arn:role"], ["s3://bucket/path"], "arn:key")
+    policy = master_policy(spec_with(), "aws", "1", ["arn:role"], ["s3://bucket/path"], "arn:key")
     section = (ROOT / "docs/aws-permissions.md").read_text().partition("## The master")[2]
     assert set(re.findall(r"`(\w+:[A-Z]\w+)`", section)) == actions(policy)

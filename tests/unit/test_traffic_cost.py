@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from clustertool.config.cloud import Limits
 from clustertool.errors import NodeError
 from clustertool.model.cost import Cost
-from clustertool.providers.cloud.instance import Machine
+from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master.budget import meters, spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import (
@@ -26,7 +26,7 @@ from clustertool.report.account import cost_line
 US = Tariff(0.03, 0.06, 0.01, 0.09, 0.30, assumed=False)
 HOUR = 3600
 WORKERS = [
-    Machine(
+    CloudInstance(
         id=f"i-{n}",
         rank=n,
         state="running",
