@@ -3,9 +3,8 @@
 They import the rest of the package only when they run, which keeps `fab --list` quick.
 """
 
-from clustertool.tasks.completion import completion
-from clustertool.tasks.on_account import attach, check_aws, cost, list_clusters
-from clustertool.tasks.on_cluster import (
+from clustertool.tasks.commands.account import attach, check_aws, cost, list_clusters
+from clustertool.tasks.commands.cluster import (
     clean_launch_and_run,
     demo,
     get_hosts,
@@ -16,8 +15,7 @@ from clustertool.tasks.on_cluster import (
     shutdown,
     status,
 )
-from clustertool.tasks.on_init import doctor, init
-from clustertool.tasks.on_nodes import (
+from clustertool.tasks.commands.nodes import (
     forward,
     get,
     kill_all_python,
@@ -27,15 +25,17 @@ from clustertool.tasks.on_nodes import (
     ssh,
     sync,
 )
-from clustertool.tasks.on_report import report
-from clustertool.tasks.on_results import fetch, logs, metrics, results
-from clustertool.tasks.on_sweeps import (
+from clustertool.tasks.commands.project import doctor, init
+from clustertool.tasks.commands.results import fetch, logs, metrics, results
+from clustertool.tasks.commands.sweeps import (
     cancel,
     resume,
     run_distributed,
     run_grid_search,
     run_loss_curve,
 )
+from clustertool.tasks.completion import completion
+from clustertool.tasks.on_report import report
 
 __all__ = [
     "attach",

@@ -26,9 +26,9 @@ from clustertool.config.item import Item
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.text import plain
 from clustertool.report.hints import hinting, pasteable, program_name
-from clustertool.report.ticker import aside
 from clustertool.tasks.examples import EXAMPLES
 from clustertool.tasks.fabric_flags import apply_fabric_flags, refuse_remainder
+from clustertool.tasks.terminal.ticker import aside
 
 if TYPE_CHECKING:
     from clustertool.api.cluster import Cluster

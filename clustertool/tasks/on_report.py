@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from clustertool.tasks.commands.results import collecting
 from clustertool.tasks.invocation import Invocation, command
-from clustertool.tasks.on_results import collecting
 
 
 @command(output="An .html file, or its folder. Default: ./clustertool-results/SWEEP/report.html.")

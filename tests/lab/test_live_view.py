@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from clustertool.api import watch
-from clustertool.api.watch import Monitor
+from clustertool.api import monitor as api_monitor
+from clustertool.api.monitor import Monitor
 from tests.support.helpers import Terminal, wait_until
 from tests.support.host_gpus import give_gpus
 
@@ -51,8 +51,8 @@ def test_watching_shows_gpus_steps_and_the_best_and_heeds_no_color(lab, project,
 def test_watching_never_repeats_a_login_that_was_refused(lab, project, monkeypatch):
     _, closed = lab.start(2)
     (closed.home / ".ssh/authorized_keys").write_text("")
-    monkeypatch.setattr(watch, "NODES_EVERY_S", 0)
-    monkeypatch.setattr(watch, "RETRY_NODE_S", 0)
+    monkeypatch.setattr(api_monitor, "NODES_EVERY_S", 0)
+    monkeypatch.setattr(api_monitor, "RETRY_NODE_S", 0)
     monitor = Monitor(project.on(lab)._control)
 
     def next_look():

@@ -2,8 +2,8 @@
 
 import contextlib
 
-from clustertool.api.watch import Monitor
-from clustertool.report.frame import frame
+from clustertool.api.monitor import Monitor
+from clustertool.report.live_frame import frame
 from tests.support.invented import invent
 
 

@@ -9,16 +9,16 @@ from rich.cells import cell_len
 
 from agent.processes.activity import machine_use
 from clustertool import TrialState
+from clustertool.api.monitor import Scene, SweepScene
 from clustertool.api.sweep import SweepStatus
-from clustertool.api.watch import Scene, SweepScene
 from clustertool.model.cost import Cost
 from clustertool.model.node import Gpu, NodeStatus
 from clustertool.model.plan import Metric
 from clustertool.model.space import Value
-from clustertool.report.frame import frame
-from clustertool.report.live import _encodable, _rest_after
+from clustertool.report.live_frame import frame
 from clustertool.results.eta import Eta, outlook_of
 from clustertool.results.ranking import Results, TrialResult
+from clustertool.tasks.terminal.live_view import _encodable, _rest_after
 
 LOSS = Metric("val/loss")
 

@@ -6,8 +6,8 @@ import pytest
 from agent.slurm import commands as slurm
 from agent.slurm.commands import Job
 from agent.slurm.job_end import is_hopeless, verdict_of
+from clustertool.api.monitor import Scene, SweepScene
 from clustertool.api.sweep import SweepStatus
-from clustertool.api.watch import Scene, SweepScene
 from clustertool.config.cluster_file import read_cluster
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
@@ -22,7 +22,7 @@ from clustertool.model.sweeps import (
     Trial,
     TrialState,
 )
-from clustertool.report.frame import frame
+from clustertool.report.live_frame import frame
 from clustertool.results.ranking import TrialResult
 from clustertool.scheduler import events as e
 from clustertool.scheduler.retries import judge

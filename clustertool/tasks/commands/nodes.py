@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.text import counted, problem
-from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import (
     Invocation,
     note,
@@ -21,6 +20,7 @@ from clustertool.tasks.invocation import (
     whole_number,
 )
 from clustertool.tasks.invocation import command as task
+from clustertool.tasks.terminal.ticker import ticking
 from clustertool.util.trace import trace
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from clustertool.model.host_ranges import fold
 from clustertool.model.text import counted, duration, plain
 from clustertool.report.hints import pasteable
 from clustertool.report.nodes import by_problem
-from clustertool.report.ticker import aside, ticking
 from clustertool.supervisor.protocol import STEPS, Readiness
+from clustertool.tasks.terminal.ticker import aside, ticking
 from clustertool.util.progress import progress
 
 if TYPE_CHECKING:

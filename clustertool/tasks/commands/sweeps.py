@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.text import counted, plain
-from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import Invocation, command, note, required, tell, whole_number
+from clustertool.tasks.terminal.ticker import ticking
 
 if TYPE_CHECKING:
     from clustertool.api.sweep import Sweep
@@ -245,9 +245,9 @@ def submit_and_follow(
 
 
 def follow_to_end(sweep: Sweep, as_json: bool = False, hints: bool = True, again: str = "") -> bool:
-    from clustertool.report.live import follow
     from clustertool.report.sweeps import next_steps, ranking
     from clustertool.results.export import results_json
+    from clustertool.tasks.terminal.live_view import follow
 
     out = sys.stderr if as_json else sys.stdout
     status = follow(sweep, out)

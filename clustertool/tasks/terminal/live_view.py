@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from rich.text import Text
 
     from clustertool.api.cluster import Cluster
-    from clustertool.api.watch import Scene
+    from clustertool.api.monitor import Scene
 
 REDRAW_S = 0.5
 WATCH_S = 1.0
@@ -46,7 +46,7 @@ def follow(sweep: Sweep, out: TextIO) -> SweepStatus:
 
     from rich.live import Live
 
-    from clustertool.api.watch import Monitor
+    from clustertool.api.monitor import Monitor
 
     console, lines, redraw_at = _console(out), list[str](), 0.0
     narrator = _Narrator(metric, lines.append, live=True)
@@ -70,7 +70,7 @@ def follow(sweep: Sweep, out: TextIO) -> SweepStatus:
 
 def watch(cluster: Cluster, name: str | None, out: TextIO) -> None:
     """On a terminal until Ctrl-C; elsewhere until no sweep goes on."""
-    from clustertool.api.watch import Monitor
+    from clustertool.api.monitor import Monitor
 
     if cluster.capabilities.uses_own_logins and not cluster.is_launched:
         cluster.nodes()  # there is no supervisor, so any passphrase is asked for now
@@ -118,7 +118,7 @@ def _rest_after(look_s: float) -> float:
 
 
 def _log(look: Callable[[bool], Scene], out: TextIO) -> None:
-    from clustertool.report.frame import frame
+    from clustertool.report.live_frame import frame
 
     told, told_at = None, -math.inf
     while True:
@@ -147,7 +147,7 @@ def _console(out: TextIO) -> Console:
 def _view(scene: Scene, console: Console, rows: int, footer: str) -> Text:
     from rich.text import Text
 
-    from clustertool.report.frame import frame
+    from clustertool.report.live_frame import frame
 
     view = Text("\n", no_wrap=True, overflow="crop").join(frame(scene, console.width, rows, footer))
     view.plain = _encodable(view.plain, console.encoding)
@@ -156,7 +156,7 @@ def _view(scene: Scene, console: Console, rows: int, footer: str) -> Text:
 
 def _encodable(text: str, encoding: str) -> str:
     """With as many characters as before."""
-    from clustertool.report.frame import FOR_ASCII
+    from clustertool.report.live_frame import FOR_ASCII
 
     if encoding.lower().startswith("utf"):
         return text

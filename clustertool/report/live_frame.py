@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from clustertool.api.watch import Scene, SweepScene
+from clustertool.api.monitor import Scene, SweepScene
 from clustertool.model.cost import Cost
 from clustertool.model.host_ranges import fold
 from clustertool.model.node import NodeStatus

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from clustertool.errors import InputError
 from clustertool.model.text import counted, plain, problem
-from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import Invocation, command, note, required, tell, whole_number
+from clustertool.tasks.terminal.ticker import ticking
 
 if TYPE_CHECKING:
     from clustertool.model.plan import Metric
@@ -212,8 +212,8 @@ def fetch(
 @contextlib.contextmanager
 def collecting(run: Invocation, asked: bool, needs_files: bool) -> Iterator[None]:
     """A stopped cluster on `aws` has its last results, and all its files, on the shared storage."""
-    from clustertool.report.launch import watching
     from clustertool.report.sweeps import stale_text
+    from clustertool.tasks.terminal.launch_view import watching
 
     cluster = run.cluster
     if stale := cluster.stale():

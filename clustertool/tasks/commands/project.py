@@ -6,8 +6,8 @@ import os
 import shlex
 
 from clustertool.model.text import plain
-from clustertool.report.ticker import ticking
 from clustertool.tasks.invocation import Invocation, command, tell
+from clustertool.tasks.terminal.ticker import ticking
 
 
 @command(

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.text import counted, paragraph, plain, problem
-from clustertool.report.ticker import ticking
-from clustertool.tasks.invocation import Invocation, command, note, or_all, tell, whole_number
-from clustertool.tasks.on_nodes import print_results
-from clustertool.tasks.on_sweeps import (
+from clustertool.tasks.commands.nodes import print_results
+from clustertool.tasks.commands.sweeps import (
     SWEEP_HELP,
     follow_to_end,
     submit_and_follow,
     sweep_options,
     sweep_source,
 )
+from clustertool.tasks.invocation import Invocation, command, note, or_all, tell, whole_number
+from clustertool.tasks.terminal.ticker import ticking
 
 if TYPE_CHECKING:
     from clustertool.api.cluster import Cluster
@@ -168,9 +168,9 @@ def status(
         raise InputError("--watch and --json are both given. Keep one of them.")
     cluster, chosen = run.cluster, None if name is None else run.sweep(name)
     if watch:
-        from clustertool.report import live
+        from clustertool.tasks.terminal import live_view
 
-        live.watch(cluster, chosen.name if chosen else None, sys.stdout)
+        live_view.watch(cluster, chosen.name if chosen else None, sys.stdout)
         return True
     stale = cluster.stale()
     is_rented = cluster.capabilities.rents_nodes and cluster.is_launched
@@ -255,7 +255,7 @@ def _launch(
     wait_for_checks: bool = True,
     backup: str = "",
 ) -> bool:
-    from clustertool.report.launch import outcome, watching
+    from clustertool.tasks.terminal.launch_view import outcome, watching
 
     print(
         f"Launching `{cluster.name}` on {cluster.provider}.",

@@ -1,0 +1,1 @@
+"""The commands, by subject. A new one also goes in ../__init__.py and ../examples.py."""
