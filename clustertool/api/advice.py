@@ -15,11 +15,11 @@ from clustertool.config.script_options import interface_of
 from clustertool.errors import InputError
 from clustertool.model.plan import SweepPlan
 from clustertool.model.sweeps import AttemptEnd
+from clustertool.model.text import without_numbers
 from clustertool.nodes.ship.workdir import list_workdir
 from clustertool.results.advice import Advice, Adviser, from_the_workdir
 from clustertool.results.failure_causes import Cause, Kind, cause_of
 from clustertool.results.ranking import TrialResult
-from clustertool.scheduler.retries import blurred
 
 MAX_CAUSES = 3
 
@@ -33,7 +33,7 @@ def advise(
         cause = cause_of(trial.log_tail, None if end.error else end.exit)
         if end.error and cause.kind is Kind.UNKNOWN:  # that error is ours, and says what to do
             continue
-        key = cause.kind, blurred(from_the_workdir(cause.subject)).partition("=")[0]
+        key = cause.kind, without_numbers(from_the_workdir(cause.subject)).partition("=")[0]
         alike.setdefault(key, []).append((cause, trial))
     adviser = Adviser(config, plan, _Project(config, plan))
     found: dict[Advice, list[str]] = {}

@@ -20,15 +20,15 @@ from clustertool.errors import ClusterToolError, InputError, NodeError, suggest
 from clustertool.model.cost import Cost
 from clustertool.model.host_ranges import names_in
 from clustertool.model.node import Inspection, Node, NodeStatus
+from clustertool.model.node_results import CommandResult, Mount, NodeResult, Shipped, StoppedProcess
 from clustertool.model.outcomes import LaunchPlan, ShutdownReport, Stale
+from clustertool.model.readiness import Readiness
 from clustertool.model.sweep_names import address_of, find_sweep, versions_of
-from clustertool.nodes.group import CommandResult, NodeResult, OnOutput, StoppedProcess
+from clustertool.nodes.group import OnOutput
 from clustertool.nodes.hostfiles import host_files
-from clustertool.nodes.nfs import Mount
 from clustertool.nodes.provision import Provisioner
 from clustertool.nodes.selection import Hosts
 from clustertool.nodes.ship.key_check import check_folder
-from clustertool.nodes.ship.mirror import Shipped
 from clustertool.providers import mount, open_bucket
 from clustertool.providers.context import Control
 from clustertool.providers.hosts import launch, shutdown
@@ -40,7 +40,6 @@ from clustertool.ssh.logins import Ask, Keyring
 from clustertool.store.cluster_state import RESULTS_FOLDER
 from clustertool.store.ownership import check_may_shut_down, check_owner
 from clustertool.store.result_folders import node_folder
-from clustertool.supervisor import protocol as r
 from clustertool.util import deadline
 
 if TYPE_CHECKING:
@@ -118,7 +117,7 @@ class Cluster:
         on_change: OnReadiness | None = None,
         wait_for_checks: bool = True,
         backup: str = "",
-    ) -> list[r.Readiness]:
+    ) -> list[Readiness]:
         """Make the cluster match its file. A node that fails is reported, and the rest work.
 
         On `aws`, `backup` is "discard" or "trust", for a backup that a new master has refused.

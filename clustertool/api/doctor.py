@@ -18,13 +18,13 @@ from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.host_ranges import fold
 from clustertool.model.node import Node, node_variables
 from clustertool.model.plan import SweepPlan
-from clustertool.model.text import counted
+from clustertool.model.text import counted, size_text
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.diagnosis import Expected, diagnose, folded, no_login
 from clustertool.nodes.examine import Facts, examine, questions
 from clustertool.nodes.group import NodeGroup
 from clustertool.nodes.nfs import check_sharing
-from clustertool.nodes.ship.workdir import Entry, outside_links, size_text
+from clustertool.nodes.ship.workdir import Entry, outside_links
 from clustertool.providers.context import Control
 from clustertool.providers.hosts.launch import check_inputs
 from clustertool.providers.local.provider import stand_in_node

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.node import Node
-from clustertool.nodes.group import NodeResult, StoppedProcess
+from clustertool.model.node_results import NodeResult, StoppedProcess
 from clustertool.providers.context import Control
 from clustertool.supervisor.protocol import Kill
 

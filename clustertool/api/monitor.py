@@ -8,18 +8,15 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from msgspec import Struct
-
-from clustertool.api.sweep import SweepStatus
 from clustertool.errors import ClusterToolError, LoginError, NodeError
 from clustertool.model.cost import Cost
 from clustertool.model.node import Inspection, Node, NodeStatus, statuses
-from clustertool.model.plan import Metric
 from clustertool.model.sweeps import TrialState
 from clustertool.nodes.group import NodeGroup
 from clustertool.providers.context import Control
-from clustertool.results.eta import Eta, outlook_of
+from clustertool.results.eta import Forecast, forecast_of
 from clustertool.results.ranking import Results
+from clustertool.results.status import ClusterView, SweepStatus, SweepView
 from clustertool.ssh.logins import Keyring
 from clustertool.ssh.pool import Pool
 from clustertool.store.records import opened
@@ -36,24 +33,7 @@ OUTLOOK_SHARE = 0.05  # of one core, however many trials have ended
 _UNTELLING = (TrialState.QUEUED, TrialState.RUNNING, TrialState.CANCELLED, TrialState.KILLED)
 
 
-class SweepScene(Struct, frozen=True):
-    status: SweepStatus
-    metric: Metric | None = None
-    outlook: Eta = Eta()
-    elapsed: dict[str, float] = {}  # by running trial, earlier attempts included
-
-
-class Scene(Struct, frozen=True):
-    cluster: str
-    provider: str
-    sweeps: list[SweepScene]
-    nodes: list[NodeStatus] | None = None  # None until they have been looked at
-    cost: Cost | None = None
-    problems: list[str] = []
-    is_at_rest: bool = False  # the nodes are not looked at again until a trial runs
-
-
-class Monitor:
+class ClusterMonitor:
     """Each slow thing has a thread of its own, so a dead node never holds up the view."""
 
     def __init__(self, control: Control) -> None:
@@ -65,7 +45,7 @@ class Monitor:
         self._resting: dict[str, tuple[float, NodeError]] = {}
         self._at_rest: list[Node] | None = None  # as at the last look, if no trial ran then
         self._wanted: list[str] = []
-        self._known: dict[str, tuple[object, Eta]] = {}
+        self._known: dict[str, tuple[object, Forecast]] = {}
         self._nodes = _Fresh(self._look_at_nodes, self._closed)
         self._outlooks = _Fresh(self._read_outlooks, self._closed)
         self._can = control.config.capabilities
@@ -80,7 +60,7 @@ class Monitor:
         if self._cost:
             self._cost.has_come.wait()
 
-    def scene(self, sweeps: list[SweepStatus], at_once: bool = False) -> Scene:
+    def scene(self, sweeps: list[SweepStatus], at_once: bool = False) -> ClusterView:
         """`at_once` reads the best so far now, for a view that is drawn seldom."""
         self._wanted = [sweep.name for sweep in sweeps]
         # A sweep that has ended names its winner, which must not be that of a moment ago.
@@ -91,18 +71,18 @@ class Monitor:
             started = {(a.sweep, a.trial): a.started for a in store.running()}
         now = time.time()
 
-        def scene_of(status: SweepStatus) -> SweepScene:
+        def scene_of(status: SweepStatus) -> SweepView:
             elapsed = {
                 result.trial: max(0, now - started.get((status.name, result.trial), now))
                 + sum(attempt.seconds or 0 for attempt in result.history)
                 for result in status.running
                 if not result.is_waiting
             }
-            outlook = outlooks.get(status.name, Eta())
-            return SweepScene(status, metrics.get(status.name), outlook, elapsed)
+            outlook = outlooks.get(status.name, Forecast())
+            return SweepView(status, metrics.get(status.name), outlook, elapsed)
 
         config, cost = self._control.config, self._cost
-        return Scene(
+        return ClusterView(
             config.name,
             config.provider,
             [scene_of(status) for status in sweeps],
@@ -141,21 +121,21 @@ class Monitor:
         self._at_rest = at_rest
         return statuses(seen), max(NODES_EVERY_S, len(nodes) / NODES_A_SECOND)
 
-    def _read_outlooks(self) -> tuple[dict[str, Eta], float]:
+    def _read_outlooks(self) -> tuple[dict[str, Forecast], float]:
         began = time.monotonic()
         outlooks = self._outlooks_of(self._wanted)
         return outlooks, max(OUTLOOK_EVERY_S, (time.monotonic() - began) / OUTLOOK_SHARE)
 
-    def _outlooks_of(self, wanted: list[str]) -> dict[str, Eta]:
+    def _outlooks_of(self, wanted: list[str]) -> dict[str, Forecast]:
         outlooks = {}
         with opened(self._control.state.store) as store:
             for record in (record for record in store.sweeps() if record.name in wanted):
                 name, plan = record.name, record.plan
                 counts = {s: n for s, n in store.counts(name).items() if s not in _UNTELLING}
-                version, outlook = self._known.get(name, (None, Eta()))
+                version, outlook = self._known.get(name, (None, Forecast()))
                 if version != (counts, plan):
                     ended = [one for state in counts for one in store.results(name, state=state)]
-                    outlook = outlook_of(Results(name, plan.metric, ended, plan.repeat_over))
+                    outlook = forecast_of(Results(name, plan.metric, ended, plan.repeat_over))
                     self._known[name] = ((counts, plan), outlook)
                 outlooks[name] = outlook
         return outlooks

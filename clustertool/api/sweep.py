@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from clustertool.api import versions
@@ -18,8 +17,8 @@ from clustertool.model.sweep_names import address_of, with_added_data
 from clustertool.model.sweeps import (
     FINAL,
     RESUMABLE,
+    UNFINISHED,
     Attempt,
-    JournalEntry,
     SweepRecord,
     SweepStage,
     TrialState,
@@ -32,7 +31,8 @@ from clustertool.results.advice import Advice
 from clustertool.results.curves import Curve, Stretch
 from clustertool.results.lineage import by_trial
 from clustertool.results.ranking import Results, TrialResult, flatten
-from clustertool.results.warnings import doubts
+from clustertool.results.status import SweepStatus, SweepUpdate
+from clustertool.results.warnings import ranking_warnings
 from clustertool.scheduler.retries import is_own_failure
 from clustertool.scheduler.wait_reasons import WaitStatus
 from clustertool.store.cluster_state import RESULTS_FOLDER
@@ -42,38 +42,6 @@ from clustertool.supervisor.client import NotLaunchedError
 
 FOLLOW_S = 0.2
 WARNED_OF = 300  # trials of each state that `status` looks at; `results` looks at all
-_UNFINISHED = (TrialState.QUEUED, TrialState.RUNNING)
-
-
-class SweepStatus(Struct, frozen=True):
-    name: str
-    counts: dict[TrialState, int]
-    running: list[TrialResult]
-    paused: str = ""  # why
-    waiting_for: list[str] = []
-    stuck: bool = False  # nothing runs, and nothing will start until the user acts
-    finishing: bool = False  # its `on_finish` is under way
-    hook_failures: list[str] = []
-    shuts_down: bool = False  # it has asked for the cluster's shutdown
-    eventful: list[TrialResult] = []  # with `history`: those that run, or had trouble
-    warnings: list[str] = []  # with `history`: why its ranking may be wrong
-    search_ended: str = ""  # why it needs no more trials
-    advice: list[Advice] = []  # with `history`, while it is paused
-    address: str = ""  # what `--name` takes for this version
-
-    @property
-    def goes_on(self) -> bool:
-        return bool(self.unfinished or self.finishing) and not self.stuck
-
-    @property
-    def unfinished(self) -> int:
-        return sum(self.counts.get(state, 0) for state in _UNFINISHED)
-
-
-class Update(Struct, frozen=True):
-    status: SweepStatus
-    changes: list[tuple[JournalEntry, TrialResult]]  # since the last update
-    warnings: list[str] = []  # about the metric; each comes once
 
 
 class Sweep:
@@ -133,7 +101,7 @@ class Sweep:
         own = [(result, ends[result.trial]) for result in failed if result.trial in ends]
         return advise(self._control.config, self.plan, own)
 
-    def follow(self) -> Iterator[Update]:
+    def follow(self) -> Iterator[SweepUpdate]:
         """Updates, until the sweep ends or can go no further by itself."""
         metric, said = self.metric, set[str]()
         self.read_again()
@@ -145,12 +113,14 @@ class Sweep:
                 position = self._journal_start = notes[-1][0] if notes else position
                 trials = dict.fromkeys(note.trial for _, note in notes)
                 results = {trial: store.results(self.name, trial)[0] for trial in trials}
-                if any(one.unread and one.state not in _UNFINISHED for one in results.values()):
+                if any(one.unread and one.state not in UNFINISHED for one in results.values()):
                     results = {one.trial: one for one in self.results() if one.trial in trials}
-                found = doubts(status.address, metric, list(results.values()))
+                found = ranking_warnings(status.address, metric, list(results.values()))
                 warnings = [text for kind, text in found.items() if kind not in said]
                 said.update(found)
-                yield Update(status, [(note, results[note.trial]) for _, note in notes], warnings)
+                yield SweepUpdate(
+                    status, [(note, results[note.trial]) for _, note in notes], warnings
+                )
                 if not status.goes_on:
                     return
                 time.sleep(FOLLOW_S)
@@ -225,7 +195,7 @@ class Sweep:
                 self._check_rank(rank)
             if not follow or (status := self.status()).stuck:
                 return False
-            return bool(self._count(chosen, *_UNFINISHED) if chosen else status.unfinished)
+            return bool(self._count(chosen, *UNFINISHED) if chosen else status.unfinished)
 
         return trial_files.read_logs(self._control, self._record(), chosen, rank, goes_on)
 
@@ -245,7 +215,7 @@ class Sweep:
     def cancel(self, trial: str | None = None) -> int:
         """Stop what runs and drop what is queued. Returns how many trials that was."""
         chosen = self._find(trial)
-        count = self._count(chosen, *_UNFINISHED)
+        count = self._count(chosen, *UNFINISHED)
         if count:
             self._control.supervisor.tell(r.Cancel(self.name, [chosen] if chosen else None))
             left = self._control.wait_until_stopped(
@@ -282,7 +252,7 @@ class Sweep:
                 self._journal_start = store.journal_end()
                 ended = store.results(self.name, chosen) if rerun_old_code else []
             old = [t for t in ended if t.all_code not in ("", code.version)]
-            afresh = [t.trial for t in old if t.state not in _UNFINISHED]
+            afresh = [t.trial for t in old if t.state not in UNFINISHED]
             changed = code if new_code or code != record.code else None
             request = r.Resume(self.name, [chosen] if chosen else None, changed, afresh)
             control.supervisor.tell(request)
@@ -387,5 +357,5 @@ def _warnings(store: Store, sweep: SweepRecord, counts: dict[TrialState, int]) -
     states = [state for state in counts if state is not TrialState.QUEUED and sweep.plan.metric]
     some = [t for state in states for t in store.results(sweep.name, state=state, limit=WARNED_OF)]
     lead = "among its first trials, " * any(counts[state] > WARNED_OF for state in states)
-    found = doubts(store.address(sweep.name), sweep.plan.metric, some)
+    found = ranking_warnings(store.address(sweep.name), sweep.plan.metric, some)
     return [lead + text for text in found.values()]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import msgspec
 
 from clustertool.model.node import Node
+from clustertool.model.node_results import NodeResult, Shipped
 from clustertool.model.sweeps import Code
-from clustertool.nodes.group import NodeResult
 from clustertool.nodes.selection import Hosts
-from clustertool.nodes.ship.mirror import Patch, Shipped, from_files, mirror, patch_between
+from clustertool.nodes.ship.mirror import Patch, from_files, mirror, patch_between
 from clustertool.nodes.ship.workdir import list_workdir
 from clustertool.providers.context import Control
 

@@ -28,6 +28,7 @@ class TrialState(str, Enum):
         return self.value
 
 
+UNFINISHED = (TrialState.QUEUED, TrialState.RUNNING)
 RESUMABLE = (TrialState.FAILED, TrialState.STALLED, TrialState.KILLED, TrialState.CANCELLED)
 RAN_WELL = (TrialState.SUCCEEDED, TrialState.PRUNED)
 FINAL = (*RAN_WELL, TrialState.DIVERGED)
@@ -359,3 +360,6 @@ class JournalEntry(Struct, frozen=True):
     node: str
     reason: str
     attempt: int
+
+
+DIRTY_SUFFIX = "-dirty"

@@ -13,8 +13,7 @@ from clustertool.config.script import Call, Needs
 from clustertool.errors import LoginError, NodeError, UnreachableError
 from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.host_ranges import fold
-from clustertool.model.text import counted
-from clustertool.nodes.ship.workdir import size_text
+from clustertool.model.text import counted, size_text
 
 FULL_BYTES = 20_000_000
 LOW_BYTES = 2_000_000_000

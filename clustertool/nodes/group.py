@@ -8,15 +8,15 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct
 
 from clustertool.config.item import MAX_VARIABLE_BYTES
 from clustertool.errors import NodeError
 from clustertool.model.command.template import Command
 from clustertool.model.node import Inspection, Node
+from clustertool.model.node_results import CommandResult, NodeResult, StoppedProcess
 from clustertool.nodes.agent import PATIENCE_S, Agent
 from clustertool.nodes.exec import ExecClient, ExecEvent, ExecRequest
 from clustertool.ssh.commands import remote_path, run_command
@@ -36,43 +36,6 @@ LEAST_ANSWER_S = 2.0
 
 Caller = tuple[int, str]  # a process id, and when it started
 OnOutput = Callable[[str, str, bytes], None]  # the node, "stdout" or "stderr", and the bytes
-
-
-class NodeResult(Struct, Generic[T], frozen=True):
-    node: str
-    value: T | None = None
-    error: str | None = None
-
-
-class CommandResult(Struct, frozen=True):
-    node: str
-    exit: int | None  # None if it never ran, or never ended
-    stdout_bytes: bytes
-    stderr_bytes: bytes
-    error: str | None = None
-    truncated: bool = False  # only the end of the output was kept
-
-    @property
-    def ok(self) -> bool:
-        return self.exit == 0
-
-    @property
-    def stdout(self) -> str:
-        return self.stdout_bytes.decode(errors="replace")
-
-    @property
-    def stderr(self) -> str:
-        return self.stderr_bytes.decode(errors="replace")
-
-
-class StoppedProcess(Struct, frozen=True):
-    pid: int
-    user: str
-    command: str
-    fate: str  # terminated, killed, survived, spared or "would be stopped"
-    attempt: str = ""
-    kind: str = ""  # of one that is spared: what it is, such as "notebook kernel"
-    gpus: tuple[int, ...] = ()  # that a spared one holds
 
 
 class _Output:
@@ -314,11 +277,6 @@ class NodeGroup:
             return msgspec.convert(rows, list[StoppedProcess])
 
         return self.each(nodes, stop)
-
-
-def problem_of(result: NodeResult[list[StoppedProcess]]) -> str | None:
-    survivors = [str(process.pid) for process in result.value or () if process.fate == "survived"]
-    return result.error or (f"survived KILL: pid {', '.join(survivors)}" if survivors else None)
 
 
 def this_process() -> list[Caller]:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import secrets
 
-from msgspec import Struct
-
 from clustertool.errors import NodeError
 from clustertool.model.node import Node
+from clustertool.model.node_results import Mount
 from clustertool.nodes.group import NodeGroup
 from clustertool.nodes.scripts import run_script, script
 from clustertool.ssh.commands import remote_path
@@ -20,11 +19,6 @@ NEW_SERVER_S = 180  # an EFS mount target may not answer for a minute or two aft
 OLD_SERVER_S = 5
 INSTALL_S = 1800
 LOOK_S = 60
-
-
-class Mount(Struct, frozen=True):
-    was_mounted: bool
-    hides_files: bool  # they lie under the mount point, untouched
 
 
 def mount(link: Link, deployment: Deployment, node: Node, may_cover: bool) -> Mount:

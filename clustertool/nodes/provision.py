@@ -14,6 +14,7 @@ import msgspec
 from clustertool.errors import NodeError
 from clustertool.model.command.template import Command
 from clustertool.model.node import Node, node_variables
+from clustertool.model.node_results import Shipped
 from clustertool.model.sweeps import Code, DataEntry, SweepRecord
 from clustertool.nodes import nfs
 from clustertool.nodes.agent import PATIENCE_S, Agent
@@ -21,7 +22,7 @@ from clustertool.nodes.set_up_outcomes import SetUpOutcomes
 from clustertool.nodes.ship.checked_snapshots import CheckedSnapshots
 from clustertool.nodes.ship.data import DataStager
 from clustertool.nodes.ship.data_versions import DataVersions, Source
-from clustertool.nodes.ship.mirror import Patch, Shipped, from_files, mirror, reporting
+from clustertool.nodes.ship.mirror import Patch, from_files, mirror, reporting
 from clustertool.nodes.ship.snapshots import Snapshots, digest
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.util.trace import masked

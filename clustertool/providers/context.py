@@ -14,10 +14,11 @@ import msgspec
 from clustertool.config.cluster_file import ClusterConfig, DataFolder
 from clustertool.errors import InputError
 from clustertool.model.node import Node, NodeStatus, statuses
+from clustertool.model.node_results import problem_of
 from clustertool.model.outcomes import Stale
 from clustertool.model.sweeps import Attempt, Code, DataEntry
 from clustertool.nodes.exec import ExecClient, line_to
-from clustertool.nodes.group import NodeGroup, problem_of
+from clustertool.nodes.group import NodeGroup
 from clustertool.nodes.selection import Hosts, select
 from clustertool.nodes.ship.data import unversioned
 from clustertool.nodes.ship.data_versions import DataVersions

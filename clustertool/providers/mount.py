@@ -5,14 +5,15 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from clustertool.errors import InputError
+from clustertool.model.node_results import Mount, NodeResult
+from clustertool.model.readiness import Readiness
 from clustertool.nodes import nfs
-from clustertool.nodes.group import NodeResult
 from clustertool.nodes.selection import Hosts
 from clustertool.providers.context import Control
 from clustertool.supervisor import protocol as r
 
 
-def setup_nfs(control: Control, hosts: Hosts) -> list[NodeResult[nfs.Mount]]:
+def setup_nfs(control: Control, hosts: Hosts) -> list[NodeResult[Mount]]:
     if not (control.config.nfs or control.config.file_system):
         raise InputError(
             f"`{control.config.name}` has no storage to mount. On `ssh`, name it in the cluster "
@@ -29,7 +30,7 @@ def setup_nfs(control: Control, hosts: Hosts) -> list[NodeResult[nfs.Mount]]:
     ]
 
 
-def with_sharing_checked(control: Control, nodes: list[r.Readiness]) -> list[r.Readiness]:
+def with_sharing_checked(control: Control, nodes: list[Readiness]) -> list[Readiness]:
     if not (control.config.nfs or control.config.file_system):
         return nodes
     ready = {node.node for node in nodes if node.ready}

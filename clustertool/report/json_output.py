@@ -10,9 +10,9 @@ from clustertool.results.export import to_json
 
 if TYPE_CHECKING:
     from clustertool.api.cluster import Cluster
-    from clustertool.api.sweep import SweepStatus
     from clustertool.model.cost import Cost
     from clustertool.model.node import NodeStatus
+    from clustertool.results.status import SweepStatus
 
 
 def status_json(

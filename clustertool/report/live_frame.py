@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from clustertool.api.monitor import Scene, SweepScene
 from clustertool.model.cost import Cost
 from clustertool.model.host_ranges import fold
 from clustertool.model.node import NodeStatus
@@ -21,6 +20,7 @@ from clustertool.report.sweeps import counts_text, quiet_text
 from clustertool.results.curves import COUNTERS
 from clustertool.results.ranking import TrialResult
 from clustertool.results.series import full_name
+from clustertool.results.status import ClusterView, SweepView
 
 BAR_WIDTH = 20
 METER_WIDTH = 8
@@ -32,7 +32,7 @@ FOR_ASCII = str.maketrans(LEVELS + "━─…±", "01345689#-~~")
 _STATE_STYLES = {"busy": "green", "idle": "yellow", "unreachable": "red"}
 
 
-def frame(scene: Scene, width: int, height: int, footer: str = "") -> list[Text]:
+def frame(scene: ClusterView, width: int, height: int, footer: str = "") -> list[Text]:
     """No line is wider than `width`, and there are at most `height`."""
     head = [_headline(scene)]
     if scene.cost:
@@ -65,7 +65,7 @@ def _line(text: str, style: str = "") -> Text:
     return Text(plain(text), style)
 
 
-def _headline(scene: Scene) -> Text:
+def _headline(scene: ClusterView) -> Text:
     line = _line(f"`{scene.cluster}` on {scene.provider}", "bold")
     if scene.nodes:
         states = [node.state for node in scene.nodes]
@@ -89,7 +89,7 @@ def _spend(cost: Cost) -> Text:
     return line
 
 
-def _summaries(sweeps: list[SweepScene], room: int) -> list[list[Text]]:
+def _summaries(sweeps: list[SweepView], room: int) -> list[list[Text]]:
     """As many of each sweep's lines as fit. If not even one each does, the latest are shown."""
     whole = [_summary(sweep) for sweep in sweeps]
     if len(whole) > max(room, 1):
@@ -100,7 +100,7 @@ def _summaries(sweeps: list[SweepScene], room: int) -> list[list[Text]]:
     return [lines[:share] for lines, share in zip(whole, shares, strict=True)]
 
 
-def _summary(sweep: SweepScene) -> list[Text]:
+def _summary(sweep: SweepView) -> list[Text]:
     """The most needed line first."""
     status = sweep.status
     lines = [_line(counts_text(status), "bold")]
@@ -121,7 +121,7 @@ def _summary(sweep: SweepScene) -> list[Text]:
     return lines + obstacles[:MAX_WAITING_ROWS] + failures[:1]
 
 
-def _time_left(sweep: SweepScene) -> str:
+def _time_left(sweep: SweepView) -> str:
     status = sweep.status
     if status.finishing:
         return ", running on_finish"
@@ -135,7 +135,7 @@ def _time_left(sweep: SweepScene) -> str:
     return f", about {rounded.removesuffix('00s')} left"
 
 
-def _best(sweep: SweepScene) -> Text | None:
+def _best(sweep: SweepView) -> Text | None:
     best, group, metric = sweep.outlook.best, sweep.outlook.group, sweep.metric
     if sweep.outlook.no_winner:
         command = pasteable(f"fab results --name {sweep.status.address}")
@@ -153,7 +153,7 @@ def _best(sweep: SweepScene) -> Text | None:
     return Text.assemble(f"  {lead}: ", named, f"  {which}  ", _setting(setting, sweep))
 
 
-def _running(sweep: SweepScene) -> list[Text]:
+def _running(sweep: SweepView) -> list[Text]:
     """Quiet trials first, as they need a look; the rest keep their order."""
     metric, elapsed = sweep.metric, sweep.elapsed
     results = sorted(
@@ -193,13 +193,13 @@ def _running(sweep: SweepScene) -> list[Text]:
     return _columns(rows, "  ")
 
 
-def _constants(sweep: SweepScene) -> Setting:
+def _constants(sweep: SweepView) -> Setting:
     """Of the trials at hand: to know the whole sweep's would mean reading all of them."""
     seen = [*sweep.status.running, *filter(None, [sweep.outlook.best])]
     return constants_of([result.setting for result in seen] if seen[1:] else [])
 
 
-def _setting(setting: Setting, sweep: SweepScene) -> Text:
+def _setting(setting: Setting, sweep: SweepView) -> Text:
     return _setting_less(setting, set(_constants(sweep)))
 
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clustertool.model.host_ranges import fold
 from clustertool.model.node import NodeStatus, Occupant, short_command
+from clustertool.model.node_results import CommandResult, NodeResult, StoppedProcess
 from clustertool.model.outcomes import LaunchPlan, ShutdownReport
-from clustertool.model.text import clipped, counted, paragraph, plain, problem
-from clustertool.nodes.group import CommandResult, NodeResult, StoppedProcess
-from clustertool.nodes.ship.workdir import size_text
+from clustertool.model.readiness import Readiness
+from clustertool.model.text import clipped, counted, paragraph, plain, problem, size_text
 from clustertool.report.table import table
 
-MAX_LINE_BYTES = 1 << 16
+if TYPE_CHECKING:
+    pass
+
 _WHY = {"gpu": "GPU", "python": "Python", "pattern": "idle.busy", "cpu": "CPU"}
 
 
@@ -116,50 +117,8 @@ def command_json(result: CommandResult) -> dict[str, Any]:
     return {field: getattr(result, field) for field in fields}
 
 
-def print_folded(results: list[CommandResult]) -> None:
-    """Identical output is shown once, under the range of the nodes that gave it."""
-    groups: dict[tuple[object, ...], list[CommandResult]] = {}
-    for result in results:
-        same = (result.exit, result.error, result.stdout_bytes, result.stderr_bytes)
-        groups.setdefault(same, []).append(result)
-    for group in groups.values():
-        first = group[0]
-        ending = f" ({outcome_of(first)})" if not first.ok else ""
-        cut = " (only the end is shown; --stream shows all)" if first.truncated else ""
-        print(f"--- {fold(result.node for result in group)}{ending}{cut}", flush=True)
-        for stream, data in (("stdout", first.stdout_bytes), ("stderr", first.stderr_bytes)):
-            if data:
-                write_bytes(stream, data if data.endswith(b"\n") else data + b"\n")
-
-
-def outcome_of(result: CommandResult) -> str:
+def exit_text(result: CommandResult) -> str:
     return plain(result.error) if result.error else f"exit {result.exit}"
-
-
-def write_bytes(stream: str, data: bytes) -> None:
-    target = sys.stdout if stream == "stdout" else sys.stderr
-    target.buffer.write(data)
-    target.buffer.flush()
-
-
-class LinePrinter:
-    """Prints whole lines, each after the name of its source, so that sources do not mix."""
-
-    def __init__(self) -> None:
-        self._unfinished: dict[tuple[str, str], bytes] = {}
-
-    def __call__(self, source: str, stream: str, data: bytes) -> None:
-        *lines, rest = (self._unfinished.pop((source, stream), b"") + data).split(b"\n")
-        if len(rest) > MAX_LINE_BYTES:
-            lines.append(rest)
-        elif rest:
-            self._unfinished[source, stream] = rest
-        prefix = f"{source}: ".encode()
-        write_bytes(stream, b"".join(prefix + line + b"\n" for line in lines))
-
-    def finish(self) -> None:
-        for source, stream in list(self._unfinished):
-            self(source, stream, b"\n")
 
 
 def _slots(node: NodeStatus) -> str:
@@ -195,3 +154,16 @@ def _what(occupant: Occupant) -> str:
 
 def _trial_of(attempt_key: str) -> str:
     return attempt_key.split(".")[-2] if attempt_key else ""
+
+
+def launch_summary(nodes: list[Readiness]) -> tuple[list[str], str, bool]:
+    """The problems, the closing words, and whether the launch counts as a success."""
+    unready = [node for node in nodes if not node.ready]
+    problems = by_problem({node.node: node.stage for node in unready})
+    members = [node for node in nodes if not node.removed]
+    words = f"{len(nodes) - len(unready)} of {counted(len(members), 'node')} ready."
+    pending = [node.node for node in unready if node.pending]
+    if pending:
+        words += f" The master goes on asking for {fold(pending)}; sweeps run on what is there."
+    has_workers = any(node.ready and node.node != "master" for node in nodes)
+    return problems, words, not unready or (len(pending) == len(unready) and has_workers)

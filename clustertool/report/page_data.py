@@ -17,6 +17,7 @@ from clustertool.model.cost import Cost
 from clustertool.model.host_ranges import fold
 from clustertool.model.space import Setting, Value
 from clustertool.model.sweeps import (
+    DIRTY_SUFFIX,
     REASON_TEXT,
     Attempt,
     Code,
@@ -35,7 +36,6 @@ from clustertool.model.text import (
     plain,
     value_text,
 )
-from clustertool.nodes.ship.revision import DIRTY
 from clustertool.report.account import cost_line
 from clustertool.report.hints import pasteable
 from clustertool.report.redaction import redacted
@@ -303,7 +303,7 @@ def _summary(facts: Facts) -> list[list[str]]:
     code = facts.sweep.code
     others = len({attempt.code.version for attempt in facts.attempts} - {code.version})
     remarks = [f"version {code.version}" * bool(code.commit)]
-    remarks += ["with uncommitted changes"] * code.commit.endswith(DIRTY)
+    remarks += ["with uncommitted changes"] * code.commit.endswith(DIRTY_SUFFIX)
     remarks += [f"and {counted(others, 'earlier version')}"] * bool(others)
     figure = f"git {code.commit[:10]}" if code.commit else code.version
     cards.append(["Code", figure, ", ".join(filter(None, remarks))])
@@ -342,7 +342,7 @@ def _code_name(code: Code) -> str:
 
 
 def _code_text(code: Code) -> str:
-    commit = code.commit.removesuffix(DIRTY)
+    commit = code.commit.removesuffix(DIRTY_SUFFIX)
     changes = ", with uncommitted changes" * (commit != code.commit)
     return f"version {code.version}" + f"\ngit commit {commit}{changes}" * bool(commit)
 

@@ -21,7 +21,7 @@ from clustertool.results.ranking import Results, TrialResult
 from clustertool.results.series import MARK, full_name
 
 if TYPE_CHECKING:
-    from clustertool.api.sweep import SweepStatus
+    from clustertool.results.status import SweepStatus
 
 MAX_VALUE_WIDTH = 40
 OTHER_METRICS = 3

@@ -12,7 +12,7 @@ from clustertool.results.ranking import Group, Results, TrialResult
 OVERDUE = 1.5  # times the longest trial so far; after that, nothing says when one will end
 
 
-class Eta(Struct, frozen=True):
+class Forecast(Struct, frozen=True):
     best: TrialResult | None = None
     group: Group | None = None  # the best's, with `repeat_over`
     mean_s: float | None = None  # of the trials that have ended
@@ -31,7 +31,7 @@ class Eta(Struct, frozen=True):
         return last + rounds * self.mean_s
 
 
-def outlook_of(ended: Results) -> Eta:
+def forecast_of(ended: Results) -> Forecast:
     # Failures alone come early, and say nothing of how long a trial takes.
     is_telling = any(r.state in (TrialState.SUCCEEDED, TrialState.PRUNED) for r in ended)
     times = [r.seconds for r in ended if r.seconds] if is_telling else []
@@ -40,4 +40,4 @@ def outlook_of(ended: Results) -> Eta:
     group = max(groups, key=lambda group: group.count, default=None)
     best = group.trials[0] if group else ended.best
     mean_s = statistics.fmean(times) if times else None
-    return Eta(best, group, mean_s, max(times, default=0), ended.no_winner)
+    return Forecast(best, group, mean_s, max(times, default=0), ended.no_winner)

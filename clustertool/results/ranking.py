@@ -17,7 +17,12 @@ from clustertool.results.lineage import detours
 from clustertool.results.series import full_name
 from clustertool.results.series_choice import Candidate, alike, candidates_of, ranked_in, tier_of
 from clustertool.results.summary import MetricSummary, MetricValue, fields_of, last_values_of
-from clustertool.results.warnings import choice_text, crashed_leader_text, doubts, no_winner_text
+from clustertool.results.warnings import (
+    choice_text,
+    crashed_leader_text,
+    no_winner_text,
+    ranking_warnings,
+)
 
 
 class AttemptSummary(Struct, frozen=True):
@@ -280,7 +285,7 @@ class Results(Sequence[TrialResult]):
 
     def warnings(self) -> list[str]:
         """Why the ranking may be wrong."""
-        found = doubts(self.address, self.metric, self._trials).values()
+        found = ranking_warnings(self.address, self.metric, self._trials).values()
         return list(dict.fromkeys(filter(None, [self.no_winner, *found])))
 
     def contenders(self) -> list[str]:

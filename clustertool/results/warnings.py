@@ -31,7 +31,9 @@ _SPLITS = ("train", "val", "test", "eval")
 _NAMES_A_SPLIT = re.compile(r"(?i)(?<![a-z])(train|val|test|eval|dev)")
 
 
-def doubts(sweep: str, metric: Metric | None, trials: Sequence[TrialResult]) -> dict[str, str]:
+def ranking_warnings(
+    sweep: str, metric: Metric | None, trials: Sequence[TrialResult]
+) -> dict[str, str]:
     """By their kind, so that one who follows a sweep can say each once."""
     if not metric:
         return {}

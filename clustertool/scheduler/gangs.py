@@ -6,9 +6,10 @@ finish what they run, and take nothing new.
 
 from __future__ import annotations
 
+from clustertool.model.readiness import CONNECTING
 from clustertool.model.sweeps import Trial
 from clustertool.scheduler.placement import gather, may_serve
-from clustertool.scheduler.state import CONNECTING, NodeState, SchedulerState, SweepState
+from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
 from clustertool.scheduler.transitions import Transitions
 
 

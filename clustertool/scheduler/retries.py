@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import signal
 
 from clustertool.model.plan import SweepPlan
@@ -16,6 +15,7 @@ from clustertool.model.sweeps import (
     Trial,
     TrialState,
 )
+from clustertool.model.text import without_numbers
 
 MAX_BARREN_LOSSES = 5
 MAX_LOSSES = 20
@@ -134,12 +134,7 @@ def _after_loss(trial: Trial, end: AttemptEnd, how: str) -> Verdict:
 def failure_signature(end: AttemptEnd) -> str:
     """Equal for failures of the same kind."""
     last_line = end.error or end.tail.rpartition("\n")[2]
-    return f"{end.exit} {blurred(last_line)}"
-
-
-def blurred(line: str) -> str:
-    """Without the numbers and trial ids that set two reports of one error apart."""
-    return re.sub(r"[0-9a-f]{12}|[0-9][0-9.e-]*", "#", line)
+    return f"{end.exit} {without_numbers(last_line)}"
 
 
 def _culprit(attempt: Attempt, end: AttemptEnd) -> str:

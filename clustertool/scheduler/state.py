@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 
 from clustertool.model.node import Slot
 from clustertool.model.plan import Gang
+from clustertool.model.readiness import CONNECTING
 from clustertool.model.sweeps import RAN_WELL, Attempt, SweepRecord, SweepStage, Trial, TrialState
 
-CONNECTING = "connecting"
-SETTING_UP = "setting up"
 INSPECTION_VALID_S = 7.0  # nothing starts on the strength of an older one
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from clustertool.model.readiness import CONNECTING, SETTING_UP
 from clustertool.model.sweeps import AttemptEnd, StopReason, SweepStage
 from clustertool.scheduler import events as e
 from clustertool.scheduler.commands import obey
@@ -15,13 +16,7 @@ from clustertool.scheduler.gangs import keep_nodes, use_leftovers
 from clustertool.scheduler.placement import may_serve
 from clustertool.scheduler.retries import AT_ONCE_S
 from clustertool.scheduler.search_updates import forget_rungs, heed
-from clustertool.scheduler.state import (
-    CONNECTING,
-    SETTING_UP,
-    NodeState,
-    SchedulerState,
-    SweepState,
-)
+from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
 from clustertool.scheduler.transitions import Transitions
 
 INSPECT_EVERY_S = 1.5

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from clustertool.model.readiness import CONNECTING
 from clustertool.model.sweeps import (
     RAN_WELL,
     TRANSITIONS,
+    UNFINISHED,
     Attempt,
     AttemptEnd,
     JournalEntry,
@@ -24,9 +26,7 @@ from clustertool.model.sweeps import (
 from clustertool.scheduler import events as e
 from clustertool.scheduler import node_health
 from clustertool.scheduler.retries import failure_signature, is_own_failure, judge
-from clustertool.scheduler.state import CONNECTING, NodeState, SchedulerState, SweepState
-
-_UNFINISHED = (TrialState.QUEUED, TrialState.RUNNING)
+from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
 
 
 class Transitions:
@@ -103,7 +103,7 @@ class Transitions:
             self.record(sweep.record)
         attempt = replace(attempt, setting=None)
         trial = sweep.trials.get(attempt.trial) if sweep else None
-        if not (sweep and trial and trial.state in _UNFINISHED and trial.attempts < attempt.number):
+        if not (sweep and trial and trial.state in UNFINISHED and trial.attempts < attempt.number):
             return False
         if earlier := sweep.running.get(trial.id):
             self._give_up(

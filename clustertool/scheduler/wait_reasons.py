@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from clustertool.model.host_ranges import fold
+from clustertool.model.readiness import SETTING_UP
 from clustertool.model.sweep_names import address_of
 from clustertool.model.sweeps import SweepStage
-from clustertool.scheduler.state import SETTING_UP, NodeState, SchedulerState, SweepState
+from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
 
 # Worth saying only when no node is of use.
 _NO_USE = ("has no slots", "has too few GPUs", "has no GPU")

@@ -16,6 +16,7 @@ from concurrent.futures import Future
 import msgspec
 from msgspec.structs import replace
 
+from clustertool.model.readiness import Readiness
 from clustertool.model.space import Setting
 from clustertool.model.sweep_names import place_in_family
 from clustertool.model.sweeps import SearchProgress, SweepRecord
@@ -385,7 +386,7 @@ class Supervisor:
         sweep = self._scheduler.sweeps[name]
         return r.Submitted(name, max(0, len(sweep.trials) + sweep.record.search.undrawn - had))
 
-    def _readiness(self, name: str) -> r.Readiness:
+    def _readiness(self, name: str) -> Readiness:
         assert self._executor
         return status.readiness_of(self._scheduler.nodes[name], self._executor.sessions[name].stage)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from clustertool.model.node import Node
+from clustertool.model.readiness import CONNECTING
 from clustertool.scheduler import events as e
-from clustertool.scheduler.state import CONNECTING, SchedulerState
+from clustertool.scheduler.state import SchedulerState
 from clustertool.supervisor.protocol import Membership
 
 

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, field
 
-from clustertool.model.node import Instance, Node
+from clustertool.model.node import Node
 from clustertool.model.plan import Metric, SweepPlan
 from clustertool.model.space import Setting
 from clustertool.model.sweeps import Code, StopReason
@@ -18,7 +18,6 @@ from clustertool.store.cluster_state import Deployment
 T = TypeVar("T")
 
 PROTOCOL = 3  # raised when an older `fab` or supervisor would misread the other; see `versions`
-STEPS = ("requested", "running", "status checks", "SSH", "mounted", "set up")
 
 
 class Configure(Struct, tag=True):
@@ -119,21 +118,6 @@ class Submitted(Struct):
     name: str
     added: int
     warning: str = ""
-
-
-class Readiness(Struct, frozen=True):
-    node: str
-    stage: str  # what it is doing, or "ready", or the problem
-    settled: bool = True
-    ready: bool = False
-    connected: bool = False
-    needs_login: bool = False
-    removed: bool = False
-    mounted: bool = False
-    # On `aws`:
-    instance: Instance | None = None
-    steps: tuple[str, ...] = ()  # those of STEPS that it has passed
-    pending: bool = False  # AWS has no room for it now; it will be started when there is
 
 
 class Workload(Struct, frozen=True):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from clustertool.model.readiness import CONNECTING, SETTING_UP, Readiness
 from clustertool.model.sweeps import SweepStage
 from clustertool.nodes.provision import MOUNTING
-from clustertool.scheduler.state import CONNECTING, SETTING_UP, NodeState, SchedulerState
+from clustertool.scheduler.state import NodeState, SchedulerState
 from clustertool.scheduler.wait_reasons import wait_status
 from clustertool.store.cluster_state import Deployment
-from clustertool.supervisor.protocol import Readiness, Workload
+from clustertool.supervisor.protocol import Workload
 
 
 def is_active(scheduler: SchedulerState, deployment: Deployment, now: float) -> bool:

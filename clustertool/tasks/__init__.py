@@ -26,7 +26,7 @@ from clustertool.tasks.commands.nodes import (
     sync,
 )
 from clustertool.tasks.commands.project import doctor, init
-from clustertool.tasks.commands.results import fetch, logs, metrics, results
+from clustertool.tasks.commands.results import fetch, logs, metrics, report, results
 from clustertool.tasks.commands.sweeps import (
     cancel,
     resume,
@@ -35,7 +35,6 @@ from clustertool.tasks.commands.sweeps import (
     run_loss_curve,
 )
 from clustertool.tasks.completion import completion
-from clustertool.tasks.on_report import report
 
 __all__ = [
     "attach",

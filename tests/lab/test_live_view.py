@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from clustertool.api import monitor as api_monitor
-from clustertool.api.monitor import Monitor
+from clustertool.api.monitor import ClusterMonitor
 from tests.support.helpers import Terminal, wait_until
 from tests.support.host_gpus import give_gpus
 
@@ -53,7 +53,7 @@ def test_watching_never_repeats_a_login_that_was_refused(lab, project, monkeypat
     (closed.home / ".ssh/authorized_keys").write_text("")
     monkeypatch.setattr(api_monitor, "NODES_EVERY_S", 0)
     monkeypatch.setattr(api_monitor, "RETRY_NODE_S", 0)
-    monitor = Monitor(project.on(lab)._control)
+    monitor = ClusterMonitor(project.on(lab)._control)
 
     def next_look():
         last = monitor.scene([]).nodes

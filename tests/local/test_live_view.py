@@ -2,7 +2,7 @@
 
 import contextlib
 
-from clustertool.api.monitor import Monitor
+from clustertool.api.monitor import ClusterMonitor
 from clustertool.report.live_frame import frame
 from tests.support.invented import invent
 
@@ -14,5 +14,5 @@ def text_of(scene, width=80, height=24):
 def test_the_first_frame_that_says_a_sweep_has_ended_has_its_true_best(project):
     invent("s", [({"lr": lr}, [{"loss": lr / 10}]) for lr in (3, 1, 2)])
     sweep = project.local().sweep()
-    with contextlib.closing(Monitor(sweep._control)) as monitor:
+    with contextlib.closing(ClusterMonitor(sweep._control)) as monitor:
         assert "3/3\n  best: loss=0.1 " in text_of(monitor.scene([sweep.status()]))

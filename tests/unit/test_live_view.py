@@ -9,15 +9,14 @@ from rich.cells import cell_len
 
 from agent.processes.activity import machine_use
 from clustertool import TrialState
-from clustertool.api.monitor import Scene, SweepScene
-from clustertool.api.sweep import SweepStatus
 from clustertool.model.cost import Cost
 from clustertool.model.node import Gpu, NodeStatus
 from clustertool.model.plan import Metric
 from clustertool.model.space import Value
 from clustertool.report.live_frame import frame
-from clustertool.results.eta import Eta, outlook_of
+from clustertool.results.eta import Forecast, forecast_of
 from clustertool.results.ranking import Results, TrialResult
+from clustertool.results.status import ClusterView, SweepStatus, SweepView
 from clustertool.tasks.terminal.live_view import _encodable, _rest_after
 
 LOSS = Metric("val/loss")
@@ -54,11 +53,11 @@ def scene(nodes, sweeps, running, **params):
             [trial(n, **params) for n in range(running)],
             waiting_for=["worker-42: unreachable\nmore"],
         )
-        outlook = Eta(trial(999, "succeeded", loss=0.125, **params), None, 600, 700)
-        return SweepScene(status, LOSS, outlook, {one.trial: 300 for one in status.running})
+        outlook = Forecast(trial(999, "succeeded", loss=0.125, **params), None, 600, 700)
+        return SweepView(status, LOSS, outlook, {one.trial: 300 for one in status.running})
 
     cost = Cost(12.4, 9.8, 50, 13_800)
-    return Scene(
+    return ClusterView(
         "big", "aws", [sweep(f"s{n}") for n in range(sweeps)], [*map(node, range(nodes))], cost
     )
 
@@ -101,14 +100,14 @@ def test_the_time_left_is_that_of_dealing_the_queue_to_the_slots(queued, elapsed
     free_at = sorted(100 - seconds for seconds in elapsed)
     for _ in range(queued):
         heapq.heapreplace(free_at, free_at[0] + 100)
-    assert Eta(mean_s=100, longest_s=100).time_left_s(queued, elapsed) == max(free_at)
+    assert Forecast(mean_s=100, longest_s=100).time_left_s(queued, elapsed) == max(free_at)
 
 
 def test_neither_early_failures_nor_one_lucky_repeat_mislead_the_outlook():
-    assert outlook_of(Results("s", LOSS, [trial(0, "failed", 1)])).time_left_s(5, [1]) is None
+    assert forecast_of(Results("s", LOSS, [trial(0, "failed", 1)])).time_left_s(5, [1]) is None
     runs = [("a", 0, 2), ("a", 1, 4), ("b", 0, 1)]
     ended = [trial(n, "succeeded", 10, x, way=w, seed=s) for n, (w, s, x) in enumerate(runs)]
-    outlook = outlook_of(Results("s", LOSS, ended, "seed"))
+    outlook = forecast_of(Results("s", LOSS, ended, "seed"))
     assert (outlook.group.params, outlook.group.mean) == ({"way": "a"}, 3)
     assert [outlook.time_left_s(0, [seconds]) for seconds in (4, 100)] == [6, None]
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from clustertool import ClusterToolError
 from clustertool.api import submit
 from clustertool.report.sweeps import ranking
-from clustertool.results.eta import outlook_of
+from clustertool.results.eta import forecast_of
 from clustertool.results.export import results_json
 from clustertool.results.ranking import Results
 from tests.support.results import ACCURACY, result
@@ -25,7 +25,7 @@ def test_mixed_code_has_no_best_and_no_order(repeat_over):
     results = Results("s", ACCURACY, trials, repeat_over)
     assert "(1 ran old, 2 ran new)" in results.no_winner
     assert results.no_winner.endswith("fab resume --name s --rerun-old-code")
-    assert (results.best, results.best_per("lr"), outlook_of(results).best) == (None, {}, None)
+    assert (results.best, results.best_per("lr"), forecast_of(results).best) == (None, {}, None)
     assert [row["trial"] for row in json.loads(results_json(results))] == ["a", "b", "c"]
     assert results.no_winner in ranking(results)
     assert results.only("b").best is None

@@ -10,7 +10,7 @@ from clustertool.model.space import Value
 from clustertool.model.sweeps import TrialState
 from clustertool.report.sweeps import ranking
 from clustertool.results.curves import Stretch, curve_of
-from clustertool.results.eta import outlook_of
+from clustertool.results.eta import forecast_of
 from clustertool.results.export import results_json
 from clustertool.results.ranking import Results, TrialResult
 from clustertool.results.series_choice import candidates_of, ranked_in, tier_of
@@ -96,7 +96,7 @@ def test_settings_tie_by_their_means_and_not_by_their_best_repeats(last, tied):
 
 def test_an_ambiguous_name_has_no_winner():
     results = Results("s", ACC, [trial(n, f"macro acc: 0.5, micro acc: 0.{n}\n") for n in "67"])
-    assert (results.best, outlook_of(results).best, results.best_per("lr")) == (None, None, {})
+    assert (results.best, forecast_of(results).best, results.best_per("lr")) == (None, None, {})
     assert results.warnings() == [results.no_winner]
     assert "`acc::macro` (0.5), `acc::micro` (0.6)" in results.no_winner
     header, _, *rows = ranking(results).splitlines()

@@ -6,8 +6,6 @@ import pytest
 from agent.slurm import commands as slurm
 from agent.slurm.commands import Job
 from agent.slurm.job_end import is_hopeless, verdict_of
-from clustertool.api.monitor import Scene, SweepScene
-from clustertool.api.sweep import SweepStatus
 from clustertool.config.cluster_file import read_cluster
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
@@ -24,6 +22,7 @@ from clustertool.model.sweeps import (
 )
 from clustertool.report.live_frame import frame
 from clustertool.results.ranking import TrialResult
+from clustertool.results.status import ClusterView, SweepStatus, SweepView
 from clustertool.scheduler import events as e
 from clustertool.scheduler.retries import judge
 from tests.support.scheduler_rig import Rig, failure
@@ -197,7 +196,7 @@ def test_the_live_view_shows_why_a_job_waits():
     job = sweeps.SlurmJob("41", note="Priority")
     result = msgspec.structs.replace(TrialResult.blank(), trial="7f3a", job=job, is_waiting=True)
     status = SweepStatus("grid", {TrialState.RUNNING: 1}, [result])
-    lines = [line.plain for line in frame(Scene("hpc", "slurm", [SweepScene(status)]), 80, 20)]
+    lines = [line.plain for line in frame(ClusterView("hpc", "slurm", [SweepView(status)]), 80, 20)]
     assert "grid: 1 waiting in Slurm" in lines
     assert lines[-1].split() == ["waiting", "job", "41", "7f3a", "Priority"]
 

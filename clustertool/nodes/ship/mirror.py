@@ -8,8 +8,10 @@ from pathlib import Path
 import msgspec
 
 from clustertool.errors import NodeError
+from clustertool.model.node_results import Shipped
+from clustertool.model.text import size_text
 from clustertool.nodes.agent import PATIENCE_S, Agent
-from clustertool.nodes.ship.workdir import Entry, size_text
+from clustertool.nodes.ship.workdir import Entry
 
 # Nodes on the same storage take turns, so one may wait for the whole of another's upload.
 UPLOAD_PATIENCE_S = 24 * 3600.0
@@ -20,12 +22,6 @@ _ENTRY_BYTES = 200
 
 # Given files and where to start in each, it yields the rest of their bytes, in order.
 Reader = Callable[[list[tuple[Entry, int]]], Iterator[bytes]]
-
-
-class Shipped(msgspec.Struct, frozen=True):
-    files: int
-    bytes: int
-    removed: int
 
 
 class Patch(msgspec.Struct, frozen=True):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from clustertool.model.sweeps import DIRTY_SUFFIX
 from clustertool.nodes.ship.git import GitError, git
 from clustertool.nodes.ship.snapshots import Snapshot
-
-DIRTY = "-dirty"
 
 
 def commit_of(workdir: str, snapshot: Snapshot) -> str:
@@ -24,4 +23,4 @@ def commit_of(workdir: str, snapshot: Snapshot) -> str:
             return path in snapshot.code or path.endswith("/")
         return path not in not_code  # so a deleted file counts, and a submodule
 
-    return commit + DIRTY * any(map(is_code, filter(None, listing.split("\0"))))
+    return commit + DIRTY_SUFFIX * any(map(is_code, filter(None, listing.split("\0"))))

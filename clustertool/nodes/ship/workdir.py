@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError
+from clustertool.model.text import size_text
 from clustertool.nodes.ship.file_kinds import is_source
 from clustertool.nodes.ship.git import top_of, tracked_in
 from clustertool.nodes.ship.key_check import check_workdir
@@ -135,14 +136,6 @@ def file_version(status: os.stat_result) -> str:
 def changed_at_ns(file: Entry) -> int:
     """Of a workdir's file, as it was listed."""
     return int(file.version.rpartition(":")[2])
-
-
-def size_text(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000 or unit == "GB":
-            break
-        size /= 1000
-    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
 
 
 class _Walk:

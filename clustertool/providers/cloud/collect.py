@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from clustertool.config.cloud import Limits
 from clustertool.errors import ClusterToolError
+from clustertool.model.readiness import Readiness
 from clustertool.nodes import nfs
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.scripts import run_script
@@ -31,7 +32,6 @@ from clustertool.ssh.commands import remote_path
 from clustertool.store import replica
 from clustertool.store.records import opened
 from clustertool.supervisor.offline import cancel_the_rest
-from clustertool.supervisor.protocol import Readiness
 from clustertool.supervisor.restore import reader_on, take_in_past_attempts
 
 # The budget may be spent, and the user has asked. If we are killed, the master goes by itself.

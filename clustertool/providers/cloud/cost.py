@@ -7,8 +7,7 @@ import time
 from msgspec.structs import asdict
 
 from clustertool.model.cost import Cost, InstanceCost
-from clustertool.model.text import dollars
-from clustertool.nodes.ship.workdir import size_text
+from clustertool.model.text import dollars, size_text
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.fleet import prices
 from clustertool.providers.aws.resources.ssm import SecretStore

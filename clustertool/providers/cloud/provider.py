@@ -7,6 +7,7 @@ import time
 
 from clustertool.model.node import name_of
 from clustertool.model.outcomes import LaunchPlan
+from clustertool.model.readiness import Readiness
 from clustertool.nodes.ship.workdir import left_at_home, outside_links
 from clustertool.providers.aws import doctor
 from clustertool.providers.cloud import attach, collect, cost
@@ -19,7 +20,6 @@ from clustertool.providers.cloud.shutdown import steps as shutdown_steps
 from clustertool.providers.context import Control
 from clustertool.providers.hosts.launch import OnReadiness, check_inputs
 from clustertool.supervisor.client import NotLaunchedError
-from clustertool.supervisor.protocol import Readiness
 
 PLAN_VALID_S = 30
 

@@ -11,6 +11,7 @@ import msgspec
 from clustertool.errors import InputError
 from clustertool.model.node import Node
 from clustertool.model.outcomes import LaunchPlan
+from clustertool.model.readiness import Readiness
 from clustertool.nodes.ship.data_versions import list_without_keys
 from clustertool.nodes.ship.workdir import Entry, left_at_home, list_workdir
 from clustertool.providers.context import POLL_S, Control
@@ -18,7 +19,7 @@ from clustertool.providers.mount import with_sharing_checked
 from clustertool.providers.slurm import try_a_job
 from clustertool.supervisor import protocol as r
 
-OnReadiness = Callable[[r.Readiness], None]
+OnReadiness = Callable[[Readiness], None]
 
 
 def check_inputs(control: Control) -> list[Entry]:
@@ -82,7 +83,7 @@ def plan_launch(control: Control, workers: int | None) -> LaunchPlan:
     return LaunchPlan(wanted, added, removed, moved, len(files), size, notes=notes)
 
 
-def launch(control: Control, workers: int | None, on_change: OnReadiness) -> list[r.Readiness]:
+def launch(control: Control, workers: int | None, on_change: OnReadiness) -> list[Readiness]:
     files = check_inputs(control)
     control.provider.plan(workers)
     with control.state.locked():
@@ -112,7 +113,7 @@ def log_in_where_needed(control: Control) -> None:
             control.supervisor.tell(r.Configure())
 
 
-def _retire(control: Control, leaving: list[Node]) -> list[r.Readiness]:
+def _retire(control: Control, leaving: list[Node]) -> list[Readiness]:
     """Stop what runs on nodes that have left. One that cannot be reached is left to `shutdown`."""
     with control.store() as store:
         leaving = [node for node in leaving if node.name in store.reached()]
@@ -124,19 +125,19 @@ def _retire(control: Control, leaving: list[Node]) -> list[r.Readiness]:
     with control.provider.visit(leaving) as nodes:
         problems = control.clean(nodes, [])
     return [
-        r.Readiness(name, f"removed; `shutdown` will try to clean it: {problem}", removed=True)
+        Readiness(name, f"removed; `shutdown` will try to clean it: {problem}", removed=True)
         for name, problem in problems.items()
     ]
 
 
 def _wait_for_nodes(
-    control: Control, is_done: Callable[[r.Readiness], bool], on_change: OnReadiness
-) -> list[r.Readiness]:
+    control: Control, is_done: Callable[[Readiness], bool], on_change: OnReadiness
+) -> list[Readiness]:
     """Each step of a node has a deadline of its own, so this wait ends."""
     stages: dict[str, str] = {}
-    done: dict[str, r.Readiness] = {}
+    done: dict[str, Readiness] = {}
     while True:
-        nodes = control.supervisor.ask(r.GetNodes(), list[r.Readiness])
+        nodes = control.supervisor.ask(r.GetNodes(), list[Readiness])
         for node in nodes:
             if node.node not in done and stages.get(node.node) != node.stage:
                 stages[node.node] = node.stage

@@ -23,10 +23,11 @@ from clustertool.tasks.terminal.ticker import ticking
 
 if TYPE_CHECKING:
     from clustertool.api.cluster import Cluster
-    from clustertool.api.sweep import Sweep, SweepStatus
+    from clustertool.api.sweep import Sweep
     from clustertool.model.cost import Cost
     from clustertool.model.node import NodeStatus
-    from clustertool.nodes.nfs import Mount
+    from clustertool.model.node_results import Mount
+    from clustertool.results.status import SweepStatus
 
 WORKERS_HELP = "How many workers, in place of the file's count."
 
@@ -255,7 +256,8 @@ def _launch(
     wait_for_checks: bool = True,
     backup: str = "",
 ) -> bool:
-    from clustertool.tasks.terminal.launch_view import outcome, watching
+    from clustertool.report.nodes import launch_summary
+    from clustertool.tasks.terminal.launch_view import watching
 
     print(
         f"Launching `{cluster.name}` on {cluster.provider}.",
@@ -274,7 +276,7 @@ def _launch(
                 "\nWhat has started goes on, and bills. To go on: fab launch. To stop: fab shutdown"
             )
         raise
-    problems, words, succeeded = outcome(nodes)
+    problems, words, succeeded = launch_summary(nodes)
     for text in problems:
         note(text)
     tell(words)

@@ -20,11 +20,12 @@ from clustertool.tasks.invocation import (
     whole_number,
 )
 from clustertool.tasks.invocation import command as task
+from clustertool.tasks.terminal.node_output import LinePrinter, print_folded
 from clustertool.tasks.terminal.ticker import ticking
 from clustertool.util.trace import trace
 
 if TYPE_CHECKING:
-    from clustertool.nodes.group import CommandResult, NodeResult
+    from clustertool.model.node_results import CommandResult, NodeResult
 
 T = TypeVar("T")
 
@@ -55,7 +56,7 @@ def run_command(
 
     if stream and json:
         raise InputError("--stream and --json are both given. Keep one of them.")
-    printer = show.LinePrinter()
+    printer = LinePrinter()
     ended: list[CommandResult] = []
     try:
         ended = run.cluster.run(
@@ -70,10 +71,10 @@ def run_command(
         if json and ended:
             print(to_json([show.command_json(result) for result in ended]))
         elif not stream:
-            show.print_folded(ended)
+            print_folded(ended)
         for result in ended if stream else ():
             if not result.ok:
-                note(f"{result.node}: {show.outcome_of(result)}")
+                note(f"{result.node}: {show.exit_text(result)}")
     return all(result.ok for result in ended)
 
 
@@ -110,7 +111,7 @@ def kill_all_python(
 @task()
 def sync(run: Invocation, hosts: str | None = None) -> bool:
     """Send the workdir's changes to each node's copy, which run-command calls {{workdir}}."""
-    from clustertool.nodes.ship.workdir import size_text
+    from clustertool.model.text import size_text
 
     with ticking("sending the workdir's changes"):
         shipped = run.cluster.sync(or_all(hosts))
@@ -196,7 +197,7 @@ def _kill(
     yes: bool,
     as_json: bool,
 ) -> bool:
-    from clustertool.nodes.group import problem_of
+    from clustertool.model.node_results import problem_of
     from clustertool.report import nodes as show
     from clustertool.results.export import to_json
 

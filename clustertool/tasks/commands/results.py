@@ -159,7 +159,7 @@ def logs(
     collect: bool = False,
 ) -> bool:
     """Print a trial's output, or every trial's with its id before each line."""
-    from clustertool.report.nodes import LinePrinter, write_bytes
+    from clustertool.tasks.terminal.node_output import LinePrinter, write_bytes
 
     chosen = whole_number("rank", rank, least=0, most=1 << 20)
     printer, complete, attempt = LinePrinter(), True, 1
@@ -228,3 +228,15 @@ def collecting(run: Invocation, asked: bool, needs_files: bool) -> Iterator[None
             for warning in stack.enter_context(cluster.collecting(on_change=show)):
                 note(plain(warning))
         yield
+
+
+@command(output="An .html file, or its folder. Default: ./clustertool-results/SWEEP/report.html.")
+def report(
+    run: Invocation, name: str | None = None, output: str | None = None, collect: bool = False
+) -> bool:
+    """Write one HTML file with a sweep's ranking, curves, timeline and logs. It works offline."""
+    with collecting(run, collect, needs_files=False):
+        sweep = run.sweep(name)
+        sweep.status()  # starts the supervisor if it has died, so that results come in again
+    print(sweep.report(output))
+    return True

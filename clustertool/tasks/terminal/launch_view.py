@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from clustertool.model.host_ranges import fold
+from clustertool.model.readiness import LAUNCH_STEPS, Readiness
 from clustertool.model.text import counted, duration, plain
 from clustertool.report.hints import pasteable
-from clustertool.report.nodes import by_problem
-from clustertool.supervisor.protocol import STEPS, Readiness
 from clustertool.tasks.terminal.ticker import aside, ticking
 from clustertool.util.progress import progress
 
@@ -58,19 +57,6 @@ def watching(is_rented: bool, to_stderr: bool = False) -> Iterator[Callable[[Rea
         yield lambda node: nodes.update({node.node: node})
 
 
-def outcome(nodes: list[Readiness]) -> tuple[list[str], str, bool]:
-    """The problems, the closing words, and whether the launch counts as a success."""
-    unready = [node for node in nodes if not node.ready]
-    problems = by_problem({node.node: node.stage for node in unready})
-    members = [node for node in nodes if not node.removed]
-    words = f"{len(nodes) - len(unready)} of {counted(len(members), 'node')} ready."
-    pending = [node.node for node in unready if node.pending]
-    if pending:
-        words += f" The master goes on asking for {fold(pending)}; sweeps run on what is there."
-    has_workers = any(node.ready and node.node != "master" for node in nodes)
-    return problems, words, not unready or (len(pending) == len(unready) and has_workers)
-
-
 def _summary(nodes: list[Readiness]) -> str:
     stages: dict[str, list[str]] = {}
     for node in (node for node in nodes if not node.settled):
@@ -108,7 +94,10 @@ def _table(nodes: list[Readiness], seconds: float, width: int, height: int) -> R
         table.add_row(
             name,
             *[machine] * is_wide,
-            *(Text("✓", "green") if step in first.steps else Text("·", "dim") for step in STEPS),
+            *(
+                Text("✓", "green") if step in first.steps else Text("·", "dim")
+                for step in LAUNCH_STEPS
+            ),
             Text(plain(first.stage.partition("\n")[0]), style),
         )
     return table

@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, TextIO
 
 from msgspec.structs import replace
 
-from clustertool.api.sweep import Sweep, SweepStatus, Update
+from clustertool.api.sweep import Sweep
 from clustertool.errors import ClusterToolError
 from clustertool.model.plan import Metric
+from clustertool.model.readiness import CONNECTING, SETTING_UP
 from clustertool.model.sweeps import TrialState
-from clustertool.model.text import indented, moment, plain
+from clustertool.model.text import indented, moment, plain, without_numbers
 from clustertool.report import sweeps as show
 from clustertool.report.hints import pasteable
-from clustertool.scheduler.retries import blurred
-from clustertool.scheduler.state import CONNECTING, SETTING_UP
+from clustertool.results.status import SweepStatus, SweepUpdate
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
 
     from clustertool.api.cluster import Cluster
-    from clustertool.api.monitor import Scene
+    from clustertool.results.status import ClusterView
 
 REDRAW_S = 0.5
 WATCH_S = 1.0
@@ -46,12 +46,12 @@ def follow(sweep: Sweep, out: TextIO) -> SweepStatus:
 
     from rich.live import Live
 
-    from clustertool.api.monitor import Monitor
+    from clustertool.api.monitor import ClusterMonitor
 
     console, lines, redraw_at = _console(out), list[str](), 0.0
     narrator = _Narrator(metric, lines.append, live=True)
     with (
-        contextlib.closing(Monitor(sweep._control)) as monitor,
+        contextlib.closing(ClusterMonitor(sweep._control)) as monitor,
         Live(console=console, auto_refresh=False, transient=True) as live,
     ):
         for update in sweep.follow():
@@ -70,13 +70,13 @@ def follow(sweep: Sweep, out: TextIO) -> SweepStatus:
 
 def watch(cluster: Cluster, name: str | None, out: TextIO) -> None:
     """On a terminal until Ctrl-C; elsewhere until no sweep goes on."""
-    from clustertool.api.monitor import Monitor
+    from clustertool.api.monitor import ClusterMonitor
 
     if cluster.capabilities.uses_own_logins and not cluster.is_launched:
         cluster.nodes()  # there is no supervisor, so any passphrase is asked for now
     watched = {name} if name else set()
 
-    def look(at_once: bool = False) -> Scene:
+    def look(at_once: bool = False) -> ClusterView:
         """A sweep that ends stays in the view. Trouble, such as a new master, may pass."""
         try:
             stale, sweeps = cluster.stale(), cluster.sweeps()
@@ -92,7 +92,7 @@ def watch(cluster: Cluster, name: str | None, out: TextIO) -> None:
         scene = monitor.scene(statuses, at_once)
         return replace(scene, problems=problems + scene.problems)
 
-    with contextlib.closing(Monitor(cluster._control)) as monitor:
+    with contextlib.closing(ClusterMonitor(cluster._control)) as monitor:
         if _can_redraw(out):
             _redraw(look, out)
         else:
@@ -100,7 +100,7 @@ def watch(cluster: Cluster, name: str | None, out: TextIO) -> None:
             _log(look, out)
 
 
-def _redraw(look: Callable[[], Scene], out: TextIO) -> None:
+def _redraw(look: Callable[[], ClusterView], out: TextIO) -> None:
     from rich.live import Live
 
     console = _console(out)
@@ -117,7 +117,7 @@ def _rest_after(look_s: float) -> float:
     return min(max(WATCH_S, 4 * look_s), MAX_REST_S)
 
 
-def _log(look: Callable[[bool], Scene], out: TextIO) -> None:
+def _log(look: Callable[[bool], ClusterView], out: TextIO) -> None:
     from clustertool.report.live_frame import frame
 
     told, told_at = None, -math.inf
@@ -144,7 +144,7 @@ def _console(out: TextIO) -> Console:
     return Console(file=out, markup=False, emoji=False, highlight=False)  # it heeds NO_COLOR
 
 
-def _view(scene: Scene, console: Console, rows: int, footer: str) -> Text:
+def _view(scene: ClusterView, console: Console, rows: int, footer: str) -> Text:
     from rich.text import Text
 
     from clustertool.report.live_frame import frame
@@ -173,11 +173,11 @@ class _Narrator:
         self._errors: set[str] = set()
         self._causes = {CONNECTING, SETTING_UP}  # these pass by themselves
 
-    def tell(self, update: Update) -> None:
+    def tell(self, update: SweepUpdate) -> None:
         for note, result in update.changes:
             if note.reason or not (self._live and note.state is TrialState.RUNNING):
                 self._say(show.change_line(note, result, self._metric))
-            error = blurred(result.log_tail.rpartition("\n")[2])
+            error = without_numbers(result.log_tail.rpartition("\n")[2])
             if note.state is TrialState.FAILED and error not in self._errors:
                 self._errors.add(error)
                 self._say(show.failure_detail(update.status.address, result))

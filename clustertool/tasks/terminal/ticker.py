@@ -76,7 +76,7 @@ def _erase() -> None:
 
 
 def _words(seconds: float) -> str:
-    from clustertool.nodes.ship.workdir import size_text
+    from clustertool.model.text import size_text
 
     moved = f", {size_text(progress.bytes)} so far" * (progress.bytes >= LEAST_BYTES)
     return f"[{duration(seconds)}] {plain(progress.doing)}{moved}"

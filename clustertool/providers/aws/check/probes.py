@@ -20,6 +20,7 @@ from clustertool.api.scratch_cluster import BUDGET_USD, LIMITS, ScratchCluster
 from clustertool.config.cloud import ON_DEMAND, SPOT
 from clustertool.errors import ClusterToolError
 from clustertool.model.check import FAILED, OK, WARNING, Check
+from clustertool.model.readiness import Readiness
 from clustertool.model.text import dollars, duration
 from clustertool.providers.aws.api import Api, where
 from clustertool.providers.aws.fleet import prices
@@ -29,7 +30,6 @@ from clustertool.providers.aws.resources.images import find_images
 from clustertool.providers.cloud.instance import BY_API, CloudInstance, read_machine
 from clustertool.providers.cloud.spec import CLUSTER
 from clustertool.providers.cloud.waiting import CONSISTENT_S, rounds
-from clustertool.supervisor.protocol import Readiness
 
 T = TypeVar("T")
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from clustertool.model.node import name_of
+from clustertool.model.readiness import LAUNCH_STEPS, Readiness
 from clustertool.providers.cloud.fleet.reconciler import Seat
-from clustertool.supervisor.protocol import STEPS, Readiness
 
 TO_REQUEST = "to be requested"
 
@@ -49,6 +49,8 @@ def readiness_of(seat: Seat, node: Readiness | None, checks_due: bool | None) ->
         connected=bool(node and node.connected),
         mounted=passed[4],
         instance=machine.instance if machine else None,
-        steps=tuple(step for step, is_passed in zip(STEPS, passed, strict=True) if is_passed),
+        steps=tuple(
+            step for step, is_passed in zip(LAUNCH_STEPS, passed, strict=True) if is_passed
+        ),
         pending=bool(seat.trouble and not seat.trouble.needs_user),
     )

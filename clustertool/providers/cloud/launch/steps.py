@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError, NodeError, UnreachableError
+from clustertool.model.readiness import Readiness
 from clustertool.model.sweeps import FINAL, Code
 from clustertool.model.text import duration, paragraph
 from clustertool.nodes import nfs
@@ -38,7 +39,6 @@ from clustertool.store import replica
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.records import opened
 from clustertool.supervisor.hosting.install import call_off_bootstrap, install_supervisor
-from clustertool.supervisor.protocol import Readiness
 from clustertool.supervisor.versions import NewerVersionError
 
 DISCARD, TRUST = "discard", "trust"

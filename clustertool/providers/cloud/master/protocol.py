@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct, field
 
+from clustertool.model.readiness import Readiness
 from clustertool.providers.cloud.fleet.reconciler import Seat
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.spec import ClusterSpec
@@ -51,7 +52,7 @@ Request = MasterRequest | GetBucketVersion
 class Survey(Struct, frozen=True):
     spec: ClusterSpec = field(name="site")
     workers: list[Seat]
-    nodes: list[r.Readiness]
+    nodes: list[Readiness]
     staged: bool
     problem: str = ""  # with AWS
     closing: str = ""  # why

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError, NodeError
 from clustertool.model.node import Node
+from clustertool.model.node_results import problem_of
 from clustertool.model.outcomes import ShutdownReport
 from clustertool.model.text import counted, dollars
-from clustertool.nodes.group import problem_of
 from clustertool.nodes.scripts import run_script, script
 from clustertool.providers.aws.api import Api, AwsError
 from clustertool.providers.aws.resources import efs
