@@ -138,6 +138,7 @@ class Cluster:
         def count() -> int:
             if not control.config.cloud and not control.state.read():
                 raise control.not_launched()  # unless the state was lost
+            control.hosting.refresh()
             with control.store() as store:
                 return sum(store.unfinished().values())
 
@@ -184,7 +185,7 @@ class Cluster:
 
     def stale(self) -> Stale | None:
         """On `aws`, why the results here may lack the last trials. None if they are current."""
-        return self._control.staleness()
+        return self._control.hosting.staleness()
 
     def collecting(
         self, output: PathLike = RESULTS_FOLDER, *, on_change: OnReadiness | None = None
@@ -369,11 +370,13 @@ class Cluster:
 
     def sweeps(self) -> list[Sweep]:
         """The latest last."""
+        self._control.hosting.refresh()
         with self._control.store() as store:
             return [Sweep(self._control, record.name) for record in store.sweeps()]
 
     def sweep(self, name: str | None = None) -> Sweep:
         """By default, the latest. `b` is the newest version of `b`, and `b@1` the first."""
+        self._control.hosting.refresh()
         with self._control.store() as store:
             known = store.sweeps()
         if not known:
@@ -398,6 +401,7 @@ class Cluster:
 
     def other_versions(self, sweep: Sweep) -> list[Sweep]:
         """The sweeps that were submitted under the same name, with other code or data."""
+        self._control.hosting.refresh()
         with self._control.store() as store:
             known = store.sweeps()
         family = next(one.family for one in known if one.name == sweep.name)
@@ -406,6 +410,7 @@ class Cluster:
 
     def unfinished(self) -> dict[str, int]:
         """How many trials are queued or running, for each sweep that has any."""
+        self._control.hosting.refresh()
         with self._control.store() as store:
             return store.unfinished()
 
@@ -423,7 +428,7 @@ class Cluster:
     def _provisioner(self) -> Provisioner:
         control = self._control
         deployment = msgspec.structs.replace(control.deployment(), nodes=control.nodes())
-        return Provisioner(deployment, control.state, control.secrets(), open_bucket)
+        return Provisioner(deployment, control.state, control.hosting.secrets(), open_bucket)
 
     def _one(self, host: str) -> Node:
         nodes = self._control.select(host)

@@ -18,10 +18,11 @@ def kill_python(
     def tell(signalled: bool) -> bool:
         """A broken supervisor is reported, but must not keep anything alive."""
         try:
+            control.hosting.refresh()
             with control.store() as store:
                 if not (control.is_launched and store.unfinished()):
                     return False
-            control.supervisor.tell(Kill(names, signalled))
+            control.hosting.client.tell(Kill(names, signalled))
         except (ClusterToolError, OSError) as error:
             troubles.append(NodeResult("supervisor", error=f"the nodes are not held: {error}"))
         return not troubles

@@ -104,12 +104,13 @@ def _tell(
 ) -> None:
     texts = {key: json.dumps(batch) for key, batch in batches.items()}
     try:
-        control.supervisor.tell(r.ReadAgain(sweep.name, metric, texts))
+        control.hosting.client.tell(r.ReadAgain(sweep.name, metric, texts))
     except NotLaunchedError:
         if control.nodes():
             raise
         with control.store() as store:  # after shutdown, nobody else writes it
             store.read_again(sweep, metric, texts)
+    control.hosting.refresh()
 
 
 def _read_logs(

@@ -17,10 +17,10 @@ from clustertool.config.cluster_file import read_cluster
 from clustertool.errors import ClusterToolError
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.resources.tags import find_clusters
-from clustertool.providers.cloud.waiting import rounds
 from clustertool.store.cluster_state import StateFolder
 from clustertool.util.files import lock_file, make_private_folder, write_atomically
 from clustertool.util.home import state_home
+from clustertool.util.waiting import rounds
 
 BUDGET_USD = 1
 LIMITS = {

@@ -158,6 +158,7 @@ def submit(
             _check_nodes(control, config.plan, chosen)
         given = [*method.bases, *settings.values()]
         code = versions.take(control, files, config.plan, given, sweep_file, *config.tables)
+        control.hosting.refresh()
         with control.store() as store:
             kin = versions_of(config.name, store.sweeps())
         kin = [sweep for sweep in kin if not plan_changes(sweep.plan, config.plan)]
@@ -172,7 +173,7 @@ def submit(
         names = tuple(node.name for node in chosen) if chosen else None
         output = str(Path(RESULTS_FOLDER).absolute())
         request = r.Submit(config.name, config.plan, code, settings, names, replace, output)
-        reply = control.supervisor.ask(request, r.Submitted)
+        reply = control.hosting.client.ask(request, r.Submitted)
     launch.log_in_where_needed(control)
     sweep = Sweep(control, reply.name, journal_start)
     if not reply.added and method.distributions and (why := sweep.status().search_ended):

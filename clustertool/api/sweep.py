@@ -60,12 +60,14 @@ class Sweep:
     @property
     def address(self) -> str:
         """What to give as `--name` for this version alone: `b@1`, once there is a `b-2`."""
+        self._control.hosting.refresh()
         with self._control.store() as store:
             return store.address(self.name)
 
     @property
     def plan(self) -> SweepPlan:
         """How its trials are chosen, run and judged."""
+        self._control.hosting.refresh()
         return self._record().plan
 
     @property
@@ -73,25 +75,31 @@ class Sweep:
         return self.plan.metric
 
     def status(self, history: bool = False) -> SweepStatus:
+        self._control.hosting.refresh()
         status = self._stored_status(False)
         if not (status.goes_on or status.shuts_down):
             return self._stored_status(True) if history else status
         try:
-            progress = self._control.supervisor.ask(r.GetProgress(self.name), WaitStatus)
+            progress = self._control.hosting.client.ask(r.GetProgress(self.name), WaitStatus)
         except NotLaunchedError as error:
             progress = WaitStatus("", [str(error)], stuck=True)
         except ClusterToolError:
             if status.goes_on:  # else it is only shutting down
                 raise
             return self._stored_status(True) if history else status
-        status = self._stored_status(history)  # again, so that a copy is no older than that answer
+        self._control.hosting.refresh()  # again, so that a replica is no older than that answer
+        status = self._stored_status(history)
         if not status.goes_on:
             return status
-        advice = self.advice() if history and progress.paused else []
+        advice = self._advice() if history and progress.paused else []
         return replace(status, **asdict(progress), advice=advice)
 
     def advice(self) -> list[Advice]:
         """What to do about the trials that failed, for each of the commonest causes."""
+        self._control.hosting.refresh()
+        return self._advice()
+
+    def _advice(self) -> list[Advice]:
         from clustertool.api.advice import advise
 
         with self._control.store() as store:
@@ -99,12 +107,12 @@ class Sweep:
         last = self._last_attempts() if failed else []
         ends = {one.trial: one.end for one in last if one.end and is_own_failure(one, one.end)}
         own = [(result, ends[result.trial]) for result in failed if result.trial in ends]
-        return advise(self._control.config, self.plan, own)
+        return advise(self._control.config, self._record().plan, own)
 
     def follow(self) -> Iterator[SweepUpdate]:
         """Updates, until the sweep ends or can go no further by itself."""
-        metric, said = self.metric, set[str]()
         self.read_again()
+        metric, said = self._record().plan.metric, set[str]()
         with self._control.store() as store:
             position = store.journal_end() if self._journal_start is None else self._journal_start
             while True:
@@ -146,6 +154,7 @@ class Sweep:
         from clustertool.api import metrics
 
         self._tried.clear()
+        self._control.hosting.refresh()
         metrics.set_metric(self._control, self._record(), metric)
         results = self.results()
         trial_files.rewrite_tables(self._control, self._record(), results)
@@ -165,6 +174,7 @@ class Sweep:
 
     def folder(self, root: str | os.PathLike[str] = RESULTS_FOLDER) -> Path:
         """Its own folder under `root`, which is made: `SWEEP`, unless another cluster has that."""
+        self._control.hosting.refresh()
         return trial_files.folder_here(self._control, self._record(), Path(root).expanduser())
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Path:
@@ -172,7 +182,7 @@ class Sweep:
         from clustertool.report.plot import draw_curves
 
         target = Path(path or self.folder() / "loss-curve.png")
-        draw_curves(self.name, self.curves(), self.plan, target)
+        draw_curves(self.name, self.curves(), self._record().plan, target)
         return target
 
     def report(self, output: str | os.PathLike[str] | None = None) -> Path:
@@ -186,14 +196,18 @@ class Sweep:
     def logs(
         self, trial: str | None = None, follow: bool = False, rank: int = 0
     ) -> Iterator[LogChunk]:
+        self._control.hosting.refresh()
         chosen = self._find(trial)
         if rank:
             self._check_rank(rank)
 
         def goes_on() -> bool:
-            if rank and follow:  # its ranks are known only once it has begun
+            if not follow:
+                return False
+            status = self.status()
+            if rank:  # its ranks are known only once it has begun
                 self._check_rank(rank)
-            if not follow or (status := self.status()).stuck:
+            if status.stuck:
                 return False
             return bool(self._count(chosen, *UNFINISHED) if chosen else status.unfinished)
 
@@ -208,16 +222,19 @@ class Sweep:
         """Bring trials' files into a folder each, under `output`."""
         if best and trial:
             raise InputError("--best and --trial are both given. Keep one of them.")
+        if not best:
+            self._control.hosting.refresh()
         chosen = self._best().trial if best else self._find(trial)
         folder = Path(output).expanduser() if output else None
         return trial_files.fetch(self._control, self._record(), chosen, folder)
 
     def cancel(self, trial: str | None = None) -> int:
         """Stop what runs and drop what is queued. Returns how many trials that was."""
+        self._control.hosting.refresh()
         chosen = self._find(trial)
         count = self._count(chosen, *UNFINISHED)
         if count:
-            self._control.supervisor.tell(r.Cancel(self.name, [chosen] if chosen else None))
+            self._control.hosting.client.tell(r.Cancel(self.name, [chosen] if chosen else None))
             left = self._control.wait_until_stopped(
                 lambda attempt: attempt.sweep == self.name and chosen in (None, attempt.trial)
             )
@@ -234,6 +251,7 @@ class Sweep:
 
         With `rerun_old_code`, those in which other code than the sweep's had a part start over.
         """
+        self._control.hosting.refresh()
         control, chosen = self._control, self._find(trial)
         count = self._count(chosen, *RESUMABLE)
         status = self.status()
@@ -255,7 +273,7 @@ class Sweep:
             afresh = [t.trial for t in old if t.state not in UNFINISHED]
             changed = code if new_code or code != record.code else None
             request = r.Resume(self.name, [chosen] if chosen else None, changed, afresh)
-            control.supervisor.tell(request)
+            control.hosting.client.tell(request)
         if not new_code and versions.changes(control, replace(record, code=code), today):
             self.notices = [
                 "It keeps the code and data that it was submitted with. To use today's: --new-code"
@@ -265,6 +283,7 @@ class Sweep:
 
     def read_again(self) -> None:
         """The logs that were read for another `metric`. `results` and `follow` do this first."""
+        self._control.hosting.refresh()
         with self._control.store() as store:
             stale = {attempt.key for attempts in store.stale(self.name) for attempt in attempts}
         if stale - self._tried:
@@ -325,7 +344,7 @@ class Sweep:
     def _check_rank(self, rank: int) -> None:
         with self._control.store() as store:
             counts = [sum(a.pulse.ranks) for a in store.attempts(self.name) if a.pulse]
-        most = max(counts, default=0) if self.plan.gang else 1
+        most = max(counts, default=0) if self._record().plan.gang else 1
         if rank < 0 or 0 < most <= rank:
             raise InputError(f"--rank: {self.name} has no rank {rank}. Its last is {most - 1}.")
 

@@ -19,12 +19,12 @@ def sync(control: Control, hosts: Hosts) -> list[NodeResult[Shipped]]:
     files, nodes = list_workdir(control.config), control.select(hosts)
     with control.state.locked():
         before = control.deployment().code
-        code = control.snapshots.take(control.config, files, None)
-        if folder := control.share(code):
+        code = control.hosting.snapshots.take(control.config, files, None)
+        if folder := control.hosting.send_code(code):
             results = _from_shared_storage(control, nodes, code, folder)
-            control.set_code(code)  # last, or the master would be shipping it at the same time
+            control.hosting.set_code(code)  # last, or the master would be shipping it too
             return results
-        control.set_code(code)
+        control.hosting.set_code(code)
     return _from_here(control, nodes, before, code)
 
 
@@ -33,7 +33,7 @@ def _from_here(
 ) -> list[NodeResult[Shipped]]:
     """A node that holds the last snapshot, untouched, needs only the difference."""
     snapshots, group, workdir = (
-        control.snapshots,
+        control.hosting.snapshots,
         control.node_group(),
         control.deployment().workdir,
     )
@@ -55,7 +55,7 @@ def _from_shared_storage(
     control: Control, nodes: list[Node], code: Code, folder: str
 ) -> list[NodeResult[Shipped]]:
     snapshots, group, workdir = (
-        control.snapshots,
+        control.hosting.snapshots,
         control.node_group(),
         control.deployment().workdir,
     )

@@ -27,7 +27,7 @@ def take(
     values = {value.text for setting in settings for value in setting.values()}
     lines = (line.text for line in (plan.command, *plan.before, *control.config.setup))
     command = "\n".join([*lines, *plan.env.values(), *values])
-    return control.snapshots.take(control.config, files, *apart, command=command)
+    return control.hosting.snapshots.take(control.config, files, *apart, command=command)
 
 
 def hand_over(control: Control, code: Code, kin: Iterable[SweepRecord]) -> Code:
@@ -44,4 +44,4 @@ def hand_over(control: Control, code: Code, kin: Iterable[SweepRecord]) -> Code:
 def changes(control: Control, sweep: SweepRecord, code: Code) -> list[str]:
     if sweep.code.version == code.version:
         return []
-    return data_changes(sweep, code.data or ()) + control.differences(sweep.code, code)
+    return data_changes(sweep, code.data or ()) + control.hosting.differences(sweep.code, code)

@@ -24,7 +24,7 @@ def setup_nfs(control: Control, hosts: Hosts) -> list[NodeResult[Mount]]:
     mounted = [node for node, result in zip(nodes, results, strict=True) if result.value]
     problems = nfs.check_sharing(group, deployment, mounted)
     if control.is_launched and mounted:
-        control.supervisor.tell(r.Configure())  # nodes that were refused trials are tried again
+        control.hosting.client.tell(r.Configure())  # nodes that were refused trials are tried again
     return [
         NodeResult(o.node, error=problems[o.node]) if o.node in problems else o for o in results
     ]

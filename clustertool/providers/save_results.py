@@ -47,6 +47,6 @@ def tidy_state(control: Control, deployment: Deployment, deleted: bool) -> None:
         if deleted:
             store.record(msgspec.structs.replace(sweep, files_deleted=True) for sweep in sweeps)
     codes = [sweep.code for sweep in sweeps]
-    control.snapshots.keep_only([*codes, deployment.code] if deployment.code else codes)
+    control.hosting.snapshots.keep_only([*codes, deployment.code] if deployment.code else codes)
     in_use = data_in_use(control.state)
-    control.data_versions.keep_only({data.version for one in in_use for data in one or ()})
+    control.hosting.data_versions.keep_only({data.version for one in in_use for data in one or ()})

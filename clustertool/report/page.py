@@ -56,7 +56,7 @@ def write_page(
         attempts = store.attempts(sweep.name)
     untold = {r.trial: r.attempts for r in results if r.attempts and not r.log_tail}
     ends = log_ends(control, [a for a in attempts if untold.get(a.trial) == a.number], READ_BYTES)
-    stale = control.staleness()
+    stale = control.hosting.staleness()
     warnings = [stale_text(stale)] if stale else []
     warnings += [f"The sweep is paused, because {sweep.paused}."] * bool(sweep.paused)
     warnings += [*results.warnings(), *results.notes()]

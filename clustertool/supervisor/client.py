@@ -49,6 +49,8 @@ def supervisor_daemon(state: StateFolder) -> Daemon:
 class Client(Protocol):
     def tell(self, request: Request) -> None: ...
     def ask(self, request: Request, answer: type[T]) -> T: ...
+    def connect(self) -> socket.socket:
+        """A connection of its own, for an exec request or a trace."""
 
 
 def read_reply(reply: Reply, answer: type[T]) -> T:
@@ -57,9 +59,9 @@ def read_reply(reply: Reply, answer: type[T]) -> T:
     return msgspec.convert(reply.value, answer)
 
 
-class SupervisorClient:
+class LocalClient:
     def __init__(self, state: StateFolder, keyring: Keyring, secrets: tuple[str, ...]) -> None:
-        self.daemon = supervisor_daemon(state)
+        self._daemon = supervisor_daemon(state)
         self._state = state
         self._keyring = keyring
         self._secrets = secrets
@@ -89,25 +91,28 @@ class SupervisorClient:
             back_up(self._state)
         return read_reply(reply, answer)
 
+    def connect(self) -> socket.socket:
+        return line_to(self._state.socket)
+
     def _negotiate(self, envelope: Envelope[Request]) -> Reply:
         try:
-            return negotiate(envelope, self._insist)
+            return negotiate(envelope, self._send)
         except OtherVersionError:
-            self.daemon.stop()  # its trials run on, and the next one adopts them
-            return negotiate(envelope, self._insist)
+            self._daemon.stop()  # its trials run on, and the next one adopts them
+            return negotiate(envelope, self._send)
 
-    def _insist(self, line: bytes) -> bytes:
+    def _send(self, line: bytes) -> bytes:
         for tried in range(TRIES):
-            follow_supervisor(lambda: line_to(self._state.socket), PROTOCOL)
+            follow_supervisor(self.connect, PROTOCOL)
             if text := self._exchange(line):
                 return text
             self._start(wait_s=DYING_S if tried else 0)
-        raise ClusterToolError(f"The supervisor does not answer. See {self.daemon.log}")
+        raise ClusterToolError(f"The supervisor does not answer. See {self._daemon.log}")
 
     def _start(self, wait_s: float) -> None:
-        self.daemon.is_running(wait_s)
+        self._daemon.is_running(wait_s)
         env = {name: value for name, value in os.environ.items() if name not in self._secrets}
-        self.daemon.start(env, self._check_launched)
+        self._daemon.start(env, self._check_launched)
 
     def _check_launched(self) -> None:
         deployment = self._state.read()
@@ -124,7 +129,7 @@ class SupervisorClient:
                     reply = replies.readline()
             except TimeoutError:
                 raise ClusterToolError(
-                    f"The supervisor gave no answer in {ANSWER_S}s. See {self.daemon.log}"
+                    f"The supervisor gave no answer in {ANSWER_S}s. See {self._daemon.log}"
                 ) from None
             except OSError:
                 return b""

@@ -27,7 +27,7 @@ def attach(control: AwsControl, cluster_id: str | None) -> Attached:
         account.bind(chosen.identity, launched=chosen.state != "storage only")
         if damaged:
             account.update_cache(is_current=False)
-        control.master.use(None)
+        control.use_master(None)
         who = chosen.identity
         attached = Attached(who.id, who.owner, chosen.region, chosen.state, len(chosen.live))
         if chosen.state != "running":
@@ -35,7 +35,7 @@ def attach(control: AwsControl, cluster_id: str | None) -> Attached:
         if not account.options.bastion:
             admit_this_machine(account.api, chosen.identity, account.caller.owner)
         control.survey()
-        deployed = control.deployed()
+        deployed = control.hosting.deployed()
         # As launched, so that a file here that differs in what cannot change is noticed.
         where = {key: getattr(deployed.config, key) for key in ("shared", "file_system", "nfs")}
         assert deployed.config.cloud
@@ -43,7 +43,7 @@ def attach(control: AwsControl, cluster_id: str | None) -> Attached:
             account.options, security_groups=deployed.config.cloud.security_groups
         )
         control.state.write(replace(control.deployment(), config=replace(control.config, **where)))
-        if failure := control.copy_store():
+        if failure := control.hosting.refresh():
             raise failure
         return replace(attached, file_text=deployed.file_text)
 

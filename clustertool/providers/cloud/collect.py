@@ -16,14 +16,13 @@ from clustertool.nodes import nfs
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.scripts import run_script
 from clustertool.providers.aws.resolve import resolve
-from clustertool.providers.cloud.context import AwsControl, named_master
+from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.launch.stages import readiness_of
 from clustertool.providers.cloud.launch.start_master import MasterLauncher
 from clustertool.providers.cloud.master.backup import pending
 from clustertool.providers.cloud.master.backup.archive import STORE, RefusedBackupError, open_backup
 from clustertool.providers.cloud.master.backup.signers import known_signers
 from clustertool.providers.cloud.master.budget.spend import Ledger
-from clustertool.providers.cloud.master.settings import backup_folder
 from clustertool.providers.cloud.repair_state import repair_state
 from clustertool.providers.cloud.shutdown.steps import remove
 from clustertool.providers.save_results import save_results
@@ -31,6 +30,8 @@ from clustertool.ssh import transfer
 from clustertool.ssh.commands import remote_path
 from clustertool.store import replica
 from clustertool.store.records import opened
+from clustertool.supervisor.hosting.install import supervisor_folder
+from clustertool.supervisor.hosting.on_node import errors_from_master
 from clustertool.supervisor.offline import cancel_the_rest
 from clustertool.supervisor.restore import reader_on, take_in_past_attempts
 
@@ -52,12 +53,12 @@ def collecting(
         is_cleared = not (ours and ours.has_more)
         identity = account.identity_for(ours)
         account.bind(identity, launched=not is_cleared)
-        control.master.use(None)
+        control.use_master(None)
         before = account.secret_store.ledger()
         if before and before.is_visit:  # an earlier visit was killed; its master is ours
             before = replace(before, limits=config.limits)
         elif not is_cleared and account.live_master():
-            if failure := control.copy_store():
+            if failure := control.hosting.refresh():
                 raise failure
             yield []
             return
@@ -67,10 +68,10 @@ def collecting(
             master = MasterLauncher(control, spec, launched=not is_cleared, is_visit=True)
             machine = master.wait_for_master(lambda seat: on_change(readiness_of(seat, None, None)))
             on_change(readiness_of(master.seat(), Readiness("master", "collecting", False), None))
-            with master.kept_alive(machine), named_master():
-                agent = control.master_agent()
+            with master.kept_alive(machine), errors_from_master():
+                agent = control.hosting.master_agent()
                 nfs.mount(agent.link, control.deployment(), agent.node, may_cover=True)
-                control.visited = [agent.node]
+                control.visited, control.hosting.is_replica_frozen = [agent.node], True
                 refusal = _copy_backup(control, agent)
                 is_quiet = not (ours and any(machine.rank for machine in ours.live))
                 _catch_up_with_the_trials(control, agent, before, is_quiet)
@@ -79,8 +80,8 @@ def collecting(
                 account.update_cache(is_current=is_quiet and not unsaved)
                 yield unsaved
         finally:
-            control.visited = []
-            control.master.use(None)
+            control.visited, control.hosting.is_replica_frozen = [], False
+            control.use_master(None)
             if master:
                 master.roster.close()
             _stop_again(control, master, before, is_cleared)
@@ -115,7 +116,7 @@ def _stop_again(
 
 def _copy_backup(control: AwsControl, agent: Agent) -> str:
     """Returns why the copy here stays as it is. That may seed a master, so it is checked."""
-    path = f"{backup_folder(control.deployment())}/{STORE}"
+    path = f"{supervisor_folder(control.deployment())}/{STORE}"
     if not run_script(agent.link, f"[ ! -e {remote_path(path)} ] || echo yes", "look for results"):
         return ""
     with tempfile.TemporaryDirectory() as folder:

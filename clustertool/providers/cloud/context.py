@@ -3,99 +3,52 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
-import socket
-import time
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-
-from msgspec.structs import replace
+from collections.abc import Iterator
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.config.text import read_text
-from clustertool.errors import ClusterToolError, InputError, NodeError
+from clustertool.errors import InputError
 from clustertool.model.host_ranges import names_in
 from clustertool.model.node import Node, name_of, role_of
-from clustertool.model.outcomes import Stale
 from clustertool.model.ssh_target import Target
 from clustertool.model.sweeps import Code, DataEntry
-from clustertool.nodes.agent import Agent
-from clustertool.nodes.scripts import run_script
 from clustertool.nodes.selection import Hosts, select
-from clustertool.nodes.ship.data import DataStager
-from clustertool.nodes.ship.mirror import from_files, mirror
 from clustertool.providers import open_bucket
 from clustertool.providers.aws.resources import tags
 from clustertool.providers.cloud.account import Account
-from clustertool.providers.cloud.client import (
+from clustertool.providers.cloud.instance import CloudInstance
+from clustertool.providers.cloud.master import protocol as q
+from clustertool.providers.cloud.master_locator import CloudLocator
+from clustertool.providers.context import Control
+from clustertool.ssh.logins import Keyring
+from clustertool.store.cluster_state import StateFolder
+from clustertool.supervisor.client import NotLaunchedError
+from clustertool.supervisor.hosting.on_node import HostedOnNode
+from clustertool.supervisor.hosting.protocol import (
     HandoverError,
-    MasterClient,
-    NoAnswerError,
     NoMasterError,
 )
-from clustertool.providers.cloud.master import protocol as q
-from clustertool.providers.cloud.master.backup.archive import SNAPSHOTS
-from clustertool.providers.cloud.master.settings import backup_folder
-from clustertool.providers.context import Control
-from clustertool.ssh.commands import remote_path
-from clustertool.ssh.logins import Keyring
-from clustertool.store import replica
-from clustertool.store.cluster_state import Deployment, StateFolder
-from clustertool.store.records import Store, opened
-from clustertool.store.schema import explained
-from clustertool.supervisor.client import NotLaunchedError
 
 
 class AwsControl(Control):
+    hosting: HostedOnNode
+
     def __init__(
         self, config: ClusterConfig, keyring: Keyring, state: StateFolder | None = None
     ) -> None:
         super().__init__(config, keyring, state)
         self.account = Account(config, self.state)
-        self.master = MasterClient(self.account, self.state, self.pool)
-        self.supervisor = self.master
+        self.master = CloudLocator(self.account, self.state)
+        self.hosting = HostedOnNode(config, self.state, self.pool, self.master, open_bucket)
         self.visited: list[Node] = []  # a master that is up only to give us its files
 
-    def store(self) -> contextlib.AbstractContextManager[Store]:
-        self.copy_store()
-        return opened(self.state.store)
-
-    def copy_store(self) -> NotLaunchedError | None:
-        """Bring the copy here up to date. Returns why that cannot be done."""
-        if self.visited:
-            return None
-        if not self.account.is_launched:
-            return self.not_launched()
-
-        def next_page(position: replica.Position) -> replica.Page:
-            page = self.master.ask(q.GetRows(position), replica.Page)
-            if self.master.machine().id != source:
-                raise NoAnswerError("The master has just been replaced. Run this again.")
-            return page
-
-        try:
-            source, cache = self.master.machine().id, self.account.cache
-            with explained(self.state.store):
-                replica.catch_up(self.state.store, f"{source} {cache and cache.edits}", next_page)
-        except NotLaunchedError as error:
-            return error
-        self.account.update_cache(is_current=False)
-        return None
-
-    def line(self) -> socket.socket:
-        return self.master.line()
-
-    def staleness(self) -> Stale | None:
-        failure, cache = self.copy_store(), self.account.cache
-        is_gone = isinstance(failure, NoMasterError)
-        if not failure or not cache or (is_gone and cache.is_current):
-            return None
-        cause = str(failure) if self.account.is_launched else "The master is gone."
-        return Stale(cause, can_collect=is_gone)
+    def use_master(self, machine: CloudInstance | None) -> None:
+        """Forget all that was learned. With None, the master is looked for again."""
+        self.hosting.client.reset()
+        self.master.use(machine)
 
     def survey(self, is_use: bool = False) -> q.Survey:
-        survey = self.master.ask(q.GetSurvey(is_use), q.Survey)
+        survey = self.hosting.client.ask(q.GetSurvey(is_use), q.Survey)
         self.account.update_cache(spec=survey.spec, is_current=False)  # trials may run from now on
         return survey
 
@@ -118,14 +71,6 @@ class AwsControl(Control):
         }
         keys = " and ".join(key for key, has_changed in differs.items() if has_changed)
         return keys and f"The changes to {keys} are not in force. To apply them: fab launch"
-
-    def secrets(self) -> Mapping[str, str]:
-        """Whoever attaches need not know them: the cluster has them."""
-        known = self.pool.keyring.secrets
-        if self.account.is_launched and set(self.config.secrets) - known.keys():
-            known.update(self.account.secret_store.secrets() | known)
-        known.update({name: os.environ[name] for name in self.config.secrets if name in os.environ})
-        return known
 
     def nodes(self, is_use: bool = False) -> list[Node]:
         self.check_provider()
@@ -161,11 +106,7 @@ class AwsControl(Control):
         select(words, nodes, None)
 
     def not_launched(self) -> NotLaunchedError:
-        try:
-            self.master.machine()
-        except NotLaunchedError as error:
-            return error
-        return NoAnswerError(q.NOT_DEPLOYED)
+        return self.hosting.why_not_running()
 
     @contextlib.contextmanager
     def visit(self) -> Iterator[list[Node]]:
@@ -180,81 +121,9 @@ class AwsControl(Control):
     def hand_over(self, code: Code) -> tuple[DataEntry, ...]:
         """Give the supervisor today's files. What is rented stays as it is."""
         self.check_unmoved()
-        if failure := self.copy_store():
-            raise failure
-        with opened(self.state.store) as store:
-            in_use = bool(store.unfinished())
-        self.account.secret_store.write_secrets({n: self.secrets()[n] for n in self.config.secrets})
-        deployment = self.next_deployment(code, self.deployed(), update_data=not in_use)
-        with named_master():
-            self.send_files(deployment)
-        self.master.tell(q.Deploy(deployment, self.master.machine()))
-        self.state.write(deployment)
+        deployment = self.hosting.deployment_for_work(code)
+        self.hosting.deploy(deployment, keeps_agents=True)
         return deployment.data or ()
-
-    def bucket_version(self, url: str) -> str:
-        """The user may not be allowed to list what the master's role reads."""
-        patience_s, self.master.patience_s = self.master.patience_s, self.config.timeouts.launch_s
-        try:
-            return self.master.ask(q.GetBucketVersion(url), str)
-        finally:
-            self.master.patience_s = patience_s
-
-    def share(self, code: Code) -> str:
-        with named_master():
-            self.send_snapshots([code])
-        return f"{backup_folder(self.deployment())}/{SNAPSHOTS}"
-
-    def set_code(self, code: Code) -> None:
-        """It must have been shared."""
-        super().set_code(code)
-        self.master.tell(q.Deploy(replace(self.deployed(), code=code), self.master.machine()))
-
-    def differences(self, old: Code, new: Code) -> list[str]:
-        if not self.snapshots.has(old):  # it was submitted from another machine
-            path = f"{backup_folder(self.deployment())}/{SNAPSHOTS}/{old.snapshot}.json"
-            with contextlib.suppress(NodeError):
-                listing = run_script(self.master_agent().link, f"cat {remote_path(path)}", "read")
-                self.snapshots.add_listing(old, listing.encode())
-        return super().differences(old, new)
-
-    def deployed(self) -> Deployment:
-        """As the master has it; a colleague may have changed it."""
-        return self.master.ask(q.GetDeployment(), Deployment)
-
-    def next_deployment(self, code: Code, last: Deployment | None, update_data: bool) -> Deployment:
-        """The master's supervisor must be running."""
-        file = self.config.file
-        return replace(
-            self.deployment(),
-            launched=True,
-            code=code,
-            data=self.take_data(last or self.state.read()),
-            # By the clock, as several machines launch one cluster, and masters come and go.
-            data_round=last.data_round if last and not update_data else time.time_ns(),
-            file_text=read_text(Path(file)) if file and os.path.exists(file) else "",
-        )
-
-    def send_files(
-        self, deployment: Deployment, report: Callable[[str], None] = lambda _: None
-    ) -> None:
-        assert deployment.code
-        self.send_snapshots([deployment.code])
-        stager = DataStager(deployment, self.data_versions, open_bucket)
-        for data in stager.of(deployment.data):
-            if not (data.on_node or data.is_in_s3):
-                if os.path.exists(data.source):  # else the cluster's copy is only looked for
-                    report(f"uploading {data.path}")
-                stager.stage(self.master_agent(), data, report, repair=True)
-
-    def send_snapshots(self, codes: list[Code]) -> None:
-        agent, files = self.master_agent(), self.snapshots.files(codes)
-        agent.call("mounted", path=self.config.shared)
-        folder = f"{backup_folder(self.deployment())}/{SNAPSHOTS}"
-        mirror(agent, folder, files, from_files(lambda e: self.state.snapshots / e.path), add=True)
-
-    def master_agent(self) -> Agent:
-        return self.node_group().agent(self.master.node(self.master.machine()))
 
     def check_unmoved(self) -> None:
         known, cache = self.state.read(), self.account.cache
@@ -274,11 +143,3 @@ class AwsControl(Control):
                 f"{now.file}: `{key}` has changed since `{now.name}` was launched. "
                 "Change it back, or run fab shutdown first."
             )
-
-
-@contextlib.contextmanager
-def named_master() -> Iterator[None]:
-    try:
-        yield
-    except NodeError as error:
-        raise ClusterToolError(f"master: {error}") from None

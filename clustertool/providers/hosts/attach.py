@@ -78,7 +78,7 @@ def attach(control: Control, cluster_id: str | None) -> Attached:
     is_intact = known and cluster_id in (None, known.id) and _is_whole(control)
     if is_intact and (moved := take_from_folder(control)):
         if control.is_launched:
-            control.supervisor.tell(r.Configure())  # which tells the nodes
+            control.hosting.client.tell(r.Configure())  # which tells the nodes
         return moved
     with control.state.locked():
         known = _readable(control)
@@ -105,7 +105,7 @@ def attach(control: Control, cluster_id: str | None) -> Attached:
         notes += [problem(node, why) for node, why in (problems | refusals).items()]
     if deployment.launched:
         control.nodes()  # brings back a `local` server that has died
-        control.supervisor.tell(r.Configure())
+        control.hosting.client.tell(r.Configure())
     elif chosen.running_on:
         notes.append("To go on: fab launch. To stop it: fab shutdown")
     is_running = bool(deployment.launched or chosen.running_on)
@@ -250,7 +250,7 @@ def _catch_up(
     if not (deployment.launched or chosen.running_on):
         cancel_the_rest(store)
     for sweep in store.sweeps():
-        if not control.snapshots.is_whole(sweep.code):  # running it again brings the code
+        if not control.hosting.snapshots.is_whole(sweep.code):  # running it again brings the code
             cancel_waiting(store, sweep.name)
     notes = [f"Took in {counted(taken.attempts, 'attempt')} from the nodes' records."]
     for name in taken.sweeps:

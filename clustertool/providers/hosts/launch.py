@@ -28,7 +28,7 @@ def check_inputs(control: Control) -> list[Entry]:
     control.check_provider()
     _check_no_orphans(control)
     for name in config.secrets:
-        if name not in control.secrets():
+        if name not in control.hosting.secrets():
             raise InputError(f"{config.file}: `secrets` names {name}, which is not set. Export it.")
     for data in config.data:
         # A running cluster on `aws` has its copy, and a colleague may have no other.
@@ -87,9 +87,9 @@ def launch(control: Control, workers: int | None, on_change: OnReadiness) -> lis
     files = check_inputs(control)
     control.provider.plan(workers)
     with control.state.locked():
-        code = control.snapshots.take(control.config, files, None)
-        data = control.take_data()
-        leaving = control.deploy(control.provider.create(workers), code, data, update_data=True)
+        code = control.hosting.snapshots.take(control.config, files, None)
+        deployment = control.hosting.next_deployment(code, None, update_data=True)
+        leaving = control.deploy(deployment, control.provider.create(workers), keeps_agents=False)
     problems = _retire(control, leaving)
     log_in_where_needed(control)
     nodes = _wait_for_nodes(control, lambda node: node.settled, on_change)
@@ -110,7 +110,7 @@ def log_in_where_needed(control: Control) -> None:
         group = control.node_group()
         nodes = [node for node in control.deployment().nodes if node.name in refused]
         if any(result.value for result in group.each(nodes, group.link)):
-            control.supervisor.tell(r.Configure())
+            control.hosting.client.tell(r.Configure())
 
 
 def _retire(control: Control, leaving: list[Node]) -> list[Readiness]:
@@ -121,7 +121,7 @@ def _retire(control: Control, leaving: list[Node]) -> list[Readiness]:
         return []
     names = {node.name for node in leaving}
     control.wait_until_stopped(lambda attempt: not set(attempt.nodes).isdisjoint(names))
-    control.supervisor.tell(r.Configure())  # now it lets go of them
+    control.hosting.client.tell(r.Configure())  # now it lets go of them
     with control.provider.visit(leaving) as nodes:
         problems = control.clean(nodes, [])
     return [
@@ -137,7 +137,7 @@ def _wait_for_nodes(
     stages: dict[str, str] = {}
     done: dict[str, Readiness] = {}
     while True:
-        nodes = control.supervisor.ask(r.GetNodes(), list[Readiness])
+        nodes = control.hosting.client.ask(r.GetNodes(), list[Readiness])
         for node in nodes:
             if node.node not in done and stages.get(node.node) != node.stage:
                 stages[node.node] = node.stage

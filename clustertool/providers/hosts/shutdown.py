@@ -270,7 +270,7 @@ class _Shutdown:
 
         def cancel() -> None:
             control.nodes()  # brings back a `local` server that has died
-            control.supervisor.tell(r.Cancel(None, reason=StopReason.SHUTDOWN))
+            control.hosting.client.tell(r.Cancel(None, reason=StopReason.SHUTDOWN))
 
         progress.begin("stopping the trials, which get their grace period")
         limit_s = 2 * self._grace_s + self._config.timeouts.silence_s + 2 * SUPERVISOR_S

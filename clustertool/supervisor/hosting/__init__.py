@@ -1,1 +1,1 @@
-"""Where the supervisor runs: on this machine, or on a node."""
+"""Where the supervisor runs: beside `fab` (`here`), or on a node that SSH reaches (`on_node`)."""

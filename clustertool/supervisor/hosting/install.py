@@ -6,6 +6,7 @@ uploads the kit, the master leaves a copy on the shared storage, and a successor
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import hashlib
 import io
@@ -15,26 +16,22 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-import msgspec
-
 from clustertool.bundled import bundled, code_files
 from clustertool.errors import ClusterToolError
-from clustertool.nodes import nfs
 from clustertool.nodes.scripts import run_script, script
-from clustertool.providers.cloud.master.settings import SUMMONS, Summons
 from clustertool.ssh import transfer
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.link import Link
-from clustertool.store.cluster_state import Deployment
+from clustertool.store.cluster_state import Deployment, StateFolder
 
 STATE = "~/.clustertool/supervisor"
 KIT = "kit.tar.gz"
+SNAPSHOTS = "snapshots"
 _CODE = "~/.clustertool/supervisor-code"
 _VENV = "~/.clustertool/supervisor-venv"
-_BOOTSTRAP = "/var/lib/clustertool/bootstrap"  # as in successor.sh
 _ONLY_FOR_THE_USER = ("asyncssh", "botocore[crt]", "matplotlib", "plotly", "rich", "tabulate")
 _KIT_PATH = f"kit={remote_path(f'{STATE}/{KIT}')}\n"
-_MAKE_STATE = f"(umask 077; mkdir -p {remote_path(STATE)})"
+MAKE_STATE = f"(umask 077; mkdir -p {remote_path(STATE)})"
 _REFUSE_KIT = (
     f'rm "$kit"; echo "{KIT} on the shared storage is not the one that the last master ran, '
     'so it is not installed. Run: fab launch"; exit 1'
@@ -42,29 +39,39 @@ _REFUSE_KIT = (
 _INSTALL = 'installer=$(tar -xzOf "$kit" install.sh) && eval "$installer"\n'
 
 
-def install_supervisor(link: Link, patience_s: float) -> None:
-    """And start it. One that runs this version already is left alone."""
-    run_script(link, _MAKE_STATE, "install the supervisor")
+def supervisor_folder(deployment: Deployment) -> str:
+    """On the cluster's storage, for what is to outlast a master."""
+    return f"{deployment.storage}/supervisor"
+
+
+def snapshots_folder(deployment: Deployment) -> str:
+    return f"{supervisor_folder(deployment)}/{SNAPSHOTS}"
+
+
+def link_snapshots(state: StateFolder, folder: Path) -> None:
+    """On a master. `fab` leaves them where the nodes, and a later master, can read them too."""
+    with contextlib.suppress(OSError):
+        if state.snapshots.readlink() == folder:
+            return
+    state.snapshots.unlink(missing_ok=True)
+    state.snapshots.symlink_to(folder)
+
+
+def install_supervisor(link: Link, module: str, patience_s: float) -> None:
+    """And start `module` as a service. One that runs this version already is left alone."""
+    run_script(link, MAKE_STATE, "install the supervisor")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, KIT).write_bytes(_kit())
+        Path(folder, KIT).write_bytes(_kit(module))
         transfer.put(link, Path(folder, KIT), f"{STATE}/{KIT}")
     run_script(link, _KIT_PATH + _INSTALL, "install the supervisor", patience_s)
 
 
-def bootstrap(deployment: Deployment, export: str, summons: Summons, kit_sha256: str) -> str:
-    """What a successor runs, as the login user, to do for itself what `launch` would do.
-
-    Trials can write where the kit lies, so only one with that digest is installed.
-    """
-    mount = nfs.mount_script(deployment, export, may_cover=True, is_new=True)
-    text = (
-        f"(\n{mount}) || exit\n{_KIT_PATH}{_MAKE_STATE} || exit\n"
-        + script(summons=msgspec.json.encode(summons).decode())
-        + f'printf %s "$summons" >{remote_path(f"{STATE}/{SUMMONS}")} || exit\n'
-        + f'cp {remote_path(f"{summons.folder}/{KIT}")} "$kit" || exit\n'
-        + f'[ "$(sha256sum <"$kit")" = "{kit_sha256}  -" ] || {{ {_REFUSE_KIT}; }}\n{_INSTALL}'
+def install_from(folder: str, kit_sha256: str) -> str:
+    """A script that installs the kit in `folder`. Trials can write there, hence the digest."""
+    return (
+        f'{_KIT_PATH}cp {remote_path(f"{folder}/{KIT}")} "$kit" || exit\n'
+        f'[ "$(sha256sum <"$kit")" = "{kit_sha256}  -" ] || {{ {_REFUSE_KIT}; }}\n{_INSTALL}'
     )
-    return re.sub(r"(?m)^ *# .*\n", "", text)  # user data holds 16 KB
 
 
 def kit_digest(state: Path) -> str:
@@ -72,18 +79,12 @@ def kit_digest(state: Path) -> str:
     return hashlib.sha256((state / KIT).read_bytes()).hexdigest()
 
 
-def call_off_bootstrap(link: Link, patience_s: float) -> None:
-    """A try that is under way may end first: two installations at once would spoil each other."""
-    text = f"[ ! -d {_BOOTSTRAP} ] || flock {_BOOTSTRAP} rm -f {_BOOTSTRAP}/script"
-    run_script(link, text, "wait for its own installation", patience_s)
-
-
 def requirements() -> list[str]:
     needed = [line for line in _listed() if not re.search(r";.*\bextra\b", line)]
     return [line for line in needed if not line.startswith(_ONLY_FOR_THE_USER)]
 
 
-def _extras() -> list[str]:
+def extras() -> list[str]:
     found = (re.fullmatch(r"(.*?) *; *extra == .search.", line) for line in _listed())
     return [match[1] for match in found if match]
 
@@ -95,10 +96,10 @@ def _listed() -> list[str]:
         raise ClusterToolError("clustertool is not installed here. Run: pip install .") from None
 
 
-def _kit() -> bytes:
+def _kit(module: str) -> bytes:
     """The same bytes for the same code, since their hash is the supervisor's version."""
     files = {name: path.read_bytes() for name, path in _package_files().items()}
-    files["install.sh"] = _installer().encode()
+    files["install.sh"] = _installer(module).encode()
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         for name, content in files.items():
@@ -108,20 +109,16 @@ def _kit() -> bytes:
     return gzip.compress(buffer.getvalue(), 6, mtime=0)
 
 
-def _installer() -> str:
+def _installer(module: str) -> str:
     paths = {"venv": _VENV, "code": _CODE, "state": STATE}
     python = script(
-        "supervisor_python.sh", requirements="\n".join(requirements()), extras="\n".join(_extras())
+        "supervisor_python.sh", requirements="\n".join(requirements()), extras="\n".join(extras())
     )
     return (
         "".join(f"{name}={remote_path(path)}\n" for name, path in paths.items())
         + script("system.sh")
         + f"(\n{python}) || exit\n"
-        + script(
-            "supervisor_code.sh",
-            "supervisor_service.sh",
-            module="clustertool.providers.cloud.master.service",
-        )
+        + script("supervisor_code.sh", "supervisor_service.sh", module=module)
     )
 
 

@@ -29,7 +29,8 @@ from clustertool.providers.aws.resources import tags
 from clustertool.providers.aws.resources.images import find_images
 from clustertool.providers.cloud.instance import BY_API, CloudInstance, read_machine
 from clustertool.providers.cloud.spec import CLUSTER
-from clustertool.providers.cloud.waiting import CONSISTENT_S, rounds
+from clustertool.providers.cloud.waiting import CONSISTENT_S
+from clustertool.util.waiting import rounds
 
 T = TypeVar("T")
 

@@ -23,12 +23,14 @@ from clustertool.providers.cloud.fleet.offers import Offer
 from clustertool.providers.cloud.fleet.user_data import user_data
 from clustertool.providers.cloud.instance import CloudInstance, read_machine
 from clustertool.providers.cloud.keys import Keys
-from clustertool.providers.cloud.master.settings import Summons, backup_folder
+from clustertool.providers.cloud.master.failover.bootstrap import bootstrap
+from clustertool.providers.cloud.master.settings import Summons
 from clustertool.providers.cloud.spec import ClusterSpec, tags_of
-from clustertool.providers.cloud.waiting import CONSISTENT_S, NEW_RESOURCE_S, rounds
+from clustertool.providers.cloud.waiting import CONSISTENT_S, NEW_RESOURCE_S
 from clustertool.store.cluster_state import Deployment
-from clustertool.supervisor.hosting.install import bootstrap, kit_digest
+from clustertool.supervisor.hosting.install import kit_digest, supervisor_folder
 from clustertool.util.files import write_atomically
+from clustertool.util.waiting import rounds
 
 FEWEST_AT_ONCE, MOST_AT_ONCE = 50, 500
 NEW_RIGHTS_S = 40.0
@@ -120,7 +122,7 @@ class InstanceLauncher:
         token = secrets.token_hex(16)
         own = ""
         if term and term.deployment:
-            folder = backup_folder(term.deployment)
+            folder = supervisor_folder(term.deployment)
             summons = Summons(
                 region=spec.region, identity=spec.identity, token=token, folder=folder
             )

@@ -10,7 +10,8 @@ from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.resources import security_groups
 from clustertool.providers.aws.resources.subnets import ranges_of
 from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
-from clustertool.providers.cloud.waiting import once_known, rounds
+from clustertool.providers.cloud.waiting import once_known
+from clustertool.util.waiting import rounds
 
 
 def our_file_system(api: Api, identity: ClusterIdentity) -> dict[str, Any] | None:

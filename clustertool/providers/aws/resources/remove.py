@@ -12,7 +12,7 @@ from clustertool.providers.aws.resources.roles import remove_role
 from clustertool.providers.aws.resources.ssm import SecretStore
 from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.spec import ClusterIdentity
-from clustertool.providers.cloud.waiting import rounds
+from clustertool.util.waiting import rounds
 
 IN_USE_S = 120.0  # a group can stay in use for a while after its last user has gone
 _GONE = r"NotFound"

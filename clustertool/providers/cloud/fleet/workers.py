@@ -18,9 +18,9 @@ from clustertool.providers.cloud.keys import INSIDE, Keys
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.failover.successor import Succession
 from clustertool.providers.cloud.spec import ClusterSpec
-from clustertool.providers.cloud.waiting import rounds
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor.protocol import Membership, Workload
+from clustertool.util.waiting import rounds
 
 BUSY_POLL_S = 2.0
 QUIET_POLL_S = 15.0

@@ -53,7 +53,7 @@ def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> Clou
     if not 0 <= count <= MAX_WORKERS:
         raise InputError(f"--workers must be from 0 to {MAX_WORKERS:,} on `aws`.")
     for name in config.secrets:
-        if len(control.secrets()[name].encode()) > MAX_SECRET_BYTES:
+        if len(control.hosting.secrets()[name].encode()) > MAX_SECRET_BYTES:
             raise InputError(f"The secret {name} is over SSM's limit of {MAX_SECRET_BYTES} bytes.")
     api, (ours, others) = account.api, account.find()
     if ours and ours.state == "running" and not account.is_launched:
@@ -68,6 +68,7 @@ def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> Clou
     spot = prices.spot_prices(api, {kind.name for kind in spec.master.types + spec.workers.types})
     machines = ours.machines if ours and not after_shutdown else []
     live = {machine.rank: machine for machine in machines if machine.is_live}
+    control.hosting.refresh()
     with control.store() as store:
         occupied = [node for attempt in store.running() for node in attempt.nodes]
     busy = [rank for rank in live if name_of(rank) in occupied]

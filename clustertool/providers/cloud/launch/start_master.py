@@ -24,7 +24,7 @@ from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import Reading, Tally
 from clustertool.providers.cloud.master.failover import election
 from clustertool.providers.cloud.spec import ClusterSpec
-from clustertool.providers.cloud.waiting import rounds
+from clustertool.util.waiting import rounds
 
 POLL_S = 1.5
 
@@ -83,7 +83,7 @@ class MasterLauncher:
                 )
             if seat.machine and seat.secured:
                 self._control.account.update_cache(master=seat.machine)
-                self._control.master.use(seat.machine)
+                self._control.use_master(seat.machine)
                 return seat.machine
             self.roster.changed.wait(POLL_S)
 

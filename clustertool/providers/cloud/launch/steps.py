@@ -17,7 +17,6 @@ from clustertool.model.text import duration, paragraph
 from clustertool.nodes import nfs
 from clustertool.nodes.provision import MOUNTING
 from clustertool.nodes.scripts import run_script
-from clustertool.providers.cloud.client import HandoverError, NoAnswerError, NoMasterError
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.fleet.reconciler import Seat
 from clustertool.providers.cloud.instance import CloudInstance
@@ -28,9 +27,8 @@ from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.master.backup.archive import STORE
 from clustertool.providers.cloud.master.backup.signatures import sign
 from clustertool.providers.cloud.master.backup.signers import known_signers, note_signer
+from clustertool.providers.cloud.master.failover.bootstrap import MODULE, call_off_bootstrap
 from clustertool.providers.cloud.master.failover.election import NOTICE_S
-from clustertool.providers.cloud.master.settings import backup_folder
-from clustertool.providers.cloud.waiting import rounds
 from clustertool.providers.hosts.launch import OnReadiness, check_inputs
 from clustertool.providers.mount import with_sharing_checked
 from clustertool.ssh import transfer
@@ -38,8 +36,10 @@ from clustertool.ssh.commands import remote_path
 from clustertool.store import replica
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.records import opened
-from clustertool.supervisor.hosting.install import call_off_bootstrap, install_supervisor
+from clustertool.supervisor.hosting.install import install_supervisor, supervisor_folder
+from clustertool.supervisor.hosting.protocol import HandoverError, NoAnswerError, NoMasterError
 from clustertool.supervisor.versions import NewerVersionError
+from clustertool.util.waiting import rounds
 
 DISCARD, TRUST = "discard", "trust"
 SURVEY_S = 0.5
@@ -62,7 +62,7 @@ def launch(
         raise ClusterToolError(f"{paragraph(plan.obstacle)}\nNothing was started.")
     files = check_inputs(control)
     with control.state.locked():
-        code = control.snapshots.take(control.config, files, None)
+        code = control.hosting.snapshots.take(control.config, files, None)
         master = MasterLauncher(control, plan.spec, launched=True)
     with contextlib.closing(master.roster):
         return _Launch(control, master, code, on_change, wait_for_checks, backup).run(plan.nodes)
@@ -128,21 +128,21 @@ class _Launch:
 
     def _hand_over(self, machine: CloudInstance) -> None:
         control, config = self._control, self._control.config
-        control.account.secret_store.write_secrets(
-            {n: control.secrets()[n] for n in config.secrets}
-        )
+        control.hosting.send_secrets()
         last = self._last_deployment(machine)
         with contextlib.nullcontext() if last else self._master.kept_alive(machine):
-            agent = control.master_agent()
+            agent = control.hosting.master_agent()
             if machine.succeeds:
                 self._show_master(self._seat, f"taking over from {machine.succeeds}")
                 call_off_bootstrap(agent.link, config.timeouts.launch_s)
             self._show_master(self._seat, MOUNTING)
             nfs.mount(agent.link, control.deployment(), agent.node, may_cover=True)
             self._show_master(self._seat, "installing the supervisor", mounted=True)
-            install_supervisor(agent.link, config.timeouts.launch_s)
-            deployment = control.next_deployment(self._code, last, update_data=True)
-            control.send_files(deployment, lambda stage: self._show_master(self._seat, stage, True))
+            install_supervisor(agent.link, MODULE, config.timeouts.launch_s)
+            deployment = control.hosting.next_deployment(self._code, last, update_data=True)
+            control.hosting.send_files(
+                deployment, lambda stage: self._show_master(self._seat, stage, True)
+            )
             self._send_older_snapshots()
             # Both before the key signs anything and after: a backup that is not signed yet must
             # not come to be refused, nor one that is signed with a key that is not on record.
@@ -159,7 +159,7 @@ class _Launch:
     ) -> None:
         """A new master takes its orders only once EC2 confirms that the last one is gone."""
         master, request = (
-            self._control.master,
+            self._control.hosting.client,
             q.Deploy(deployment, machine, self._master.spec, signers),
         )
         for _ in rounds(self._master.spec.boot_s + NOTICE_S, longest_pause_s=2):
@@ -168,17 +168,17 @@ class _Launch:
             except HandoverError as error:
                 self._check_master(machine)
                 self._show_master(self._seat, error.stage, mounted=True)
-                master.use(machine)
+                self._control.use_master(machine)
         return master.tell(request)
 
     def _last_deployment(self, machine: CloudInstance) -> Deployment | None:
         """None if no supervisor has been given one yet, or none of this version answers."""
         try:
-            return self._control.deployed()
+            return self._control.hosting.deployed()
         except NewerVersionError:  # ours could not read its store
             raise
         except ClusterToolError:
-            self._control.master.use(machine)
+            self._control.use_master(machine)
             return None
 
     def _send_older_snapshots(self) -> None:
@@ -186,21 +186,23 @@ class _Launch:
         control = self._control
         with opened(control.state.store) as store:
             codes = [s.code for s in store.sweeps() if store.counts(s.name).keys() - set(FINAL)]
-        if codes := [code for code in codes if control.snapshots.is_whole(code)]:
-            control.send_snapshots(codes)
+        if codes := [code for code in codes if control.hosting.snapshots.is_whole(code)]:
+            control.hosting.send_snapshots(codes)
 
     def _seed_backup(self, deployment: Deployment) -> None:
         """New storage gets the sweeps that this machine knows, or they would vanish from it."""
-        control, path = self._control, f"{backup_folder(deployment)}/{STORE}"
+        control, path = self._control, f"{supervisor_folder(deployment)}/{STORE}"
         with opened(control.state.store) as store:
             codes = [sweep.code for sweep in store.sweeps()]
-        link = control.master_agent().link
+        link = control.hosting.master_agent().link
         if self._backup == DISCARD:
             aside = remote_path(f"{path}.discarded-{int(time.time())}")
             text = f"[ ! -e {remote_path(path)} ] || mv {remote_path(path)} {aside}"
             run_script(link, text, "set the backup aside")
         if codes and not run_script(link, f"[ ! -e {remote_path(path)} ] || echo yes", "look"):
-            control.send_snapshots([code for code in codes if control.snapshots.is_whole(code)])
+            control.hosting.send_snapshots(
+                [code for code in codes if control.hosting.snapshots.is_whole(code)]
+            )
             with tempfile.TemporaryDirectory() as folder:
                 replica.copy_whole(control.state.store, Path(folder, STORE))
                 sign(Path(folder, STORE), control.account.keys().signing_key)

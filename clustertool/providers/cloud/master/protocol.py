@@ -8,20 +8,17 @@ from clustertool.model.readiness import Readiness
 from clustertool.providers.cloud.fleet.reconciler import Seat
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.spec import ClusterSpec
-from clustertool.store.cluster_state import Deployment
-from clustertool.store.replica import Position
 from clustertool.supervisor import protocol as r
+from clustertool.supervisor.hosting import protocol as h
 
 BY_USER = "fab shutdown is under way"
-NOT_DEPLOYED = "The master is up, but `launch` did not get to its end. Run: fab launch"
-TAKING_OVER = "A new master is taking over"  # the start of a message
 
 
-class Deploy(Struct, tag=True):
-    deployment: Deployment
-    master: CloudInstance
-    # Only `launch` changes what is rented.
-    spec: ClusterSpec | None = field(default=None, name="site")
+class Deploy(h.Deploy):
+    """With what only `launch` gives. A plain `h.Deploy` is read as one without."""
+
+    master: CloudInstance | None = None
+    spec: ClusterSpec | None = None
     signers: tuple[str, ...] | None = ()  # whose backup a new master may take; None is anyone's
 
 
@@ -29,24 +26,12 @@ class GetSurvey(Struct, tag=True):
     is_use: bool = False  # a command is about to use the nodes, so the cluster is not idle
 
 
-class GetDeployment(Struct, tag=True):
-    pass
-
-
-class GetBucketVersion(Struct, tag=True):
-    url: str
-
-
-class GetRows(Struct, tag=True):
-    after: Position
-
-
 class Close(Struct, tag=True):
     """Start no more instances and stop the trials. Asked again, it tells whether they have."""
 
 
-MasterRequest = r.Request | Deploy | GetSurvey | GetDeployment | GetRows | Close
-Request = MasterRequest | GetBucketVersion
+MasterRequest = r.Request | Deploy | GetSurvey | h.GetDeployment | h.GetRows | Close
+Request = MasterRequest | h.GetBucketVersion
 
 
 class Survey(Struct, frozen=True):

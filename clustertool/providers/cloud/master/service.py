@@ -11,7 +11,6 @@ import functools
 import logging
 import os
 import socket
-import sqlite3
 import sys
 import threading
 import time
@@ -40,14 +39,15 @@ from clustertool.providers.cloud.master.failover.standby import Door
 from clustertool.providers.cloud.master.failover.successor import Succession
 from clustertool.providers.cloud.master.failover.takeover import step_down
 from clustertool.providers.cloud.master.settings import Orders
-from clustertool.providers.cloud.waiting import rounds
 from clustertool.ssh.logins import Keyring
 from clustertool.ssh.pool import Pool
-from clustertool.store import replica
 from clustertool.store.cluster_state import StateFolder
 from clustertool.supervisor import protocol as r
+from clustertool.supervisor.hosting import protocol as h
+from clustertool.supervisor.hosting.service import answer_query
 from clustertool.supervisor.loop import Supervisor
 from clustertool.supervisor.server import listen, set_up_process
+from clustertool.util.waiting import rounds
 
 BACKUP_S = 30.0
 BRIEF_BACKUP_S = 3.0
@@ -131,10 +131,10 @@ class Master:
     def answer(self, request: q.MasterRequest) -> r.Reply:
         self._asked_at = time.monotonic()
         match request:
-            case q.GetRows():
-                return self._rows(request.after)
-            case q.GetDeployment():
-                return r.Reply(self._state.read())
+            case h.GetRows():
+                return self._rows(request)
+            case h.GetDeployment():
+                return answer_query(self._state, request)
             case q.GetSurvey():
                 return r.Reply(self._survey(request.is_use))
             case q.Close():
@@ -181,13 +181,11 @@ class Master:
             time.sleep(min(PROBATION_S, warden.ledger.limits.orphan_after_s / 8))
         repeat(lambda: warden.renew_deadlines(steward.nodes))
 
-    def _rows(self, after: replica.Position) -> r.Reply:
-        try:
-            if self._state.store.exists():
-                return r.Reply(replica.page_after(self._state.store, after))
-        except (sqlite3.Error, ClusterToolError) as error:
-            if not is_damaged(self._state.store):
-                return r.Reply(error=f"The master cannot read its store: {error}")
+    def _rows(self, request: h.GetRows) -> r.Reply:
+        if self._state.store.exists():
+            reply = answer_query(self._state, request)
+            if not (reply.error and is_damaged(self._state.store)):
+                return reply
         self._start_anew()
 
     def _start_anew(self) -> NoReturn:

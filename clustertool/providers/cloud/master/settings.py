@@ -7,15 +7,11 @@ from msgspec import Struct, field
 
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
-from clustertool.store.cluster_state import FORMAT, Deployment, StateFolder, read_stored
+from clustertool.store.cluster_state import FORMAT, StateFolder, read_stored
 from clustertool.util.files import write_atomically
 
 SUMMONS = "summons.json"
 _ORDERS = "orders.json"
-
-
-def backup_folder(deployment: Deployment) -> str:
-    return f"{deployment.storage}/supervisor"
 
 
 class Orders(Struct, kw_only=True):

@@ -12,17 +12,18 @@ from msgspec.structs import replace
 from clustertool.errors import ClusterToolError
 from clustertool.model.node import Node
 from clustertool.providers.cloud.bounded import attempt
-from clustertool.providers.cloud.client import NoMasterError
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.shutdown.locate import ShutdownTarget
-from clustertool.providers.cloud.waiting import rounds
 from clustertool.providers.save_results import save_results
 from clustertool.store.records import opened
 from clustertool.supervisor.client import NotLaunchedError
+from clustertool.supervisor.hosting import protocol as h
+from clustertool.supervisor.hosting.protocol import NoMasterError
 from clustertool.supervisor.offline import cancel_the_rest
 from clustertool.util.progress import progress
+from clustertool.util.waiting import rounds
 
 T = TypeVar("T")
 
@@ -77,9 +78,8 @@ class ResultSaver:
 
     def stop_the_trials(self, master: CloudInstance | None) -> None:
         """`master` is given where it cannot be looked up in the usual way."""
-        client = self.control.master
-        client.use(master)
-        client.patience_s = ANSWER_S
+        self.control.use_master(master)
+        self.control.hosting.client.patience_s = ANSWER_S
         progress.begin("stopping the trials")
         if not self._is_bound or not self._try(_NO_GRACE, self._greet):
             return
@@ -103,7 +103,7 @@ class ResultSaver:
             return
 
         def copy() -> None:
-            if failure := control.copy_store():
+            if failure := control.hosting.refresh():
                 raise failure
             account.update_cache(is_current=not self._is_master_behind)
 
@@ -136,23 +136,24 @@ class ResultSaver:
         except msgspec.ValidationError:  # the first release's answer when its disk is full
             pass
         except NotLaunchedError as error:
-            if isinstance(error, NoMasterError) or str(error) == q.NOT_DEPLOYED:
+            if isinstance(error, NoMasterError) or str(error) == h.NOT_DEPLOYED:
                 return False
             raise
         return True
 
     def _count(self) -> tuple[int, float]:
+        self.control.hosting.refresh()
         with self.control.store() as store:
             grace_s = max((sweep.plan.stop_grace_s for sweep in store.sweeps()), default=0)
             return sum(store.unfinished().values()), grace_s
 
     def _close(self, patience_s: float) -> tuple[q.Closed, Node]:
-        client = self.control.master
+        client = self.control.hosting.client
         for _ in rounds(patience_s, longest_pause_s=1):
             closed = client.ask(q.Close(), q.Closed)
             if closed.is_quiet or closed.problem:
                 break
-        return closed, client.node(client.machine())
+        return closed, client.master()
 
     def _try(self, consequence: str, work: Callable[[], T]) -> T | None:
         result, cause = attempt(self._limit_s, work, self._silence_s)

@@ -297,8 +297,8 @@ def _mark(control: AwsControl, launched: bool) -> None:
 
 
 def _hang_up(control: AwsControl) -> None:
-    control.master.use(None)
-    control.master.patience_s = type(control.master).patience_s
+    control.use_master(None)
+    control.hosting.client.patience_s = type(control.hosting.client).patience_s
     control.pool.close()
 
 

@@ -23,18 +23,17 @@ from msgspec import Struct, field
 from clustertool.errors import ClusterToolError
 from clustertool.providers.cloud.fleet.instances import SavedInstances
 from clustertool.providers.cloud.master.backup.signatures import check_and_strip, sign
-from clustertool.providers.cloud.master.settings import Orders, backup_folder
+from clustertool.providers.cloud.master.settings import Orders
 from clustertool.providers.cloud.repair_state import is_sound
 from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.store import replica
 from clustertool.store.cluster_state import FORMAT, Deployment, StateFolder, newer_format
 from clustertool.store.records import opened
 from clustertool.store.result_tables import write_tables
-from clustertool.supervisor.hosting.install import KIT
+from clustertool.supervisor.hosting.install import KIT, SNAPSHOTS, link_snapshots, supervisor_folder
 from clustertool.util.deadline import HungError, within
 
 STORE = "store.sqlite"
-SNAPSHOTS = "snapshots"
 EVERY_S = 15.0  # for each megabyte of the store, since EFS bills for what is written
 RAREST_S = 900.0
 RESTORE_S = 120.0
@@ -75,8 +74,7 @@ def open_backup(copy: Path, path: str, signers: Collection[str] | None) -> Estat
 def restore(state: StateFolder, place: str, signers: Collection[str] | None) -> Estate | None:
     """For a master that has not used its store yet. `place` is the backup's folder."""
     folder = Path(place).expanduser()
-    state.snapshots.unlink(missing_ok=True)
-    state.snapshots.symlink_to(folder / SNAPSHOTS)
+    link_snapshots(state, folder / SNAPSHOTS)
     # A name of its own, as an earlier try may wake up and write.
     copy = state.path / f"restored-{secrets.token_hex(4)}"
 
@@ -128,7 +126,7 @@ class Backup:
         self.is_urgent = False  # the master may go at any moment, so every change is due
         self._state = state
         self._storage = Path(deployment.storage).expanduser()
-        self._folder = Path(backup_folder(deployment)).expanduser()
+        self._folder = Path(supervisor_folder(deployment)).expanduser()
         self._writing = threading.Lock()
         self._written: tuple[replica.Position, bytes] | None = None
         self._has_kit = False

@@ -17,6 +17,7 @@ from clustertool.providers.cloud.master.settings import Orders, Summons
 from clustertool.providers.cloud.spec import ClusterIdentity
 from clustertool.store.cluster_state import StateFolder
 from clustertool.supervisor import protocol as r
+from clustertool.supervisor.hosting import protocol as h
 
 RETRY_S = 2.0
 
@@ -40,7 +41,7 @@ class Door:
         self._accession: Accession | None = None
         self._master: Office | None = None
         self._summons = Summons.read(state)
-        self._refusal = str(NotYetError("it is starting")) if self._summons else q.NOT_DEPLOYED
+        self._refusal = str(NotYetError("it is starting")) if self._summons else h.NOT_DEPLOYED
 
     def resume(self) -> None:
         if orders := Orders.read(self._state):
@@ -50,14 +51,16 @@ class Door:
     def answer(self, envelope: r.Envelope[q.Request]) -> r.Reply:
         request = envelope.request
         try:
-            if isinstance(request, q.GetBucketVersion):  # `launch` asks before it gives orders
+            if isinstance(request, h.GetBucketVersion):  # `launch` asks before it gives orders
                 return r.Reply(bucket_version(request.url))
             if isinstance(request, q.Deploy) and (spec := request.spec):
+                master = request.master
+                assert master
                 self._enter(
                     spec.region,
                     spec.identity,
                     lambda accession: accession.by_launch(
-                        request.master, spec, request.deployment, request.signers
+                        master, spec, request.deployment, request.signers
                     ),
                 )
             if not self._master:

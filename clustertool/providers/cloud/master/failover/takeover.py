@@ -16,19 +16,20 @@ from clustertool.providers.cloud.fleet.first_login import FirstLogin
 from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.keys import INSIDE, Keys
-from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.master.backup import pending
 from clustertool.providers.cloud.master.backup.archive import Estate, restore
 from clustertool.providers.cloud.master.backup.signatures import signer_of
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.failover import election
-from clustertool.providers.cloud.master.settings import Orders, Summons, backup_folder
+from clustertool.providers.cloud.master.settings import Orders, Summons
 from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
 from clustertool.ssh.logins import Keyring
 from clustertool.ssh.pool import Pool
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.store.records import Store, opened
 from clustertool.store.schema import set_aside
+from clustertool.supervisor.hosting import protocol as h
+from clustertool.supervisor.hosting.install import supervisor_folder
 from clustertool.supervisor.offline import cancel_the_rest, end_attempts
 from clustertool.supervisor.restore import read_here, take_in_past_attempts
 
@@ -37,14 +38,14 @@ LOGIN_S = 20.0
 
 class NotYetError(ClusterToolError):
     def __init__(self, why: str) -> None:
-        super().__init__(f"{q.TAKING_OVER}: {why}.")
+        super().__init__(f"{h.TAKING_OVER}: {why}.")
 
 
 def step_down(state: StateFolder, orders: Orders) -> None:
     """With a damaged store. The master's next process then takes office as a successor does."""
     deployment, spec = state.read(), orders.spec
     assert deployment
-    folder = backup_folder(deployment)
+    folder = supervisor_folder(deployment)
     token = orders.master.token
     Summons(region=spec.region, identity=spec.identity, token=token, folder=folder).write(state)
     Orders.withdraw(state)
@@ -71,7 +72,7 @@ class Accession:
         self._tracker.remember([machine])
         ledger = self._look()
         self._be_alone(machine)
-        estate = restore(self._state, backup_folder(deployment), signers)
+        estate = restore(self._state, supervisor_folder(deployment), signers)
         return self._enter(machine, spec, deployment, estate, ledger)
 
     def by_summons(self, summons: Summons) -> Orders:

@@ -1,0 +1,172 @@
+"""Ask the supervisor on the master, through SSH. None of the user's own keys or logins travel."""
+
+from __future__ import annotations
+
+import socket
+import threading
+import time
+from typing import TypeVar
+
+import msgspec
+
+from clustertool.errors import ClusterToolError, NodeError, UnreachableError
+from clustertool.model.node import Node
+from clustertool.nodes.agent import Agent, AgentChannel
+from clustertool.nodes.scripts import run_script
+from clustertool.scheduler.wait_reasons import WaitStatus
+from clustertool.ssh.commands import remote_path
+from clustertool.ssh.pool import Pool
+from clustertool.ssh.session import as_socket
+from clustertool.store.cluster_state import StateFolder
+from clustertool.supervisor.client import ANSWER_S, NotLaunchedError, read_reply
+from clustertool.supervisor.hosting.install import STATE
+from clustertool.supervisor.hosting.locator import MasterLocator
+from clustertool.supervisor.hosting.protocol import (
+    NOT_DEPLOYED,
+    TAKING_OVER,
+    Deploy,
+    GetBucketVersion,
+    HandoverError,
+    NoAnswerError,
+)
+from clustertool.supervisor.protocol import PROTOCOL, Envelope, GetProgress, Submit
+from clustertool.supervisor.versions import OtherVersionError, fingerprint, negotiate
+from clustertool.util.trace import follow_supervisor
+from clustertool.util.waiting import rounds
+
+T = TypeVar("T")
+
+SOCKET = f"{STATE}/socket"
+RESTART_S = 30.0
+REMEMBER_FAILURE_S = 15.0  # so that one command does not time out many times
+OTHER_VERSION = (
+    "The master runs another version of clustertool. To give it this one: fab launch. "
+    "Running trials go on meanwhile."
+)
+
+
+def id_of(node: Node) -> str:
+    """Which machine it is: the next master has the same name."""
+    return node.instance.id if node.instance else node.address
+
+
+class SshClient:
+    patience_s: float = ANSWER_S
+
+    def __init__(self, locator: MasterLocator, state: StateFolder, pool: Pool) -> None:
+        self._locator, self._state, self._pool = locator, state, pool
+        self._master: Node | None = None
+        self._channel: AgentChannel | None = None
+        self._failure: tuple[float, NotLaunchedError] | None = None
+        self._lock = threading.RLock()
+
+    def master(self) -> Node:
+        with self._lock:
+            if self._failure and time.monotonic() < self._failure[0]:
+                raise self._failure[1]
+            self._master = self._master or self._locator.find()
+            return self._master
+
+    def reset(self) -> None:
+        """Hang up, and forget all that was learned. The master is looked for again."""
+        with self._lock:
+            self._hang_up()
+            self._locator.forget()
+            self._master = self._failure = None
+
+    def tell(self, request: msgspec.Struct) -> None:
+        self.ask(request, object)
+
+    def ask(self, request: msgspec.Struct, answer: type[T]) -> T:
+        """Every request is safe to repeat, so one that was dropped is sent again."""
+        try:
+            return self._ask(request, answer)
+        except HandoverError as error:
+            if not isinstance(request, GetProgress):
+                raise
+            # The sweep is not stuck, so whoever follows it goes on waiting.
+            progress = WaitStatus("", [f"a new master: {error.stage}"], stuck=False)
+            return msgspec.convert(msgspec.to_builtins(progress), answer)
+
+    def connect(self) -> socket.socket:
+        """Only to a supervisor that has just answered: without one, `fab` logs in itself."""
+        with self._lock:
+            if not self._channel:
+                raise NoAnswerError("The master's supervisor has not answered.")
+            return as_socket(self._agent(self.master()).open("bridge", path=SOCKET))
+
+    def _agent(self, master: Node) -> Agent:
+        deployment = self._state.read()
+        assert deployment
+        return Agent(self._pool, deployment, master)
+
+    def _ask(self, request: msgspec.Struct, answer: type[T]) -> T:
+        wanted = fingerprint() if isinstance(request, Deploy | GetBucketVersion | Submit) else ""
+        with self._lock:
+            try:
+                reply = negotiate(Envelope(PROTOCOL, request, fingerprint=wanted), self._send)
+            except OtherVersionError:
+                raise ClusterToolError(OTHER_VERSION) from None
+            except NotLaunchedError as error:
+                if not self._failure or self._failure[1] is not error:
+                    self.reset()
+                    self._failure = (time.monotonic() + REMEMBER_FAILURE_S, error)
+                raise
+            except BaseException:  # or the next request would get this one's reply
+                self._hang_up()
+                raise
+        try:
+            return read_reply(reply, answer)
+        except ClusterToolError as error:
+            if (stage := str(error).removeprefix(f"{TAKING_OVER}: ")) != str(error):
+                raise HandoverError(stage.rstrip(".")) from None
+            raise (NoAnswerError(str(error)) if str(error) == NOT_DEPLOYED else error) from None
+
+    def _send(self, line: bytes) -> bytes:
+        may_retry = self._channel is not None  # a connection that has worked gets a second try
+        may_open_firewall = True
+        for _ in rounds(RESTART_S, 2):
+            master = self.master()
+            try:
+                if reply := self._exchange(master, line):
+                    return reply
+                log = self._log_of(master)
+            except NodeError as error:
+                self.reset()
+                # The commonest cause is that the laptop has moved to another network.
+                if isinstance(error, UnreachableError) and not may_retry and may_open_firewall:
+                    may_retry, may_open_firewall = self._locator.open_firewall(), False
+                if not may_retry and self.master() == master:
+                    doubt = self._locator.explain_silence()
+                    raise NoAnswerError(
+                        f"The master, {id_of(master)}, cannot be reached: {error}.{doubt}"
+                    ) from None
+                may_retry, log = False, str(error)
+            if log is None:
+                raise NoAnswerError(NOT_DEPLOYED)
+        raise NoAnswerError(
+            f"The master's supervisor does not answer. Try: fab launch\n{log}".strip()
+        )
+
+    def _exchange(self, master: Node, line: bytes) -> bytes:
+        if not self._channel:
+            self._channel = self._agent(master).open("relay", path=SOCKET)
+        follow_supervisor(self.connect, PROTOCOL)
+        self._channel.patience_s = self.patience_s
+        self._channel.write(line)
+        reply = self._channel.readline()
+        if not reply.endswith(b"\n"):
+            raise self._channel.failure("the relay stopped")
+        return reply.strip()
+
+    def _log_of(self, master: Node) -> str | None:
+        """None if no supervisor was ever installed."""
+        text = (
+            f"cd {remote_path(STATE)} && [ -e version ] && echo && tail -n 8 supervisor.log; true"
+        )
+        return run_script(self._pool.link(master.target), text, "read its log") or None
+
+    def _hang_up(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = None
