@@ -67,6 +67,7 @@ def _cluster(stage, server, delays_s):
 
     with pytest.MonkeyPatch.context() as patch:
         cloud = Cloud(server, stage.folder / stage.unique("cloud"), patch)
+        cloud.caches_pip = False
         cloud.set_quota(10_000)
         cloud.next_boots("hang", len(delays_s), WORKER)
         boots, timers, delays, start = [], [], iter(delays_s), cloud.start

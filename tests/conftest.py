@@ -12,6 +12,10 @@ from tests.support.helpers import Project
 
 pytest_plugins = ["tests.support.lanes"]
 
+# Many containers set this. Each of thousands of processes would then compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -11,6 +11,7 @@ from tests.support.wheel import run
 
 @pytest.mark.timeout(900)
 def test_it_installs_its_supervisor_on_an_aws_master(cloud, installed, project):
+    cloud.caches_pip = False
     project.on_aws(workers=0)
     project.fab("launch", "--skip-checks")
     assert [row["metrics"]["score"] for row in project.json("run-grid-search")] == [2, 1]

@@ -23,6 +23,7 @@ from tests.cloud.network import Region
 class Cloud:
     def __init__(self, server, folder, monkeypatch):
         self.boots_hosts = True
+        self.caches_pip = True  # see guest/cached_pip.py
         self.lag = 2  # Describe calls that miss a new instance
         self.transition_polls = 1  # that see pending, shutting-down, creating or deleting
         self.status_polls = 2  # that see a running instance's checks initializing

@@ -30,6 +30,14 @@ def unroutable_attempts(snmp):
     return int(values[names.index("OutNoRoutes")])
 
 
+def _installs():
+    """The cache of guest/cached_pip.py."""
+    folder = UNPACKED / "installs"
+    folder.mkdir(exist_ok=True)
+    os.chown(folder, 2000, 2000)
+    return folder
+
+
 class InstanceHost(Machine):
     def __init__(self, cloud, instance, trouble):
         super().__init__(cloud.folder / "disks" / instance.id)
@@ -86,6 +94,7 @@ class InstanceHost(Machine):
             "EFS": self._cloud.folder / "efs",
             "GUEST": GUEST,
             "UNPACKED": UNPACKED,
+            "INSTALLS": _installs() if self._cloud.caches_pip else "",
             "SYSTEM": image.system,
             "LOGIN": self.user,
             "PATH": PATH,

@@ -1,16 +1,13 @@
-"""Stands in for `python -m ensurepip` by copying what the real one once installed."""
+"""Stands in for `python -m ensurepip` by linking to what the real one once installed."""
 
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 (seed,) = Path("/run/lab/unpacked/seed/lib").glob("*/site-packages")
-subprocess.run(
-    ["cp", "-dR", "--preserve=timestamps", *seed.iterdir(), sysconfig.get_path("purelib")],
-    check=True,
-)
+for entry in seed.iterdir():
+    Path(sysconfig.get_path("purelib"), entry.name).symlink_to(entry)
 for name in ("pip", "pip3"):
     script = Path(sys.prefix, "bin", name)
-    script.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m pip "$@"\n')
+    script.write_text(f'#!/bin/sh\nexec "{sys.executable}" -I /run/lab/guest/cached_pip.py "$@"\n')
     script.chmod(0o755)

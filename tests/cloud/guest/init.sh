@@ -26,6 +26,7 @@ mount --bind "$FOLDER/shared" run/lab/self
 mount --bind "$EFS" run/lab/private/efs
 show "$GUEST" run/lab/guest
 show "$UNPACKED" run/lab/unpacked
+[ -z "$INSTALLS" ] || { mkdir run/lab/installs && mount --bind "$INSTALLS" run/lab/installs; }
 
 cover run/lab/unpacked/usr:/usr usr
 cover /etc etc
