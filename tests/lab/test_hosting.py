@@ -15,13 +15,13 @@ from tests.support.helpers import log_of, states, wait_until, wait_until_started
 MODULE = "clustertool.daemons.node_supervisor"
 CLOUD_CODE = ("clustertool.providers.aws", "clustertool.providers.cloud", "boto3", "botocore")
 
-# The lab has no systemd. This starts the unit, once the clouds' code is gone from its folder.
+# The lab has no systemd. This starts the unit, with Python logging each import.
 SYSTEMCTL = """#!/bin/bash
 [ "$1" = restart ] || exit 0
 key() { sed -n "s/^$1=//p" /etc/systemd/system/clustertool-supervisor.service; }
-cd "$(key WorkingDirectory)" && rm -rf clustertool/providers/{aws,cloud} || exit
+cd "$(key WorkingDirectory)" || exit
 log=$(key StandardError)
-setsid $(key ExecStart) >>"${log#append:}" 2>&1 </dev/null &
+PYTHONPROFILEIMPORTTIME=1 setsid $(key ExecStart) >>"${log#append:}" 2>&1 </dev/null &
 """
 
 
@@ -67,6 +67,7 @@ def test_a_supervisor_on_an_ssh_host_runs_a_sweep_and_its_replica_is_read_offlin
     )
     with pytest.raises(NoAnswerError, match="`launch` did not get to its end"):
         hosting.deployed()
+    hosting.client.reset()
 
     install.install_supervisor(hosting.master_agent().link, MODULE, 90)
     assert [node.ready for node in cluster.launch()] == [True, True]
@@ -100,6 +101,10 @@ def test_a_supervisor_on_an_ssh_host_runs_a_sweep_and_its_replica_is_read_offlin
         assert operation() == expected
         assert [type(request) for request in requests] == [GetRows]
         requests.clear()
+
+    log = (master.home / ".clustertool/supervisor/supervisor.log").read_text()
+    assert "clustertool.supervisor.loop" in log
+    assert [name for name in (*CLOUD_CODE, "Traceback") if name in log] == []
 
     master.power_off()
     assert (unfinished_here(), requests) == ({}, [])
