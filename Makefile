@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-labs test-pythons test-boot labs simulate bench lint lock
+.PHONY: demo test test-labs test-pythons test-boot labs simulate bench lint docs lock
 
 demo: .venv/installed
 	@$(BIN)/clustertool demo
@@ -40,6 +40,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=remote $(BIN)/lint-imports --no-logo
+
+docs: .venv/installed
+	$(BIN)/python scripts/reference.py docs/reference.md
 
 lock:
 	scripts/lock.sh

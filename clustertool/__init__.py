@@ -1,4 +1,4 @@
-"""A parallel SSH cluster manager for ML researchers. See docs/library.md."""
+"""A parallel SSH cluster manager for ML researchers. See docs/automate.md."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ def test_doctor_names_each_denied_permission(cloud, project):
     cloud.restrict("alice", user_policy(), deny)
     project.on_aws()
     assert list(failures(project).items()) == [
-        ("permissions", f"IAM denies {', '.join(denied)}. docs/aws-permissions.md has the policy.")
+        ("permissions", f"IAM denies {', '.join(denied)}. docs/run-on-aws.md has the policy.")
     ]
 
 

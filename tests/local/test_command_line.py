@@ -9,23 +9,19 @@ from pathlib import Path
 import pytest
 
 from clustertool import ClusterToolError, tasks
-from tests.support.helpers import FAB, ROOT, Terminal, states, wait_until_started
+from tests.support.helpers import FAB, Terminal, states, wait_until_started
 
 PROGRAM = Path(sys.executable).with_name("clustertool")
 COMMANDS = [name.replace("_", "-") for name in tasks.__all__]
 
 
-def test_both_programs_offer_every_command_and_the_docs_describe_each(project):
-    manual = (ROOT / "docs/commands.md").read_text()
+def test_both_programs_offer_every_command(project):
     listings = [
         project.fab("--list").stdout,
         subprocess.check_output([PROGRAM, "--list"], text=True),
     ]
     for command in COMMANDS:
         assert all(f"  {command} " in listing for listing in listings)
-        assert f"`{command}" in manual
-    flags = {a.name for name in tasks.__all__ for a in getattr(tasks, name).get_arguments()}
-    assert [flag for flag in flags if f"--{flag.rstrip('_').replace('_', '-')}" not in manual] == []
 
 
 @pytest.mark.parametrize("command", ["kill-python", "launch", "run-command"])

@@ -29,6 +29,6 @@ def test_the_readmes_commands_run_in_a_folder_with_only_a_script(project):
 
 
 def test_the_librarys_example_runs(project):
-    (program,) = blocks("docs/library.md", "python")
+    (program,) = blocks("docs/automate.md", "python")
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert output.splitlines()[-1] == "{'lr': 0.01}"

@@ -1,16 +1,27 @@
-"""The manual's files load, and its links lead somewhere."""
+"""The manual's files load, and its links lead somewhere, and its reference is current."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 from ruamel.yaml import YAML
 
+from clustertool import tasks
 from clustertool.config.cluster_file import read_cluster
 from clustertool.config.sweep_file import read_sweep
 from tests.support.helpers import ROOT
 from tests.support.manual import blocks
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+MENTION = re.compile(r"(?<![\w./-])(docs/[\w-]+\.(?:md|json|png))#?([\w-]*)")
+
+
+def exists(file, anchor):
+    if not (anchor and file.exists()):
+        return file.exists()
+    headings = re.findall(r"(?m)^#+ (.*)", file.read_text())
+    return anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
 def test_every_whole_file_in_the_manual_loads(project):
@@ -29,11 +40,39 @@ def test_every_whole_file_in_the_manual_loads(project):
 def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
-        slugs = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
-        assert not anchor or anchor in slugs, f"{path}#{anchor}"
+        assert exists(page.parent / path if path else page, anchor), f"{path}#{anchor}"
+
+
+def test_every_page_that_a_message_or_comment_names_exists():
+    folders = ("clustertool", "remote", "configs", "scripts", "benchmarks", "tests")
+    kinds = (".py", ".sh", ".yaml", ".md", ".js")
+    files = [f for name in folders for f in (ROOT / name).rglob("*") if f.suffix in kinds]
+    mentions = {
+        (str(file.relative_to(ROOT)), path, anchor)
+        for file in [*files, *PAGES, ROOT / "pyproject.toml", ROOT / "Makefile"]
+        if not file.is_relative_to(ROOT / "tests/data")
+        for path, anchor in MENTION.findall(file.read_text(errors="replace"))
+    }
+    assert any(file.startswith("clustertool/") for file, _, _ in mentions)
+    assert [one for one in sorted(mentions) if not exists(ROOT / one[1], one[2])] == []
+
+
+def test_every_command_in_the_manual_has_the_flags_that_it_is_given():
+    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    lines = re.findall(r"(?m)(?:^|^\$ |`)(?:fab|clustertool) ([a-z][\w-]*)((?: [^`#\n]*)?)", text)
+    prose = re.findall(r"(?m)^clustertool (\w+)", re.sub(r"(?s)```.*?```", "", text))
+    commands = [(name, rest) for name, rest in lines if name not in prose]
+    assert len(commands) > 50, "the commands were not found"
+    for name, rest in commands:
+        task = getattr(tasks, name.replace("-", "_"))
+        known = {flag.names[0].replace("_", "-") for flag in task.get_arguments()}
+        assert set(re.findall(r"--([\w-]+)", re.sub("'.*?'", "", rest))) <= known, name + rest
+
+
+def test_the_reference_is_what_make_docs_writes(tmp_path):
+    fresh = tmp_path / "reference.md"
+    subprocess.run([sys.executable, ROOT / "scripts/reference.py", fresh], check=True)
+    assert fresh.read_bytes() == (ROOT / "docs/reference.md").read_bytes(), "Run: make docs"
 
 
 def test_the_readme_lists_every_page():

@@ -46,5 +46,5 @@ def test_the_documented_policy_is_the_one_in_the_code():
 
 def test_the_masters_permissions_are_documented():
     policy = master_policy(spec_with(), "aws", "1", ["arn:role"], ["s3://bucket/path"], "arn:key")
-    section = (ROOT / "docs/aws-permissions.md").read_text().partition("## The master")[2]
+    section = (ROOT / "docs/run-on-aws.md").read_text().partition("## The master's role")[2]
     assert set(re.findall(r"`(\w+:[A-Z]\w+)`", section)) == actions(policy)

@@ -189,7 +189,7 @@ def test_a_programs_long_lines_and_many_names_are_passed_over():
 
 
 def test_the_manual_states_these_limits():
-    page = (ROOT / "docs/limits.md").read_text()
+    page = (ROOT / "docs/troubleshoot.md").read_text()
     rows = dict(re.findall(r"(?m)^\| (.*?) \| (.*?) \|", page))
     for words, limit in {
         "cluster, sweep or host file": f"{text.MAX_FILE_BYTES >> 20} MiB",

@@ -64,7 +64,7 @@ class AwsError(ClusterToolError):
         if self.is_denial:
             return (
                 f"AWS does not allow {self.action}: {said}. "
-                "docs/aws-permissions.md lists what is needed; to check it all: fab doctor"
+                "docs/run-on-aws.md lists what is needed; to check it all: fab doctor"
             )
         if self.code in _THROTTLED:
             return f"AWS is throttling {self.action} for your account. Try again in a minute."

@@ -164,7 +164,7 @@ class _Doctor:
             return
         if own := [one for one in denials if not is_organisations_denial(one)]:
             raise ClusterToolError(
-                f"IAM denies {_actions(own)}. docs/aws-permissions.md has the policy."
+                f"IAM denies {_actions(own)}. docs/run-on-aws.md has the policy."
             )
         if denials:
             text = (

@@ -133,7 +133,7 @@ def put(
 
 @task(
     remote="A file or folder on the nodes; not a pattern.",
-    local="It goes in a folder a node under this one.",
+    local="The folder to write in; each node gets a subfolder.",
 )
 def get(
     run: Invocation,

@@ -55,7 +55,7 @@ def init(
 
 @command(sweep="The sweep whose script is checked. Default: ./grid-search.yaml, if there is one.")
 def doctor(run: Invocation, sweep: str | None = None, json: bool = False) -> bool:
-    """Find what would go wrong, and say how to mend it. It starts and rents nothing.
+    """Find what would go wrong, and say how to fix it. It starts and rents nothing.
 
     It checks the files, logins, keys, Python, the script's imports, shared folders and disks.
     On aws it also checks credentials, permissions, quotas, the image and the network.
