@@ -1,7 +1,8 @@
-"""From a sweep file to queued trials."""
+"""From a sweep file to queued trials: read, freeze, decide, send."""
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,25 +11,23 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from clustertool.api import versions
 from clustertool.api.sweep import Sweep
+from clustertool.api.versions import freeze
 from clustertool.config.sweep_file import Flags, SweepConfig, SweepSource, for_workdir, read_sweep
-from clustertool.errors import ClusterToolError, InputError, suggest
+from clustertool.errors import InputError
 from clustertool.model.node import Node, NodeStatus, name_of
 from clustertool.model.plan import SweepPlan
 from clustertool.model.search_method import SearchMethod
-from clustertool.model.space import constants_of, typed
-from clustertool.model.sweep_names import place_in_family, plan_changes, versions_of
-from clustertool.model.sweeps import Code
+from clustertool.model.space import typed
+from clustertool.model.sweep_versions import choose_version
 from clustertool.nodes.selection import Hosts
 from clustertool.nodes.ship.workdir import left_at_home
 from clustertool.providers.context import Control
 from clustertool.providers.hosts import launch
+from clustertool.results.winners import winners_of
 from clustertool.scheduler.gang_fit import misfit
 from clustertool.store.cluster_state import RESULTS_FOLDER
 from clustertool.supervisor import protocol as r
-
-MAX_LISTED_CHANGES = 10
 
 
 class PlannedTrial(Struct, frozen=True):
@@ -50,13 +49,20 @@ def load(
     per: str | None,
     flags: Flags,
 ) -> SweepConfig:
-    if search is not None:
-        return _load_winners(source, overrides, name, search, per, flags)
-    if per:
-        raise InputError("--per needs the search to take the best from: --best-of NAME.")
-    config = read_sweep(source, overrides, name, flags=flags)
-    _check_extra(config.plan.method)
-    return config
+    """Read the sweep. With `search`, its winners take the place of the file's settings."""
+    if search is None:
+        if per:
+            raise InputError("--per needs the search to take the best from: --best-of NAME.")
+        config = read_sweep(source, overrides, name, flags=flags)
+        _check_extra(config.plan.method)
+        return config
+    results = search.results()
+    if unfinished := search.status().unfinished:
+        raise InputError(f"{search.name} has {unfinished} unfinished trials. Wait, or cancel it.")
+    winners = winners_of(results, search.plan.method.distributions, per)
+    config = read_sweep(source, overrides, name, winners.settings, winners.inherited, flags)
+    notices = (*search.notices, *config.notices, *winners.notices)
+    return msgspec.structs.replace(config, notices=notices)
 
 
 def _check_extra(method: SearchMethod) -> None:
@@ -68,49 +74,13 @@ def _check_extra(method: SearchMethod) -> None:
         )
 
 
-def _load_winners(
-    source: SweepSource | None,
-    overrides: str,
-    name: str | None,
-    search: Sweep,
-    per: str | None,
-    flags: Flags,
-) -> SweepConfig:
-    results = search.results()
-    if unfinished := search.status().unfinished:
-        raise InputError(f"{search.name} has {unfinished} unfinished trials. Wait, or cancel it.")
-    if per is not None and per not in results.parameter_names():
-        hint = suggest(per, results.parameter_names())
-        raise InputError(f"--per: {search.name} has no parameter `{per}`. {hint}")
-    if undecided := results.no_winner_per(per) if per else results.no_winner:
-        raise ClusterToolError(undecided)
-    if not results.best:
-        raise ClusterToolError(f"No trial of {search.name} has succeeded and reported a metric.")
-    best_by_value = results.best_per(per) if per else {}
-    best = list(best_by_value.values()) if per else [results.best]
-    # What the search held constant, such as a short `epochs`, is the new file's to change.
-    drawn = search.plan.method.distributions  # which may have come out alike by chance
-    searched = {*results.varying_parameters(), *drawn, per} - ({results.repeat_over} - {per})
-    winners = [{n: v for n, v in result.setting.items() if n in searched} for result in best]
-    inherited = constants_of([t.setting for t in results])
-    inherited |= {n: v for n, v in results.best.setting.items() if n == results.repeat_over}
-    config = read_sweep(source, overrides, name, winners, inherited, flags)
-    tried = dict.fromkeys(t.setting[per].text for t in results if per and per in t.setting)
-    dropped = (
-        f"{per}={value} is left out: none of its trials succeeded and reported the metric."
-        for value in tried
-        if value not in best_by_value
-    )
-    return msgspec.structs.replace(config, notices=(*search.notices, *config.notices, *dropped))
-
-
 def preview(control: Control, config: SweepConfig, hosts: Hosts | None) -> Preview:
     _check_hosts(control, hosts)
     config = for_workdir(config, Path(control.config.workdir))
     # Once it is launched, `--workers` may have changed the count.
     if _needs_our_nodes(control, config.plan) and not control.is_launched:
         _check_fit(config.plan, _planned_slots(control), [])
-    method, notices = config.plan.method, [*config.notices, *_doubts(control, config)]
+    method, notices = config.plan.method, [*config.notices, *_ineffective_keys(control, config)]
     if method.distributions:
         from clustertool.search.samplers import FIRST_AT_RANDOM, first_trials  # imports Optuna
 
@@ -142,60 +112,64 @@ def submit(
     _check_hosts(control, hosts)
     files = launch.check_inputs(control)
     config = for_workdir(config, Path(control.config.workdir))
-    sweep_file = (
-        None if source is None or isinstance(source, Mapping) else Path(source).expanduser()
-    )
-    method = config.plan.method
+    plan, method = config.plan, config.plan.method
+    file = None if source is None or isinstance(source, Mapping) else Path(source).expanduser()
     settings = {} if method.distributions else config.space.settings()  # the supervisor draws
-    total = len(settings) or method.run_cap * len(method.bases)
-    is_placed = _needs_our_nodes(control, config.plan)
     with control.state.locked():
-        chosen = None
-        was_running = (hosts is not None or config.plan.gang) and control.nodes()
-        if hosts is not None and was_running:
-            chosen = control.select(hosts)
-        if is_placed:
-            _check_nodes(control, config.plan, chosen)
+        # Freezing launches a cluster that is down, and only then are there nodes to choose from.
+        is_up = bool((hosts is not None or plan.gang) and control.nodes())
+        chosen = _choose_nodes(control, plan, hosts if is_up else None)
         given = [*method.bases, *settings.values()]
-        code = versions.take(control, files, config.plan, given, sweep_file, *config.tables)
+        today = freeze(control, files, plan, given, file, *config.tables)
+        chosen = chosen if is_up else _choose_nodes(control, plan, hosts)
         control.hosting.refresh()
         with control.store() as store:
-            kin = versions_of(config.name, store.sweeps())
-        kin = [sweep for sweep in kin if not plan_changes(sweep.plan, config.plan)]
-        code = versions.hand_over(control, code, kin)
-        if hosts is not None:
-            chosen = chosen or control.select(hosts)
-        if is_placed and not was_running:
-            _check_nodes(control, config.plan, chosen)
-        with control.store() as store:
-            journal_start = store.journal_end()
-        notices = _what_changed(control, config, code, replace)
-        names = tuple(node.name for node in chosen) if chosen else None
+            known, unfinished, journal_end = store.sweeps(), store.unfinished(), store.journal_end()
+        file_changes = functools.cache(lambda old: control.hosting.differences(old, today))
+        code, notices = choose_version(
+            config.name, plan, today, known, unfinished, replace, file_changes
+        )
         output = str(Path(RESULTS_FOLDER).absolute())
-        request = r.Submit(config.name, config.plan, code, settings, names, replace, output)
+        request = r.Submit(config.name, plan, code, settings, chosen, replace, output)
         reply = control.hosting.client.ask(request, r.Submitted)
     launch.log_in_where_needed(control)
-    sweep = Sweep(control, reply.name, journal_start)
-    if not reply.added and method.distributions and (why := sweep.status().search_ended):
-        notices.append(f"{reply.name} draws no more trials: {why}.")
-    elif reply.added < total:
-        notices.append(
-            f"{reply.name} has {total - reply.added} of these {total} trials "
-            "already; those that finished are not run again."
-        )
-    reads_folders = any({"sweep_dir", "best_dir"} & hook.names for hook in config.plan.finish.hooks)
-    if reads_folders and not control.config.shared and len(control.nodes()) > 1:
-        notices.append(
-            "With no `shared` folder, `on_finish` sees the tables of results, but only the "
-            "folders of trials that ran on the master."
-        )
-    notices += _doubts(control, config) + left_at_home(control.config, files)
-    sweep.notices = [*notices, *config.notices, *filter(None, [reply.warning, control.unapplied()])]
+    sweep = Sweep(control, reply.name, journal_end)
+    sweep.notices = [
+        *notices,
+        *_known_trials(sweep, method, reply.added, len(settings)),
+        *_unshared_folders(control, plan),
+        *_ineffective_keys(control, config),
+        *left_at_home(control.config, files),
+        *config.notices,
+        *filter(None, [reply.warning, control.unapplied()]),
+    ]
     sweep.read_again()
     return sweep
 
 
-def _doubts(control: Control, config: SweepConfig) -> list[str]:
+def _known_trials(sweep: Sweep, method: SearchMethod, added: int, listed: int) -> list[str]:
+    total = listed or method.run_cap * len(method.bases)
+    if not added and method.distributions and (why := sweep.status().search_ended):
+        return [f"{sweep.name} draws no more trials: {why}."]
+    if added >= total:
+        return []
+    return [
+        f"{sweep.name} has {total - added} of these {total} trials already; "
+        "those that finished are not run again."
+    ]
+
+
+def _unshared_folders(control: Control, plan: SweepPlan) -> list[str]:
+    reads_folders = any({"sweep_dir", "best_dir"} & hook.names for hook in plan.finish.hooks)
+    if not reads_folders or control.config.shared or len(control.nodes()) < 2:
+        return []
+    return [
+        "With no `shared` folder, `on_finish` sees the tables of results, but only the "
+        "folders of trials that ran on the master."
+    ]
+
+
+def _ineffective_keys(control: Control, config: SweepConfig) -> list[str]:
     clocks, notices = config.plan.clocks, _missing_program(control, config)
     if clocks.max_slices and not (clocks.slice_s or control.config.capabilities.queues_jobs):
         notices.append("`max_slices` does nothing without `time_slice`, except on Slurm.")
@@ -226,12 +200,18 @@ def _check_fit(plan: SweepPlan, slots: dict[str, int | None], seen: list[NodeSta
         raise InputError(f"{why} Ask for less, or add nodes to the cluster.")
 
 
+def _choose_nodes(control: Control, plan: SweepPlan, hosts: Hosts | None) -> tuple[str, ...] | None:
+    chosen = None if hosts is None else control.select(hosts)
+    if _needs_our_nodes(control, plan):
+        _check_nodes(control, plan, chosen)
+    return tuple(node.name for node in chosen) if chosen else None
+
+
 def _check_nodes(control: Control, plan: SweepPlan, chosen: list[Node] | None) -> None:
     nodes = chosen or control.nodes()
     slots = {node.name: node.slots for node in nodes}
-    if not chosen and (
-        control.config.capabilities.rents_nodes or not nodes
-    ):  # some are still to come
+    may_lack_some = control.config.capabilities.rents_nodes or not nodes
+    if may_lack_some and not chosen:
         planned = _planned_slots(control)
         absent = [name for name in planned if name not in slots]
         # After a shrink, the workers that are left may have any numbers.
@@ -246,26 +226,3 @@ def _planned_slots(control: Control) -> dict[str, int | None]:
         return {node.name: node.slots for node in control.provider.plan(None)}
     ranks = range(control.worker_count() + 1)
     return {name_of(rank): config.slots_for(rank) for rank in ranks}
-
-
-def _what_changed(control: Control, config: SweepConfig, code: Code, replace: bool) -> list[str]:
-    with control.store() as store:
-        known, unfinished = store.sweeps(), store.unfinished()
-    name, kin = place_in_family(config.name, config.plan, code, known, replace)
-    if not kin or any(sweep.name == name for sweep in known):
-        return []
-    last = kin[0]
-    changes = plan_changes(last.plan, config.plan) + versions.changes(control, last, code)
-    if len(changes) > MAX_LISTED_CHANGES:
-        changes[MAX_LISTED_CHANGES:] = [f"and {len(changes) - MAX_LISTED_CHANGES} more files"]
-    otherwise = "its files were deleted" if last.files_deleted else "its first trials failed"
-    listing = "".join(f"\n  {change}" for change in changes or [otherwise])
-    notices = [f"This is a new sweep, {name}, because since {last.name}:{listing}"]
-    for older in kin:
-        if older.name in unfinished:
-            address = f"{older.name}@1" if older.name == older.family else older.name
-            fate = (
-                "is cancelled." if replace else f"goes on. To stop it: fab cancel --name {address}"
-            )
-            notices.append(f"{address} {fate}")
-    return notices

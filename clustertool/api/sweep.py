@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from collections.abc import Iterator
@@ -10,10 +11,11 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from clustertool.api import versions
+from clustertool.api.versions import freeze
 from clustertool.errors import ClusterToolError, InputError, suggest
 from clustertool.model.plan import Metric, SweepPlan
-from clustertool.model.sweep_names import address_of, with_added_data
+from clustertool.model.sweep_names import address_of
+from clustertool.model.sweep_versions import code_changes, with_added_data, with_known_version
 from clustertool.model.sweeps import (
     FINAL,
     RESUMABLE,
@@ -263,8 +265,9 @@ class Sweep:
             record = self._record()
             with control.store() as store:
                 settings = [*record.plan.method.bases, *store.settings(self.name).values()]
-            today = versions.take(control, files, record.plan, settings)
-            today = versions.hand_over(control, today, [record])
+            frozen = freeze(control, files, record.plan, settings)
+            file_changes = functools.cache(lambda old: control.hosting.differences(old, frozen))
+            today = with_known_version(frozen, [record], file_changes)
             code = today if new_code else with_added_data(record.code, today.data or ())
             with control.store() as store:
                 self._journal_start = store.journal_end()
@@ -274,7 +277,7 @@ class Sweep:
             changed = code if new_code or code != record.code else None
             request = r.Resume(self.name, [chosen] if chosen else None, changed, afresh)
             control.hosting.client.tell(request)
-        if not new_code and versions.changes(control, replace(record, code=code), today):
+        if not new_code and code_changes(replace(record, code=code), today, file_changes):
             self.notices = [
                 "It keeps the code and data that it was submitted with. To use today's: --new-code"
             ]

@@ -1,4 +1,4 @@
-"""The version of code and data that a sweep would run now, and how it differs from another's."""
+"""Freeze today's code and data, for a sweep that is submitted or resumed."""
 
 from __future__ import annotations
 
@@ -9,39 +9,30 @@ from msgspec.structs import replace
 
 from clustertool.model.plan import SweepPlan
 from clustertool.model.space import Setting
-from clustertool.model.sweep_names import data_changes
-from clustertool.model.sweeps import Code, SweepRecord
+from clustertool.model.sweeps import Code
+from clustertool.nodes.ship.revision import commit_of
 from clustertool.nodes.ship.snapshots import digest
 from clustertool.nodes.ship.workdir import Entry
 from clustertool.providers.context import Control
 
 
-def take(
+def freeze(
     control: Control,
     files: list[Entry],
     plan: SweepPlan,
     settings: Iterable[Setting],
-    *apart: str | Path | None,
+    *sweep_files: str | Path | None,
 ) -> Code:
-    """Freeze the workdir, for `hand_over`. `apart` are the sweep's own files."""
+    """Snapshot the workdir, and give it and today's data to the supervisor.
+
+    The caller holds the lock. `sweep_files` are shipped, but do not count as code.
+    """
+    config = control.config
     values = {value.text for setting in settings for value in setting.values()}
-    lines = (line.text for line in (plan.command, *plan.before, *control.config.setup))
+    lines = (line.text for line in (plan.command, *plan.before, *config.setup))
     command = "\n".join([*lines, *plan.env.values(), *values])
-    return control.hosting.snapshots.take(control.config, files, *apart, command=command)
-
-
-def hand_over(control: Control, code: Code, kin: Iterable[SweepRecord]) -> Code:
-    """Give it to the supervisor, with today's data. Returns it as a sweep's record has it."""
+    code = control.hosting.snapshots.take(config, files, *sweep_files, command=command)
     data = control.hand_over(code)
     version = digest([code.version, sorted(one.identity for one in data)]) if data else code.version
-    code = replace(control.with_commit(code), version=version, data=data)
-    # The same files have had another hash if what counts as code was different then.
-    kin = sorted(kin, key=lambda sweep: (sweep.code.version != version, -sweep.submitted))
-    same = (sweep.code.version for sweep in kin if not changes(control, sweep, code))
-    return replace(code, version=next(same, version))
-
-
-def changes(control: Control, sweep: SweepRecord, code: Code) -> list[str]:
-    if sweep.code.version == code.version:
-        return []
-    return data_changes(sweep, code.data or ()) + control.hosting.differences(sweep.code, code)
+    commit = commit_of(config.workdir, control.hosting.snapshots.read(code))
+    return replace(code, version=version, commit=commit, data=data)

@@ -18,7 +18,6 @@ from clustertool.model.sweeps import Attempt, Code, DataEntry
 from clustertool.nodes.exec import ExecClient
 from clustertool.nodes.group import NodeGroup
 from clustertool.nodes.selection import Hosts, select
-from clustertool.nodes.ship.revision import commit_of
 from clustertool.providers import Provider, bucket_version, provider_for
 from clustertool.ssh.logins import Keyring
 from clustertool.ssh.pool import Pool
@@ -119,11 +118,6 @@ class Control:
         nodes = nodes + [node for node in earlier if node.name not in names]
         self.deploy(deployment, nodes, keeps_agents=True)
         return deployment.data or ()
-
-    def with_commit(self, code: Code) -> Code:
-        """For a sweep's record. The code must have been taken just now."""
-        commit = commit_of(self.config.workdir, self.hosting.snapshots.read(code))
-        return msgspec.structs.replace(code, commit=commit)
 
     def statuses(self, nodes: list[Node]) -> list[NodeStatus]:
         return statuses(self.node_group().inspect(nodes)) if nodes else []

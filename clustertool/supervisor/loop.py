@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from clustertool.model.readiness import Readiness
 from clustertool.model.space import Setting
-from clustertool.model.sweep_names import place_in_family
+from clustertool.model.sweep_versions import place_in_family
 from clustertool.model.sweeps import SearchProgress, SweepRecord
 from clustertool.nodes.exec import ExecRequest
 from clustertool.nodes.group import Caller

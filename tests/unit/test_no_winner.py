@@ -1,17 +1,16 @@
 """A ranking whose values cannot be compared names no winner, anywhere."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from clustertool import ClusterToolError
-from clustertool.api import submit
 from clustertool.report.sweeps import ranking
 from clustertool.results.eta import forecast_of
 from clustertool.results.export import results_json
 from clustertool.results.ranking import Results
+from clustertool.results.winners import winners_of
 from tests.support.results import ACCURACY, result
 
 
@@ -43,11 +42,8 @@ def test_a_trial_in_doubt_is_not_the_best_for_its_value(repeat_over):
     ranked = trials(("a1", 9, ""), ("a2", 8, "a crash"), ("b1", 5, "a crash"), ("b2", 4, ""))
     results = Results("s", ACCURACY, ranked, repeat_over)
     assert {value: best.trial for value, best in results.best_per("model").items()} == {"a": "a1"}
-    search = SimpleNamespace(
-        name="s", results=lambda: results, status=lambda: SimpleNamespace(unfinished=0)
-    )
     with pytest.raises(ClusterToolError, match=r"no winner for model=b, .* b1.*allow_crashes"):
-        submit._load_winners(None, "", None, search, "model", None)
+        winners_of(results, (), "model")
     allowed = Results("s", replace(ACCURACY, allow_crashes=True), ranked, repeat_over)
     assert (allowed.best_per("model")["b"].trial, allowed.no_winner_per("model")) == ("b1", "")
 

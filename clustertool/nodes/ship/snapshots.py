@@ -15,7 +15,7 @@ from clustertool.config.cluster_file import ClusterConfig
 from clustertool.config.document import lists_named_in
 from clustertool.config.text import read_text
 from clustertool.errors import InputError
-from clustertool.model.sweep_names import VERBS
+from clustertool.model.sweep_versions import VERBS
 from clustertool.model.sweeps import Code
 from clustertool.nodes.ship.blobs import Blobs, Frozen
 from clustertool.nodes.ship.code_files import is_aside, may_be_code, notebook_version, used_of
