@@ -18,7 +18,7 @@ class Deploy(h.Deploy):
     """With what only `launch` gives. A plain `h.Deploy` is read as one without."""
 
     master: CloudInstance | None = None
-    spec: ClusterSpec | None = None
+    spec: ClusterSpec | None = field(default=None, name="site")
     signers: tuple[str, ...] | None = ()  # whose backup a new master may take; None is anyone's
 
 
