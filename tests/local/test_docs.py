@@ -5,15 +5,7 @@ import subprocess
 import sys
 
 from tests.support.helpers import ROOT
-from tests.support.manual import blocks, run
-
-SCRIPT = """
-import argparse
-parser = argparse.ArgumentParser()
-parser.add_argument("--lr", type=float, default=0.1)
-parser.add_argument("--seed", type=int, default=0)
-print(f"val_loss={parser.parse_args().lr}")
-"""
+from tests.support.manual import SCRIPT, blocks, run
 
 
 def test_the_readmes_commands_run_in_a_folder_with_only_a_script(project):

@@ -7,6 +7,14 @@ from pathlib import Path
 
 from tests.support.helpers import FAB, ROOT
 
+SCRIPT = """
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--lr", type=float, default=0.1)
+parser.add_argument("--seed", type=int, default=0)
+print(f"val_loss={parser.parse_args().lr}")
+"""
+
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
