@@ -6,14 +6,20 @@ import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from clustertool.api import kill_python, submit, sync
+from clustertool.api import kill_python, known_clusters, submit, sync
 from clustertool.api.submit import Preview
 from clustertool.api.sweep import Sweep
-from clustertool.config.cluster_file import ClusterConfig, find_cluster
+from clustertool.config.cluster_file import (
+    ClusterConfig,
+    cluster_file_above,
+    cluster_to_attach,
+    find_cluster,
+    named_cluster_file,
+)
 from clustertool.config.command import read_node_command
 from clustertool.config.sweep_file import Flags, SweepSource
 from clustertool.errors import ClusterToolError, InputError, NodeError, suggest
@@ -24,6 +30,7 @@ from clustertool.model.node_results import CommandResult, Mount, NodeResult, Shi
 from clustertool.model.outcomes import LaunchPlan, ShutdownReport, Stale
 from clustertool.model.readiness import Readiness
 from clustertool.model.sweep_names import address_of, find_sweep, versions_of
+from clustertool.model.text import plain
 from clustertool.nodes.group import OnOutput
 from clustertool.nodes.hostfiles import host_files
 from clustertool.nodes.provision import Provisioner
@@ -34,6 +41,7 @@ from clustertool.providers.context import Control
 from clustertool.providers.hosts import launch, shutdown
 from clustertool.providers.hosts.launch import OnReadiness
 from clustertool.providers.slurm import refuse_on_slurm
+from clustertool.results.status import ClusterStatus, SweepStatus
 from clustertool.ssh import transfer
 from clustertool.ssh.forward import forward
 from clustertool.ssh.logins import Ask, Keyring
@@ -41,8 +49,10 @@ from clustertool.store.cluster_state import RESULTS_FOLDER
 from clustertool.store.ownership import check_may_shut_down, check_owner
 from clustertool.store.result_folders import node_folder
 from clustertool.util import deadline
+from clustertool.util.fanout import fan_out
 
 if TYPE_CHECKING:
+    from clustertool.api.monitor import ClusterMonitor
     from clustertool.model.check import Check
     from clustertool.model.outcomes import Attached, ClusterList
     from clustertool.providers.cloud.provider import Operations
@@ -54,6 +64,7 @@ class Cluster:
     def __init__(self, config: ClusterConfig, ask: Ask | None = None) -> None:
         self.name = config.name
         self.provider = config.provider
+        self.notices: list[str] = []  # if it may not be the cluster that was meant
         self.capabilities = config.capabilities
         self.region = config.cloud.region if config.cloud else None  # as the file says
         self._unchecked = _control_for(config, Keyring(ask))
@@ -73,9 +84,30 @@ class Cluster:
         return self._operations if self._control.config.cloud else None
 
     @classmethod
-    def load(cls, file: PathLike | None = None, *, ask: Ask | None = None) -> Cluster:
-        """`ask`, such as `getpass.getpass`, is called for passphrases and passwords."""
-        return cls(find_cluster(file), ask)
+    def load(
+        cls, file: PathLike | None = None, *, ask: Ask | None = None, or_as_launched: bool = False
+    ) -> Cluster:
+        """`ask`, such as `getpass.getpass`, is called for passphrases and passwords.
+
+        With `or_as_launched`, a file that is invalid, missing or hung gives the cluster that it
+        launched, if that still runs.
+        """
+        config, notice = (
+            known_clusters.find_or_as_launched(file) if or_as_launched else (find_cluster(file), "")
+        )
+        if not config.file and (above := cluster_file_above(file)):
+            # Fabric finds a fabfile up there, so `fab shutdown` seems to have reached its cluster.
+            notice = (
+                f"This folder has its own local cluster. For {plain(above)}, run this beside it."
+            )
+        cluster = cls(config, ask)
+        cluster.notices += filter(None, [notice])
+        return cluster
+
+    @classmethod
+    def named(cls, name: str, region: str | None = None, file: PathLike | None = None) -> Cluster:
+        """One in a cloud, to `attach` to. `file` is where its cluster file is going to be."""
+        return cls(cluster_to_attach(name, region, named_cluster_file(file)))
 
     def __repr__(self) -> str:
         return f"<Cluster {self.name} on {self.provider}>"
@@ -146,6 +178,17 @@ class Cluster:
             return deadline.within(shutdown.SUPERVISOR_S, "The store", count, deadline.FILE_S)
         return None
 
+    def unrecorded_instances(self) -> int:
+        """How many run although this machine has no record of a launch. 0 if that is unknown."""
+
+        def count() -> int:
+            instances = [] if self.is_launched else self.cost().instances
+            return sum(one.state == "running" for one in instances)
+
+        with contextlib.suppress(Exception):  # nothing may keep the shutdown back
+            return deadline.within(shutdown.SUPERVISOR_S, "The cloud", count, deadline.FILE_S)
+        return 0
+
     def shutdown(
         self, *, delete_storage: bool = False, forget: str = "", output: PathLike = RESULTS_FOLDER
     ) -> ShutdownReport:
@@ -212,6 +255,48 @@ class Cluster:
     def missing_nodes(self) -> dict[str, str]:
         """On `aws`: the nodes that are wanted but cannot be used yet, and why."""
         return self._aws.missing_nodes() if self._aws else {}
+
+    def status(self, sweep: Sweep | None = None) -> ClusterStatus:
+        """The nodes, the bill, and that sweep or else the unfinished ones and the latest."""
+        stale = self.stale()
+
+        def sweep_statuses() -> list[SweepStatus]:
+            sweeps, unfinished = ([sweep], {}) if sweep else (self.sweeps(), self.unfinished())
+            shown = (one for one in sweeps if one.name in unfinished or one is sweeps[-1])
+            return [one.status(history=True) for one in shown]
+
+        def bill() -> tuple[Cost | None, str]:
+            try:
+                is_billed = self.capabilities.rents_nodes and self.is_launched
+                return self.cost() if is_billed else None, ""
+            except ClusterToolError as error:  # credentials expire, while SSH still works
+                return None, str(error)
+
+        # Side by side, since an inspection is mostly a wait for the nodes to take their sample.
+        parts: list[Callable[[], object]] = [self.nodes, sweep_statuses, bill]
+        answers: list[Any] = fan_out(lambda part: part(), parts, len(parts))
+        for error in (answer for answer in answers if isinstance(answer, Exception)):
+            raise error
+        nodes, sweeps, (cost, cost_error) = answers
+        if any("needs login" in cause for status in sweeps for cause in status.waiting_for):
+            sweeps = sweep_statuses()  # hands the supervisor a key that was unlocked meanwhile
+        return ClusterStatus(
+            name=self.name,
+            provider=self.provider,
+            launched=self.is_launched,
+            nodes=nodes,
+            missing=self.missing_nodes(),
+            sweeps=sweeps,
+            cost=cost,
+            cost_error=cost_error,
+            stale=stale,
+        )
+
+    def monitor(self) -> ClusterMonitor:
+        """Keeps the nodes, the bill and the sweeps' forecasts fresh, until it is closed."""
+        from clustertool.api.monitor import ClusterMonitor
+
+        return ClusterMonitor(self._control)
 
     def node_names(self, hosts: Hosts = "all") -> list[str]:
         return [node.name for node in self._control.select(hosts)]

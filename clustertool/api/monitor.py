@@ -28,9 +28,14 @@ NODES_EVERY_S = 3.0
 NODES_A_SECOND = 10  # so 200 nodes are looked at every 20 s
 RETRY_NODE_S = 60.0
 COST_EVERY_S = 60.0
-OUTLOOK_EVERY_S = 0.5
-OUTLOOK_SHARE = 0.05  # of one core, however many trials have ended
-_UNTELLING = (TrialState.QUEUED, TrialState.RUNNING, TrialState.CANCELLED, TrialState.KILLED)
+FORECAST_EVERY_S = 0.5
+FORECAST_CPU_SHARE = 0.05  # of one core, however many trials have ended
+_NOT_FORECAST_FROM = (
+    TrialState.QUEUED,
+    TrialState.RUNNING,
+    TrialState.CANCELLED,
+    TrialState.KILLED,
+)
 
 
 class ClusterMonitor:
@@ -46,49 +51,49 @@ class ClusterMonitor:
         self._at_rest: list[Node] | None = None  # as at the last look, if no trial ran then
         self._wanted: list[str] = []
         self._known: dict[str, tuple[object, Forecast]] = {}
-        self._nodes = _Fresh(self._look_at_nodes, self._closed)
-        self._outlooks = _Fresh(self._read_outlooks, self._closed)
+        self._nodes = _Poller(self._look_at_nodes, self._closed)
+        self._forecasts = _Poller(self._read_forecasts, self._closed)
         self._can = control.config.capabilities
-        self._cost = _Fresh(self._ask_cost, self._closed) if self._can.rents_nodes else None
+        self._cost = _Poller(self._ask_cost, self._closed) if self._can.rents_nodes else None
 
     def close(self) -> None:
         self._closed.set()
         self._pool.close()
 
     def wait_for_a_first_look(self) -> None:
-        self._nodes.has_come.wait()
+        self._nodes.has_value.wait()
         if self._cost:
-            self._cost.has_come.wait()
+            self._cost.has_value.wait()
 
-    def scene(self, sweeps: list[SweepStatus], at_once: bool = False) -> ClusterView:
+    def view(self, sweeps: list[SweepStatus], at_once: bool = False) -> ClusterView:
         """`at_once` reads the best so far now, for a view that is drawn seldom."""
         self._wanted = [sweep.name for sweep in sweeps]
         # A sweep that has ended names its winner, which must not be that of a moment ago.
         due = [sweep.name for sweep in sweeps if at_once or not sweep.unfinished]
-        outlooks = (self._outlooks.value or {}) | self._outlooks_of(due)
+        forecasts = (self._forecasts.value or {}) | self._forecasts_of(due)
         with opened(self._control.state.store) as store:  # asking for `sweeps` made it current
             metrics = {record.name: record.plan.metric for record in store.sweeps()}
             started = {(a.sweep, a.trial): a.started for a in store.running()}
         now = time.time()
 
-        def scene_of(status: SweepStatus) -> SweepView:
+        def view_of(status: SweepStatus) -> SweepView:
             elapsed = {
                 result.trial: max(0, now - started.get((status.name, result.trial), now))
                 + sum(attempt.seconds or 0 for attempt in result.history)
                 for result in status.running
                 if not result.is_waiting
             }
-            outlook = outlooks.get(status.name, Forecast())
-            return SweepView(status, metrics.get(status.name), outlook, elapsed)
+            forecast = forecasts.get(status.name, Forecast())
+            return SweepView(status, metrics.get(status.name), forecast, elapsed)
 
         config, cost = self._control.config, self._cost
         return ClusterView(
             config.name,
             config.provider,
-            [scene_of(status) for status in sweeps],
+            [view_of(status) for status in sweeps],
             self._nodes.value,
             cost.value if cost else None,
-            [f.problem for f in (self._nodes, self._outlooks, cost) if f and f.problem],
+            [f.problem for f in (self._nodes, self._forecasts, cost) if f and f.problem],
             bool(self._at_rest),
         )
 
@@ -121,24 +126,26 @@ class ClusterMonitor:
         self._at_rest = at_rest
         return statuses(seen), max(NODES_EVERY_S, len(nodes) / NODES_A_SECOND)
 
-    def _read_outlooks(self) -> tuple[dict[str, Forecast], float]:
+    def _read_forecasts(self) -> tuple[dict[str, Forecast], float]:
         began = time.monotonic()
-        outlooks = self._outlooks_of(self._wanted)
-        return outlooks, max(OUTLOOK_EVERY_S, (time.monotonic() - began) / OUTLOOK_SHARE)
+        forecasts = self._forecasts_of(self._wanted)
+        return forecasts, max(FORECAST_EVERY_S, (time.monotonic() - began) / FORECAST_CPU_SHARE)
 
-    def _outlooks_of(self, wanted: list[str]) -> dict[str, Forecast]:
-        outlooks = {}
+    def _forecasts_of(self, wanted: list[str]) -> dict[str, Forecast]:
+        forecasts = {}
         with opened(self._control.state.store) as store:
             for record in (record for record in store.sweeps() if record.name in wanted):
                 name, plan = record.name, record.plan
-                counts = {s: n for s, n in store.counts(name).items() if s not in _UNTELLING}
-                version, outlook = self._known.get(name, (None, Forecast()))
+                counts = {
+                    s: n for s, n in store.counts(name).items() if s not in _NOT_FORECAST_FROM
+                }
+                version, forecast = self._known.get(name, (None, Forecast()))
                 if version != (counts, plan):
                     ended = [one for state in counts for one in store.results(name, state=state)]
-                    outlook = forecast_of(Results(name, plan.metric, ended, plan.repeat_over))
-                    self._known[name] = ((counts, plan), outlook)
-                outlooks[name] = outlook
-        return outlooks
+                    forecast = forecast_of(Results(name, plan.metric, ended, plan.repeat_over))
+                    self._known[name] = ((counts, plan), forecast)
+                forecasts[name] = forecast
+        return forecasts
 
     def _ask_cost(self) -> tuple[Cost | None, float]:
         from clustertool.providers.cloud.provider import Operations
@@ -151,16 +158,16 @@ class ClusterMonitor:
             return Cost(None, None), COST_EVERY_S
 
 
-class _Fresh(Generic[T]):
+class _Poller(Generic[T]):
     """The latest that `read` gave. It also says how long to rest before the next."""
 
     def __init__(self, read: Callable[[], tuple[T, float]], closed: threading.Event) -> None:
         self.value: T | None = None
         self.problem = ""
-        self.has_come = threading.Event()
-        threading.Thread(target=self._keep, args=(read, closed), daemon=True).start()
+        self.has_value = threading.Event()
+        threading.Thread(target=self._poll, args=(read, closed), daemon=True).start()
 
-    def _keep(self, read: Callable[[], tuple[T, float]], closed: threading.Event) -> None:
+    def _poll(self, read: Callable[[], tuple[T, float]], closed: threading.Event) -> None:
         interrupt_on(closed)
         rest_s = 0.0
         try:
@@ -169,9 +176,9 @@ class _Fresh(Generic[T]):
                     (self.value, rest_s), self.problem = read(), ""
                 except (ClusterToolError, OSError) as error:
                     self.value, rest_s, self.problem = None, NODES_EVERY_S, str(error)
-                self.has_come.set()
+                self.has_value.set()
         except Exception:
             if not closed.is_set():  # else its connections were closed under it
                 raise
         finally:
-            self.has_come.set()  # so that nobody waits for a thread that has died
+            self.has_value.set()  # so that nobody waits for a thread that has died

@@ -189,7 +189,7 @@ class Sweep:
 
     def report(self, output: str | os.PathLike[str] | None = None) -> Path:
         """Write one HTML file that works offline. `output` is an .html file, or its folder."""
-        from clustertool.report.page import target_of, write_page
+        from clustertool.api.report import target_of, write_page
 
         target, results = target_of(self.folder() if output is None else output), self.results()
         write_page(self._control, self._record(), results, self._curves(results), target)

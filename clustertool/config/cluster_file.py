@@ -144,7 +144,7 @@ def find_cluster(file: str | os.PathLike[str] | None) -> ClusterConfig:
     return built_in_cluster("local", Path.cwd())
 
 
-def cluster_file_above(file: str | None) -> Path | None:
+def cluster_file_above(file: str | os.PathLike[str] | None) -> Path | None:
     """One in a parent folder, where `find_cluster` would give the built-in cluster."""
     if file is not None or os.environ.get("CLUSTERTOOL_CLUSTER") or os.path.lexists("cluster.yaml"):
         return None

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from clustertool.model.outcomes import ClusterList
 
 
-def cost_line(cost: Cost) -> str:
+def cost_line(cost: Cost | None) -> str:
+    if not cost:
+        return "The cost is unknown."
     rate = dollars(cost.usd_per_hour) + " an hour" * (cost.usd_per_hour is not None)
     words = [f"Spent: {dollars(cost.spent_usd)}.", f"Now: {rate}."]
     if cost.budget_usd is not None:
@@ -49,7 +51,7 @@ def cost_text(cost: Cost) -> str:
     return "\n".join([*lines, *cost.storage])
 
 
-def directory_text(directory: ClusterList) -> str:
+def cluster_list_text(found: ClusterList) -> str:
     headers = ["name", "id", "provider", "state", "nodes", "an hour", "spent", "owner", "storage"]
     rows = [
         [
@@ -57,16 +59,16 @@ def directory_text(directory: ClusterList) -> str:
             *(dollars(usd) if one.region else "" for usd in (one.usd_per_hour, one.spent_usd)),
             *(one.owner, ", ".join(one.file_systems)),
         ]
-        for one in directory.clusters
+        for one in found.clusters
     ]
-    width = len(headers) if any(one.region for one in directory.clusters) else 5
+    width = len(headers) if any(one.region for one in found.clusters) else 5
     headers[2] = "where"
     lines = [table(headers[:width], [row[:width] for row in rows]) if rows else "No clusters."]
-    for one in directory.clusters:
+    for one in found.clusters:
         if not one.known_here:
             flags = f"--name {one.name} --region {one.region} --id {one.id}"
             lines.append(plain(f"This machine does not know `{one.name}`: fab attach {flags}"))
-    searched = ", ".join(directory.regions)
+    searched = ", ".join(found.regions)
     where = f"AWS was searched in {searched}." if searched else "No AWS region is set."
     return "\n".join([*lines, f"{where} For every region: --all-regions"])
 

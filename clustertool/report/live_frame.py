@@ -32,24 +32,24 @@ FOR_ASCII = str.maketrans(LEVELS + "━─…±", "01345689#-~~")
 _STATE_STYLES = {"busy": "green", "idle": "yellow", "unreachable": "red"}
 
 
-def frame(scene: ClusterView, width: int, height: int, footer: str = "") -> list[Text]:
+def frame(view: ClusterView, width: int, height: int, footer: str = "") -> list[Text]:
     """No line is wider than `width`, and there are at most `height`."""
-    head = [_headline(scene)]
-    if scene.cost:
-        head.append(_spend(scene.cost))
-    if scene.is_at_rest and scene.nodes:
+    head = [_headline(view)]
+    if view.cost:
+        head.append(_spend(view.cost))
+    if view.is_at_rest and view.nodes:
         head.append(Text("The nodes are not looked at again until a trial runs.", "dim"))
-    head += [_line(problem.partition("\n")[0], "red") for problem in scene.problems[:2]]
+    head += [_line(problem.partition("\n")[0], "red") for problem in view.problems[:2]]
     foot = [Text(footer, "dim")] * bool(footer)
     room = height - len(head) - len(foot)
 
     # The sweeps' own lines come first, then the nodes get the larger part of what is left.
-    summaries = _summaries(scene.sweeps, max(min(room, 3), room * 2 // 3))
+    summaries = _summaries(view.sweeps, max(min(room, 3), room * 2 // 3))
     room -= sum(map(len, summaries))
-    running = [_running(sweep) for sweep in scene.sweeps]
+    running = [_running(sweep) for sweep in view.sweeps]
     wanted = sum(map(len, running))
-    nodes = _nodes(scene.nodes or [], width, max(room * 3 // 5, room - wanted) - 1)
-    nodes = [*nodes, Text()] if nodes and scene.sweeps else nodes
+    nodes = _nodes(view.nodes or [], width, max(room * 3 // 5, room - wanted) - 1)
+    nodes = [*nodes, Text()] if nodes and view.sweeps else nodes
     shares = _shares([len(rows) for rows in running], room - len(nodes))
     lines = head + nodes
     for summary, rows, share in zip(summaries, running, shares, strict=True):
@@ -65,13 +65,13 @@ def _line(text: str, style: str = "") -> Text:
     return Text(plain(text), style)
 
 
-def _headline(scene: ClusterView) -> Text:
-    line = _line(f"`{scene.cluster}` on {scene.provider}", "bold")
-    if scene.nodes:
-        states = [node.state for node in scene.nodes]
+def _headline(view: ClusterView) -> Text:
+    line = _line(f"`{view.cluster}` on {view.provider}", "bold")
+    if view.nodes:
+        states = [node.state for node in view.nodes]
         counts = (f"{states.count(state)} {state}" for state in _STATE_STYLES if state in states)
         line.append(f": {counted(len(states), 'node')}, {', '.join(counts)}", "not bold")
-    elif scene.nodes is not None:
+    elif view.nodes is not None:
         line.append(pasteable(": no nodes. To start them: fab launch"), "not bold")
     return line
 
@@ -128,16 +128,16 @@ def _time_left(sweep: SweepView) -> str:
     if not status.running or status.paused or status.stuck:
         return ""
     queued = status.counts.get(TrialState.QUEUED, 0) + len(status.running) - len(sweep.elapsed)
-    left_s = sweep.outlook.time_left_s(queued, list(sweep.elapsed.values()))
+    left_s = sweep.forecast.time_left_s(queued, list(sweep.elapsed.values()))
     if left_s is None:
-        return ", time left unknown" + " until a trial ends" * (sweep.outlook.mean_s is None)
+        return ", time left unknown" + " until a trial ends" * (sweep.forecast.mean_s is None)
     rounded = duration(max(1, left_s) if left_s < 600 else round(left_s / 60) * 60)
     return f", about {rounded.removesuffix('00s')} left"
 
 
 def _best(sweep: SweepView) -> Text | None:
-    best, group, metric = sweep.outlook.best, sweep.outlook.group, sweep.metric
-    if sweep.outlook.no_winner:
+    best, group, metric = sweep.forecast.best, sweep.forecast.group, sweep.metric
+    if sweep.forecast.no_winner:
         command = pasteable(f"fab results --name {sweep.status.address}")
         return _line(f"  no winner: its values cannot be compared. See: {command}", "yellow")
     reading = best and best.ranked(metric)
@@ -195,7 +195,7 @@ def _running(sweep: SweepView) -> list[Text]:
 
 def _constants(sweep: SweepView) -> Setting:
     """Of the trials at hand: to know the whole sweep's would mean reading all of them."""
-    seen = [*sweep.status.running, *filter(None, [sweep.outlook.best])]
+    seen = [*sweep.status.running, *filter(None, [sweep.forecast.best])]
     return constants_of([result.setting for result in seen] if seen[1:] else [])
 
 

@@ -28,7 +28,7 @@ from clustertool.results.warnings import chosen_text, undecided_text, unseen_tex
 SHOWN_VALUES = 10
 
 
-class Preview:
+class MetricsPreview:
     """What a trial with this output would show."""
 
     def __init__(self, stretches: list[Stretch], metric: Metric | None) -> None:
@@ -86,10 +86,10 @@ class Preview:
             if earlier := len(readings) - len(rows):
                 rows.insert(0, [f"… {counted(earlier, 'earlier value')}", ""])
             ranked = self._ranked(self._metric.name)
-            verdict = f"Ranked by its {self._metric.rank_by} value: {number(ranked.value)}"
+            sentence = f"Ranked by its {self._metric.rank_by} value: {number(ranked.value)}"
             parts += [
                 table(["at", self._metric.name], rows),
-                plain(f"{verdict}, at {ranked.place}."),
+                plain(f"{sentence}, at {ranked.place}."),
                 *filter(None, [plain(chosen_text(self._result, _flag))]),
             ]
         return "\n\n".join(parts)

@@ -65,7 +65,7 @@ def shutdown_summary(name: str, report: ShutdownReport, can_forget: bool = True)
     lines += map(plain, report.notes)
     if report.leftovers:
         lines += [problem(node, text) for node, text in report.leftovers.items()]
-        lines.append(f"`{name}` is not wholly shut down. Once that is mended, run this again.")
+        lines.append(f"`{name}` is not wholly shut down. Once that is fixed, run this again.")
         lines += ["If a node is gone for good, add: --forget NODE"] * can_forget
     else:
         lines.append(

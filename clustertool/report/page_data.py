@@ -54,7 +54,7 @@ MAX_COLUMNS_OF_VALUES = 200  # a script may print a new name on every line
 Json = dict[str, Any]
 
 
-class Facts(Struct, kw_only=True):
+class PageInputs(Struct, kw_only=True):
     cluster: str
     provider: str
     sweep: SweepRecord
@@ -67,34 +67,34 @@ class Facts(Struct, kw_only=True):
     hidden: list[str] = []  # values of `env` that look like secrets
 
 
-def page_data(facts: Facts, curves: Iterable[Curve]) -> Json:
-    results, metric = facts.results, facts.results.metric
+def page_data(inputs: PageInputs, curves: Iterable[Curve]) -> Json:
+    results, metric = inputs.results, inputs.results.metric
     names = list(dict.fromkeys(name for result in results for name in result.metrics))
-    drawn = _curve_names(facts, names)
+    drawn = _curve_names(inputs, names)
     ranked = [metric.name] if metric else []
     names = list(dict.fromkeys([*ranked, *drawn, *names]))[:MAX_COLUMNS_OF_VALUES]
     parameters, varying = results.parameter_names(), set(results.varying_parameters())
     columns = [name for name in drawn if name not in (*ranked, *parameters)][:OTHER_COLUMNS]
     attempts = collections.defaultdict(list)
-    for attempt in sorted(facts.attempts, key=lambda attempt: attempt.number):
+    for attempt in sorted(inputs.attempts, key=lambda attempt: attempt.number):
         attempts[attempt.trial].append(attempt)
     series = _all_series(curves, drawn, len(attempts))
     trials = [
-        _trial(facts, result, attempts[result.trial], parameters, names)
+        _trial(inputs, result, attempts[result.trial], parameters, names)
         | {"rank": None if results.no_winner or result.score(metric) is None else place}
         | {"curves": series.get(result.trial, [])}
         for place, result in enumerate(results, 1)
     ]
-    codes = {facts.sweep.code, *(attempt.code for attempt in facts.attempts)}
+    codes = {inputs.sweep.code, *(attempt.code for attempt in inputs.attempts)}
     return {
-        "name": facts.sweep.name,
+        "name": inputs.sweep.name,
         "address": results.address,
-        "about": f"Cluster {facts.cluster} on {facts.provider}, as of {moment(facts.now)}",
-        "warnings": [pasteable(log_text(text)) for text in facts.warnings],
+        "about": f"Cluster {inputs.cluster} on {inputs.provider}, as of {moment(inputs.now)}",
+        "warnings": [pasteable(log_text(text)) for text in inputs.warnings],
         "commands": {task: pasteable(f"fab {task}") for task in ("logs", "fetch")},
-        "summary": _summary(facts),
+        "summary": _summary(inputs),
         "metric": metric
-        and {"name": plain(metric.name), "title": _metric_title(facts), "goal": metric.goal},
+        and {"name": plain(metric.name), "title": _metric_title(inputs), "goal": metric.goal},
         "parameters": [{"name": plain(name), "varies": name in varying} for name in parameters],
         "metrics": [plain(name) for name in names],
         "columns": [plain(name) for name in columns],
@@ -105,10 +105,10 @@ def page_data(facts: Facts, curves: Iterable[Curve]) -> Json:
         "groups": _groups(results, trials),
         "trials": trials,
         "codes": {_code_name(code): _code_text(code) for code in codes},
-        "cost": _cost_lines(facts),
+        "cost": _cost_lines(inputs),
         "instances": [
             [one.node, one.id, one.type, one.market, one.zone, one.state, dollars(one.usd_per_hour)]
-            for one in (facts.cost.instances if facts.cost else ())
+            for one in (inputs.cost.instances if inputs.cost else ())
         ],
     }
 
@@ -130,7 +130,7 @@ def thinned(values: list[float], most: int) -> list[int]:
     return sorted(kept)
 
 
-def kind_of(attempt: Attempt) -> str:
+def end_kind(attempt: Attempt) -> str:
     """What ended it, as the timeline colours it."""
     outcome = attempt.outcome
     if outcome in ("", str(TrialState.SUCCEEDED)):
@@ -171,19 +171,19 @@ def command_of(sweep: SweepRecord, result: TrialResult, attempt: Attempt | None)
 
 
 def _trial(
-    facts: Facts,
+    inputs: PageInputs,
     result: TrialResult,
     attempts: list[Attempt],
     parameters: list[str],
     metrics: list[str],
 ) -> Json:
-    reading, last = result.ranked(facts.results.metric), attempts[-1] if attempts else None
+    reading, last = result.ranked(inputs.results.metric), attempts[-1] if attempts else None
     values = [result.setting.get(name) for name in parameters]
-    command = redacted(command_of(facts.sweep, result, last), facts.hidden)
+    command = redacted(command_of(inputs.sweep, result, last), inputs.hidden)
     return {
         "id": result.trial,
         "state": str(result.state),
-        "reason": plain(redacted(result.reason, facts.hidden)),
+        "reason": plain(redacted(result.reason, inputs.hidden)),
         "value": _json(reading.value) if reading else None,
         "at": reading.place if reading else "",
         "values": [value and plain(value.text) for value in values],
@@ -191,12 +191,12 @@ def _trial(
         "metrics": [_json(result.metrics.get(name)) for name in metrics],
         "node": result.node and plain(result.node),
         "seconds": result.seconds,
-        "code": _code_name(last.code if last else facts.sweep.code),
+        "code": _code_name(last.code if last else inputs.sweep.code),
         "command": "\n".join("\t".join(map(plain, s.split("\t"))) for s in command.split("\n")),
         "log": log_text(
-            redacted(result.log_tail or facts.logs.get(result.trial, ""), facts.hidden)
+            redacted(result.log_tail or inputs.logs.get(result.trial, ""), inputs.hidden)
         ),
-        "attempts": [_attempt(attempt, facts.now) for attempt in attempts],
+        "attempts": [_attempt(attempt, inputs.now) for attempt in attempts],
     }
 
 
@@ -208,7 +208,7 @@ def _attempt(attempt: Attempt, now: float) -> Json:
         "places": [{"node": plain(p.node), "slots": p.slots or (0,)} for p in attempt.places],
         "started": round(attempt.started, 3),
         "seconds": round(_seconds(attempt, now), 3),
-        "kind": kind_of(attempt),
+        "kind": end_kind(attempt),
         "outcome": plain(attempt.outcome or "running"),
         "checkpoint": plain(pulse.checkpoint) if pulse else "",
         "notes": [plain(note) for note in pulse.notes] if pulse else [],
@@ -240,10 +240,10 @@ def _groups(results: Results, trials: list[Json]) -> list[Json]:
     return groups
 
 
-def _curve_names(facts: Facts, seen: list[str]) -> list[str]:
+def _curve_names(inputs: PageInputs, seen: list[str]) -> list[str]:
     """The first is drawn when the page opens."""
-    plan = facts.sweep.plan
-    ranked = [plan.metric.name, *map(full_name, facts.results.contenders())] if plan.metric else []
+    plan = inputs.sweep.plan
+    ranked = [plan.metric.name, *map(full_name, inputs.results.contenders())] if plan.metric else []
     losses = [name for name in [*ranked, *seen] if "loss" in name.lower()]
     wanted = dict.fromkeys([*plan.plot, *losses[: MAX_CURVE_NAMES // 2], *ranked, *seen])
     return [name for name in wanted if name in seen and name not in COUNTERS][:MAX_CURVE_NAMES]
@@ -272,9 +272,9 @@ def _series(curve: Curve, name: str, most: int) -> Json | None:
     }
 
 
-def _summary(facts: Facts) -> list[list[str]]:
+def _summary(inputs: PageInputs) -> list[list[str]]:
     """Each card is a title, a figure, and remarks."""
-    results, metric = facts.results, facts.results.metric
+    results, metric = inputs.results, inputs.results.metric
     cards = []
     if metric and (best := results.best) and (reading := best.ranked(metric)):
         group, varying = results.group_of(best), results.varying_parameters()
@@ -290,18 +290,20 @@ def _summary(facts: Facts) -> list[list[str]]:
         cards.append(["Winner", "none", "The values cannot be compared. See the warning."])
     states = collections.Counter(result.state for result in results)
     counts = ", ".join(f"{states[state]:,} {state}" for state in TrialState if states[state])
-    search = facts.sweep.search
+    search = inputs.sweep.search
     undrawn = f"{search.undrawn:,} more not drawn" * bool(search.undrawn)
     cards.append(["Trials", f"{len(results):,}", counts, undrawn, search.ended])
-    if facts.attempts:
-        ends = (attempt.started + _seconds(attempt, facts.now) for attempt in facts.attempts)
-        span = max(ends) - min(attempt.started for attempt in facts.attempts)
-        nodes = counted(len({node for attempt in facts.attempts for node in attempt.nodes}), "node")
+    if inputs.attempts:
+        ends = (attempt.started + _seconds(attempt, inputs.now) for attempt in inputs.attempts)
+        span = max(ends) - min(attempt.started for attempt in inputs.attempts)
+        nodes = counted(
+            len({node for attempt in inputs.attempts for node in attempt.nodes}), "node"
+        )
         cards.append(["Time", duration(span), f"on {nodes}"])
-    if facts.cost:
-        cards.append(["Spent", dollars(facts.cost.spent_usd), "by the whole cluster"])
-    code = facts.sweep.code
-    others = len({attempt.code.version for attempt in facts.attempts} - {code.version})
+    if inputs.cost:
+        cards.append(["Spent", dollars(inputs.cost.spent_usd), "by the whole cluster"])
+    code = inputs.sweep.code
+    others = len({attempt.code.version for attempt in inputs.attempts} - {code.version})
     remarks = [f"version {code.version}" * bool(code.commit)]
     remarks += ["with uncommitted changes"] * code.commit.endswith(DIRTY_SUFFIX)
     remarks += [f"and {counted(others, 'earlier version')}"] * bool(others)
@@ -310,24 +312,24 @@ def _summary(facts: Facts) -> list[list[str]]:
     return [[plain(text) for text in card if text] for card in cards]
 
 
-def _cost_lines(facts: Facts) -> list[str]:
+def _cost_lines(inputs: PageInputs) -> list[str]:
     seconds: dict[str, float] = collections.defaultdict(float)
-    for attempt in facts.attempts:
-        seconds[kind_of(attempt)] += _seconds(attempt, facts.now)
+    for attempt in inputs.attempts:
+        seconds[end_kind(attempt)] += _seconds(attempt, inputs.now)
     line = f"This sweep's attempts ran for {duration(sum(seconds.values()))} in all"
     parts = [f"{duration(s)} {kind}" for kind, s in sorted(seconds.items(), key=lambda p: -p[1])]
     lines = [f"{line}: {', '.join(parts)}." if parts[1:] else f"{line}."]
-    if not facts.cost:
-        return [*lines, f"Nothing is rented on {facts.provider}, so there is no bill."]
+    if not inputs.cost:
+        return [*lines, f"Nothing is rented on {inputs.provider}, so there is no bill."]
     scope = (
         "That is the whole cluster's bill since it was last launched, with its other sweeps and "
         "its idle time: instances, disks, addresses, EFS and data transfer."
     )
-    return [*lines, cost_line(facts.cost), scope, *facts.cost.storage]
+    return [*lines, cost_line(inputs.cost), scope, *inputs.cost.storage]
 
 
-def _metric_title(facts: Facts) -> str:
-    metric = facts.results.metric
+def _metric_title(inputs: PageInputs) -> str:
+    metric = inputs.results.metric
     assert metric
     return plain(metric.name) + " (best)" * (metric.rank_by == "best")
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import shutil
-import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from clustertool.model.host_ranges import fold
 from clustertool.model.outcomes import Stale
@@ -19,9 +16,7 @@ from clustertool.results.advice import Advice, Then
 from clustertool.results.curves import COUNTERS
 from clustertool.results.ranking import Results, TrialResult
 from clustertool.results.series import MARK, full_name
-
-if TYPE_CHECKING:
-    from clustertool.results.status import SweepStatus
+from clustertool.results.status import SweepStatus
 
 MAX_VALUE_WIDTH = 40
 OTHER_METRICS = 3
@@ -29,10 +24,10 @@ SHOWN_TAIL_LINES = 8
 SHOWN_HISTORIES = 10
 
 
-def ranking(results: Results, limit: int | None = None) -> str:
+def ranking(results: Results, limit: int | None = None, width: int = 0) -> str:
+    """With `width`, columns that matter less are left out until it fits."""
     if not results:
         return f"{results.sweep} has no trials yet."
-    width = shutil.get_terminal_size((0, 0)).columns if sys.stdout.isatty() else 0
     tables = [_settings_table(results, limit)] if results.groups and results.metric else []
     warnings = [plain(f"Warning: {warning}") for warning in results.warnings()]
     text = "\n\n".join([*tables, _trials_table(results, limit, width)])

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from clustertool.model.cost import Cost
 from clustertool.model.node import NodeStatus
+from clustertool.model.outcomes import Stale
 from clustertool.model.plan import Metric
 from clustertool.model.sweeps import (
     UNFINISHED,
@@ -51,7 +52,7 @@ class SweepUpdate(Struct, frozen=True):
 class SweepView(Struct, frozen=True):
     status: SweepStatus
     metric: Metric | None = None
-    outlook: Forecast = Forecast()
+    forecast: Forecast = Forecast()
     elapsed: dict[str, float] = {}  # by running trial, earlier attempts included
 
 
@@ -63,3 +64,15 @@ class ClusterView(Struct, frozen=True):
     cost: Cost | None = None
     problems: list[str] = []
     is_at_rest: bool = False  # the nodes are not looked at again until a trial runs
+
+
+class ClusterStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    provider: str
+    launched: bool
+    nodes: list[NodeStatus]
+    missing: dict[str, str]  # the nodes that are wanted but cannot be used yet, and why
+    sweeps: list[SweepStatus]
+    cost: Cost | None  # None where nothing is rented, or with `cost_error`
+    cost_error: str
+    stale: Stale | None

@@ -178,34 +178,5 @@ def known_clusters() -> list[StateFolder]:
     return [StateFolder(path) for path in sorted(state_home().glob("clusters/*"))]
 
 
-def launched_from(file: Path, follows_links: bool = True) -> list[ClusterConfig]:
-    """What the file said when it launched each cluster that still runs."""
-    place_of = _place_of if follows_links else Path
-    found = []
-    for state in known_clusters():
-        with contextlib.suppress(ClusterToolError, OSError):
-            known = state.read()
-            theirs = known.config.file if known and known.launched else None
-            if known and theirs and place_of(Path(theirs)) == place_of(file):
-                found.append(known.config)
-    return found
-
-
-def left_behind() -> list[ClusterConfig]:
-    """Built-in clusters that run although their folder, which their name comes from, is gone."""
-    found = []
-    for state in known_clusters():
-        with contextlib.suppress(ClusterToolError, OSError):
-            known = state.read()
-            if known and known.launched and not known.config.file:
-                found += [known.config] * (not os.path.isdir(known.config.workdir))
-    return found
-
-
-def _place_of(file: Path) -> Path:
-    """Two projects' files may be links to one."""
-    return Path(os.path.realpath(file.parent), file.name)
-
-
 def newer_format(path: Path) -> ClusterToolError:
     return ClusterToolError(f"{path} was written by a newer clustertool. Upgrade this one.")

@@ -33,7 +33,6 @@ from clustertool.tasks.terminal.ticker import aside
 if TYPE_CHECKING:
     from clustertool.api.cluster import Cluster
     from clustertool.api.sweep import Sweep
-    from clustertool.config.cluster_file import ClusterConfig
 
 _HELP = {
     "cluster": "The cluster file. Default: $CLUSTERTOOL_CLUSTER, ./cluster.yaml, or a local one.",
@@ -59,13 +58,7 @@ class Invocation:
 
     @functools.cached_property
     def cluster(self) -> Cluster:
-        from clustertool.api.cluster import Cluster
-        from clustertool.config.cluster_file import cluster_file_above
-
-        if above := cluster_file_above(self.cluster_file):
-            # Fabric finds a fabfile up there, so `fab shutdown` seems to have reached its cluster.
-            note(f"This folder has its own local cluster. For {plain(above)}, run this beside it.")
-        return Cluster.load(self.cluster_file, ask=self._ask)
+        return self._load(or_as_launched=False)
 
     def sweep(self, name: str | None) -> Sweep:
         """It says which version the name means."""
@@ -76,39 +69,7 @@ class Invocation:
 
     def tolerate_a_broken_file(self) -> None:
         """A cluster file that is invalid, missing or hung must not keep a cluster running."""
-        from clustertool.api.cluster import Cluster
-        from clustertool.config.cluster_file import find_cluster, named_cluster_file
-        from clustertool.util import deadline
-
-        file, failure = named_cluster_file(self.cluster_file), None
-        try:
-            config = deadline.from_disk(file, lambda: find_cluster(self.cluster_file))
-        except (ClusterToolError, OSError) as error:
-            failure = error
-        else:
-            if config.file:
-                self.cluster = Cluster(config, self._ask)  # a pipe cannot be read again
-                return
-        launched = self.launched_from_file()
-        if len(launched) == 1 and (failure or not self.cluster.is_launched):
-            (config,) = launched
-            fault = failure or f"{file} is missing."
-            note(f"{fault}\nUsing the file as it was when `{config.name}` was launched.")
-            self.cluster = Cluster(config, self._ask)
-        elif failure:
-            raise failure
-
-    def launched_from_file(self) -> list[ClusterConfig]:
-        from clustertool.config.cluster_file import named_cluster_file
-        from clustertool.store.cluster_state import launched_from
-        from clustertool.store.origin import real_path
-        from clustertool.util import deadline
-
-        file = named_cluster_file(self.cluster_file)
-        answers = real_path(str(file.parent)) is not None
-        with contextlib.suppress(deadline.HungError, OSError):
-            return deadline.from_disk(file, lambda: launched_from(file, follows_links=answers))
-        return []
+        self.cluster = self._load(or_as_launched=True)
 
     def confirm(self, question: str, yes: bool) -> None:
         if self.on_terminal and not yes and not self.agrees(question):
@@ -124,6 +85,14 @@ class Invocation:
     def close(self) -> None:
         if "cluster" in self.__dict__:
             self.cluster.close()
+
+    def _load(self, or_as_launched: bool) -> Cluster:
+        from clustertool.api.cluster import Cluster
+
+        cluster = Cluster.load(self.cluster_file, ask=self._ask, or_as_launched=or_as_launched)
+        for text in cluster.notices:
+            note(text)
+        return cluster
 
 
 class _Flag(Argument):

@@ -14,7 +14,7 @@ from clustertool.model.sweeps import Attempt, AttemptEnd, Place, Pulse, StopReas
 from clustertool.nodes.ship.revision import commit_of
 from clustertool.nodes.ship.snapshots import Snapshot
 from clustertool.nodes.ship.workdir import Entry
-from clustertool.report.page_data import command_of, kind_of, thinned
+from clustertool.report.page_data import command_of, end_kind, thinned
 from clustertool.report.plot import curves_figure
 from tests.support.helpers import PATIENCE_S, wait_until_started
 from tests.support.html_report import data_in
@@ -332,7 +332,7 @@ def test_a_thinned_curve_keeps_its_ends_and_its_extremes(values, most):
 def test_the_timeline_tells_what_ended_an_attempt(kind, outcome, end):
     place = {"places": (Place("w", (0,), None),), "folder": "", "code": CODE, "started": 0}
     assert (
-        kind_of(Attempt(sweep="s", trial="t", number=1, outcome=outcome, end=end, **place)) == kind
+        end_kind(Attempt(sweep="s", trial="t", number=1, outcome=outcome, end=end, **place)) == kind
     )
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from clustertool.api import monitor as api_monitor
-from clustertool.api.monitor import ClusterMonitor
 from tests.support.helpers import Terminal, wait_until
 from tests.support.host_gpus import give_gpus
 
@@ -53,11 +52,11 @@ def test_watching_never_repeats_a_login_that_was_refused(lab, project, monkeypat
     (closed.home / ".ssh/authorized_keys").write_text("")
     monkeypatch.setattr(api_monitor, "NODES_EVERY_S", 0)
     monkeypatch.setattr(api_monitor, "RETRY_NODE_S", 0)
-    monitor = ClusterMonitor(project.on(lab)._control)
+    monitor = project.on(lab).monitor()
 
     def next_look():
-        last = monitor.scene([]).nodes
-        return wait_until(lambda: (nodes := monitor.scene([]).nodes) is not last and nodes)
+        last = monitor.view([]).nodes
+        return wait_until(lambda: (nodes := monitor.view([]).nodes) is not last and nodes)
 
     try:
         assert [node.state == "unreachable" for node in next_look()] == [False, True]

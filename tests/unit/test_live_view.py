@@ -44,7 +44,7 @@ def node(n):
     return NodeStatus(**place, state="idle" if is_idle else "busy", gpus=gpus, cpu_percent=n % 50)
 
 
-def scene(nodes, sweeps, running, **params):
+def view(nodes, sweeps, running, **params):
     def sweep(name):
         counts = {TrialState.QUEUED: 2 * running, TrialState.RUNNING: running}
         status = SweepStatus(
@@ -53,8 +53,8 @@ def scene(nodes, sweeps, running, **params):
             [trial(n, **params) for n in range(running)],
             waiting_for=["worker-42: unreachable\nmore"],
         )
-        outlook = Forecast(trial(999, "succeeded", loss=0.125, **params), None, 600, 700)
-        return SweepView(status, LOSS, outlook, {one.trial: 300 for one in status.running})
+        forecast = Forecast(trial(999, "succeeded", loss=0.125, **params), None, 600, 700)
+        return SweepView(status, LOSS, forecast, {one.trial: 300 for one in status.running})
 
     cost = Cost(12.4, 9.8, 50, 13_800)
     return ClusterView(
@@ -62,12 +62,12 @@ def scene(nodes, sweeps, running, **params):
     )
 
 
-def text_of(scene, width=80, height=24):
-    return "\n".join(line.plain for line in frame(scene, width, height, "Ctrl-C"))
+def text_of(view, width=80, height=24):
+    return "\n".join(line.plain for line in frame(view, width, height, "Ctrl-C"))
 
 
 def test_two_hundred_nodes_and_two_sweeps_show_in_80_columns_and_24_rows():
-    text = text_of(scene(200, 2, 98))
+    text = text_of(view(200, 2, 98))
     assert "200 nodes, 196 busy, 3 idle, 1 unreachable" in text
     assert "Spent $12.40 of $50.00; $9.80 an hour, enough for 3h50m" in text
     assert "unreachable: worker-42\n  idle: worker-[2,58-59]" in text
@@ -76,14 +76,14 @@ def test_two_hundred_nodes_and_two_sweeps_show_in_80_columns_and_24_rows():
         assert text.count(part) == 2
     assert len(re.findall(r"worker-1 +0{12}  step=1234567  val/loss=0.25  lr=0.03333", text)) == 2
     assert re.search(
-        r"worker-2  idle  CPU ─+ +1%  4 GPUs ─+ +0%  80/96 GiB", text_of(scene(3, 1, 2))
+        r"worker-2  idle  CPU ─+ +1%  4 GPUs ─+ +0%  80/96 GiB", text_of(view(3, 1, 2))
     )
 
 
 @given(*(st.integers(0, most) for most in (220, 9, 30)), st.integers(20, 200), st.integers(2, 60))
 def test_a_frame_fits_its_terminal_and_values_stay_text(nodes, sweeps, running, width, height):
     hostile = {"[red]x": "\x1b[2J\n:smile:", "名前": "全角" * 30}
-    text = text_of(scene(nodes, sweeps, running, **hostile), width, height)
+    text = text_of(view(nodes, sweeps, running, **hostile), width, height)
     lines = text.split("\n")
     assert len(lines) <= height
     assert max(map(cell_len, lines)) <= width
@@ -103,13 +103,13 @@ def test_the_time_left_is_that_of_dealing_the_queue_to_the_slots(queued, elapsed
     assert Forecast(mean_s=100, longest_s=100).time_left_s(queued, elapsed) == max(free_at)
 
 
-def test_neither_early_failures_nor_one_lucky_repeat_mislead_the_outlook():
+def test_neither_early_failures_nor_one_lucky_repeat_mislead_the_forecast():
     assert forecast_of(Results("s", LOSS, [trial(0, "failed", 1)])).time_left_s(5, [1]) is None
     runs = [("a", 0, 2), ("a", 1, 4), ("b", 0, 1)]
     ended = [trial(n, "succeeded", 10, x, way=w, seed=s) for n, (w, s, x) in enumerate(runs)]
-    outlook = forecast_of(Results("s", LOSS, ended, "seed"))
-    assert (outlook.group.params, outlook.group.mean) == ({"way": "a"}, 3)
-    assert [outlook.time_left_s(0, [seconds]) for seconds in (4, 100)] == [6, None]
+    forecast = forecast_of(Results("s", LOSS, ended, "seed"))
+    assert (forecast.group.params, forecast.group.mean) == ({"way": "a"}, 3)
+    assert [forecast.time_left_s(0, [seconds]) for seconds in (4, 100)] == [6, None]
 
 
 def test_slow_answers_slow_the_view_but_one_time_out_does_not_freeze_it():
@@ -117,7 +117,7 @@ def test_slow_answers_slow_the_view_but_one_time_out_does_not_freeze_it():
 
 
 def test_a_frame_is_plain_ascii_where_the_terminal_has_nothing_else():
-    text = text_of(scene(200, 1, 20, name="é"))
+    text = text_of(view(200, 1, 20, name="é"))
     shown = _encodable(text, "ascii")
     assert (len(shown), shown.count("?")) == (len(text), text.count("é"))
 

@@ -5,10 +5,10 @@ import threading
 
 from msgspec.structs import replace
 
+from clustertool.api.known_clusters import launched_from
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.store.origin import origin_of
 from clustertool.store.ownership import other_owner
-from clustertool.tasks.invocation import Invocation
 from clustertool.util import deadline
 from tests.support.helpers import wait_until
 from tests.support.project_copies import config_in
@@ -30,7 +30,7 @@ def test_a_project_on_a_hung_disk_is_still_known_as_ours(project, tmp_path, monk
     monkeypatch.setattr(os.path, "realpath", hang)
     monkeypatch.setattr(deadline, "FILE_S", 1)
     try:
-        assert Invocation(config.file).launched_from_file() == [config]
+        assert launched_from(config.file) == [config]
         assert other_owner(known, config) is None
         assert origin_of(config).folder == str(link)
     finally:

@@ -10,7 +10,7 @@ from agent.attempt.watchdog import Limits, Watchdog
 from agent.metrics.parser import MAX_JSON_BYTES, MetricReader
 from agent.metrics.points import ROWS_AT_FULL_RATE
 from clustertool.model.plan import Metric
-from clustertool.report.metrics import Preview
+from clustertool.report.metrics import MetricsPreview
 from clustertool.results.curves import Stretch
 from clustertool.results.series import base_of, contenders, options_for, tier_among
 from clustertool.results.summary import MetricSummary
@@ -19,7 +19,7 @@ from tests.support.metrics import points
 
 def preview(log, name, size=1 << 16, **keys):
     rows = points(log, base_of(name), keys.get("pattern", ""), size)
-    return Preview([Stretch(rows)], Metric(name, "maximize", **keys))
+    return MetricsPreview([Stretch(rows)], Metric(name, "maximize", **keys))
 
 
 def own(log, name, **keys):

@@ -18,6 +18,7 @@ from clustertool.report.sweeps import ranking
 from clustertool.results.export import results_csv, results_json
 from clustertool.results.ranking import Results
 from clustertool.store.records import Store
+from clustertool.tasks.commands.results import print_ranking
 from tests.support.results import result
 
 CODE = Code("c", "c")
@@ -105,11 +106,12 @@ def test_what_an_old_pattern_matched_never_ranks(tmp_path):
 
 
 @pytest.mark.parametrize(("columns", "spare"), [(200, ["node", "time"]), (62, ["time"]), (40, [])])
-def test_a_narrow_terminal_loses_the_node_and_the_time_first(monkeypatch, columns, spare):
+def test_a_narrow_terminal_loses_the_node_and_the_time_first(monkeypatch, capsys, columns, spare):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", str(columns))
     results = Results("s", Metric("acc", "maximize"), [result("a", params={"node": 1}, acc=2)])
-    heading = ranking(results).split("\n")[0].split()
+    print_ranking(results)
+    heading = capsys.readouterr().out.split("\n")[0].split()
     assert heading == ["#", "trial", "node", "acc", "state", *spare, "value", "from"]
 
 

@@ -32,17 +32,17 @@ def list_clusters(
     run: Invocation, region: str | None = None, all_regions: bool = False, json: bool = False
 ) -> bool:
     """List the clusters that this machine knows, and all that AWS's tags show, orphans too."""
-    from clustertool.report.account import directory_text
+    from clustertool.report.account import cluster_list_text
     from clustertool.results.export import to_json
 
-    directory = run.cluster.list_clusters(region, all_regions)
+    found = run.cluster.list_clusters(region, all_regions)
     if json:
-        print(to_json(directory.clusters))
+        print(to_json(found.clusters))
     else:
-        tell(directory_text(directory))
-    for problem in directory.problems:
+        tell(cluster_list_text(found))
+    for problem in found.problems:
         note(plain(problem))
-    return not directory.problems
+    return not found.problems
 
 
 @command(
@@ -55,19 +55,14 @@ def attach(
 ) -> bool:
     """Take over a cluster that another folder or machine launched, or rebuild its damaged state."""
     from clustertool.api.cluster import Cluster
-    from clustertool.config.cluster_file import (
-        built_in_cluster,
-        cluster_to_attach,
-        named_cluster_file,
-    )
-    from clustertool.store.cluster_state import StateFolder
+    from clustertool.api.known_clusters import has_built_in
+    from clustertool.config.cluster_file import named_cluster_file
 
     file = named_cluster_file(run.cluster_file)
-    # With no file, it may be this folder's built-in cluster that needs mending.
-    has_built_in = StateFolder.of(built_in_cluster("local", file.parent).name).path.exists()
-    needs_file = not os.path.lexists(file) and bool(name or region or not has_built_in)
+    # With no file, it may be this folder's built-in cluster that needs repair.
+    needs_file = not os.path.lexists(file) and bool(name or region or not has_built_in(file.parent))
     if needs_file:
-        run.cluster = Cluster(cluster_to_attach(required("name", name, "cifar"), region, file))
+        run.cluster = Cluster.named(required("name", name, "cifar"), region, file)
     elif name not in (None, run.cluster.name) or region not in (None, run.cluster.region):
         raise InputError(
             f"{file} is another cluster's file. Go to another folder, or add: --cluster NEW.yaml"

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+import threading
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.text import counted, paragraph, plain, problem
@@ -23,11 +23,9 @@ from clustertool.tasks.terminal.ticker import ticking
 
 if TYPE_CHECKING:
     from clustertool.api.cluster import Cluster
-    from clustertool.api.sweep import Sweep
     from clustertool.model.cost import Cost
     from clustertool.model.node import NodeStatus
     from clustertool.model.node_results import Mount
-    from clustertool.results.status import SweepStatus
 
 WORKERS_HELP = "How many workers, in place of the file's count."
 
@@ -58,7 +56,7 @@ def launch(
         trials = counted(plan.trials_moved, "running trial")
         run.confirm(f"Remove {', '.join(plan.removed)}, and start {trials} again elsewhere?", yes)
     ready = _launch(run.cluster, count, plan.notes, not skip_checks, backup)
-    tell("Next: fab run-grid-search" if ready else "Once that is mended: fab launch")
+    tell("Next: fab run-grid-search" if ready else "Once that is fixed: fab launch")
     return ready
 
 
@@ -70,39 +68,31 @@ def shutdown(
     run: Invocation, delete_storage: bool = False, forget: str = "", yes: bool = False
 ) -> bool:
     """Stop all that the cluster runs, verify it, and save the results and logs here."""
+    from clustertool.api import known_clusters
+
     run.tolerate_a_broken_file()
     if delete_storage and not (yes or run.on_terminal):
         raise InputError("--delete-storage needs --yes when there is no terminal to ask on.")
     if delete_storage and not yes:
-        run.cluster.plan_shutdown(
-            delete_storage=True
-        )  # so that a refusal comes before the question
+        run.cluster.plan_shutdown(delete_storage=True)  # a refusal comes before the question
         run.confirm(
             f"Delete every checkpoint and output of `{run.cluster.name}` on its nodes?", yes
         )
     is_down = _shut_down(run, yes, delete_storage, forget)
-    for config in run.launched_from_file():
+    for config in known_clusters.launched_from(run.cluster_file):
         if config.name != run.cluster.name:
             note(
                 f"`{config.name}` was launched from this file too, and still runs. "
                 "To stop it, put that `name` back, then: fab shutdown"
             )
             is_down = False
-    _name_those_left_behind()
+    for config in known_clusters.left_behind():
+        note(
+            f"`{config.name}` still runs for {plain(config.workdir)}, which is gone. To stop "
+            f"it, put {{name: {config.name}, provider: local}} in old.yaml, then: "
+            "fab shutdown --cluster old.yaml"
+        )
     return is_down
-
-
-def _name_those_left_behind() -> None:
-    from clustertool.store.cluster_state import left_behind
-    from clustertool.util import deadline
-
-    with contextlib.suppress(deadline.HungError, OSError):
-        for config in deadline.from_disk("The state", left_behind):
-            note(
-                f"`{config.name}` still runs for {plain(config.workdir)}, which is gone. To stop "
-                f"it, put {{name: {config.name}, provider: local}} in old.yaml, then: "
-                "fab shutdown --cluster old.yaml"
-            )
 
 
 @command(workers=WORKERS_HELP, **SWEEP_HELP)
@@ -173,31 +163,21 @@ def status(
 
         live_view.watch(cluster, chosen.name if chosen else None, sys.stdout)
         return True
-    stale = cluster.stale()
-    is_rented = cluster.capabilities.rents_nodes and cluster.is_launched
-    nodes, progress, cost = _survey(cluster, chosen, is_rented)
-    missing = cluster.missing_nodes()
+    # Slow to import, so that happens while the nodes are inspected.
+    threading.Thread(target=importlib.import_module, args=["tabulate"]).start()
+    found = cluster.status(chosen)
 
-    from clustertool.report.json_output import status_json
-    from clustertool.report.nodes import by_problem, node_table
-    from clustertool.report.sweeps import stale_text, status_text
+    from clustertool.report.status import cluster_json, cluster_text
+    from clustertool.report.sweeps import stale_text
 
+    if found.cost_error:
+        note(plain(found.cost_error))
     if json:
-        print(status_json(cluster, nodes, progress, cost))
+        print(cluster_json(found))
     else:
-        state = "not launched" if not cluster.is_launched else "launched" if nodes else "stopped"
-        parts = [f"`{cluster.name}` on {cluster.provider}: {state}"]
-        if cluster.capabilities.rents_nodes and not cluster.is_launched:
-            parts[0] += "\nIf it was launched from another machine: fab attach"
-        if cost and cost.stopped and not stale:
-            parts[0] += f"\nIt shut itself down, because {cost.stopped}. To go on: fab launch"
-        has_processes = not cluster.capabilities.queues_jobs  # jobs are listed with their sweeps
-        parts += [node_table(nodes, with_occupants=has_processes)] if nodes else []
-        parts += ["\n".join(by_problem(missing))] if missing else []
-        parts += [_cost_line(cost)] if is_rented else []
-        tell("\n\n".join([*parts, *map(status_text, progress)]))
-    if stale:
-        note(stale_text(stale))
+        tell(cluster_text(found, cluster.capabilities))
+    if found.stale:
+        note(stale_text(found.stale))
     return True
 
 
@@ -234,13 +214,13 @@ def demo(run: Invocation) -> bool:
             return False
         print("\nSearching learning rate by batch size.")
         search = cluster.submit(sweep_file("grid-search.yaml"))
-        if not follow_to_end(search, hints=False):
+        if not follow_to_end(cluster, search, hints=False):
             return False
         print("\nTraining each batch size's best setting at full length.")
         curves = cluster.submit(
             sweep_file("loss-curve.yaml"), best_of=search.name, per="batch_size"
         )
-        if not follow_to_end(curves, hints=False):
+        if not follow_to_end(cluster, curves, hints=False):
             return False
         plot = curves.plot(curves.folder(OUTPUT) / "loss-curve.png")
         (best,) = curves.fetch(best=True, output=curves.folder(OUTPUT))
@@ -256,6 +236,7 @@ def _launch(
     wait_for_checks: bool = True,
     backup: str = "",
 ) -> bool:
+    from clustertool.report.account import cost_line
     from clustertool.report.nodes import launch_summary
     from clustertool.tasks.terminal.launch_view import watching
 
@@ -281,35 +262,8 @@ def _launch(
         note(text)
     tell(words)
     if cluster.capabilities.rents_nodes:
-        print(_cost_line(_cost_or_none(cluster)))
+        print(cost_line(_cost_or_none(cluster)))
     return succeeded
-
-
-def _survey(
-    cluster: Cluster, chosen: Sweep | None, is_rented: bool
-) -> tuple[list[NodeStatus], list[SweepStatus], Cost | None]:
-    """Side by side, since an inspection is mostly a wait for the nodes to take their sample."""
-    from clustertool.util.fanout import fan_out
-
-    named = [chosen] if chosen else []
-
-    def progress() -> list[SweepStatus]:
-        sweeps, unfinished = named or cluster.sweeps(), {} if named else cluster.unfinished()
-        found = [s.status(history=True) for s in sweeps if s.name in unfinished or s is sweeps[-1]]
-        importlib.import_module("tabulate")  # which is slow, and needed next
-        return found
-
-    def bill() -> Cost | None:
-        return _cost_or_none(cluster) if is_rented else None
-
-    parts: list[Callable[[], object]] = [cluster.nodes, progress, bill]
-    outcomes: list[Any] = fan_out(lambda part: part(), parts, len(parts))
-    for error in (outcome for outcome in outcomes if isinstance(outcome, Exception)):
-        raise error
-    nodes, statuses, cost = outcomes
-    if any("needs login" in cause for status in statuses for cause in status.waiting_for):
-        statuses = progress()  # which hands the supervisor a key that was unlocked meanwhile
-    return nodes, statuses, cost
 
 
 def _cost_or_none(cluster: Cluster) -> Cost | None:
@@ -321,19 +275,13 @@ def _cost_or_none(cluster: Cluster) -> Cost | None:
         return None
 
 
-def _cost_line(cost: Cost | None) -> str:
-    from clustertool.report.account import cost_line
-
-    return cost_line(cost) if cost else "The cost is unknown."
-
-
 def _shut_down(run: Invocation, yes: bool, delete_storage: bool = False, forget: str = "") -> bool:
     from clustertool.report.nodes import shutdown_summary
 
     cluster, is_rented = run.cluster, run.cluster.capabilities.rents_nodes
     if unfinished := cluster.plan_shutdown() if run.on_terminal and not yes else 0:
         run.confirm(f"Stop {counted(unfinished, 'unfinished trial')} and shut down?", yes)
-    elif is_rented and run.on_terminal and not yes and (count := _unknown_instances(cluster)):
+    elif is_rented and run.on_terminal and not yes and (count := cluster.unrecorded_instances()):
         running = f"{counted(count, 'instance')}, which this machine has no record of"
         run.confirm(f"`{cluster.name}` has {running}. Stop any trials and shut down?", yes)
     elif unfinished is None:
@@ -347,19 +295,6 @@ def _shut_down(run: Invocation, yes: bool, delete_storage: bool = False, forget:
         raise
     tell(shutdown_summary(cluster.name, report, can_forget=not is_rented))
     return report.ok
-
-
-def _unknown_instances(cluster: Cluster) -> int:
-    from clustertool.providers.hosts.shutdown import SUPERVISOR_S
-    from clustertool.util import deadline
-
-    def count() -> int:
-        instances = [] if cluster.is_launched else cluster.cost().instances
-        return sum(one.state == "running" for one in instances)
-
-    with contextlib.suppress(Exception):  # nothing may keep the shutdown back
-        return deadline.within(SUPERVISOR_S, "AWS", count, deadline.FILE_S)
-    return 0
 
 
 def _print_nodes(run: Invocation, nodes: list[NodeStatus], as_json: bool) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +16,7 @@ from clustertool.tasks.terminal.ticker import ticking
 
 if TYPE_CHECKING:
     from clustertool.model.plan import Metric
+    from clustertool.results.ranking import Results
 
 LISTED_FILES = 30
 
@@ -29,7 +32,7 @@ def results(
     collect: bool = False,
 ) -> bool:
     """Show a sweep's trials, best first. It works after shutdown too."""
-    from clustertool.report.sweeps import histories, ranking
+    from clustertool.report.sweeps import histories
     from clustertool.results.export import results_csv, results_json
 
     if json and csv:
@@ -44,7 +47,7 @@ def results(
     if csv or json:
         print(results_csv(found) if csv else results_json(found) + "\n", end="")
     else:
-        tell(ranking(found))
+        print_ranking(found)
     if story := not (csv or json) and histories(found.address, found, every=bool(trial)):
         tell("\n" + story)
     if plot:
@@ -74,8 +77,7 @@ def metrics(
 ) -> bool:
     """Show which metrics would be read from a file or from a trial's log."""
     from clustertool.api.metrics import read_file
-    from clustertool.report.metrics import Preview
-    from clustertool.report.sweeps import ranking
+    from clustertool.report.metrics import MetricsPreview
     from clustertool.results.curves import Stretch
     from clustertool.results.export import results_json, to_json
 
@@ -100,14 +102,14 @@ def metrics(
         if json:
             print(results_json(found))
         else:
-            tell(ranking(found))
+            print_ranking(found)
         return not submitted.notices and any(one.candidates for one in found)
     else:
         submitted = run.sweep(name)
         chosen = _metric(submitted.metric, sweep, metric, pattern)
         trial, stretches = submitted.read_trial(trial, chosen)
         note(f"Trial {trial} of {submitted.name}:")
-    preview = Preview(stretches, chosen)
+    preview = MetricsPreview(stretches, chosen)
     if text := to_json(preview.records()) if json else preview.text():
         print(text, flush=True)
     for warning in preview.warnings():
@@ -240,3 +242,10 @@ def report(
         sweep.status()  # starts the supervisor if it has died, so that results come in again
     print(sweep.report(output))
     return True
+
+
+def print_ranking(found: Results, limit: int | None = None) -> None:
+    from clustertool.report.sweeps import ranking
+
+    width = shutil.get_terminal_size((0, 0)).columns if sys.stdout.isatty() else 0
+    tell(ranking(found, limit, width))

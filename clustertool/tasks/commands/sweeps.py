@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.text import counted, plain
+from clustertool.tasks.commands.results import print_ranking
 from clustertool.tasks.invocation import Invocation, command, note, required, tell, whole_number
 from clustertool.tasks.terminal.ticker import ticking
 
 if TYPE_CHECKING:
+    from clustertool.api.cluster import Cluster
     from clustertool.api.sweep import Sweep
     from clustertool.config.sweep_file import SweepSource
 
@@ -172,7 +174,7 @@ def resume(
     sweep = run.sweep(name)
     count = sweep.resume(trial, new_code, rerun_old_code)
     print(f"Queued {counted(count, 'trial')} of {sweep.address} again.", *sweep.notices, flush=True)
-    return detach or _follow_interruptibly(sweep, as_json=False)
+    return detach or _follow_interruptibly(run.cluster, sweep, as_json=False)
 
 
 def sweep_source(sweep: str | None, command: str | None, default: str) -> SweepSource | None:
@@ -234,7 +236,7 @@ def submit_and_follow(
         if as_json:
             print(results_json(sweep.results()))
         return True
-    succeeded = _follow_interruptibly(sweep, as_json, again)
+    succeeded = _follow_interruptibly(run.cluster, sweep, as_json, again)
     try:
         if then:
             then(sweep)
@@ -244,29 +246,32 @@ def submit_and_follow(
     return succeeded
 
 
-def follow_to_end(sweep: Sweep, as_json: bool = False, hints: bool = True, again: str = "") -> bool:
-    from clustertool.report.sweeps import next_steps, ranking
+def follow_to_end(
+    cluster: Cluster, sweep: Sweep, as_json: bool = False, hints: bool = True, again: str = ""
+) -> bool:
+    from clustertool.report.sweeps import next_steps
     from clustertool.results.export import results_json
     from clustertool.tasks.terminal.live_view import follow
 
     out = sys.stderr if as_json else sys.stdout
-    status = follow(sweep, out)
+    status = follow(cluster, sweep, out)
     found = sweep.results()
     if as_json:
         print(results_json(found), flush=True)
         for text in filter(None, [found.no_winner, *found.notes()]):
             note(plain(text))
     else:
-        tell("\n" + ranking(found, RANKING_ROWS))
+        print()
+        print_ranking(found, RANKING_ROWS)
     if hints:
         (note if as_json else tell)("\n" + next_steps(status, found, sweep.advice(), again))
     return found.ok and not (status.hook_failures or status.finishing)
 
 
-def _follow_interruptibly(sweep: Sweep, as_json: bool, again: str = "") -> bool:
+def _follow_interruptibly(cluster: Cluster, sweep: Sweep, as_json: bool, again: str = "") -> bool:
     name = sweep.address
     try:
-        return follow_to_end(sweep, as_json, again=again)
+        return follow_to_end(cluster, sweep, as_json, again=again)
     except KeyboardInterrupt:
         note(f"\n{name} goes on; see fab status. To stop it: fab cancel --name {name}")
         raise

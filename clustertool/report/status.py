@@ -1,0 +1,52 @@
+"""What `status` prints."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from clustertool.model.capabilities import Capabilities
+from clustertool.report.account import cost_line
+from clustertool.report.nodes import by_problem, node_table
+from clustertool.report.sweeps import status_text
+from clustertool.results.export import to_json
+from clustertool.results.status import ClusterStatus, SweepStatus
+
+
+def cluster_text(status: ClusterStatus, can: Capabilities) -> str:
+    nodes, cost = status.nodes, status.cost
+    state = "not launched" if not status.launched else "launched" if nodes else "stopped"
+    parts = [f"`{status.name}` on {status.provider}: {state}"]
+    if can.rents_nodes and not status.launched:
+        parts[0] += "\nIf it was launched from another machine: fab attach"
+    if cost and cost.stopped and not status.stale:
+        parts[0] += f"\nIt shut itself down, because {cost.stopped}. To go on: fab launch"
+    has_processes = not can.queues_jobs  # jobs are listed with their sweeps
+    parts += [node_table(nodes, with_occupants=has_processes)] if nodes else []
+    parts += ["\n".join(by_problem(status.missing))] if status.missing else []
+    parts += [cost_line(cost)] if can.rents_nodes and status.launched else []
+    return "\n\n".join([*parts, *map(status_text, status.sweeps)])
+
+
+def cluster_json(status: ClusterStatus) -> str:
+    fields = ("name", "provider", "launched", "nodes", "cost")
+    sweeps = [_sweep_json(sweep) for sweep in status.sweeps]
+    return to_json({field: getattr(status, field) for field in fields} | {"sweeps": sweeps})
+
+
+def _sweep_json(sweep: SweepStatus) -> dict[str, Any]:
+    fields = ("name", "counts", "paused", "waiting_for", "stuck", "finishing", "hook_failures")
+    return {field: getattr(sweep, field) for field in fields} | {
+        "trials": [
+            {key: getattr(result, key) for key in ("trial", "state", "quiet_since", "history")}
+            for result in sweep.eventful
+        ],
+        "jobs": [
+            {"trial": one.trial, "waiting": one.is_waiting, **msgspec.structs.asdict(one.job)}
+            for one in sweep.running
+            if one.job
+        ],
+        "warnings": sweep.warnings,
+        "advice": sweep.advice,
+    }
