@@ -173,7 +173,7 @@ def test_the_agent_needs_only_python_3_8_and_its_standard_library(path):
     imported = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
     imported |= {n.module for n in nodes if isinstance(n, ast.ImportFrom) and not n.level}
     packages = {name.partition(".")[0] for name in imported}
-    assert packages - sys.stdlib_module_names <= ({"psutil"} if path.stem == "processes" else set())
+    assert packages - sys.stdlib_module_names <= ({"psutil"} if path.stem == "table" else set())
 
 
 def test_another_nodes_upload_in_progress_is_no_part_of_a_template(tmp_path, monkeypatch):
