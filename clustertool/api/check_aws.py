@@ -31,7 +31,6 @@ from clustertool.config.cloud import CloudOptions, read_image, read_region, read
 from clustertool.config.cluster_file import find_cluster
 from clustertool.config.item import Item
 from clustertool.errors import ClusterToolError, InputError
-from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.check.findings import (
     FAILED,
     HELD,
@@ -42,7 +41,8 @@ from clustertool.providers.aws.check.findings import (
 )
 from clustertool.providers.aws.check.probes import ASSUMPTIONS, Assumption, Probes, Undecided
 from clustertool.providers.aws.check.redaction import redacted
-from clustertool.providers.aws.resources.tags import Caller, who_am_i
+from clustertool.providers.aws.cloud import Aws
+from clustertool.providers.cloud.base import Caller
 from clustertool.util.interrupts import Interrupts
 
 INSTANCE_TYPE = "m7i-flex.large"  # two fit a new account's quota, and its free plan
@@ -79,10 +79,10 @@ class AwsCheck:
         region = read_region(_flag("region", region or "")) or options.region
         self._type = read_type(_flag("instance-type", instance_type or "")) or INSTANCE_TYPE
         self._image = read_image(_flag("image", image or "")) or IMAGE
-        self._api = Api(region, self._profile)
-        if not self._api.region:
+        self._cloud = Aws(region, self._profile)
+        if not self._cloud.region:
             raise InputError("No region is set. Add: --region us-west-2")
-        own = {"region": self._api.region, "profile": self._profile, "image": self._image}
+        own = {"region": self._cloud.region, "profile": self._profile, "image": self._image}
         aws = {key: getattr(options, key) for key in _BORROWED} | own
         self._keys: dict[str, Any] = {
             "aws": {key: value for key, value in aws.items() if value},
@@ -96,7 +96,7 @@ class AwsCheck:
 
     @functools.cached_property
     def _caller(self) -> Caller:
-        return who_am_i(self._api)
+        return self._cloud.caller()
 
     def quote(self) -> Quote:
         """It changes nothing. What would stop a launch is left for `run` to report."""
@@ -105,7 +105,7 @@ class AwsCheck:
             scratch.write(self._keys)
             with scratch.open() as cluster, contextlib.suppress(ClusterToolError):
                 rate = cluster.plan_launch().usd_per_hour
-        return Quote(account, self._api.region, self._type, rate, BUDGET_USD)
+        return Quote(account, self._cloud.region, self._type, rate, BUDGET_USD)
 
     def run(
         self, output: str | os.PathLike[str], on_progress: Callable[[str], None] | None = None
@@ -138,7 +138,7 @@ class AwsCheck:
     def _remove_earlier_ones(self) -> None:
         abandoned = []
         with contextlib.suppress(ClusterToolError):  # `doctor` will say what is wrong
-            abandoned = names_abandoned(self._api, self._caller.owner)
+            abandoned = names_abandoned(self._cloud, self._caller.owner)
         for name in sorted({*names_here(), *abandoned} - {self.name}):
             scratch = ScratchCluster(name)
             with scratch.claimed() as is_free:
@@ -158,7 +158,7 @@ class AwsCheck:
         scratch.write(self._keys)
         held: set[str] = set()
         with scratch.open() as cluster:
-            probes = Probes(self._api, scratch, cluster, self._keys)
+            probes = Probes(self._cloud, scratch, cluster, self._keys)
             for assumption in ASSUMPTIONS:
                 if not held.issuperset(assumption.needs):
                     continue
@@ -192,7 +192,7 @@ class AwsCheck:
             "clustertool": version("clustertool"),
             "botocore": version("botocore"),
             "Python": f"{platform.python_version()} on {platform.system()}",
-            "region": self._api.region,
+            "region": self._cloud.region,
             "instance type": self._type,
             "image": self._image if is_alias else "the user's own",
         }
@@ -201,7 +201,7 @@ class AwsCheck:
         aws, names = self._keys["aws"], [os.environ.get(name, "") for name in _SECRETS]
         with contextlib.suppress(OSError, KeyError):  # the user may have no name
             names.append(getpass.getuser())
-        names += [socket.gethostname(), *self._caller.arn.split("/")[1:], self._profile or ""]
+        names += [socket.gethostname(), *self._caller.name.split("/")[1:], self._profile or ""]
         names += [*re.split(r"[@:,]", aws.get("bastion", "")), *aws.get("tags", {}).values()]
         return [
             name for name in (*names, *aws.get("tags", {})) if name != IMAGE

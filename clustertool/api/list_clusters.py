@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import ClusterToolError, DamagedStateError
 from clustertool.model.outcomes import ClusterList, ClusterSummary
-from clustertool.providers.aws.api import Api
-from clustertool.providers.aws.resources.tags import find_clusters
+from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.cloud.account import read_cache
 from clustertool.providers.cloud.cost import cost_of
 from clustertool.store.cluster_state import known_clusters
@@ -23,7 +22,7 @@ def list_clusters(
     places = {(config.cloud.region if config and config.cloud else None, profile), (None, profile)}
     for state in known_clusters():
         try:
-            deployment, notes = state.read(), read_cache(state)
+            deployment, notes = state.read(), read_cache(state, Aws.name)
         except DamagedStateError as error:
             problems.append(error.summary)
             continue
@@ -42,28 +41,32 @@ def list_clusters(
                 )
             )
     if all_regions:
-        first = Api(region or next((r for r, _ in places if r), "us-east-1"), profile)
-        places = {(r["RegionName"], profile) for r in first.call("ec2:DescribeRegions")["Regions"]}
+        first = Aws(region or next((r for r, _ in places if r), "us-east-1"), profile)
+        places = {
+            (r["RegionName"], profile) for r in first.api.call("ec2:DescribeRegions")["Regions"]
+        }
     elif region:
         places = {(region, profile)}
-    apis = {(api.region, p): api for r, p in places if (api := Api(r, p)).region}
+    clouds = {(cloud.region, p): cloud for r, p in places if (cloud := Aws(r, p)).region}
 
-    def search(api: Api) -> list[ClusterSummary]:
+    def search(cloud: Aws) -> list[ClusterSummary]:
         try:
-            return _search(api, known_ids)
+            return _search(cloud, known_ids)
         except ClusterToolError as error:
-            problems.append(f"{api.region} was not searched: {error}")
+            problems.append(f"{cloud.region} was not searched: {error}")
             return []
 
     with ThreadPoolExecutor(8) as threads:
         found = {
-            (c.name, c.id, c.region): c for some in threads.map(search, apis.values()) for c in some
+            (c.name, c.id, c.region): c
+            for some in threads.map(search, clouds.values())
+            for c in some
         }
     clusters = sorted([*clusters, *found.values()], key=lambda c: (c.provider, c.name, c.id))
-    return ClusterList(clusters, sorted({region for region, _ in apis}), sorted(problems))
+    return ClusterList(clusters, sorted({region for region, _ in clouds}), sorted(problems))
 
 
-def _search(api: Api, known_ids: set[str]) -> list[ClusterSummary]:
+def _search(cloud: Aws, known_ids: set[str]) -> list[ClusterSummary]:
     return [
         ClusterSummary(
             name=found.identity.name,
@@ -72,12 +75,12 @@ def _search(api: Api, known_ids: set[str]) -> list[ClusterSummary]:
             state=found.state,
             nodes=len(found.live),
             known_here=found.identity.id in known_ids,
-            region=api.region,
+            region=cloud.region,
             owner=found.identity.owner,
             usd_per_hour=cost.usd_per_hour,
             spent_usd=cost.spent_usd,
             file_systems=list(found.file_systems),
         )
-        for found in find_clusters(api)
-        for cost in [cost_of(api, found)]
+        for found in cloud.find_clusters()
+        for cost in [cost_of(cloud, found)]
     ]

@@ -87,7 +87,7 @@ def _cost(control: Control, warnings: list[str]) -> Cost | None:
     from clustertool.providers.cloud.provider import Operations
 
     if not control.is_launched:  # `shutdown` left the bill here, so AWS need not be asked
-        notes = read_cache(control.state)
+        notes = read_cache(control.state, control.config.provider)
         bill = notes.bill if notes else None
         spent = None if not bill or bill.incomplete else round(bill.usd, 6)
         return Cost(spent, budget_usd=bill.limits.budget_usd if bill else None)

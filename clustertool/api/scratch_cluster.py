@@ -15,8 +15,7 @@ from typing import Any
 from clustertool.api.cluster import Cluster
 from clustertool.config.cluster_file import read_cluster
 from clustertool.errors import ClusterToolError
-from clustertool.providers.aws.api import Api
-from clustertool.providers.aws.resources.tags import find_clusters
+from clustertool.providers.aws.cloud import Aws
 from clustertool.store.cluster_state import StateFolder
 from clustertool.util.files import lock_file, make_private_folder, write_atomically
 from clustertool.util.home import state_home
@@ -54,9 +53,9 @@ def names_here() -> list[str]:
     return sorted(p.name for p in state_home().glob("checks/*") if _NAME.fullmatch(p.name))
 
 
-def names_abandoned(api: Api, owner: str) -> list[str]:
+def names_abandoned(cloud: Aws, owner: str) -> list[str]:
     """In AWS, of checks that this machine may never have known."""
-    ours = (one.identity.name for one in find_clusters(api) if one.identity.owner == owner)
+    ours = (one.identity.name for one in cloud.find_clusters() if one.identity.owner == owner)
     return [name for name in ours if is_over(name, datetime.now(timezone.utc))]
 
 
@@ -125,8 +124,8 @@ class ScratchCluster:
             return "\n".join(f"{name}: {cause}" for name, cause in report.leftovers.items())
         options = read_cluster(self.file).cloud
         assert options
-        api = Api(options.region, options.profile)
-        if all(find_clusters(api, self.name) for _ in rounds(UNLISTED_S)):
+        cloud = Aws(options.region, options.profile)
+        if all(cloud.find_clusters(self.name) for _ in rounds(UNLISTED_S)):
             raise ClusterToolError("AWS still lists it.")
         self._sign.unlink()
         return ""

@@ -61,3 +61,19 @@ def within(seconds: float, what: object, work: Callable[[], T], stall_s: float =
 
 def from_disk(path: object, work: Callable[[], T]) -> T:
     return within(FILE_S, path, work)
+
+
+def attempt(
+    limit_s: float, work: Callable[[], T], stall_s: float = math.inf
+) -> tuple[T | None, str]:
+    """For a step that must not hold up those after it: its result, or else why there is none."""
+    try:
+        return within(limit_s, "it", work, stall_s), ""
+    except Exception as error:
+        return None, _cause_of(error)
+
+
+def _cause_of(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error).partition("\n")[0].rstrip(".") or repr(error)

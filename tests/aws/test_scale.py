@@ -9,8 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from clustertool.config.cluster_file import find_cluster
-from clustertool.providers.aws.api import Api
-from clustertool.providers.aws.resolve import resolve
+from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.fleet.reconciler import Roster
 from clustertool.providers.cloud.keys import Keys, Route, new_key
@@ -27,16 +26,16 @@ COUNT = 250
 def fleet(cloud, project, tmp_path):
     cloud.boots_hosts = False
     project.on_aws({"count": COUNT, "instance_types": ["c5.large", "m5.large", "m6i.large"]})
-    api, identity = Api("us-west-2"), ClusterIdentity("test", "0123abcd", "user/alice")
+    aws, identity = Aws("us-west-2"), ClusterIdentity("test", "0123abcd", "user/alice")
     group = cloud.client("ec2").create_security_group(GroupName="g", Description="g")["GroupId"]
-    spec = replace(resolve(api, find_cluster(None), identity, COUNT, None), groups=(group,))
+    spec = replace(aws.resolve(find_cluster(None), identity, COUNT, None), groups=(group,))
     keys, tracker = (
         Keys(tmp_path / "keys", new_key()),
-        InstanceTracker(api, identity, tmp_path / "census"),
+        InstanceTracker(aws, identity, tmp_path / "census"),
     )
     with (
         contextlib.closing(Pool(Keyring(), 10, 30)) as pool,
-        contextlib.closing(Roster(api, tracker, "worker", keys, pool, Route(True))) as roster,
+        contextlib.closing(Roster(aws, tracker, "worker", keys, pool, Route(True))) as roster,
     ):
         roster.want(list(range(1, COUNT + 1)))
         yield roster, spec

@@ -8,7 +8,8 @@ from clustertool.config.cloud import Limits, Machines
 from clustertool.errors import ClusterToolError
 from clustertool.model.ssh_target import Target
 from clustertool.providers.aws.api import NO_ANSWER, AwsError
-from clustertool.providers.aws.fleet import prices
+from clustertool.providers.aws.cloud import Aws
+from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.fleet import capacity, instances, offers, reconciler
 from clustertool.providers.cloud.fleet import workers as fleet_workers
 from clustertool.providers.cloud.instance import BY_API, CloudInstance
@@ -32,8 +33,9 @@ SMALL, LARGE, NO_GPU = (
 SPOT = {(kind.name, zone): 0.5 for kind in (SMALL, LARGE, NO_GPU) for zone in "ab"}
 
 
-class Ec2:
+class Ec2(Aws):
     def __init__(self, world):
+        self.region = "r"
         self._world = world
         self._histories = {}
         self.stale_until = self.full_until = 0.0
@@ -82,17 +84,21 @@ class Ec2:
             world.machines[id].cut_until = float("inf")
             world.later(world.chance.choice([0, 8, 16, 48]), lambda: self._terminate(id))
 
-    def call(self, action, InstanceIds):
-        assert action == "ec2:TerminateInstances"
-        for id in InstanceIds:
-            self.end(id, BY_API)
-        state = {"CurrentState": {"Name": "shutting-down"}}
-        return {"TerminatingInstances": [{"InstanceId": id, **state} for id in InstanceIds]}
+    def list_instances(self, identity):
+        return self.listing()
 
-    def attempt(self, action, *codes, InstanceIds, **rest):
-        assert action == "ec2:DescribeInstanceStatus"
-        fine = {"InstanceStatus": {"Status": "ok"}}
-        return {"InstanceStatuses": [{"InstanceId": id, **fine} for id in InstanceIds]}
+    def look_up(self, ids):
+        return self.listing(ids) if ids else []
+
+    def terminate(self, ids):
+        for id in ids:
+            self.end(id, BY_API)
+        return dict.fromkeys(ids, "shutting-down")
+
+    def spot_prices(self, types):
+        return SPOT
+
+    room_to_start, health, console = Cloud.room_to_start, Cloud.health, Cloud.console
 
     def _boot(self, id):
         if self._histories[id][-1][1].is_live:
@@ -122,9 +128,6 @@ class InstanceLauncher:
             self._ec2.stale_until = self._world.now + 60  # so that it asks again
             raise AwsError("ec2:RunInstances", NO_ANSWER, "")
         self._keep(started)
-
-    def room_for(self, wanted):
-        return wanted
 
     def settle(self):
         pass
@@ -284,16 +287,11 @@ def stand_ins(world):
         instances: {
             "time": world,
             "InstanceLauncher": lambda ec2, folder, keep: InstanceLauncher(world, ec2, keep),
-            "list_machines": lambda ec2, identity: ec2.listing(),
-            "look_up": lambda ec2, ids: ec2.listing(ids) if ids else [],
-            "read_machine": lambda machine: machine,
         },
         reconciler: {
             "time": world,
             "FirstLogin": lambda *arguments: Login(world.machines[arguments[4].id]),
-            "console_of": lambda ec2, machine: "",
         },
         fleet_workers: {"time": world, "rounds": lambda *limits, **more: range(2)},
         capacity: {"time": world},
-        prices: {"spot_prices": lambda ec2, types: SPOT},
     }

@@ -8,13 +8,15 @@ import pytest
 from msgspec.structs import replace
 
 from clustertool.config.cloud import Limits
+from clustertool.providers.aws.caller import owner_of
+from clustertool.providers.aws.cloud import Aws
+from clustertool.providers.aws.fleet.instances import checks_of, read_instance
 from clustertool.providers.aws.fleet.quotas import quota_of
 from clustertool.providers.aws.fleet.run_instances import TokenBucket
 from clustertool.providers.aws.resources.images import login_user, parameter_of
-from clustertool.providers.aws.resources.tags import Caller, FoundCluster, choose_ours
+from clustertool.providers.cloud.clusters import FoundCluster, choose_ours
 from clustertool.providers.cloud.fleet import health, offers
 from clustertool.providers.cloud.fleet.health import Record
-from clustertool.providers.cloud.instance import read_machine
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.spec import ClusterIdentity
@@ -56,7 +58,9 @@ def test_a_pool_that_took_an_instance_back_is_tried_last():
 def test_max_price_leaves_out_dearer_pools_and_is_named_when_none_is_left():
     assert pools(spec_with(max_price=0.4), "worker", SPOT) == ["g5 b spot", "g6 a spot"]
     assert pools(spec_with(max_price=0.2), "worker", SPOT) == []
-    assert "$0.3 an hour" in offers.why_no_offer(spec_with(max_price=0.2), "worker", SPOT)
+    assert "$0.3 an hour" in offers.why_no_offer(
+        spec_with(max_price=0.2), "worker", SPOT, Aws.terms
+    )
 
 
 def test_a_price_includes_the_disk_and_the_address():
@@ -142,7 +146,7 @@ def test_an_instances_name_comes_from_its_launch_index_and_its_end_from_the_reas
         "StateTransitionReason": "Service initiated (2026-01-01 01:00:00 GMT)",
         "Tags": [{"Key": "clustertool:first-rank", "Value": "5"}],
     }
-    read = read_machine(described)
+    read = read_instance(described)
     assert (read.name, read.ended - read.launched, read.instance_usd) == ("worker-7", HOUR, None)
 
 
@@ -177,9 +181,7 @@ def test_of_two_instances_with_one_name_the_one_in_use_stays():
 )
 def test_every_status_check_counts(states, outcome):
     parts = ("InstanceStatus", "SystemStatus", "AttachedEbsStatus")
-    assert (
-        health.checks_of({p: {"Status": s} for p, s in zip(parts, states, strict=True)}) == outcome
-    )
+    assert checks_of({p: {"Status": s} for p, s in zip(parts, states, strict=True)}) == outcome
 
 
 def test_ours_is_the_cluster_that_we_know_and_never_a_colleagues(monkeypatch):
@@ -192,7 +194,7 @@ def test_ours_is_the_cluster_that_we_know_and_never_a_colleagues(monkeypatch):
 
     def owner(session, login):
         monkeypatch.setenv("LOGNAME", login)
-        return Caller(f"arn:aws:sts::1:assumed-role/Lab/{session}", "1").owner
+        return owner_of(f"arn:aws:sts::1:assumed-role/Lab/{session}")
 
     assert owner("botocore-session-1700000000", "al") == owner("botocore-session-1800000000", "al")
     assert owner("botocore-session-1700000000", "al") != owner("botocore-session-1700000000", "bo")

@@ -14,6 +14,7 @@ from clustertool.model.cost import Cost
 from clustertool.model.readiness import Readiness
 from clustertool.providers.aws.check import probes
 from clustertool.providers.aws.check.redaction import redacted
+from clustertool.providers.aws.cloud import Aws
 
 TRIED_ON_THE_STAND_IN = {
     "images",
@@ -92,7 +93,9 @@ def test_an_assumption_fails_where_it_is_untrue(assumption, monkeypatch, tmp_pat
     cluster, api = Has(**methods), Has(all=lambda _, key, **__: listed.get(key, []))
     scratch = Has(name="check", results=tmp_path, write=id, expect_in_aws=list)
     scratch.open = lambda: contextlib.nullcontext(cluster)
-    tried = probes.Probes(api, scratch, cluster, {})
+    aws = Aws("us-west-2")
+    aws.api = api
+    tried = probes.Probes(aws, scratch, cluster, {})
     with contextlib.suppress(ClusterToolError):
         tried.doctor()
     tried.master()

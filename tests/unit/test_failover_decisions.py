@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from clustertool.model.node import Node
 from clustertool.model.ssh_target import Target
 from clustertool.providers.aws.api import AwsError
+from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.aws.fleet.quotas import quota_of
 from clustertool.providers.cloud.fleet import health, offers
 from clustertool.providers.cloud.fleet.capacity import request_instances
@@ -109,7 +110,7 @@ def test_one_worker_makes_room_in_the_quota_and_only_if_it_shares_it():
 
     def given_up(kind):
         quotas = [quota_of(kind, "spot").name]
-        return health.to_make_room(records, spec_with(), quotas, busy={"worker-2"})
+        return health.to_make_room(records, spec_with(), quotas, {"worker-2"}, quota_of)
 
     assert given_up("m7") is None
     assert given_up("g5") is records[1]
@@ -134,9 +135,6 @@ def test_a_smaller_type_is_still_asked_for_when_the_quota_refuses_a_larger():
     large, spec, started = replace(M7, name="m7x", vcpus=4), spec_with(), []
 
     class NearlyFullAccount:
-        def room_for(self, count):
-            return count
-
         def start(self, spec, keys, offer, *rest):
             if offer.type.vcpus > 2:
                 raise AwsError("RunInstances", "MaxSpotInstanceCountExceeded", "")
@@ -147,7 +145,9 @@ def test_a_smaller_type_is_still_asked_for_when_the_quota_refuses_a_larger():
     ledger = spend.Ledger(started=0, at=0, limits=spec.limits)
     missing = lambda: [] if started else [0]  # noqa: E731
     assert (
-        request_instances(NearlyFullAccount(), spec, None, ledger, spot, missing, list, {}, None)
+        request_instances(
+            Aws("us-west-2"), NearlyFullAccount(), spec, None, ledger, spot, missing, list, {}, None
+        )
         is None
     )
     assert started == ["m7"]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from clustertool.errors import ClusterToolError
+from clustertool.providers.cloud.errors import NEW_RESOURCE_S, CloudError, Failure
 from clustertool.util.trace import HIDDEN, trace
+from clustertool.util.waiting import rounds
 
 T = TypeVar("T")
 
@@ -17,15 +18,34 @@ NO_ANSWER = "NoAnswer"
 NO_CREDENTIALS = "NoCredentials"
 MAX_FILTER_VALUES = 100  # EC2 takes 200 a call, over all its filters
 
-_DENIED = ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException")
 # A region that the account has not enabled answers in the same way as to an unknown key.
 UNKNOWN_KEY = ("AuthFailure", "InvalidClientTokenId", "UnrecognizedClientException")
 _BAD_CREDENTIALS = (
     *(NO_CREDENTIALS, *UNKNOWN_KEY),
     *("ExpiredToken", "ExpiredTokenException", "RequestExpired", "SignatureDoesNotMatch"),
 )
-_THROTTLED = ("RequestLimitExceeded", "Throttling", "ThrottlingException", "TooManyUpdates")
-_PASSING = (NO_ANSWER, "InternalError", "ServerInternal", "ServiceUnavailable", "Unavailable")
+_CODES = {
+    Failure.NO_CAPACITY: (
+        *("InsufficientInstanceCapacity", "UnfulfillableCapacity", "InsufficientCapacity"),
+        *("InsufficientFreeAddressesInSubnet", "Unsupported", "SpotMaxPriceTooLow"),
+    ),
+    Failure.OVER_QUOTA: (
+        *("MaxSpotInstanceCountExceeded", "VcpuLimitExceeded", "InstanceLimitExceeded"),
+    ),
+    Failure.DENIED: ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException"),
+    Failure.THROTTLED: (
+        *("RequestLimitExceeded", "Throttling", "ThrottlingException", "TooManyUpdates"),
+    ),
+    Failure.UNAVAILABLE: ("InternalError", "ServerInternal", "ServiceUnavailable", "Unavailable"),
+    Failure.NO_ANSWER: (NO_ANSWER,),
+    Failure.NOT_KNOWN_YET: (
+        *("InvalidGroup.NotFound", "InvalidSecurityGroupID.NotFound", "InvalidKeyPair.NotFound"),
+        "InvalidInstanceID.NotFound",
+    ),
+    Failure.IN_USE: ("DependencyViolation", "FileSystemInUse", "DeleteConflict", "VolumeInUse"),
+}
+# EC2 has no code of its own for these.
+_NEW_PROFILE = ("Invalid IAM Instance Profile", "has no associated IAM Roles")
 _CLIENTS = {"elasticfilesystem": "efs", "servicequotas": "service-quotas"}
 _OPERATIONS = {"s3:ListBucket": "ListObjectsV2"}
 _TRIES = {
@@ -37,42 +57,57 @@ _TRIES = {
 _USUAL_TRIES = 6
 
 
-class AwsError(ClusterToolError):
-    def __init__(self, action: str, code: str, said: str) -> None:
-        self.action, self.code = action, code
-        self.said = re.sub(r"\s*Encoded authorization failure message.*", "", said, flags=re.S)
-        super().__init__(self._explanation())
+class AwsError(CloudError):
+    def __init__(self, action: str, aws_code: str, said: str) -> None:
+        self.action, self.aws_code = action, aws_code
+        said = re.sub(r"\s*Encoded authorization failure message.*", "", said, flags=re.S)
+        failure = _failure_of(aws_code, said)
+        text = _explanation(action, aws_code, failure, said.rstrip(". "))
+        super().__init__(text, failure, _advice(aws_code, said))
 
-    @property
-    def is_denial(self) -> bool:
-        return self.code in _DENIED
 
-    @property
-    def may_pass(self) -> bool:
-        return self.code in _THROTTLED + _PASSING
+def _failure_of(code: str, said: str) -> Failure:
+    for failure, codes in _CODES.items():
+        if code in codes:
+            return failure
+    if any(sign in said for sign in _NEW_PROFILE):
+        return Failure.NOT_KNOWN_YET
+    return Failure.INVALID if code.startswith(("Idempotent", "Invalid")) else Failure.OTHER
 
-    def _explanation(self) -> str:
-        said = self.said.rstrip(". ")
-        if self.code in _BAD_CREDENTIALS:
-            region = " If they work in other regions, enable this one, or change `aws.region`."
-            return (
-                f"AWS has no valid credentials of yours: {said}. "
-                "Run `aws login`, `aws sso login` or `aws configure`, or set AWS_PROFILE."
-                + region
-                * (self.code in UNKNOWN_KEY)
-            )
-        if self.is_denial:
-            return (
-                f"AWS does not allow {self.action}: {said}. "
-                "docs/run-on-aws.md lists what is needed; to check it all: fab doctor"
-            )
-        if self.code in _THROTTLED:
-            return f"AWS is throttling {self.action} for your account. Try again in a minute."
-        if self.code == NO_ANSWER:
-            return f"AWS did not answer {self.action}: {said}. Check the network and `aws.region`."
-        if self.code == "MissingDependencyException":  # botocore's own, before any request
-            return f"This installation cannot read your AWS credentials. {said}."
-        return f"AWS refused {self.action}: {self.code}: {said}."
+
+def _explanation(action: str, code: str, failure: Failure, said: str) -> str:
+    if code in _BAD_CREDENTIALS:
+        region = " If they work in other regions, enable this one, or change `aws.region`."
+        return (
+            f"AWS has no valid credentials of yours: {said}. "
+            "Run `aws login`, `aws sso login` or `aws configure`, or set AWS_PROFILE."
+        ) + region * (code in UNKNOWN_KEY)
+    if failure is Failure.DENIED:
+        return (
+            f"AWS does not allow {action}: {said}. "
+            "docs/run-on-aws.md lists what is needed; to check it all: fab doctor"
+        )
+    if failure is Failure.THROTTLED:
+        return f"AWS is throttling {action} for your account. Try again in a minute."
+    if failure is Failure.NO_ANSWER:
+        return f"AWS did not answer {action}: {said}. Check the network and `aws.region`."
+    if code == "MissingDependencyException":  # botocore's own, before any request
+        return f"This installation cannot read your AWS credentials. {said}."
+    return f"AWS refused {action}: {code}: {said}."
+
+
+def _advice(code: str, said: str) -> str:
+    if "ServiceLinkedRole" in code:
+        return (
+            "the account has never used spot instances. Someone with IAM rights must run:\n"
+            "aws iam create-service-linked-role --aws-service-name spot.amazonaws.com"
+        )
+    if "Free Tier" in said:
+        return (
+            "an account on AWS's free plan may start only a few small types, such as "
+            "m7i-flex.large. Name that under `instance_types`, or upgrade the account"
+        )
+    return ""
 
 
 class Api:
@@ -102,7 +137,7 @@ class Api:
         try:
             return self.call(action, **parameters)
         except AwsError as error:
-            if re.search(harmless, error.code):
+            if re.search(harmless, error.aws_code):
                 return None
             raise
 
@@ -121,7 +156,7 @@ class Api:
         try:
             yield
         except AwsError as error:
-            trace(f"{heading}:", error.code)
+            trace(f"{heading}:", error.aws_code)
             raise
 
     def _method(self, action: str) -> tuple[Any, str]:
@@ -161,6 +196,17 @@ def translated(action: str) -> Iterator[None]:
         kind = type(error).__name__
         is_login = re.search("Credential|Token|SSO|Profile|Login", kind)
         raise AwsError(action, NO_CREDENTIALS if is_login else kind, str(error)) from None
+
+
+def once_known(work: Callable[[], T], codes: str) -> T:
+    """Repeat it while it fails with `codes`, as it may just after something was made."""
+    for _ in rounds(NEW_RESOURCE_S):
+        try:
+            return work()
+        except AwsError as error:
+            if not re.search(codes, error.aws_code):
+                raise
+    return work()
 
 
 def where(*pairs: tuple[str, str | Sequence[str]]) -> list[dict[str, Any]]:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from clustertool.config.cloud import SPOT
+from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import ClusterToolError, NodeError
 from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.ssh_target import Target
 from clustertool.model.text import dollars
-from clustertool.providers.aws.api import NO_ANSWER, UNKNOWN_KEY, AwsError
+from clustertool.providers.aws.api import UNKNOWN_KEY, Api, AwsError
+from clustertool.providers.aws.caller import AwsCaller
 from clustertool.providers.aws.fleet import prices
 from clustertool.providers.aws.fleet.quotas import allowed_vcpus, quota_of
 from clustertool.providers.aws.fleet.run_instances import launch_request
@@ -28,41 +30,38 @@ from clustertool.providers.aws.resources.policy_simulator import (
     questions,
 )
 from clustertool.providers.aws.resources.s3 import list_s3
-from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.base import Cloud
+from clustertool.providers.cloud.clusters import FoundCluster
 from clustertool.providers.cloud.fleet import offers as fleet_offers
-from clustertool.providers.cloud.launch.plan import quota_shortfall
+from clustertool.providers.cloud.fleet.quotas import quota_shortfall
 from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
+from clustertool.providers.cloud.tags import instance_tags
+from clustertool.ssh.pool import Pool
 
 
-def examine(control: AwsControl) -> list[Check]:
-    return _Doctor(control).examine()
-
-
-class _Doctor:
-    def __init__(self, control: AwsControl) -> None:
-        self._control, self._config, self._account = control, control.config, control.account
+class Doctor:
+    def __init__(
+        self,
+        cloud: Cloud,
+        api: Api,
+        caller: AwsCaller,
+        config: ClusterConfig,
+        pool: Pool,
+        find_ours: Callable[[], FoundCluster | None],
+    ) -> None:
+        assert config.cloud
+        self._cloud, self._api, self._caller, self._pool = cloud, api, caller, pool
+        self._config, self._options, self._find_ours = config, config.cloud, find_ours
+        self._identity = ClusterIdentity(config.name, "00000000", caller.owner)
         self._checks: list[Check] = []
-
-    @property
-    def _identity(self) -> ClusterIdentity:
-        return ClusterIdentity(self._config.name, "00000000", self._account.caller.owner)
 
     def examine(self) -> list[Check]:
         """A check that needs one that has failed is left out."""
-        try:
-            arn = self._account.caller.arn
-        except AwsError as error:
-            return [
-                Check("region" if error.code == NO_ANSWER else "credentials", FAILED, str(error))
-            ]
-        except ClusterToolError as error:  # it has no region, or runs in another account
-            return [Check("account", FAILED, str(error))]
-        self._say("credentials", OK, arn)
         with self._checking("region"):
             self._region()
         if self._failures():
             return self._checks
-        api = self._account.api
+        api = self._api
         with self._checking("permissions"):
             self._permissions()
         with self._checking("disk key"):
@@ -79,11 +78,11 @@ class _Doctor:
         return self._checks
 
     def _region(self) -> None:
-        api = self._account.api
+        api = self._api
         try:
             enabled = [one["RegionName"] for one in api.call("ec2:DescribeRegions")["Regions"]]
         except AwsError as error:
-            if not (error.is_denial or error.code in UNKNOWN_KEY):
+            if not (error.is_denial or error.aws_code in UNKNOWN_KEY):
                 raise
             enabled = [api.region] * error.is_denial  # which `permissions` reports
         if api.region not in enabled:
@@ -94,11 +93,11 @@ class _Doctor:
         self._say("region", OK, api.region)
 
     def _spec(self) -> ClusterSpec | None:
-        account, config, api = self._account, self._config, self._account.api
+        config, api = self._config, self._api
         failures = len(self._failures())
         zones: set[str] = set()
         with self._checking("network"):
-            vpc, subnets = resources_subnets.find_subnets(api, account.options)
+            vpc, subnets = resources_subnets.find_subnets(api, self._options)
             zones = {subnet.zone for subnet in subnets}
             self._network(vpc, [subnet.id for subnet in subnets], zones)
         if zones:
@@ -109,7 +108,7 @@ class _Doctor:
                 self._say("instance types", OK, ", ".join(dict.fromkeys(k.name for k in types)))
                 with self._checking("image"):
                     wanted = {kind.architecture for kind in types}
-                    images, user = find_images(api, account.options.image, wanted, {})
+                    images, user = find_images(api, self._options.image, wanted, {})
                     listed = ", ".join(f"{image.id} ({arch})" for arch, image in images.items())
                     self._say(
                         "image", OK, f"{listed}, login {config.ssh.user or user or 'unknown'}"
@@ -119,14 +118,14 @@ class _Doctor:
         with self._checking("named resources"):
             spec = resolve(api, config, self._identity, config.worker_count, None)
             if config.file_system and config.file_system != "create":
-                ours, _ = account.find()
+                ours = self._find_ours()
                 known = resolve(api, config, ours.identity, 0, None) if ours else spec
-                efs.check_admission(api, known, config.file_system, account.options.security_groups)
+                efs.check_admission(api, config, known)
             return spec
         return None
 
     def _network(self, vpc: str, subnets: list[str], zones: set[str]) -> None:
-        account, api = self._account, self._account.api
+        api = self._api
         for subnet, way in zip(
             subnets, resources_subnets.gateways_of(api, vpc, subnets), strict=True
         ):
@@ -135,10 +134,10 @@ class _Doctor:
                     f"{subnet} has no route to the internet. Nodes need one, to reach AWS's API "
                     "and to install packages: add an internet gateway or a NAT gateway."
                 )
-        sources = security_groups.ssh_sources(api, account.options, vpc, account.caller.owner)
-        if bastion := Target("", config=self._config.ssh.config).bastion(account.options.bastion):
+        sources = security_groups.ssh_sources(api, self._options, vpc, self._caller.owner)
+        if bastion := Target("", config=self._config.ssh.config).bastion(self._options.bastion):
             try:
-                self._control.pool.link(bastion, hops=1)
+                self._pool.link(bastion, hops=1)
             except NodeError as error:
                 raise ClusterToolError(f"bastion {bastion.host}: {error}") from None
         ssh = f"SSH from {', '.join(sources)}" if sources else "your own security groups"
@@ -146,8 +145,8 @@ class _Doctor:
         self._say("network", result, f"{vpc}, {', '.join(sorted(zones))}; {ssh}")
 
     def _permissions(self) -> None:
-        caller, api, options = self._account.caller, self._account.api, self._account.options
-        source = caller.arn
+        caller, api, options = self._caller, self._api, self._options
+        source = caller.name
         if source.endswith(":root"):
             self._say("permissions", WARNING, "the root user may do anything; prefer an IAM user")
             return
@@ -176,7 +175,7 @@ class _Doctor:
             self._say("permissions", OK, "IAM allows all that clustertool calls")
 
     def _denials(self, source: str, question: Question, actions: list[str]) -> list[dict[str, Any]]:
-        results = self._account.api.all(
+        results = self._api.all(
             "iam:SimulatePrincipalPolicy",
             "EvaluationResults",
             PolicySourceArn=source,
@@ -190,12 +189,12 @@ class _Doctor:
         return [result for result in results if result["EvalDecision"] != "allowed"]
 
     def _disk_key(self) -> None:
-        api, config = self._account.api, self._config
+        api, config = self._api, self._config
         try:
             key = customer_key(api)
         except AwsError as error:
             text = "If the account has its own KMS key for disks, the master cannot use it."
-            self._say("disk key", WARNING, f"AWS refused {error.action} ({error.code}). {text}")
+            self._say("disk key", WARNING, f"AWS refused {error.action} ({error.aws_code}). {text}")
             return
         if not key:
             self._say("disk key", OK, "the one that AWS manages")
@@ -206,26 +205,23 @@ class _Doctor:
             )
         else:
             uses_spot = SPOT in config.master.machines.markets + config.workers.machines.markets
-            self._say(
-                "disk key", WARNING, who_needs(key, self._account.caller, api.region, uses_spot)
-            )
+            self._say("disk key", WARNING, who_needs(key, self._caller, api.region, uses_spot))
 
     def _quotas(self, spec: ClusterSpec) -> None:
         for role in ("master", "worker"):
-            text, is_total = quota_shortfall(self._control, spec, role)
-            if text:
-                self._say("quotas", FAILED if is_total else WARNING, text)
+            if shortfall := quota_shortfall(self._cloud, spec, role):
+                self._say("quotas", FAILED if shortfall.is_total else WARNING, shortfall.text)
                 return
         shapes = [spec.master, *[spec.workers] * bool(spec.count)]
         used = {quota_of(k.name, m) for s in shapes for k in s.types for m in s.machines.markets}
-        allowed = {quota.name: allowed_vcpus(self._account.api, quota) for quota in used}
+        allowed = {quota.name: allowed_vcpus(self._api, quota) for quota in used}
         said = (
             f"{name}: {'unknown' if n is None else f'{n:g} vCPUs'}" for name, n in allowed.items()
         )
         self._say("quotas", WARNING if None in allowed.values() else OK, "\n".join(sorted(said)))
 
     def _prices(self, spec: ClusterSpec) -> None:
-        api = self._account.api
+        api = self._api
         spot = prices.spot_prices(
             api, {kind.name for kind in spec.master.types + spec.workers.types}
         )
@@ -233,10 +229,13 @@ class _Doctor:
         for role, count in (("master", 1), ("worker", spec.count))[: 1 + bool(spec.count)]:
             offers = fleet_offers.offers(spec, role, spot)
             if not offers:
-                raise ClusterToolError(fleet_offers.why_no_offer(spec, role, spot))
+                raise ClusterToolError(
+                    fleet_offers.why_no_offer(spec, role, spot, self._cloud.terms)
+                )
             rates += [offers[0].usd_per_hour] * count
             with self._checking("launch"):  # this meets an organisation's rules too
-                request = launch_request(spec, offers[0], [int(role == "worker")])
+                tags = instance_tags(spec, offers[0], first_rank=int(role == "worker"))
+                request = launch_request(spec, offers[0], role, 1, tags)
                 del request["NetworkInterfaces"][0]["Groups"]
                 api.attempt("ec2:RunInstances", "DryRunOperation", DryRun=True, **request)
         rate = fleet_offers.total(rates)

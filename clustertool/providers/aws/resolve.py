@@ -15,13 +15,8 @@ from clustertool.providers.aws.resources import efs
 from clustertool.providers.aws.resources.images import find_images
 from clustertool.providers.aws.resources.roles import policy_arn
 from clustertool.providers.aws.resources.subnets import find_subnets
-from clustertool.providers.cloud.spec import (
-    ORIGIN,
-    ClusterIdentity,
-    ClusterSpec,
-    InstanceType,
-    RoleSpec,
-)
+from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec, InstanceType, RoleSpec
+from clustertool.providers.cloud.tags import ORIGIN
 from clustertool.store.origin import origin_of
 
 SMALL_TYPES = ("m7i.large", "m6i.large", "m5.large")

@@ -1,4 +1,4 @@
-"""The user's side of one cluster in AWS: which one it is, and what this machine knows of it."""
+"""The user's side of one rented cluster: which one it is, and what this machine knows of it."""
 
 from __future__ import annotations
 
@@ -13,24 +13,23 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.errors import ClusterToolError, InputError
-from clustertool.providers.aws.api import Api
-from clustertool.providers.aws.resources import tags
-from clustertool.providers.aws.resources.ssm import SecretStore
-from clustertool.providers.aws.resources.tags import Caller, FoundCluster
+from clustertool.errors import InputError
+from clustertool.providers.cloud.base import Caller, Cloud
+from clustertool.providers.cloud.clusters import FoundCluster, choose_ours
 from clustertool.providers.cloud.fleet.instances import InstanceTracker
-from clustertool.providers.cloud.instance import CloudInstance
+from clustertool.providers.cloud.instance import CONSISTENT_S, CloudInstance
 from clustertool.providers.cloud.keys import Keys, Route
 from clustertool.providers.cloud.master.budget.spend import Ledger
+from clustertool.providers.cloud.secret_store import SecretStore
 from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
-from clustertool.providers.cloud.waiting import CONSISTENT_S
+from clustertool.providers.cloud.terms import Terms
 from clustertool.store.cluster_state import FORMAT, StateFolder, read_stored
 from clustertool.store.origin import origin_of
 from clustertool.util.files import write_atomically
 
 
 class ClusterCache(Struct, frozen=True, kw_only=True):
-    """A cache: all but `bill`, `is_current` and `signers` can be had from AWS again."""
+    """A cache: all but `bill`, `is_current` and `signers` can be had from the cloud again."""
 
     format: int = FORMAT
     account: str
@@ -44,21 +43,42 @@ class ClusterCache(Struct, frozen=True, kw_only=True):
     signers: tuple[str, ...] = ()  # of the backup, the latest last
 
 
-def read_cache(state: StateFolder) -> ClusterCache | None:
-    return read_stored(state.path / "aws.json", ClusterCache)
+def cache_file(state: StateFolder, provider: str) -> Path:
+    return state.path / f"{provider}.json"
+
+
+def read_cache(state: StateFolder, provider: str) -> ClusterCache | None:
+    return read_stored(cache_file(state, provider), ClusterCache)
+
+
+def connect(cloud_type: type[Cloud], config: ClusterConfig, region: str | None) -> Cloud:
+    assert config.cloud
+    cloud = cloud_type(region, config.cloud.profile)
+    if not cloud.region:
+        example = f"{cloud.name}: {{region: {cloud.terms.example_region}}}"
+        raise InputError(f"{config.file}: no region is set. Add: {example}")
+    return cloud
+
+
+def check_account(cache: ClusterCache, caller: Caller, terms: Terms) -> None:
+    if cache.account != caller.account:
+        raise InputError(
+            f"`{cache.identity.name}` runs in the {terms.cloud} account {cache.account}, but these "
+            f"credentials are for {caller.account}. {terms.choose_account}"
+        )
 
 
 class Account:
-    def __init__(self, config: ClusterConfig, state: StateFolder) -> None:
+    def __init__(self, cloud_type: type[Cloud], config: ClusterConfig, state: StateFolder) -> None:
         assert config.cloud
-        self.options = config.cloud
+        self.cloud_type, self.terms, self.options = cloud_type, cloud_type.terms, config.cloud
         self.route = Route(bool(config.cloud.bastion), config.cloud.bastion, config.ssh.config)
         self._config = config
         self._state = state
 
     @property
     def cache(self) -> ClusterCache | None:
-        return read_cache(self._state)
+        return read_cache(self._state, self.cloud_type.name)
 
     @property
     def identity(self) -> ClusterIdentity:
@@ -71,48 +91,38 @@ class Account:
         return bool(deployment and deployment.launched and self.cache)
 
     @functools.cached_property
-    def api(self) -> Api:
+    def cloud(self) -> Cloud:
         """A running cluster stays where it is, whatever its file says now."""
         region = self.cache.region if self.cache and self.is_launched else self.options.region
-        api = Api(region, self.options.profile)
-        if not api.region:
-            raise InputError(
-                f"{self._config.file}: no region is set. Add: aws: {{region: us-west-2}}"
-            )
-        return api
+        return connect(self.cloud_type, self._config, region)
 
     @functools.cached_property
     def caller(self) -> Caller:
-        caller, cache = tags.who_am_i(self.api), self.cache
-        if cache and self.is_launched and cache.account != caller.account:
-            raise InputError(
-                f"`{self._config.name}` runs in the AWS account {cache.account}, but these "
-                f"credentials are for {caller.account}. Set AWS_PROFILE or `aws.profile`."
-            )
+        caller, cache = self.cloud.caller(), self.cache
+        if cache and self.is_launched:
+            check_account(cache, caller, self.terms)
         return caller
 
     @property
     def secret_store(self) -> SecretStore:
-        return SecretStore(self.api, self.identity, self.options.tags)
+        return self.cloud.secret_store(self.identity, self.options.tags)
 
     def tracker(self) -> InstanceTracker:
-        return InstanceTracker(self.api, self.identity, self._folder)
+        return InstanceTracker(self.cloud, self.identity, self._folder)
 
     def keys(self, text: str | None = None) -> Keys:
-        """`text` is the cluster's key as SSM has it now."""
+        """`text` is the cluster's key as the secret store has it now."""
         if text is None and not Keys.are_in(self._folder / "keys"):
-            text = self.secret_store.key()
-            if text is None:
-                raise ClusterToolError("The cluster's key is gone from SSM. Run: fab shutdown")
+            text = self.secret_store.required_key()
         return Keys(self._folder / "keys", text)
 
     def find(self) -> tuple[FoundCluster | None, list[FoundCluster]]:
         """Ours, and the others of the same name. It changes nothing."""
         owner, cache = self.caller.owner, self.cache
-        found = tags.find_clusters(self.api, self._config.name)
-        # While it is launched from here it is that one, although AWS may not list it yet.
+        found = self.cloud.find_clusters(self._config.name)
+        # While it is launched from here it is that one, although the cloud may not list it yet.
         owner = "" if self.is_launched else owner
-        ours = tags.choose_ours(found, cache.identity.id if cache else None, owner)
+        ours = choose_ours(found, cache.identity.id if cache else None, owner)
         return ours, [other for other in found if other is not ours]
 
     def identity_for(self, ours: FoundCluster | None) -> ClusterIdentity:
@@ -123,7 +133,7 @@ class Account:
 
     def bind(self, identity: ClusterIdentity, launched: bool) -> None:
         """From now on, the cluster of this name on this machine is that one."""
-        cache, place = self.cache, (self.caller.account, self.api.region, identity.id)
+        cache, place = self.cache, (self.caller.account, self.cloud.region, identity.id)
         deployment = self._state.read_or_create(self._config)
         if not cache or (cache.account, cache.region, cache.identity.id) != place:
             self.forget_instances()
@@ -147,7 +157,7 @@ class Account:
     def live_master(self, ledger: Ledger | None = None) -> CloudInstance | None:
         assert self.cache
         known, _ = self.cache.master, self.caller
-        listed = tags.list_machines(self.api, self.identity)
+        listed = self.cloud.list_instances(self.identity)
         ids = {machine.id for machine in listed}
         for new in filter(None, [known, *(ledger.masters if ledger else ())]):
             if new.id not in ids and time.time() - new.launched < CONSISTENT_S:
@@ -165,14 +175,14 @@ class Account:
 
     def disconnect(self) -> None:
         """The next call goes to the region that the file names now."""
-        self.__dict__.pop("api", None)
+        self.__dict__.pop("cloud", None)
 
     def forget_instances(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     @property
     def _folder(self) -> Path:
-        return self._state.path / "aws"
+        return self._state.path / self.cloud_type.name
 
     def keep(self, cache: ClusterCache) -> None:
-        write_atomically(self._state.path / "aws.json", msgspec.json.encode(cache))
+        write_atomically(cache_file(self._state, self.cloud_type.name), msgspec.json.encode(cache))

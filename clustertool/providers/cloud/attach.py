@@ -6,19 +6,18 @@ from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.outcomes import Attached
-from clustertool.providers.aws.resources.security_groups import admit_this_machine
-from clustertool.providers.aws.resources.tags import FoundCluster
+from clustertool.providers.cloud.clusters import FoundCluster
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.repair_state import repair_state
 
 
 def attach(control: AwsControl, cluster_id: str | None) -> Attached:
     account, name = control.account, control.config.name
-    damaged = repair_state(control.state)
+    damaged = repair_state(control.state, account.cloud_type)
     control.check_provider()
     with control.state.locked():
         ours, others = account.find()
-        chosen = _choose(name, account.api.region, ours, others, cluster_id)
+        chosen = _choose(name, account.cloud.region, ours, others, cluster_id)
         if ours and ours is not chosen and ours.live and account.is_launched:
             raise InputError(
                 f"This machine runs another `{name}` (id {ours.identity.id}). Shut that one down "
@@ -33,7 +32,7 @@ def attach(control: AwsControl, cluster_id: str | None) -> Attached:
         if chosen.state != "running":
             return attached
         if not account.options.bastion:
-            admit_this_machine(account.api, chosen.identity, account.caller.owner)
+            account.cloud.admit_this_machine(chosen.identity)
         control.survey()
         deployed = control.hosting.deployed()
         # As launched, so that a file here that differs in what cannot change is noticed.

@@ -15,7 +15,6 @@ from clustertool.model.readiness import Readiness
 from clustertool.nodes import nfs
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.scripts import run_script
-from clustertool.providers.aws.resolve import resolve
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.launch.stages import readiness_of
 from clustertool.providers.cloud.launch.start_master import MasterLauncher
@@ -24,7 +23,7 @@ from clustertool.providers.cloud.master.backup.archive import STORE, RefusedBack
 from clustertool.providers.cloud.master.backup.signers import known_signers
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.repair_state import repair_state
-from clustertool.providers.cloud.shutdown.steps import remove
+from clustertool.providers.cloud.shutdown.remove import remove_cluster
 from clustertool.providers.save_results import save_results
 from clustertool.ssh import transfer
 from clustertool.ssh.commands import remote_path
@@ -45,11 +44,11 @@ def collecting(
 ) -> Iterator[list[str]]:
     """Yields what could not be saved. A cluster that has a master is used as it is."""
     account, config = control.account, control.config
-    repair_state(control.state)
+    repair_state(control.state, account.cloud_type)
     with control.state.locked():
         ours, _ = account.find()
         if not ours and (config.file_system == "create" or not account.cache):
-            raise ClusterToolError(f"`{config.name}` has no storage in {account.api.region}.")
+            raise ClusterToolError(f"`{config.name}` has no storage in {account.cloud.region}.")
         is_cleared = not (ours and ours.has_more)
         identity = account.identity_for(ours)
         account.bind(identity, launched=not is_cleared)
@@ -62,7 +61,7 @@ def collecting(
                 raise failure
             yield []
             return
-        spec = replace(resolve(account.api, config, identity, 0, None), limits=VISIT)
+        spec = replace(account.cloud.resolve(config, identity, 0, None), limits=VISIT)
         master = None
         try:
             master = MasterLauncher(control, spec, launched=not is_cleared, is_visit=True)
@@ -100,12 +99,15 @@ def _stop_again(
     if ledger and ledger.heard_at > (before.heard_at if before else 0):
         account.bind(account.identity, launched=True)  # someone has launched on that master since
         return
-    left = {"master": "EC2 does not confirm its end"} if master and not master.end_master() else {}
+    unconfirmed = {"master": f"{account.terms.compute} does not confirm its end"}
+    left = unconfirmed if master and not master.end_master() else {}
     account.update_cache(master=None)
     if is_cleared:
         assert account.cache
         spec, tracker = account.cache.spec, account.tracker()
-        left, _ = remove(account.api, account.identity, control.config, spec, tracker, False)
+        left, _ = remove_cluster(
+            account.cloud, account.identity, control.config, spec, tracker, False
+        )
         if not left:
             account.forget_instances()
     elif before and (after := account.secret_store.ledger()):

@@ -14,7 +14,7 @@ from clustertool.model.ssh_target import Target
 from clustertool.model.sweeps import Code, DataEntry
 from clustertool.nodes.selection import Hosts, select
 from clustertool.providers import open_bucket
-from clustertool.providers.aws.resources import tags
+from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.cloud.account import Account
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master import protocol as q
@@ -37,7 +37,7 @@ class AwsControl(Control):
         self, config: ClusterConfig, keyring: Keyring, state: StateFolder | None = None
     ) -> None:
         super().__init__(config, keyring, state)
-        self.account = Account(config, self.state)
+        self.account = Account(Aws, config, self.state)
         self.master = CloudLocator(self.account, self.state)
         self.hosting = HostedOnNode(config, self.state, self.pool, self.master, open_bucket)
         self.visited: list[Node] = []  # a master that is up only to give us its files
@@ -80,7 +80,7 @@ class AwsControl(Control):
             workers = [seat.machine for seat in self.survey(is_use).workers if seat.secured]
             machines = [self.master.machine(), *filter(None, workers)]
         except NotLaunchedError as error:
-            listed = tags.list_machines(self.account.api, self.account.identity)
+            listed = self.account.cloud.list_instances(self.account.identity)
             listed.sort(key=lambda machine: -machine.launched)  # a replacement may still boot
             running = {m.rank: m for m in listed if m.state == "running"}
             if isinstance(error, HandoverError):
@@ -95,9 +95,9 @@ class AwsControl(Control):
         return select(hosts, nodes, lambda: self.statuses(nodes))
 
     def check_names(self, hosts: Hosts) -> None:
-        """Ids and addresses are known only to AWS, so they pass here."""
+        """Ids and addresses are known only to the cloud, so they pass here."""
         words = names_in(hosts if isinstance(hosts, str) else ",".join(hosts))
-        unknowable = r"i-[0-9a-f]+|[0-9.]+|worker-[1-9][0-9]*"
+        unknowable = rf"{self.account.terms.instance_id}|[0-9.]+|worker-[1-9][0-9]*"
         words = ["all" if re.fullmatch(unknowable, word) else word for word in words]
         nodes = [
             Node(name=name_of(n), role=role_of(n), rank=n, address="", target=Target(""))
@@ -132,9 +132,9 @@ class AwsControl(Control):
         was, now = known.config, self.config
         groups = set(was.cloud.security_groups if was.cloud else ())
         moved = {
-            "aws.region": self.account.options.region not in (None, cache.region),
+            f"{now.provider}.region": self.account.options.region not in (None, cache.region),
             # The master would stay in the old ones, and could not reach new workers.
-            "aws.security_groups": groups != set(self.account.options.security_groups),
+            f"{now.provider}.security_groups": groups != set(self.account.options.security_groups),
             "shared": (was.shared, was.file_system, was.nfs)
             != (now.shared, now.file_system, now.nfs),
         }

@@ -8,40 +8,36 @@ from msgspec.structs import asdict
 
 from clustertool.model.cost import Cost, InstanceCost
 from clustertool.model.text import dollars, size_text
-from clustertool.providers.aws.api import Api
-from clustertool.providers.aws.fleet import prices
-from clustertool.providers.aws.resources.ssm import SecretStore
-from clustertool.providers.aws.resources.tags import FoundCluster, list_machines
+from clustertool.providers.cloud.base import Cloud
+from clustertool.providers.cloud.clusters import FoundCluster
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.fleet import offers
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
-
-EFS_USD_PER_GB_MONTH = 0.30
 
 
 def cost(control: AwsControl) -> Cost:
     account = control.account
     ours, _ = account.find()
     if not ours and account.is_launched:
-        machines = list_machines(account.api, account.identity)
-        ours = FoundCluster(account.identity, account.api.region, machines)
+        machines = account.cloud.list_instances(account.identity)
+        ours = FoundCluster(account.identity, account.cloud.region, machines)
     bill = account.cache.bill if account.cache else None
     spec = account.cache.spec if account.cache else None
     storage_price = spec.tariff.efs_month if spec and not spec.tariff.assumed else None
-    return cost_of(account.api, ours, bill, storage_price)
+    return cost_of(account.cloud, ours, bill, storage_price)
 
 
 def cost_of(
-    api: Api,
+    cloud: Cloud,
     found: FoundCluster | None,
     last_bill: Ledger | None = None,
     storage_price: float | None = None,
 ) -> Cost:
     machines, now = found.machines if found else [], time.time()
     live = [machine for machine in machines if machine.is_live]
-    spot = prices.spot_prices(api, {machine.type for machine in live})
-    ledger = SecretStore(api, found.identity).ledger() if found else None
+    spot = cloud.spot_prices({machine.type for machine in live})
+    ledger = cloud.secret_store(found.identity).ledger() if found else None
     if ledger or live or (machines and not last_bill):
         first = min((machine.launched for machine in machines), default=now) - 1
         ledger = spend.advance(ledger or Ledger(at=first, started=first), machines, spot, now)
@@ -64,7 +60,7 @@ def cost_of(
             InstanceCost(m.name, m.id, m.type, m.market, m.zone, m.state, rates[m.id])
             for m in sorted(machines, key=lambda machine: (machine.rank, machine.launched))
         ],
-        storage=[storage_text(*pair, storage_price) for pair in file_systems.items()],
+        storage=[storage_text(cloud, *pair, storage_price) for pair in file_systems.items()],
         efs_traffic_usd=round(traffic.efs_usd + traffic.unread_usd, 6),
         efs_storage_usd=round(parts.storage_usd, 6),
         transfer_usd=round(traffic.transfer_usd, 6),
@@ -74,11 +70,13 @@ def cost_of(
     )
 
 
-def storage_text(file_system: str, size: int, usd_per_gb_month: float | None = None) -> str:
-    price = usd_per_gb_month or EFS_USD_PER_GB_MONTH
+def storage_text(
+    cloud: Cloud, file_system: str, size: int, usd_per_gb_month: float | None = None
+) -> str:
+    price = usd_per_gb_month or cloud.storage_usd_per_gb_month
     monthly, whose = size / 2**30 * price, "this region's" if usd_per_gb_month else "the US"
     amount = f"about {dollars(monthly)}" if monthly >= 0.01 else "under $0.01"
     return (
-        f"EFS {file_system}, {size_text(size)} when AWS last measured it, which bills {amount} a "
-        f"month (at {whose} price of ${price:.2f} a GB)."
+        f"{cloud.terms.storage} {file_system}, {size_text(size)} when {cloud.terms.cloud} last "
+        f"measured it, which bills {amount} a month (at {whose} price of ${price:.2f} a GB)."
     )

@@ -9,13 +9,12 @@ from collections.abc import Mapping
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.node import Node
 from clustertool.model.text import moment
-from clustertool.providers.aws.api import AwsError
-from clustertool.providers.aws.resources.security_groups import admit_this_machine
-from clustertool.providers.aws.resources.ssm import DamagedLedgerError
 from clustertool.providers.cloud.account import Account
+from clustertool.providers.cloud.errors import CloudError
 from clustertool.providers.cloud.instance import CloudInstance, node_of
 from clustertool.providers.cloud.master.budget.spend import Ledger, successor_may_hide_until
 from clustertool.providers.cloud.master.failover.election import NOTICE_S
+from clustertool.providers.cloud.secret_store import DamagedLedgerError
 from clustertool.store.cluster_state import StateFolder
 from clustertool.supervisor.hosting.locator import MasterLocator, ReplicaStatus
 from clustertool.supervisor.hosting.protocol import HandoverError, NoAnswerError, NoMasterError
@@ -24,6 +23,7 @@ from clustertool.supervisor.hosting.protocol import HandoverError, NoAnswerError
 class CloudLocator(MasterLocator):
     def __init__(self, account: Account, state: StateFolder) -> None:
         self._account, self._state = account, state
+        self._terms = account.terms
         self._machine: CloudInstance | None = None
 
     def use(self, machine: CloudInstance | None) -> None:
@@ -50,7 +50,8 @@ class CloudLocator(MasterLocator):
     def open_firewall(self) -> bool:
         account = self._account
         with contextlib.suppress(ClusterToolError):
-            return admit_this_machine(account.api, account.identity, account.caller.owner)
+            _ = account.caller  # it raises for credentials of another account
+            return account.cloud.admit_this_machine(account.identity)
         return False
 
     def read_secrets(self) -> dict[str, str]:
@@ -77,51 +78,55 @@ class CloudLocator(MasterLocator):
         try:
             ledger = account.secret_store.ledger()
             machine = account.live_master(ledger)
-        except (AwsError, DamagedLedgerError, InputError) as error:
-            if account.cache.master:  # SSH needs no AWS credentials, and those expire overnight
+        except (CloudError, DamagedLedgerError, InputError) as error:
+            if account.cache.master:  # SSH needs no cloud credentials, which expire overnight
                 return account.cache.master
             raise NoAnswerError(str(error)) from None
         if machine and machine.succeeds and ledger and ledger.generation < machine.generation:
             raise self._still_taking_over(machine)
         if machine:
             return machine
-        _check_unlisted(ledger)
+        _check_unlisted(ledger, self._terms.compute)
         if ledger and ledger.stopped:
             why = f"shut itself down at {moment(ledger.heard_at)}, because {ledger.stopped}"
         elif ledger and ledger.supervised:
             why = f"has lost its master, which was last heard from at {moment(ledger.heard_at)}"
             if ledger.succession:
-                why += f", when EC2 was taking it back and {ledger.succession.rstrip('.')}"
+                why += f", when {self._terms.compute} was taking it back and "
+                why += ledger.succession.rstrip(".")
         else:
             why = "has no master"
         raise NoMasterError(f"`{name}` {why}. To go on: fab launch. To clear up: fab shutdown")
 
     def explain_silence(self) -> str:
-        """EC2 lists a master as running for a while after it has gone."""
+        """A cloud lists a master as running for a while after it has gone."""
         silent = self.machine()
         try:
             ledger = self._account.secret_store.ledger()
-        except (AwsError, DamagedLedgerError, InputError) as error:
-            return f"\nAnother may have taken over, but AWS cannot be asked: {error}"
+        except (CloudError, DamagedLedgerError, InputError) as error:
+            return (
+                f"\nAnother may have taken over, but {self._terms.cloud} cannot be asked: {error}"
+            )
         for master in ledger.masters if ledger else ():
             if master.succeeds == silent.id and master.is_live:
                 raise self._still_taking_over(master)
-        _check_unlisted(ledger)
+        _check_unlisted(ledger, self._terms.compute)
         return ""
 
     def _still_taking_over(self, successor: CloudInstance) -> NoAnswerError:
         deployment = self._state.read()
         assert deployment
         if time.time() - successor.launched < deployment.config.timeouts.launch_s + NOTICE_S:
-            return HandoverError(
-                f"{successor.id} follows {successor.succeeds}, which EC2 reclaimed"
-            )
+            reclaimed = f"{successor.succeeds}, which {self._terms.compute} reclaimed"
+            return HandoverError(f"{successor.id} follows {reclaimed}")
         return NoAnswerError(
-            f"EC2 reclaimed the master, and its successor, {successor.id}, has not taken over "
-            "within timeouts.launch. To go on: fab launch"
+            f"{self._terms.compute} reclaimed the master, and its successor, {successor.id}, "
+            "has not taken over within timeouts.launch. To go on: fab launch"
         )
 
 
-def _check_unlisted(ledger: Ledger | None) -> None:
+def _check_unlisted(ledger: Ledger | None, compute: str) -> None:
     if ledger and not ledger.stopped and time.time() < successor_may_hide_until(ledger):
-        raise HandoverError("EC2 reclaimed the last one, and does not list its successor yet")
+        raise HandoverError(
+            f"{compute} reclaimed the last one, and does not list its successor yet"
+        )

@@ -9,8 +9,7 @@ from clustertool.model.node import name_of
 from clustertool.model.outcomes import LaunchPlan
 from clustertool.model.readiness import Readiness
 from clustertool.nodes.ship.workdir import left_at_home, outside_links
-from clustertool.providers.aws import doctor
-from clustertool.providers.cloud import attach, collect, cost
+from clustertool.providers.cloud import attach, collect, cost, doctor
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.launch import steps as launch_steps
 from clustertool.providers.cloud.launch.plan import CloudPlan, plan
@@ -33,7 +32,9 @@ class Operations:
         self.collecting = functools.partial(collect.collecting, control)
         self.attach = functools.partial(attach.attach, control)
         self.cost = functools.partial(cost.cost, control)
-        self.examine = functools.partial(doctor.examine, control)
+        self.examine = functools.partial(
+            doctor.examine, control.account, control.config, control.pool
+        )
 
     def plan_launch(self, workers: int | None, after_shutdown: bool = False) -> LaunchPlan:
         entries = check_inputs(self._control)
@@ -65,7 +66,8 @@ class Operations:
             name_of(seat.rank): stage_of(seat) for seat in survey.workers if not seat.secured
         }
         if survey.succession:
-            missing["master"] = f"EC2 is taking it back, and {survey.succession}"
+            compute = self._control.account.terms.compute
+            missing["master"] = f"{compute} is taking it back, and {survey.succession}"
         if survey.closing or survey.problem:
             missing["master"] = closing_text(survey.closing) if survey.closing else survey.problem
         return missing

@@ -1,9 +1,10 @@
-"""Set aside what is damaged in a cluster's folder on this machine. AWS has all of it again."""
+"""Set aside what is damaged in a cluster's folder here. The cloud has all of it again."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import re
 import stat
 import tempfile
 from collections.abc import Callable
@@ -12,8 +13,10 @@ from pathlib import Path
 import msgspec
 
 from clustertool.errors import ClusterToolError, DamagedStoreError
-from clustertool.providers.cloud.account import read_cache
+from clustertool.providers.cloud.account import cache_file, read_cache
+from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.fleet.instances import SavedInstances
+from clustertool.providers.cloud.fleet.launcher import REQUEST_FILE
 from clustertool.providers.cloud.keys import Keys
 from clustertool.store.cluster_state import FORMAT, StateFolder
 from clustertool.store.records import opened
@@ -23,23 +26,23 @@ from clustertool.util.files import damaged_copy_path, make_private_folder, write
 ROOM_BYTES = 1 << 20
 
 
-def repair_state(state: StateFolder) -> list[str]:
+def repair_state(state: StateFolder, cloud_type: type[Cloud]) -> list[str]:
     """Returns the names of what was set aside. It raises if the folder cannot be written in."""
     make_private_folder(state.path)
     with tempfile.TemporaryFile(dir=state.path, buffering=0) as probe:
         probe.write(bytes(ROOM_BYTES))
         probe.write(b".")  # the write that fills a disk is only cut short
-    folder = state.path / "aws"
+    folder = state.path / cloud_type.name
     files = [*state.path.glob("*.*"), *folder.glob("*.json"), *folder.glob("keys/*")]
     damaged = [path for path in files if _is_no_file(path) and ".damaged-" not in path.name]
     for path in damaged:  # first, since reading a pipe would never end
         path.rename(damaged_copy_path(path))
-    order = folder / "order.json"
+    order = folder / REQUEST_FILE
     readers: dict[Path, Callable[[], object]] = {
         state.path / "cluster.json": state.read,
-        state.path / "aws.json": lambda: read_cache(state),
+        cache_file(state, cloud_type.name): lambda: read_cache(state, cloud_type.name),
         folder / "instances.json": lambda: SavedInstances.read(folder),
-        order: lambda: json.loads(order.read_bytes())["ClientToken"],
+        order: lambda: json.loads(order.read_bytes())[cloud_type.token_key],
         folder / "keys/key": lambda: Keys(folder / "keys"),
     }
     for path, read in readers.items():
@@ -50,11 +53,12 @@ def repair_state(state: StateFolder) -> list[str]:
         set_aside(state.store)
         damaged.append(state.store)
     if damaged:
-        for known_hosts in folder.glob("keys/i-*"):  # they follow from the key
-            known_hosts.unlink()
-        if cache := read_cache(state):
+        for known_hosts in folder.glob("keys/*"):  # they follow from the key
+            if re.match(cloud_type.terms.instance_id, known_hosts.name):
+                known_hosts.unlink()
+        if cache := read_cache(state, cloud_type.name):
             behind = msgspec.structs.replace(cache, is_current=False)
-            write_atomically(state.path / "aws.json", msgspec.json.encode(behind))
+            write_atomically(cache_file(state, cloud_type.name), msgspec.json.encode(behind))
     return [str(path.relative_to(state.path)) for path in dict.fromkeys(damaged)]
 
 

@@ -22,14 +22,14 @@ from clustertool.errors import ClusterToolError
 from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.readiness import Readiness
 from clustertool.model.text import dollars, duration
-from clustertool.providers.aws.api import Api, where
+from clustertool.providers.aws.api import where
+from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.aws.fleet import prices
+from clustertool.providers.aws.fleet.instances import describe_instances, look_up, read_instance
 from clustertool.providers.aws.fleet.quotas import allowed_vcpus, quota_of
-from clustertool.providers.aws.resources import tags
 from clustertool.providers.aws.resources.images import find_images
-from clustertool.providers.cloud.instance import BY_API, CloudInstance, read_machine
-from clustertool.providers.cloud.spec import CLUSTER
-from clustertool.providers.cloud.waiting import CONSISTENT_S
+from clustertool.providers.cloud.instance import BY_API, CONSISTENT_S, CloudInstance
+from clustertool.providers.cloud.tags import CLUSTER
 from clustertool.util.waiting import rounds
 
 T = TypeVar("T")
@@ -87,9 +87,10 @@ def _assumes(text: str, *needs: str) -> Callable[[T], T]:
 
 class Probes:
     def __init__(
-        self, api: Api, scratch: ScratchCluster, cluster: Cluster, keys: dict[str, Any]
+        self, cloud: Aws, scratch: ScratchCluster, cluster: Cluster, keys: dict[str, Any]
     ) -> None:
-        self._api, self._scratch, self._cluster, self._keys = api, scratch, cluster, keys
+        self._cloud, self._api = cloud, cloud.api
+        self._scratch, self._cluster, self._keys = scratch, cluster, keys
         self._tagged = (f"tag:{CLUSTER}", scratch.name)
         self._checks: dict[str, Check] = {}
         self._nodes: dict[str, Readiness] = {}
@@ -131,7 +132,7 @@ class Probes:
 
     @_assumes("Listing an unknown instance by a filter gives nothing, and no error.")
     def unknown_ids(self) -> str:
-        _require(not tags.look_up(self._api, ["i-0123456789abcdef0"]), "it listed something")
+        _require(not look_up(self._api, ["i-0123456789abcdef0"]), "it listed something")
         return ""
 
     @_assumes("`doctor` passes, and a dry run of our request for instances is accepted.")
@@ -188,7 +189,7 @@ class Probes:
     @_assumes("Each instance has one disk, which is tagged, encrypted and gp3.", "worker")
     def disks(self) -> str:
         disks = [(v["VolumeType"], v["Encrypted"]) for v in self._volumes() if v["Attachments"]]
-        described = tags.describe_instances(self._api, self._tagged)
+        described = describe_instances(self._api, self._tagged)
         attached = sum(len(one.get("BlockDeviceMappings", ())) for one in described)
         _require(
             disks == [("gp3", True)] * 2 and attached == 2, f"{attached} in use; tagged {disks}"
@@ -239,7 +240,7 @@ class Probes:
         )
 
         def ended() -> CloudInstance | None:
-            found = map(read_machine, tags.look_up(self._api, [worker.id]))
+            found = look_up(self._api, [worker.id])
             return next((one for one in found if not one.is_live), None)
 
         machine = _await(ended, "it still runs", CONSISTENT_S)
@@ -301,7 +302,7 @@ class Probes:
             report = cluster.shutdown(delete_storage=True, output=self._scratch.results)
         _require(report.ok, "; ".join(f"{name}: {why}" for name, why in report.leftovers.items()))
         name = self._scratch.name
-        _await(lambda: not tags.find_clusters(self._api, name), "it is listed", CONSISTENT_S)
+        _await(lambda: not self._cloud.find_clusters(name), "it is listed", CONSISTENT_S)
         return ""
 
     def _see(self, node: Readiness) -> None:
@@ -321,7 +322,7 @@ class Probes:
         return result.stdout.strip()
 
     def _machines(self) -> list[CloudInstance]:
-        return [read_machine(one) for one in tags.describe_instances(self._api, self._tagged)]
+        return [read_instance(one) for one in describe_instances(self._api, self._tagged)]
 
     def _volumes(self) -> list[dict[str, Any]]:
         found = self._api.all("ec2:DescribeVolumes", "Volumes", Filters=where(self._tagged))

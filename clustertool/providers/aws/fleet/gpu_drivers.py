@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from clustertool.config.cluster_file import ClusterConfig
+from clustertool.providers.cloud.base import Shortfall
 from clustertool.providers.cloud.spec import ClusterSpec, InstanceType
 
 _WITHOUT_DRIVERS = ("ubuntu", "amazon-linux")
@@ -16,13 +17,17 @@ def lacks_driver(image: str, kind: InstanceType) -> bool:
     return bool(kind.gpus) and (is_left_out or image.startswith(_WITHOUT_DRIVERS))
 
 
-def missing_driver(spec: ClusterSpec, config: ClusterConfig, role: str) -> tuple[str, bool]:
-    """What to tell of a role's types, and whether it is certain that they would not work."""
+def missing_driver(spec: ClusterSpec, config: ClusterConfig, role: str) -> Shortfall | None:
+    """It is total if it is certain that the role's types would not work."""
     is_master = role == "master"
     names = [kind.name for kind in spec.shape(role).types if lacks_driver(spec.image, kind)]
     if not names or (config.master.slots == 0 if is_master else not spec.count):
-        return "", False
+        return None
     lack = f"The image `{spec.image}` has no driver for the GPUs of {', '.join(names)}."
     if config.setup or (config.master if is_master else config.workers).setup:
-        return f"{lack} Unless `setup` installs one, such a {role} takes no trials.", False
-    return f"{lack} Change `aws.image` or the types, or install a driver in `setup`.", True
+        return Shortfall(
+            f"{lack} Unless `setup` installs one, such a {role} takes no trials.", False
+        )
+    return Shortfall(
+        f"{lack} Change `aws.image` or the types, or install a driver in `setup`.", True
+    )

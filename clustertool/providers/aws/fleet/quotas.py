@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 
-from msgspec import Struct
-
 from clustertool.config.cloud import SPOT
 from clustertool.providers.aws.api import Api, AwsError
+from clustertool.providers.cloud.base import Quota
 
 # A class's name and its quotas' codes (spot, on-demand), by the letters that start a type's name.
 _G = ("G and VT", "L-3819A6DF", "L-DB2E81BA")
@@ -27,17 +26,13 @@ _CLASSES = {
 _STANDARD = ("Standard (A, C, D, H, I, M, R, T, Z)", "L-34B43A08", "L-1216C47A")
 
 
-class Quota(Struct, frozen=True):
-    name: str
-    code: str
-
-    def advice(self, region: str, vcpus: int) -> str:
-        new = "" if "Standard" in self.name else " New accounts have 0."
-        return (
-            f'the quota "{self.name}" ({self.code}) in {region} is too low.{new} To raise it:\n'
-            f"aws service-quotas request-service-quota-increase --region {region} "
-            f"--service-code ec2 --quota-code {self.code} --desired-value {vcpus}"
-        )
+def advice(quota: Quota, region: str, vcpus: int) -> str:
+    new = "" if "Standard" in quota.name else " New accounts have 0."
+    return (
+        f'the quota "{quota.name}" ({quota.code}) in {region} is too low.{new} To raise it:\n'
+        f"aws service-quotas request-service-quota-increase --region {region} "
+        f"--service-code ec2 --quota-code {quota.code} --desired-value {vcpus}"
+    )
 
 
 def quota_of(instance_type: str, market: str) -> Quota:

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.providers.aws.api import Api, where
+from clustertool.providers.aws.caller import AwsCaller
+from clustertool.providers.aws.names import cluster_tags, resource_name
 from clustertool.providers.aws.resources import efs, security_groups
 from clustertool.providers.aws.resources.roles import ensure_profiles
-from clustertool.providers.aws.resources.tags import Caller
-from clustertool.providers.cloud.keys import Keys
 from clustertool.providers.cloud.spec import ClusterSpec
 
 
@@ -17,8 +17,8 @@ def create_resources(
     api: Api,
     config: ClusterConfig,
     spec: ClusterSpec,
-    caller: Caller,
-    keys: Keys,
+    caller: AwsCaller,
+    public_key: str,
     sources: dict[str, str],
 ) -> ClusterSpec:
     """`sources` are the ranges that may reach SSH."""
@@ -26,7 +26,7 @@ def create_resources(
     assert options
     spec = replace(
         spec,
-        key_pair=options.key_pair or _ensure_key_pair(api, spec, keys),
+        key_pair=options.key_pair or _ensure_key_pair(api, spec, public_key),
         groups=options.security_groups
         or (security_groups.ensure_cluster_group(api, spec, sources),),
     )
@@ -43,14 +43,14 @@ def create_resources(
     return replace(spec, exports=efs.ensure_mount_targets(api, spec))
 
 
-def _ensure_key_pair(api: Api, spec: ClusterSpec, keys: Keys) -> str:
-    name = spec.identity.resource()
+def _ensure_key_pair(api: Api, spec: ClusterSpec, public_key: str) -> str:
+    name = resource_name(spec.identity)
     if not api.call("ec2:DescribeKeyPairs", Filters=where(("key-name", name)))["KeyPairs"]:
         api.attempt(
             "ec2:ImportKeyPair",
             "InvalidKeyPair.Duplicate",
             KeyName=name,
-            PublicKeyMaterial=keys.public.encode(),
-            TagSpecifications=[{"ResourceType": "key-pair", "Tags": spec.identity.tags(spec.tags)}],
+            PublicKeyMaterial=public_key.encode(),
+            TagSpecifications=[{"ResourceType": "key-pair", "Tags": cluster_tags(spec)}],
         )
     return name

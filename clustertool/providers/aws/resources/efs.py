@@ -5,19 +5,34 @@ from __future__ import annotations
 import ipaddress
 from typing import Any
 
+from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import ClusterToolError, InputError
-from clustertool.providers.aws.api import Api
+from clustertool.providers.aws.api import Api, once_known
+from clustertool.providers.aws.names import cluster_tags, is_ours, resource_name, tag_list, tags_of
 from clustertool.providers.aws.resources import security_groups
 from clustertool.providers.aws.resources.subnets import ranges_of
+from clustertool.providers.cloud.base import FileSystem
 from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
-from clustertool.providers.cloud.waiting import once_known
 from clustertool.util.waiting import rounds
 
 
 def our_file_system(api: Api, identity: ClusterIdentity) -> dict[str, Any] | None:
-    token = identity.resource()
+    token = resource_name(identity)
     found = api.all("elasticfilesystem:DescribeFileSystems", "FileSystems", CreationToken=token)
-    return next((s for s in found if identity.marks(s) and s["LifeCycleState"] != "deleted"), None)
+    return next(
+        (s for s in found if is_ours(identity, s) and s["LifeCycleState"] != "deleted"), None
+    )
+
+
+def describe_ours(api: Api, identity: ClusterIdentity) -> FileSystem | None:
+    if not (system := our_file_system(api, identity)):
+        return None
+    size, is_deleting = system["SizeInBytes"]["Value"], system["LifeCycleState"] == "deleting"
+    return FileSystem(system["FileSystemId"], size, tags_of(system), is_deleting)
+
+
+def tag(api: Api, file_system: str, tags: dict[str, str]) -> None:
+    api.call("elasticfilesystem:TagResource", ResourceId=file_system, Tags=tag_list(tags))
 
 
 def mount_targets(api: Api, file_system: str) -> list[dict[str, Any]]:
@@ -62,8 +77,12 @@ def bills_for_traffic(api: Api, file_system: str) -> bool:
     return any(system.get("ThroughputMode") == "elastic" for system in found)
 
 
-def check_admission(api: Api, spec: ClusterSpec, file_system: str, named: tuple[str, ...]) -> None:
+def check_admission(api: Api, config: ClusterConfig, spec: ClusterSpec) -> None:
     """The user's mount targets are never changed, so they must let the nodes in as they are."""
+    assert config.cloud
+    file_system, named = config.file_system, config.cloud.security_groups
+    if not file_system or file_system == "create":
+        return
     ours = {group["GroupId"] for group in security_groups.find_groups(api, spec.identity).values()}
     ranges = [ipaddress.IPv4Network(text) for text in ranges_of(api, spec.vpc)]
     for target in mount_targets(api, file_system):
@@ -95,11 +114,11 @@ def ensure_file_system(api: Api, spec: ClusterSpec) -> str:
         system = our_file_system(api, spec.identity) or api.attempt(
             "elasticfilesystem:CreateFileSystem",
             "FileSystemAlreadyExists",
-            CreationToken=spec.identity.resource(),
+            CreationToken=resource_name(spec.identity),
             Encrypted=True,
             ThroughputMode="elastic",  # `bursting` slows a small file system to 1 MB/s
             Backup=False,
-            Tags=spec.identity.tags(spec.tags),
+            Tags=cluster_tags(spec),
         )
         state = system["LifeCycleState"] if system else "creating"
         if system and state in ("available", "updating"):
@@ -114,7 +133,7 @@ def ensure_mount_targets(api: Api, spec: ClusterSpec) -> dict[str, str]:
     subnets = {subnet.zone: subnet.id for subnet in reversed(spec.subnets)}
     exports: dict[str, str] = {}
     group = None
-    if spec.identity.resource(security_groups.NFS_GROUP) in security_groups.find_groups(
+    if resource_name(spec.identity, security_groups.NFS_GROUP) in security_groups.find_groups(
         api, spec.identity
     ):
         group = security_groups.ensure_nfs_group(api, spec)  # the nodes' groups may have changed

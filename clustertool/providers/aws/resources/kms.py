@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from clustertool.config.cloud import SPOT
 from clustertool.providers.aws.api import Api
+from clustertool.providers.aws.caller import AwsCaller
 from clustertool.providers.aws.resources.policies import SPOT_ROLE
-from clustertool.providers.aws.resources.tags import Caller
 from clustertool.providers.cloud.instance import CloudInstance
 
 _SPOT_OPERATIONS = (
@@ -30,7 +30,7 @@ def customer_key(api: Api) -> DiskKey | None:
     return None if key["KeyManager"] == "AWS" else DiskKey(key["Arn"], key["KeyState"])
 
 
-def who_needs(key: DiskKey, caller: Caller, region: str, uses_spot: bool) -> str:
+def who_needs(key: DiskKey, caller: AwsCaller, region: str, uses_spot: bool) -> str:
     text = (
         f"Disks are encrypted with the KMS key {key.arn}. Its policy must admit you and the "
         "master's role, as it does if it leaves that to IAM."

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from clustertool.providers.aws.names import IAM_PATH, PARAMETERS, parameter_path
 from clustertool.providers.aws.resources.s3 import split_url
-from clustertool.providers.cloud.spec import CLUSTER, IAM_PATH, ID, PARAMETERS, ClusterSpec
+from clustertool.providers.cloud.spec import ClusterSpec
+from clustertool.providers.cloud.tags import CLUSTER, ID
 
 Policy = dict[str, Any]
 
@@ -129,7 +131,9 @@ def master_policy(
     `roles` are those that it gives to instances: the workers', and its own for a successor.
     """
     start = f"arn:{partition}:ec2:{spec.region}"
-    parameters = f"arn:{partition}:ssm:{spec.region}:{account}:parameter{spec.identity.parameters}"
+    parameters = (
+        f"arn:{partition}:ssm:{spec.region}:{account}:parameter{parameter_path(spec.identity)}"
+    )
     tagged = {"StringEquals": {f"aws:ResourceTag/{ID}": spec.identity.id}}
     tagging = {"StringEquals": {f"aws:RequestTag/{ID}": spec.identity.id}}
     used = [f"{start}::image/{image.id}" for image in spec.images.values()]

@@ -13,9 +13,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from clustertool.providers.aws.caller import AwsCaller
+from clustertool.providers.aws.names import IAM_PATH, parameter_path, resource_name
 from clustertool.providers.aws.resources.policies import SPOT_ROLE, Policy
-from clustertool.providers.aws.resources.tags import Caller
-from clustertool.providers.cloud.spec import CLUSTER, IAM_PATH, ClusterIdentity
+from clustertool.providers.cloud.spec import ClusterIdentity
+from clustertool.providers.cloud.tags import CLUSTER
 
 
 class Question(Struct, frozen=True):
@@ -24,7 +26,7 @@ class Question(Struct, frozen=True):
 
 
 def questions(
-    statements: Iterable[Policy], caller: Caller, region: str, identity: ClusterIdentity
+    statements: Iterable[Policy], caller: AwsCaller, region: str, identity: ClusterIdentity
 ) -> dict[Question, list[str]]:
     """The actions to simulate, by what they are simulated with."""
     asked: dict[Question, list[str]] = {}
@@ -55,7 +57,7 @@ def is_organisations_denial(result: dict[str, Any]) -> bool:
     return any(detail.get("AllowedByOrganizations") is False for detail in details)
 
 
-def _resources(caller: Caller, region: str, identity: ClusterIdentity) -> dict[str, list[str]]:
+def _resources(caller: AwsCaller, region: str, identity: ClusterIdentity) -> dict[str, list[str]]:
     """By a pattern of actions, of which the first that matches counts."""
 
     def arn(service: str, name: str, region: str = region, account: str = caller.account) -> str:
@@ -68,10 +70,10 @@ def _resources(caller: Caller, region: str, identity: ClusterIdentity) -> dict[s
         return arn("iam", name, region="")
 
     instance, group = ec2("instance", "i"), ec2("security-group", "sg")
-    pair = arn("ec2", f"key-pair/{identity.resource()}")
+    pair = arn("ec2", f"key-pair/{resource_name(identity)}")
     image = arn("ec2", "image/ami-0123456789abcdef0", account="")
-    master = IAM_PATH + identity.resource("master")
-    key = arn("ssm", f"parameter{identity.parameters}/key")
+    master = IAM_PATH + resource_name(identity, "master")
+    key = arn("ssm", f"parameter{parameter_path(identity)}/key")
     return {
         "ec2:Describe.*|.*:DescribeParameters|.*:CreateFileSystem": ["*"],
         ".*:RunInstances": [instance, image, pair, group, ec2("subnet", "subnet")],
@@ -90,7 +92,7 @@ def _resources(caller: Caller, region: str, identity: ClusterIdentity) -> dict[s
         ".*:SimulatePrincipalPolicy": [],  # any answer shows that it is allowed
         "servicequotas:.*": [arn("servicequotas", "ec2/L-34B43A08")],
         ".*:GetParameter": [key, arn("ssm", "parameter/aws/service/image", account="")],
-        ".*:GetParametersByPath": [arn("ssm", f"parameter{identity.parameters}")],
+        ".*:GetParametersByPath": [arn("ssm", f"parameter{parameter_path(identity)}")],
         "ssm:.*": [key],
         ".*": ["*"],
     }

@@ -8,12 +8,12 @@ from typing import Any
 from clustertool.config.cloud import SPOT
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import ClusterToolError, InputError
-from clustertool.providers.aws.api import Api, AwsError
+from clustertool.providers.aws.api import Api, AwsError, once_known
+from clustertool.providers.aws.caller import AwsCaller
+from clustertool.providers.aws.names import IAM_PATH, cluster_tags, is_ours, resource_name
 from clustertool.providers.aws.resources.kms import customer_key
 from clustertool.providers.aws.resources.policies import TRUST, master_policy, worker_policy
-from clustertool.providers.aws.resources.tags import Caller
-from clustertool.providers.cloud.spec import IAM_PATH, ClusterIdentity, ClusterSpec
-from clustertool.providers.cloud.waiting import once_known
+from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
 
 POLICY_NAME = "clustertool"
 _GONE = "NoSuchEntity"
@@ -24,7 +24,7 @@ def policy_arn(name: str, partition: str) -> str:
 
 
 def ensure_profiles(
-    api: Api, config: ClusterConfig, spec: ClusterSpec, caller: Caller
+    api: Api, config: ClusterConfig, spec: ClusterSpec, caller: AwsCaller
 ) -> tuple[str, str | None]:
     """The names of the master's and the workers'. One that the user names is never changed."""
     options = config.cloud
@@ -62,18 +62,18 @@ def ensure_profiles(
 
 def remove_role(api: Api, identity: ClusterIdentity, role: str) -> bool:
     """With its profile. False if there was nothing to remove."""
-    name = identity.resource(role)
+    name = resource_name(identity, role)
     profile, found = _profile(api, name), _role(api, name)
-    if profile and identity.marks(profile):
+    if profile and is_ours(identity, profile):
         for held in profile["Roles"]:
             pair = {"InstanceProfileName": name, "RoleName": held["RoleName"]}
             api.attempt("iam:RemoveRoleFromInstanceProfile", _GONE, **pair)
         api.attempt("iam:DeleteInstanceProfile", _GONE, InstanceProfileName=name)
-    if found and identity.marks(found):
+    if found and is_ours(identity, found):
         _set_policies(api, name, set())
         api.attempt("iam:DeleteRolePolicy", _GONE, RoleName=name, PolicyName=POLICY_NAME)
         api.attempt("iam:DeleteRole", _GONE, RoleName=name)
-    return any(one and identity.marks(one) for one in (profile, found))
+    return any(one and is_ours(identity, one) for one in (profile, found))
 
 
 def _key(api: Api) -> str | None:
@@ -86,8 +86,8 @@ def _key(api: Api) -> str | None:
 
 
 def _ensure_profile(api: Api, spec: ClusterSpec, role: str, policies: set[str]) -> dict[str, Any]:
-    name = spec.identity.resource(role)
-    ours = {"Path": IAM_PATH, "Tags": spec.identity.tags(spec.tags)}
+    name = resource_name(spec.identity, role)
+    ours = {"Path": IAM_PATH, "Tags": cluster_tags(spec)}
     trust = json.dumps(TRUST)
 
     def ensure() -> dict[str, Any]:

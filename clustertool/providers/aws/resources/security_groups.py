@@ -10,10 +10,10 @@ from typing import Any
 
 from clustertool.config.cloud import CloudOptions
 from clustertool.errors import ClusterToolError
-from clustertool.providers.aws.api import Api, where
+from clustertool.providers.aws.api import Api, once_known, where
+from clustertool.providers.aws.names import cluster_tags, resource_name, tag_filters
 from clustertool.providers.aws.resources.subnets import ranges_of
 from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
-from clustertool.providers.cloud.waiting import once_known
 
 SSH, NFS = 22, 2049
 NFS_GROUP = "nfs"
@@ -48,7 +48,7 @@ def ssh_sources(api: Api, options: CloudOptions, vpc: str, owner: str) -> dict[s
 def find_groups(api: Api, identity: ClusterIdentity) -> dict[str, dict[str, Any]]:
     """Ours, by name."""
     found = api.all(
-        "ec2:DescribeSecurityGroups", "SecurityGroups", Filters=where(*identity.filters)
+        "ec2:DescribeSecurityGroups", "SecurityGroups", Filters=where(*tag_filters(identity))
     )
     return {group["GroupName"]: group for group in found}
 
@@ -72,7 +72,7 @@ def ensure_nfs_group(api: Api, spec: ClusterSpec) -> str:
 
 def admit_this_machine(api: Api, identity: ClusterIdentity, owner: str) -> bool:
     """Follow the user to a new address. True if that changed anything."""
-    group = find_groups(api, identity).get(identity.resource())
+    group = find_groups(api, identity).get(resource_name(identity))
     if not group or _FROM_FILE in _ssh_rules(group).values():
         return False
     return _set_ssh_sources(api, group, {own_address(): _FOUND + owner})
@@ -121,8 +121,8 @@ def _set_ssh_sources(api: Api, group: dict[str, Any], wanted: dict[str, str]) ->
 
 
 def _ensure_group(api: Api, spec: ClusterSpec, part: str, description: str) -> dict[str, Any]:
-    name = spec.identity.resource(part)
-    tags = [{"ResourceType": "security-group", "Tags": spec.identity.tags(spec.tags)}]
+    name = resource_name(spec.identity, part)
+    tags = [{"ResourceType": "security-group", "Tags": cluster_tags(spec)}]
 
     def find_or_create() -> dict[str, Any]:
         group = find_groups(api, spec.identity).get(name) or api.call(

@@ -8,21 +8,19 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from clustertool.model.node import role_of
-from clustertool.providers.aws.api import AwsError
-from clustertool.providers.aws.fleet.quotas import Quota, quota_of
-from clustertool.providers.aws.fleet.run_instances import (
-    NO_CAPACITY,
-    OVER_QUOTA,
-    InstanceLauncher,
-    MasterStart,
-)
+from clustertool.providers.cloud.base import Cloud, Quota
+from clustertool.providers.cloud.errors import CloudError, Failure
 from clustertool.providers.cloud.fleet import offers as fleet_offers
+from clustertool.providers.cloud.fleet.launcher import InstanceLauncher
 from clustertool.providers.cloud.fleet.offers import Offer, Shunned, SpotPrices
+from clustertool.providers.cloud.fleet.quotas import vcpus_wanted
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.keys import Keys
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.spec import ClusterSpec
+from clustertool.providers.cloud.tags import MasterStart
+from clustertool.providers.cloud.terms import Terms
 
 CAPACITY_RETRY_S = 30.0
 REFUSAL_RETRY_S = 120.0
@@ -39,6 +37,7 @@ class NodeProblem(Struct, frozen=True):
 
 
 def request_instances(
+    cloud: Cloud,
     launcher: InstanceLauncher,
     spec: ClusterSpec,
     keys: Keys,
@@ -53,19 +52,19 @@ def request_instances(
     live = [machine for machine in machines() if machine.is_live]
     offers = fleet_offers.offers(spec, role, spot, live, shunned)
     if not offers:
-        text = fleet_offers.why_no_offer(spec, role, spot)
+        text = fleet_offers.why_no_offer(spec, role, spot, cloud.terms)
         return NodeProblem(text, False, time.time() + CAPACITY_RETRY_S)
     full: list[Offer] = []
     over: dict[Quota, int] = {}
     too_large: dict[Quota, int] = {}  # a smaller type may still fit
     unaffordable = False
     for offer in offers:
-        quota = quota_of(offer.type.name, offer.market)
+        quota = cloud.quota_of(offer.type.name, offer.market)
         most = None
         while ranks := fleet_offers.first_run(missing())[:most]:
             if quota in too_large and offer.type.vcpus >= too_large[quota]:
                 break
-            if not (ranks := ranks[: launcher.room_for(len(ranks))]):
+            if not (ranks := ranks[: cloud.room_to_start(len(ranks))]):
                 return None  # the next round goes on
             now = spend.advance(ledger, machines(), spot, time.time())
             more = len(ranks) * (offer.usd_per_hour or 0)
@@ -74,60 +73,34 @@ def request_instances(
                 break
             try:
                 launcher.start(spec, keys, offer, ranks, spend.last_moment(now, more), term)
-            except AwsError as error:
-                if error.code in OVER_QUOTA and len(ranks) > 1:
-                    most = len(ranks) // 2  # AWS does not promise to give what the quota allows
-                elif error.code in OVER_QUOTA:
+            except CloudError as error:
+                if error.failure is Failure.OVER_QUOTA and len(ranks) > 1:
+                    most = len(ranks) // 2  # it may refuse all, although some would fit
+                elif error.failure is Failure.OVER_QUOTA:
                     too_large[quota] = offer.type.vcpus
-                    over[quota] = vcpus_wanted(spec, offer.type.name, offer.market)
-                elif error.code in NO_CAPACITY:
+                    over[quota] = vcpus_wanted(cloud, spec, quota, offer.market)
+                elif error.failure is Failure.NO_CAPACITY:
                     full.append(offer)
                     break
                 else:
                     pause_s = CAPACITY_RETRY_S if error.may_pass else REFUSAL_RETRY_S
-                    return NodeProblem(_refusal(error), not error.may_pass, time.time() + pause_s)
+                    return NodeProblem(error.advice, not error.may_pass, time.time() + pause_s)
     if not missing():
         return None
-    causes = [_no_capacity(full)] if full else []
-    causes += [quota.advice(spec.region, vcpus) for quota, vcpus in over.items()]
+    causes = [_no_capacity(full, cloud.terms)] if full else []
+    causes += [cloud.quota_advice(quota, vcpus) for quota, vcpus in over.items()]
     causes += ["`limits.budget_usd` leaves too little time to start it"] if unaffordable else []
     pause_s = CAPACITY_RETRY_S if full else REFUSAL_RETRY_S
     quotas = tuple(quota.name for quota in over)
     return NodeProblem("\n".join(causes), not full, time.time() + pause_s, quotas)
 
 
-def vcpus_wanted(spec: ClusterSpec, instance_type: str, market: str) -> int:
-    """Enough for the whole cluster, if both roles draw on this quota."""
-    quota = quota_of(instance_type, market)
-
-    def most(role: str) -> int:
-        shape = spec.shape(role)
-        kinds = [k for k in shape.types if quota_of(k.name, market) == quota]
-        return max(k.vcpus for k in kinds) if kinds and market in shape.machines.markets else 0
-
-    return most("master") + spec.count * most("worker")
-
-
-def _no_capacity(full: list[Offer]) -> str:
+def _no_capacity(full: list[Offer], terms: Terms) -> str:
     types, zones, markets = (
         list(dict.fromkeys(parts)) for parts in zip(*(offer.pool for offer in full), strict=True)
     )
     fallback = "" if "on-demand" in markets else ", or `on_demand_fallback: true`,"
     return (
-        f"AWS has no {' or '.join(markets)} capacity for {', '.join(types)} in {', '.join(zones)} "
-        f"now. More `instance_types`{fallback} would help"
+        f"{terms.cloud} has no {' or '.join(markets)} capacity for {', '.join(types)} in "
+        f"{', '.join(zones)} now. More `instance_types`{fallback} would help"
     )
-
-
-def _refusal(error: AwsError) -> str:
-    if "ServiceLinkedRole" in error.code:
-        return (
-            "the account has never used spot instances. Someone with IAM rights must run:\n"
-            "aws iam create-service-linked-role --aws-service-name spot.amazonaws.com"
-        )
-    if "Free Tier" in error.said:
-        return (
-            "an account on AWS's free plan may start only a few small types, such as "
-            "m7i-flex.large. Name that under `instance_types`, or upgrade the account"
-        )
-    return str(error)

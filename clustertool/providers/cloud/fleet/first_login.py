@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import shlex
 import threading
@@ -12,9 +11,10 @@ from collections.abc import Callable
 from clustertool.errors import LoginError, NodeError
 from clustertool.model.ssh_target import Target
 from clustertool.nodes.scripts import run_script, script
-from clustertool.providers.aws.api import Api, AwsError
+from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.keys import Keys, Route
+from clustertool.providers.cloud.terms import Terms
 from clustertool.ssh.pool import Pool
 from clustertool.util.fanout import interrupt_on
 
@@ -36,7 +36,7 @@ class FirstLogin:
 
     def __init__(
         self,
-        api: Api,
+        cloud: Cloud,
         pool: Pool,
         keys: Keys,
         route: Route,
@@ -48,7 +48,7 @@ class FirstLogin:
         self.obstacle = "no answer yet"
         self.address = keys.target(machine, route).host
         self.called_off, self.ended = threading.Event(), threading.Event()
-        self._api, self._pool, self._keys, self._machine = api, pool, keys, machine
+        self._cloud, self._pool, self._keys, self._machine = cloud, pool, keys, machine
         self._own = keys.target(machine, route)
         self._booting = keys.target(machine, route, booting=True)
         self._on_end = on_end
@@ -78,9 +78,9 @@ class FirstLogin:
                 self.failure = f"its first login failed: {error!r}"
             if time.monotonic() > console_at:
                 console_at = time.monotonic() + CONSOLE_EVERY_S
-                if _FAILED in (console := console_of(self._api, self._machine)):
-                    said = console[: console.rindex(_FAILED)]
-                    self.failure = f"its boot failed. The end of its console:\n{tail(said)}"
+                if _FAILED in (console := self._cloud.console(self._machine.id)):
+                    said = tail(console[: console.rindex(_FAILED)], self._cloud.terms)
+                    self.failure = f"its boot failed. The end of its console:\n{said}"
             self.called_off.wait(RETRY_S)
         self._pool.drop(self._booting)
         self.ended.set()
@@ -104,13 +104,6 @@ class FirstLogin:
         )
 
 
-def console_of(api: Api, machine: CloudInstance) -> str:
-    for latest in (True, False):  # only Nitro instances give the latest
-        with contextlib.suppress(AwsError):
-            reply = api.call("ec2:GetConsoleOutput", InstanceId=machine.id, Latest=latest)
-            return str(reply.get("Output") or "")
-    return ""
-
-
-def tail(console: str) -> str:
-    return "\n".join(console.strip().splitlines()[-TAIL_LINES:]) or "(AWS has none of it yet)"
+def tail(console: str, terms: Terms) -> str:
+    lines = console.strip().splitlines()[-TAIL_LINES:]
+    return "\n".join(lines) or f"({terms.cloud} has none of it yet)"

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec import Struct
 
 from clustertool.model.text import duration
 from clustertool.nodes.set_up_outcomes import SetUpFailure
-from clustertool.providers.aws.fleet.quotas import quota_of
+from clustertool.providers.cloud.base import Quota
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master.failover import election
 from clustertool.providers.cloud.spec import ClusterSpec
@@ -20,7 +19,6 @@ OUTLIVED_S = 600  # after a notice, by when EC2 has surely ended it
 SHUNNED_S = 600
 FAILED_SET_UP_S = 600  # to look at the node, or to fix the file and launch again
 MAX_UNFIT = 3
-OK, IMPAIRED, INITIALIZING = "ok", "impaired", "initializing"
 
 
 class Record(Struct):
@@ -48,14 +46,6 @@ class Verdict(Struct, frozen=True):
     drain: bool = False  # its trials get their grace period first
     is_fault: bool = False  # it counts towards giving up on the node
     is_final: bool = False  # another instance would fail in the same way
-
-
-def checks_of(status: dict[str, Any]) -> str:
-    parts = ("InstanceStatus", "SystemStatus", "AttachedEbsStatus")
-    states = {status[part]["Status"] for part in parts if status.get(part)}
-    if IMPAIRED in states:
-        return IMPAIRED
-    return OK if OK in states and states <= {OK, "not-applicable"} else INITIALIZING
 
 
 def holders(records: Iterable[Record]) -> dict[int, Record]:
@@ -89,7 +79,11 @@ def is_quota_freeing(records: Iterable[Record]) -> bool:
 
 
 def to_make_room(
-    records: Iterable[Record], spec: ClusterSpec, quotas: Collection[str], busy: Collection[str]
+    records: Iterable[Record],
+    spec: ClusterSpec,
+    quotas: Collection[str],
+    busy: Collection[str],
+    quota_of: Callable[[str, str], Quota],
 ) -> Record | None:
     """The worker to give up when `quotas` refuse a successor. Without one, all would be lost."""
     vcpus = {kind.name: kind.vcpus for kind in spec.workers.types}

@@ -1,4 +1,4 @@
-"""The cluster's instances: EC2's listings, which lag, merged with what we have started."""
+"""The cluster's instances: the cloud's listings, which lag, merged with what we have started."""
 
 from __future__ import annotations
 
@@ -11,20 +11,17 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clustertool.providers.aws.api import Api, AwsError, batches
-from clustertool.providers.aws.fleet.run_instances import InstanceLauncher
-from clustertool.providers.aws.resources.tags import list_machines, look_up
-from clustertool.providers.cloud.fleet import health
+from clustertool.providers.cloud.base import Cloud
+from clustertool.providers.cloud.errors import CloudError, Failure
 from clustertool.providers.cloud.fleet.health import Record
-from clustertool.providers.cloud.instance import CloudInstance, read_machine
+from clustertool.providers.cloud.fleet.launcher import InstanceLauncher
+from clustertool.providers.cloud.instance import CONSISTENT_S, IMPAIRED, OK, CloudInstance
 from clustertool.providers.cloud.spec import ClusterIdentity
-from clustertool.providers.cloud.waiting import CONSISTENT_S
 from clustertool.store.cluster_state import FORMAT, read_stored
 from clustertool.util.files import write_atomically
 
-STATUS_IDS = 100
 TERMINATE_IDS = 1000
-CHECKS_EVERY_S = 60  # AWS runs them once a minute
+CHECKS_EVERY_S = 60  # they run once a minute
 _FILE = "instances.json"
 _ORDER = ("pending", "running", "shutting-down", "terminated")
 
@@ -42,11 +39,11 @@ class SavedInstances(Struct):
 class InstanceTracker:
     """For one thread to change. Any may read `machines`."""
 
-    def __init__(self, api: Api, identity: ClusterIdentity, folder: Path | None) -> None:
+    def __init__(self, cloud: Cloud, identity: ClusterIdentity, folder: Path | None) -> None:
         """Without a folder it needs no disk, and is good only for ending instances."""
         if folder:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._api = api
+        self._cloud = cloud
         self._identity = identity
         self._file = folder and folder / _FILE
         self._memory = SavedInstances.read(folder) if folder else SavedInstances()
@@ -56,7 +53,7 @@ class InstanceTracker:
         self.records = self._memory.records
         self.ranks = self._memory.ranks  # the nodes that are wanted
         self.seen_alive: set[str] = set()  # by this process
-        self.launcher = InstanceLauncher(api, folder, self.remember)
+        self.launcher = InstanceLauncher(cloud, folder, self.remember)
 
     def machines(self) -> list[CloudInstance]:
         return [record.machine for record in list(self.records.values())]
@@ -68,7 +65,7 @@ class InstanceTracker:
         self.save()
 
     def expect(self, machines: Collection[CloudInstance]) -> None:
-        """Someone else has started these. Each counts as it was until EC2 says otherwise."""
+        """Someone else has started these. Each counts as it was until the cloud says otherwise."""
         for machine in machines:
             self.records.setdefault(machine.id, Record(machine, adopted=True))
 
@@ -89,14 +86,13 @@ class InstanceTracker:
 
     def refresh(self) -> None:
         now = time.time()
-        listed = {machine.id: machine for machine in list_machines(self._api, self._identity)}
+        listed = {machine.id: machine for machine in self._cloud.list_instances(self._identity)}
         missing = [
             key
             for key, record in self.records.items()
             if key not in listed and record.machine.state != "terminated"
         ]
-        for described in look_up(self._api, missing):  # one that has ended may lose its tags
-            seen = read_machine(described)
+        for seen in self._cloud.look_up(missing):  # one that has ended may lose its tags
             known = self.records[seen.id].machine
             facts = ("state", "private", "public", "reason", "ended")
             listed[seen.id] = replace(known, **{fact: getattr(seen, fact) for fact in facts})
@@ -126,34 +122,26 @@ class InstanceTracker:
             if record.listed and record.serves and record.machine.state == "running"
             if is_round or not record.checked
         ]
-        for batch in batches(ids, STATUS_IDS):
-            reply = self._api.attempt(
-                "ec2:DescribeInstanceStatus",
-                "InvalidInstanceID.NotFound",
-                InstanceIds=batch,
-                IncludeAllInstances=True,
-            )
-            for status in reply["InstanceStatuses"] if reply else ():
-                record, checks = self.records[status["InstanceId"]], health.checks_of(status)
-                record.checked |= checks == health.OK
-                since = record.impaired_since or now
-                record.impaired_since = since if checks == health.IMPAIRED else None
+        for key, checks in self._cloud.health(ids).items():
+            record = self.records[key]
+            record.checked |= checks == OK
+            record.impaired_since = (record.impaired_since or now) if checks == IMPAIRED else None
 
     def terminate(self, ids: list[str]) -> None:
-        """One that EC2 does not know yet is left for the next call."""
-        for batch in batches(ids, TERMINATE_IDS):
+        """One that the cloud does not know yet is left for the next call."""
+        for start in range(0, len(ids), TERMINATE_IDS):
+            batch = ids[start : start + TERMINATE_IDS]
             try:
-                reply = self._api.call("ec2:TerminateInstances", InstanceIds=batch)
-            except AwsError as error:
+                states = self._cloud.terminate(batch)
+            except CloudError as error:
                 if len(batch) > 1 and not error.may_pass:  # one bad id spares all the others
                     self._terminate_by_halves(batch)
-                elif error.code != "InvalidInstanceID.NotFound":
+                elif error.failure is not Failure.NOT_KNOWN_YET:
                     raise
                 continue
-            for change in reply["TerminatingInstances"]:
-                record = self.records[change["InstanceId"]]
+            for key, state in states.items():
+                record = self.records[key]
                 if not record.machine.is_ending:
-                    state = change["CurrentState"]["Name"]
                     record.machine = replace(record.machine, state=state, ended=time.time())
 
     def _terminate_by_halves(self, ids: list[str]) -> None:

@@ -12,9 +12,9 @@ from msgspec import Struct
 from clustertool.config.cloud import SPOT
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.spec import ClusterSpec, InstanceType, Subnet
+from clustertool.providers.cloud.terms import Terms
 
 HOURS_A_MONTH = 730
-ADDRESS_USD_PER_HOUR = 0.005  # AWS has one price for a public IPv4 address in every region
 
 SpotPrices = dict[tuple[str, str], float]  # by instance type and zone
 Shunned = dict[tuple[str, str, str], float]  # when each of these pools took an instance back
@@ -51,7 +51,7 @@ def all_offers(spec: ClusterSpec, role: str, spot: SpotPrices) -> list[Offer]:
             subnet,
             market,
             spot.get((kind.name, subnet.zone)) if market == SPOT else kind.on_demand_usd,
-            total([disk, ADDRESS_USD_PER_HOUR * subnet.public]),
+            total([disk, spec.address_usd_per_hour * subnet.public]),
         )
         for market in shape.machines.markets
         for kind in shape.types
@@ -92,13 +92,13 @@ def offers(
     return sorted(usable, key=order)
 
 
-def why_no_offer(spec: ClusterSpec, role: str, spot: SpotPrices) -> str:
+def why_no_offer(spec: ClusterSpec, role: str, spot: SpotPrices, terms: Terms) -> str:
     shape, listed = spec.shape(role), all_offers(spec, role, spot)
     names = ", ".join(kind.name for kind in shape.types)
     if spec.limits.budget_usd is not None and all(o.usd_per_hour is None for o in listed):
         return (
-            f"AWS gave no price for {names} or its disk, so `limits.budget_usd` cannot be kept. "
-            "Allow pricing:GetProducts and ec2:DescribeSpotPriceHistory, or remove the budget."
+            f"{terms.cloud} gave no price for {names} or its disk, so `limits.budget_usd` cannot "
+            f"be kept. {terms.allow_prices}, or remove the budget."
         )
     lowest = min(offer.instance_usd or math.inf for offer in listed)
     return (

@@ -15,19 +15,17 @@ from collections.abc import Collection
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clustertool.providers.aws.api import Api
-from clustertool.providers.aws.fleet import prices
-from clustertool.providers.aws.fleet.run_instances import MasterStart
-from clustertool.providers.aws.resources.kms import refusal_of
+from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.fleet import health
 from clustertool.providers.cloud.fleet.capacity import NodeProblem, request_instances
-from clustertool.providers.cloud.fleet.first_login import FirstLogin, console_of, tail
+from clustertool.providers.cloud.fleet.first_login import FirstLogin, tail
 from clustertool.providers.cloud.fleet.health import Record, Verdict
 from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.instance import BY_API, CloudInstance
 from clustertool.providers.cloud.keys import Keys, Route
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.spec import ClusterSpec
+from clustertool.providers.cloud.tags import MasterStart
 from clustertool.ssh.pool import Pool
 
 MAX_FAULTS = 3
@@ -55,14 +53,20 @@ class Seat(Struct, frozen=True):
 
 class Roster:
     def __init__(
-        self, api: Api, tracker: InstanceTracker, role: str, keys: Keys, pool: Pool, route: Route
+        self,
+        cloud: Cloud,
+        tracker: InstanceTracker,
+        role: str,
+        keys: Keys,
+        pool: Pool,
+        route: Route,
     ) -> None:
         self.tracker = tracker
         self.changed = threading.Event()  # a first login has ended
         self.is_open = True  # else it starts nothing more, even in the middle of a round
         self.is_held = False  # the same, while the master's successor comes first
         self.ranks = tracker.ranks if role == "worker" else [0]  # the nodes that are wanted
-        self._api, self._role, self._keys, self._pool, self._route = api, role, keys, pool, route
+        self.cloud, self._role, self._keys, self._pool, self._route = cloud, role, keys, pool, route
         self._logins: dict[str, FirstLogin] = {}
         self._faults = collections.Counter[int]()
         self._unfit = collections.Counter[int]()
@@ -163,15 +167,22 @@ class Roster:
         if not asked:
             return
         self.tracker.launcher.settle()
-        spot = prices.spot_prices(
-            self._api, {k.name for k in spec.master.types + spec.workers.types}
-        )
+        spot = self.cloud.spot_prices({k.name for k in spec.master.types + spec.workers.types})
         shunned = health.shunned_pools(self.tracker.records.values(), now)
         trouble = None
         if missing():
             launcher, machines = self.tracker.launcher, self.tracker.machines
             trouble = request_instances(
-                launcher, spec, self._keys, ledger, spot, missing, machines, shunned, term
+                self.cloud,
+                launcher,
+                spec,
+                self._keys,
+                ledger,
+                spot,
+                missing,
+                machines,
+                shunned,
+                term,
             )
         if trouble and trouble.quotas and health.is_quota_freeing(self.tracker.records.values()):
             trouble = replace(trouble, needs_user=False, retry_at=time.time() + FREEING_RETRY_S)
@@ -212,7 +223,7 @@ class Roster:
                 self._logins.pop(machine.id).called_off.set()
         elif not login and address and machine.state == "running":
             self._logins[machine.id] = FirstLogin(
-                self._api, self._pool, self._keys, self._route, machine, self.changed.set
+                self.cloud, self._pool, self._keys, self._route, machine, self.changed.set
             )
 
     def _with_evidence(self, verdict: Verdict, machine: CloudInstance, console: bool) -> Verdict:
@@ -222,7 +233,8 @@ class Roster:
         if self._may_be_in_use(self.tracker.records[machine.id]):
             return Verdict(f"it cannot be logged in to: {obstacle}", is_final=True)
         if console:
-            why += f". The end of its console:\n{tail(console_of(self._api, machine))}"
+            said = tail(self.cloud.console(machine.id), self.cloud.terms)
+            why += f". The end of its console:\n{said}"
         return Verdict(why, is_fault=True, is_final=True)
 
     def _may_be_in_use(self, record: Record) -> bool:
@@ -251,9 +263,9 @@ class Roster:
         machine = record.machine
         # One that ended before we ever saw it alive is some earlier run's.
         if not (record.mourned or record.dismissed) and machine.id in self.tracker.seen_alive:
-            record.lost_at = (machine.ended or now) if machine.was_ended_by_aws else None
+            record.lost_at = (machine.ended or now) if machine.was_ended_by_cloud else None
             why = "was reclaimed" if machine.is_reclaimed else f"ended ({machine.reason})"
-            why += refusal_of(machine)
+            why += self.cloud.explain_end(machine)
             is_fault = not (record.doomed_at or (record.secured and record.checked))
             self._note_end(machine, why, is_fault, now)
             is_succeeded = any(m.succeeds == machine.id for m in self.tracker.machines())
@@ -268,4 +280,4 @@ class Roster:
         self._faults[rank] = self._faults[rank] + 1 if is_fault else 0
         if self._faults[rank] >= MAX_FAULTS:
             text = f"{self._faults.pop(rank)} instances in a row failed; the last one {why}"
-            self._troubles[rank] = NodeProblem(text, not machine.was_ended_by_aws, now + REST_S)
+            self._troubles[rank] = NodeProblem(text, not machine.was_ended_by_cloud, now + REST_S)

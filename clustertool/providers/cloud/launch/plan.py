@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
 
 from msgspec import Struct
@@ -15,24 +14,21 @@ from clustertool.model.cost import ASSUMED_PRICES
 from clustertool.model.host_ranges import fold
 from clustertool.model.node import name_of, role_of
 from clustertool.model.text import dollars, duration
-from clustertool.providers.aws.fleet import prices
-from clustertool.providers.aws.fleet.gpu_drivers import missing_driver
-from clustertool.providers.aws.fleet.quotas import Quota, allowed_vcpus, quota_of
-from clustertool.providers.aws.resolve import resolve
-from clustertool.providers.aws.resources import efs
-from clustertool.providers.aws.resources.ssm import MAX_SECRET_BYTES, SecretStore
-from clustertool.providers.aws.resources.tags import FoundCluster
 from clustertool.providers.cloud.attach import attach
+from clustertool.providers.cloud.base import Cloud
+from clustertool.providers.cloud.clusters import FoundCluster
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.fleet import offers as fleet_offers
-from clustertool.providers.cloud.fleet.capacity import SHORTEST_RUN_S, vcpus_wanted
+from clustertool.providers.cloud.fleet.capacity import SHORTEST_RUN_S
 from clustertool.providers.cloud.fleet.health import is_outdated
 from clustertool.providers.cloud.fleet.offers import SpotPrices
+from clustertool.providers.cloud.fleet.quotas import quota_shortfall
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import Tariff
 from clustertool.providers.cloud.spec import ClusterSpec
+from clustertool.providers.cloud.terms import Terms
 from clustertool.supervisor.client import NotLaunchedError
 
 
@@ -51,21 +47,19 @@ def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> Clou
     config, account = control.config, control.account
     count = config.worker_count if workers is None else workers
     if not 0 <= count <= MAX_WORKERS:
-        raise InputError(f"--workers must be from 0 to {MAX_WORKERS:,} on `aws`.")
-    for name in config.secrets:
-        if len(control.hosting.secrets()[name].encode()) > MAX_SECRET_BYTES:
-            raise InputError(f"The secret {name} is over SSM's limit of {MAX_SECRET_BYTES} bytes.")
-    api, (ours, others) = account.api, account.find()
+        raise InputError(f"--workers must be from 0 to {MAX_WORKERS:,} on `{config.provider}`.")
+    cloud = account.cloud
+    _check_secrets(cloud, {name: control.hosting.secrets()[name] for name in config.secrets})
+    ours, others = account.find()
     if ours and ours.state == "running" and not account.is_launched:
         with contextlib.suppress(NotLaunchedError):  # `launch` will deal with a silent master
             attach(control, ours.identity.id)  # to learn what runs, and how it was launched
     control.check_unmoved()
     cache = account.cache
     running = cache.spec if cache and account.is_launched else None
-    spec = resolve(api, config, account.identity_for(ours), count, running)
-    if config.file_system and config.file_system != "create":
-        efs.check_admission(api, spec, config.file_system, account.options.security_groups)
-    spot = prices.spot_prices(api, {kind.name for kind in spec.master.types + spec.workers.types})
+    spec = cloud.resolve(config, account.identity_for(ours), count, running)
+    doubts = cloud.check_launch(config, spec)
+    spot = cloud.spot_prices({kind.name for kind in spec.master.types + spec.workers.types})
     machines = ours.machines if ours and not after_shutdown else []
     live = {machine.rank: machine for machine in machines if machine.is_live}
     control.hosting.refresh()
@@ -76,17 +70,22 @@ def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> Clou
     removed = [name_of(rank) for rank in sorted(live) if rank not in ranks]
 
     kept = [live[rank] for rank in ranks if rank in live]
-    lines, rate = _quote(spec, spot, kept, [rank for rank in ranks if rank not in live])
-    stored = SecretStore(api, spec.identity).ledger() if ours and not after_shutdown else None
+    lines, rate = _quote(
+        cloud.terms, spec, spot, kept, [rank for rank in ranks if rank not in live]
+    )
+    stored = cloud.secret_store(spec.identity).ledger() if ours and not after_shutdown else None
     ledger = ledger_for(stored, spec, machines, spot, has_master=0 in live)
     lines += limit_lines(ledger, rate)
     _check_budget(ledger, rate)
     lines += _outdated_lines(kept, spec, running)
-    shortfalls = [quota_shortfall(control, spec, role) for role in ("master", "worker")]
-    shortfalls = [s for s, n in zip(shortfalls, (0 in live, len(live) > 1), strict=True) if not n]
-    drivers = [missing_driver(spec, config, role) for role in ("master", "worker")]
-    # A driver may have been installed by hand on a node that runs.
-    shortfalls += [(text, is_sure and not live) for text, is_sure in drivers]
+    has_one = {"master": 0 in live, "worker": len(live) > 1}
+    shortfalls = [
+        shortfall
+        for role, is_live in has_one.items()
+        if not is_live and (shortfall := quota_shortfall(cloud, spec, role))
+    ]
+    # What the image lacks may have been installed by hand on a node that runs.
+    shortfalls += [replace(doubt, is_total=doubt.is_total and not live) for doubt in doubts]
     return CloudPlan(
         spec=spec,
         nodes=[name_of(rank) for rank in ranks],
@@ -96,10 +95,10 @@ def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> Clou
         usd_per_hour=rate,
         notes=[
             *lines,
-            *(text for text, is_total in shortfalls if text and not is_total),
+            *(one.text for one in shortfalls if not one.is_total),
             *map(describe_other, others),
         ],
-        obstacle=next((text for text, is_total in shortfalls if is_total), ""),
+        obstacle=next((one.text for one in shortfalls if one.is_total), ""),
     )
 
 
@@ -139,33 +138,6 @@ def limit_lines(ledger: Ledger, rate: float | None) -> list[str]:
     return [*lines, f"It shuts itself down {when}." if ends else "It bills until: fab shutdown"]
 
 
-def quota_shortfall(control: AwsControl, spec: ClusterSpec, role: str) -> tuple[str, bool]:
-    """What the quotas allow less of than is wanted, and whether they allow none at all."""
-    shape, wanted = spec.shape(role), spec.count if role == "worker" else 1
-    smallest = {
-        quota_of(kind.name, market): (kind, market)
-        for kind in sorted(shape.types, key=lambda kind: -kind.vcpus)
-        for market in shape.machines.markets
-    }
-    room = 0.0
-    for quota, (kind, _) in smallest.items() if wanted else ():
-        allowed = allowed_vcpus(control.account.api, quota)
-        taken = _taken_by_master(spec, quota) if role == "worker" else 0
-        room += math.inf if allowed is None else max(0, allowed - taken) // kind.vcpus
-    if room >= wanted:
-        return "", False
-    quota, (kind, market) = next(iter(smallest.items()))
-    advice = quota.advice(spec.region, vcpus_wanted(spec, kind.name, market))
-    start = f"At most {room:g} of the {wanted} workers" if room else f"No {role}"
-    return f"{start} can start: {advice}", not room
-
-
-def _taken_by_master(spec: ClusterSpec, quota: Quota) -> int:
-    """The least that it takes of this quota, in the market that it tries first."""
-    market = spec.master.machines.markets[0]
-    return min(kind.vcpus * (quota_of(kind.name, market) == quota) for kind in spec.master.types)
-
-
 def describe_other(other: FoundCluster) -> str:
     who, running = other.identity, f", {len(other.live)} running" if other.live else ""
     return (
@@ -174,8 +146,15 @@ def describe_other(other: FoundCluster) -> str:
     )
 
 
+def _check_secrets(cloud: Cloud, secrets: dict[str, str]) -> None:
+    for name, value in secrets.items():
+        if len(value.encode()) > cloud.max_secret_bytes:
+            limit = f"{cloud.terms.secrets}'s limit of {cloud.max_secret_bytes} bytes"
+            raise InputError(f"The secret {name} is over {limit}.")
+
+
 def _quote(
-    spec: ClusterSpec, spot: SpotPrices, kept: list[CloudInstance], missing: list[int]
+    terms: Terms, spec: ClusterSpec, spot: SpotPrices, kept: list[CloudInstance], missing: list[int]
 ) -> tuple[list[str], float | None]:
     rows: dict[tuple[str, str, str, float | None], list[int]] = {}
     for machine in kept:
@@ -186,7 +165,7 @@ def _quote(
             offers = fleet_offers.offers(spec, role, spot, kept)
             if not offers:
                 raise ClusterToolError(
-                    f"No {role} can start: {fleet_offers.why_no_offer(spec, role, spot)}"
+                    f"No {role} can start: {fleet_offers.why_no_offer(spec, role, spot, terms)}"
                 )
             rows.setdefault((*offers[0].pool, offers[0].usd_per_hour), []).extend(ranks)
     lines = [
@@ -196,14 +175,14 @@ def _quote(
     ]
     rate = fleet_offers.total(usd for (*_, usd), ranks in rows.items() for _ in ranks)
     price = f"That is {dollars(rate)} an hour" if rate else "The price for an hour is unknown"
-    return [*lines, f"{price}, with disks and addresses.", _tariff_line(spec.tariff)], rate
+    return [*lines, f"{price}, with disks and addresses.", _tariff_line(spec.tariff, terms)], rate
 
 
-def _tariff_line(tariff: Tariff) -> str:
+def _tariff_line(tariff: Tariff, terms: Terms) -> str:
     uses = {
-        "written to EFS": tariff.efs_written,
-        "read from EFS": tariff.efs_read,
-        "kept on EFS for a month": tariff.efs_month,
+        f"written to {terms.storage}": tariff.efs_written,
+        f"read from {terms.storage}": tariff.efs_read,
+        f"kept on {terms.storage} for a month": tariff.efs_month,
         "fetched": tariff.out,
         "sent between zones": 2 * tariff.between_zones,
     }

@@ -11,9 +11,6 @@ from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.text import problem
-from clustertool.providers.aws.fleet.run_instances import MasterStart
-from clustertool.providers.aws.resources import security_groups
-from clustertool.providers.aws.resources.create import create_resources
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.fleet.reconciler import Roster, Seat
 from clustertool.providers.cloud.instance import CloudInstance
@@ -24,6 +21,7 @@ from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import Reading, Tally
 from clustertool.providers.cloud.master.failover import election
 from clustertool.providers.cloud.spec import ClusterSpec
+from clustertool.providers.cloud.tags import MasterStart
 from clustertool.util.waiting import rounds
 
 POLL_S = 1.5
@@ -35,13 +33,13 @@ class MasterLauncher:
     ) -> None:
         """Makes all that the master needs. The caller holds the lock."""
         self._control, self._is_visit = control, is_visit
-        account, api = control.account, control.account.api
-        sources = security_groups.ssh_sources(api, account.options, spec.vpc, account.caller.owner)
+        account, cloud = control.account, control.account.cloud
+        sources = cloud.ssh_sources(control.config, spec)
         account.bind(spec.identity, launched)
         keys = account.keys(account.secret_store.ensure_key())
-        self.spec = create_resources(api, control.config, spec, account.caller, keys, sources)
+        self.spec = cloud.create_resources(control.config, spec, keys.public, sources)
         account.update_cache(spec=self.spec)
-        self.roster = Roster(api, account.tracker(), "master", keys, control.pool, account.route)
+        self.roster = Roster(cloud, account.tracker(), "master", keys, control.pool, account.route)
         self.roster.want([0])
         self.roster.tracker.launcher.settle()
 
@@ -93,7 +91,7 @@ class MasterLauncher:
 
         def count() -> Ledger:
             # A successor may take office at any moment, and the ledger is then its to write.
-            return self._write_ledger(has_master=True, in_ssm=not machine.succeeds)
+            return self._write_ledger(has_master=True, stores=not machine.succeeds)
 
         ledger, done = count(), threading.Event()
         deadlines, target = Deadlines(self._control.pool), self._control.master.node(machine).target
@@ -144,7 +142,7 @@ class MasterLauncher:
         return meters.read_meter(link, orders, install=True)
 
     def end_master(self) -> bool:
-        """True once EC2 confirms it."""
+        """True once the cloud confirms it."""
         self.roster.want([])
         self.roster.tracker.launcher.settle()
         for record in self.roster.tracker.records.values():
@@ -161,13 +159,13 @@ class MasterLauncher:
                 return True
         return False
 
-    def _write_ledger(self, has_master: bool, in_ssm: bool = True) -> Ledger:
+    def _write_ledger(self, has_master: bool, stores: bool = True) -> Ledger:
         secret_store = self._control.account.secret_store
         stored = secret_store.ledger()
         machines = self.roster.tracker.machines()
         ledger = ledger_for(stored, self.spec, machines, {}, has_master)
         deadline, masters = spend.node_deadline(ledger, ledger.at), election.masters_in(machines)
         ledger = replace(ledger, deadline=deadline, is_visit=self._is_visit, masters=masters)
-        if in_ssm:
+        if stores:
             secret_store.write_ledger(ledger, may_create=not stored)
         return ledger

@@ -1,4 +1,4 @@
-"""`launch` on `aws`. We start the master, and it starts the workers once the data is in."""
+"""`launch` on a cloud. We start the master, and it starts the workers once the data is in."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ from clustertool.util.waiting import rounds
 
 DISCARD, TRUST = "discard", "trust"
 SURVEY_S = 0.5
-EC2_NOTICES_S = 10.0  # that an instance has gone, after its connection broke
+CLOUD_NOTICES_S = 10.0  # that an instance has gone, after its connection broke
 
 
 class _MasterGoneError(Exception):
@@ -109,7 +109,7 @@ class _Launch:
             yield
         except ClusterToolError as error:
             is_silent = isinstance(error, UnreachableError | NoAnswerError | NoMasterError)
-            for _ in rounds(EC2_NOTICES_S if is_silent else 0):
+            for _ in rounds(CLOUD_NOTICES_S if is_silent else 0):
                 self._check_master(machine)
             orphan_s = duration(self._master.spec.limits.orphan_after_s)
             raise ClusterToolError(
@@ -157,7 +157,7 @@ class _Launch:
     def _deploy(
         self, machine: CloudInstance, deployment: Deployment, signers: tuple[str, ...] | None
     ) -> None:
-        """A new master takes its orders only once EC2 confirms that the last one is gone."""
+        """A new master takes its settings only once the last one is known to be gone."""
         master, request = (
             self._control.hosting.client,
             q.Deploy(deployment, machine, self._master.spec, signers),
@@ -245,7 +245,7 @@ class _Launch:
         timeouts, machine = self._control.config.timeouts, seat.machine
         is_overdue = bool(machine and time.time() - machine.launched > timeouts.launch_s)
         node = kept.get(machine.name) if machine else None
-        # It may have been reclaimed, which EC2 tells us a little later.
+        # It may have been reclaimed, which the cloud tells us a little later.
         if node and not node.connected and not self._has_lasted(machine, timeouts.node_lost_s):
             node = replace(node, settled=False)
         return readiness_of(seat, node, is_overdue if self._waits_for_checks else None)

@@ -23,9 +23,8 @@ from clustertool.errors import ClusterToolError
 from clustertool.model.sweeps import StopReason
 from clustertool.nodes.exec import ExecRequest
 from clustertool.nodes.group import NodeGroup
-from clustertool.providers.aws.api import Api
-from clustertool.providers.aws.resources.ssm import SecretStore
-from clustertool.providers.cloud.bounded import attempt
+from clustertool.providers.aws.cloud import Aws
+from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.fleet.reconciler import Roster
 from clustertool.providers.cloud.fleet.workers import Steward
@@ -47,6 +46,7 @@ from clustertool.supervisor.hosting import protocol as h
 from clustertool.supervisor.hosting.service import answer_query
 from clustertool.supervisor.loop import Supervisor
 from clustertool.supervisor.server import listen, set_up_process
+from clustertool.util.deadline import attempt
 from clustertool.util.waiting import rounds
 
 BACKUP_S = 30.0
@@ -63,7 +63,7 @@ NOT_BACKED_UP = (
 )
 WOULD_BE_UNDONE = (
     "The master has done it, but the next master would undo it: neither the shared storage nor "
-    "SSM takes the record. Check the storage with fab setup-nfs, then run this again."
+    "{} takes the record. Check the storage with fab setup-nfs, then run this again."
 )
 NOT_LASTING = (
     "The master has taken the cluster file, but cannot back it up for the next master. Check the "
@@ -77,15 +77,17 @@ log = logging.getLogger(__name__)
 class Master:
     """Its constructor does all that can fail before any thread starts."""
 
-    def __init__(self, state: StateFolder, orders: Orders, is_restart: bool) -> None:
+    def __init__(
+        self, cloud_type: type[Cloud], state: StateFolder, orders: Orders, is_restart: bool
+    ) -> None:
         self._state, self._orders, self._machine = state, orders, orders.master
         spec = orders.spec
-        self._api = api = Api(spec.region)
-        self._secret_store = SecretStore(api, spec.identity)
+        self._cloud = cloud = cloud_type(spec.region)
+        self._secret_store = cloud.secret_store(spec.identity)
         key, ledger = self._secret_store.essentials()
         self._secrets = self._secret_store.secrets()
         keys = Keys(state.path / "keys", key)
-        self._tracker = tracker = InstanceTracker(api, spec.identity, state.path)
+        self._tracker = tracker = InstanceTracker(cloud, spec.identity, state.path)
         tracker.remember([orders.master])
         tracker.refresh()
         deployment = state.read()
@@ -93,7 +95,7 @@ class Master:
         self._deployment, timeouts = deployment, deployment.config.timeouts
         self._pool = Pool(Keyring(), timeouts.connect_s, timeouts.silence_s)
         workers, masters = (
-            Roster(api, tracker, role, keys, self._pool, INSIDE) for role in ("worker", "master")
+            Roster(cloud, tracker, role, keys, self._pool, INSIDE) for role in ("worker", "master")
         )
         self._succession = Succession(masters, orders.master, state)
         self._steward = Steward(
@@ -102,7 +104,7 @@ class Master:
         # A shutdown that it or its predecessor began is finished. `launch` starts afresh.
         goes_on = orders.master.succeeds or ledger.generation == orders.master.generation
         self._closing = ledger.stopped if goes_on else ""
-        self._warden = Warden(api, self._secret_store, tracker, self._pool, ledger)
+        self._warden = Warden(cloud, self._secret_store, tracker, self._pool, ledger)
         self._warden.change(
             supervised=True,
             is_visit=False,
@@ -151,7 +153,7 @@ class Master:
                 # A kill goes on regardless: it is asked before anything is signalled.
                 if reply.error or self._make_last(request) or isinstance(request, r.Kill):
                     return reply
-                return r.Reply(error=WOULD_BE_UNDONE)
+                return r.Reply(error=WOULD_BE_UNDONE.format(self._cloud.terms.secrets))
             case _:
                 return self._ask(request)
 
@@ -355,7 +357,7 @@ class Master:
 
     def _end_the_others(self) -> None:
         """Through the steward, or else with no disk and no lock."""
-        tracker = InstanceTracker(self._api, self._orders.spec.identity, None)
+        tracker = InstanceTracker(self._cloud, self._orders.spec.identity, None)
         is_steward_fit = True
         for _ in rounds(LAST_STEPS_S / 2):
             if is_steward_fit:
@@ -374,13 +376,13 @@ class Master:
                 tracker.terminate([machine.id for machine in others])
 
 
-def main(state: StateFolder) -> None:
+def main(state: StateFolder, cloud_type: type[Cloud]) -> None:
     set_up_process()
     try:
         if (orders := Orders.read(state)) and is_damaged(state.store):
             log.warning(DAMAGED)
             step_down(state, orders)
-        door = Door(state, functools.partial(Master, state))
+        door = Door(state, cloud_type, functools.partial(Master, cloud_type, state))
         door.resume()
     except ClusterToolError as error:
         sys.exit(str(error))
@@ -389,4 +391,4 @@ def main(state: StateFolder) -> None:
 
 
 if __name__ == "__main__":
-    main(StateFolder(Path(sys.argv[1])))
+    main(StateFolder(Path(sys.argv[1])), Aws)

@@ -1,4 +1,4 @@
-"""Which cluster `shutdown` is to stop. It needs EC2, and nothing else has to work."""
+"""Which cluster `shutdown` is to stop. Only the listing of instances has to work."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ import functools
 from msgspec import Struct
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.errors import ClusterToolError, InputError
-from clustertool.providers.aws.api import Api, AwsError
-from clustertool.providers.aws.resources import tags
-from clustertool.providers.aws.resources.tags import FoundCluster
-from clustertool.providers.cloud.account import ClusterCache, read_cache
-from clustertool.providers.cloud.bounded import attempt
+from clustertool.errors import ClusterToolError
+from clustertool.providers.cloud.account import ClusterCache, check_account, connect, read_cache
+from clustertool.providers.cloud.base import Cloud
+from clustertool.providers.cloud.clusters import ClusterListing, FoundCluster
+from clustertool.providers.cloud.errors import CloudError
 from clustertool.providers.cloud.spec import ClusterIdentity
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.store.origin import origin_of
+from clustertool.util.deadline import attempt
 
 NOT_STOPPED = "Nothing was stopped; what runs goes on billing."
 
@@ -40,40 +40,35 @@ class LocalState(Struct, frozen=True):
 
 
 class ShutdownTarget(Struct, frozen=True):
-    api: Api
+    cloud: Cloud
     identity: ClusterIdentity | None  # of the cluster to stop
-    found: FoundCluster | None  # None if AWS does not list it
+    found: FoundCluster | None  # None if the cloud does not list it
     others: list[FoundCluster]
-    owner: str | None  # None if AWS did not say who we are
+    owner: str | None  # None if the cloud did not say who we are
     problems: list[str]  # with the listings
     account: str | None = None
 
 
-def recall(state: StateFolder, limit_s: float) -> LocalState:
+def recall(state: StateFolder, provider: str, limit_s: float) -> LocalState:
     deployment, _ = attempt(limit_s, state.read)
-    cache, _ = attempt(limit_s, lambda: read_cache(state))
+    cache, _ = attempt(limit_s, lambda: read_cache(state, provider))
     return LocalState(deployment, cache)
 
 
-def locate(config: ClusterConfig, known: LocalState) -> ShutdownTarget:
-    assert config.cloud
+def locate(cloud_type: type[Cloud], config: ClusterConfig, known: LocalState) -> ShutdownTarget:
     cache, limit_s = known.cache, config.timeouts.silence_s + config.timeouts.connect_s
-    api = Api(_region(config, known), config.cloud.profile)
-    if not api.region:
-        raise InputError(f"{config.file}: no region is set. Add: aws: {{region: us-west-2}}")
-    caller, no_caller = attempt(limit_s, lambda: tags.who_am_i(api))
-    if caller and cache and known.is_launched and cache.account != caller.account:
-        raise InputError(
-            f"`{config.name}` runs in the AWS account {cache.account}, but these "
-            f"credentials are for {caller.account}. Set AWS_PROFILE or `aws.profile`."
-        )
-    listing, problems = tags.Listing(api, config.name), [no_caller] * bool(no_caller)
+    cloud = connect(cloud_type, config, _region(config, known))
+    caller, no_caller = attempt(limit_s, cloud.caller)
+    if caller and cache and known.is_launched:
+        check_account(cache, caller, cloud.terms)
+    listing, problems = ClusterListing(cloud.region, config.name), [no_caller] * bool(no_caller)
+    add_instances, *add_others = cloud.searches(listing)
     try:
-        listing.add_instances()
-    except AwsError as error:
+        add_instances()
+    except CloudError as error:
         if no_caller or not known.is_launched:  # else its instances may be known by their ids
             raise ClusterToolError(f"{error}\n{NOT_STOPPED}") from None
-    for add in (listing.add_groups, listing.add_file_systems, listing.add_parameters):
+    for add in add_others:
         problems += filter(None, attempt(limit_s, add)[1:])
     found, owner = listing.clusters(), caller.owner if caller else None
     ours = choose(found, known, owner, origin_of(config).digest)
@@ -86,7 +81,7 @@ def locate(config: ClusterConfig, known: LocalState) -> ShutdownTarget:
         )
     others = [one for one in found if one is not ours]
     return ShutdownTarget(
-        api, identity, ours, others, owner, problems, caller.account if caller else None
+        cloud, identity, ours, others, owner, problems, caller.account if caller else None
     )
 
 

@@ -1,4 +1,4 @@
-"""What `shutdown` saves on `aws`. Each step is an attempt with a deadline, and none raises."""
+"""What `shutdown` saves on a cloud. Each step has a deadline, and none raises."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.node import Node
-from clustertool.providers.cloud.bounded import attempt
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master import protocol as q
@@ -22,6 +21,7 @@ from clustertool.supervisor.client import NotLaunchedError
 from clustertool.supervisor.hosting import protocol as h
 from clustertool.supervisor.hosting.protocol import NoMasterError
 from clustertool.supervisor.offline import cancel_the_rest
+from clustertool.util.deadline import attempt
 from clustertool.util.progress import progress
 from clustertool.util.waiting import rounds
 
@@ -36,7 +36,7 @@ class ResultSaver:
     def __init__(self, control: AwsControl, located: ShutdownTarget) -> None:
         self.control = control
         self.warnings: list[str] = []
-        self.machines: list[CloudInstance] = []  # some may be too new for EC2's listings
+        self.machines: list[CloudInstance] = []  # some may be too new for the listings
         self.master: Node | None = None  # once it has answered
         self.cancelled = 0
         self.saved: list[Path] = []
@@ -56,7 +56,7 @@ class ResultSaver:
         assert identity
 
         def bind() -> bool:
-            account.api = self._located.api
+            account.cloud = self._located.cloud
             if not (account.is_launched and account.identity == identity):
                 account.bind(identity, launched=True)
             if is_behind:

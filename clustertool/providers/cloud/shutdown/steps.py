@@ -1,33 +1,27 @@
-"""`shutdown` on `aws`. Saving the results comes first, but nothing may keep the bill running.
+"""`shutdown` on a cloud. Saving the results comes first, but nothing may keep the bill running.
 
-Stopping needs EC2 alone. Whatever touches the state folder, the master or the results folder is
-an attempt with a deadline.
+Stopping needs only the cloud's instance service. Whatever touches the state folder, the master or
+the results folder is an attempt with a deadline.
 """
 
 from __future__ import annotations
 
 import contextlib
 import tempfile
-import time
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError, NodeError
 from clustertool.model.node import Node
 from clustertool.model.node_results import problem_of
 from clustertool.model.outcomes import ShutdownReport
 from clustertool.model.text import counted, dollars
 from clustertool.nodes.scripts import run_script, script
-from clustertool.providers.aws.api import Api, AwsError
-from clustertool.providers.aws.resources import efs
-from clustertool.providers.aws.resources.remove import Removal
-from clustertool.providers.aws.resources.ssm import SecretStore
 from clustertool.providers.cloud.account import ClusterCache
-from clustertool.providers.cloud.bounded import attempt
 from clustertool.providers.cloud.context import AwsControl
 from clustertool.providers.cloud.cost import storage_text
+from clustertool.providers.cloud.errors import CloudError
 from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.launch.plan import describe_other
 from clustertool.providers.cloud.master.budget import spend
@@ -41,12 +35,12 @@ from clustertool.providers.cloud.shutdown.locate import (
     locate,
     recall,
 )
+from clustertool.providers.cloud.shutdown.remove import remove_cluster
 from clustertool.providers.cloud.shutdown.save import ResultSaver
-from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
 from clustertool.providers.save_results import tidy_state
 from clustertool.ssh.commands import remote_path
 from clustertool.store.cluster_state import StateFolder
-from clustertool.util.progress import progress
+from clustertool.util.deadline import attempt
 
 NOT_SAVED = (
     "not deleted, because it may hold results that are not saved here. To save them: "
@@ -59,12 +53,14 @@ def shut_down(
 ) -> ShutdownReport:
     """With the master in `forget`, it is not asked for its results."""
     for name in set(forget) - {"master"}:
-        raise InputError(f"--forget {name}: on `aws`, only the master can be forgotten.")
+        raise InputError(
+            f"--forget {name}: on `{control.config.provider}`, only the master can be forgotten."
+        )
     config, limit_s = control.config, control.config.timeouts.silence_s
     with contextlib.ExitStack() as stack:
-        warnings, is_usable = _take_state(control.state, stack, limit_s)
-        known = recall(control.state, limit_s)
-        located = locate(config, known)
+        warnings, is_usable = _take_state(control, stack, limit_s)
+        known = recall(control.state, config.provider, limit_s)
+        located = locate(control.account.cloud_type, config, known)
         billing = left_billing(located.others, known, located.owner)
         notes = [describe_other(other) for other in located.others]
         left = {
@@ -76,12 +72,12 @@ def shut_down(
             for one in billing
         }
         if not located.identity:
-            left |= {"AWS": located.problems[0]} if located.problems else {}
+            left |= {located.cloud.terms.cloud: located.problems[0]} if located.problems else {}
             if delete_storage and not forget and known.cache:
                 left |= _try_to_delete_our_folder(control, None)
             if not known.cache:  # so the region and the credentials may not be those of `launch`
                 notes.append(
-                    f"Only {located.api.region} of the account {located.account} was searched. "
+                    f"Only {located.cloud.region} of the account {located.account} was searched. "
                     "For every region: fab list-clusters --all-regions"
                 )
             return ShutdownReport(warnings=warnings, leftovers=left, notes=notes)
@@ -102,17 +98,17 @@ class _Shutdown:
     ) -> None:
         assert located.identity
         self._control, self._saving, self._located = control, saving, located
-        self._config, self._api, self._identity = control.config, located.api, located.identity
+        self._config, self._cloud, self._identity = control.config, located.cloud, located.identity
         is_same = known.cache and known.cache.identity.id == located.identity.id
         self._cache: ClusterCache | None = known.cache if is_same else None
         self._limit_s = self._config.timeouts.silence_s + self._config.timeouts.connect_s
-        self._tracker = InstanceTracker(self._api, self._identity, None)
+        self._tracker = InstanceTracker(self._cloud, self._identity, None)
 
     def run(
         self, delete_storage: bool, forgets: bool, output: Path, is_behind: bool
     ) -> ShutdownReport:
         saving, found, config = self._saving, self._located.found, self._config
-        was_running = not found or found.state != "storage only"  # EC2 may not list its master yet
+        was_running = not found or found.state != "storage only"  # its master may be unlisted yet
         saving.prepare(is_behind)
         ledger = self._stop_all_but_the_master(asks_master=not forgets)
         is_removed = False
@@ -132,7 +128,9 @@ class _Shutdown:
                 kept = _try_to_delete_our_folder(saving.control, saving.master)
             attempt(self._limit_s, lambda: _hang_up(saving.control))
             spec = self._cache.spec if self._cache else None
-            left, bill = remove(self._api, self._identity, config, spec, self._tracker, deleting)
+            left, bill = remove_cluster(
+                self._cloud, self._identity, config, spec, self._tracker, deleting
+            )
             is_removed = not left
         finally:
             if not is_removed:  # so that commands still find what is left, in its own region
@@ -162,7 +160,7 @@ class _Shutdown:
         saving, tracker, found = self._saving, self._tracker, self._located.found
         tracker.remember([*(found.machines if found else ()), *saving.machines])
         tracker.expect([self._cache.master] if self._cache and self._cache.master else [])
-        ledger, cause = attempt(self._limit_s, SecretStore(self._api, self._identity).ledger)
+        ledger, cause = attempt(self._limit_s, self._cloud.secret_store(self._identity).ledger)
         if asks_master:
             live = [m for m in election.masters_in(found.machines if found else ()) if m.is_live]
             saving.stop_the_trials(live[-1] if cause and live else None)
@@ -171,7 +169,7 @@ class _Shutdown:
             tracker.records[ended.id].machine = ended  # we may have last seen it running
         spared = saving.master and saving.master.instance and saving.master.instance.id
         machines = sorted(tracker.machines(), key=lambda machine: machine.rank)
-        with contextlib.suppress(AwsError):  # the removal will say so
+        with contextlib.suppress(CloudError):  # the removal will say so
             tracker.terminate([m.id for m in machines if m.id != spared and not m.is_ending])
         return ledger
 
@@ -203,9 +201,9 @@ class _Shutdown:
 
     def _storage_words(self, is_stale: bool) -> list[str]:
         config, identity, deletion = self._config, self._identity, "fab shutdown --delete-storage"
-        kept, _ = attempt(self._limit_s, lambda: efs.our_file_system(self._api, identity))
-        if kept and kept["LifeCycleState"] != "deleting":
-            lines = [f"Kept: {storage_text(kept['FileSystemId'], kept['SizeInBytes']['Value'])}"]
+        kept, _ = attempt(self._limit_s, lambda: self._cloud.file_system(identity))
+        if kept and not kept.is_deleting:
+            lines = [f"Kept: {storage_text(self._cloud, kept.id, kept.bytes)}"]
         elif config.file_system != "create":
             place, deletion = (
                 config.nfs or config.file_system,
@@ -225,41 +223,12 @@ class _Shutdown:
         ]
 
 
-def remove(
-    api: Api,
-    identity: ClusterIdentity,
-    config: ClusterConfig,
-    spec: ClusterSpec | None,
-    tracker: InstanceTracker,
-    delete_storage: bool,
-) -> tuple[dict[str, str], Ledger | None]:
-    """All of the cluster in AWS. Returns the leftovers, and the bill if SSM had it."""
-    options, secret_store, bills = config.cloud, SecretStore(api, identity), list[Ledger]()
-    assert options
-    limit_s = config.timeouts.silence_s + config.timeouts.connect_s
-    named = {config.file_system} if config.file_system and config.file_system != "create" else set()
-    used = {spec.file_system} - {""} if spec else set()
-    roles = ["master"] * (not options.instance_profile) + ["worker"] * bool(options.policies)
-
-    def close_the_books() -> None:
-        if ledger := attempt(limit_s, secret_store.ledger)[0]:
-            bills.append(spend.advance(ledger, tracker.machines(), {}, time.time()))
-
-    watch_until = 0.0
-    if ledger := attempt(limit_s, secret_store.ledger)[0]:
-        tracker.expect(ledger.masters)
-        watch_until = min(spend.successor_may_hide_until(ledger), time.time() + spend.UNLISTED_S)
-    removal = Removal(api, identity, tracker, named, used, roles, delete_storage)
-    progress.begin("terminating the instances, and waiting until AWS lists nothing")
-    left = removal.run(config.timeouts.launch_s, close_the_books, watch_until)
-    return left, next(iter(bills), None)
-
-
 def _take_state(
-    state: StateFolder, stack: contextlib.ExitStack, limit_s: float
+    control: AwsControl, stack: contextlib.ExitStack, limit_s: float
 ) -> tuple[list[str], bool]:
-    """Mend the state folder and lock it. Returns what is wrong, and whether it can be used."""
-    damaged, cause = attempt(2 * limit_s, lambda: repair_state(state))
+    """Repair the state folder and lock it. Returns what is wrong, and whether it can be used."""
+    state = control.state
+    damaged, cause = attempt(2 * limit_s, lambda: repair_state(state, control.account.cloud_type))
     warnings = (
         [f"Damaged or missing in {state.path}, and set aside: {', '.join(damaged)}."]
         if damaged

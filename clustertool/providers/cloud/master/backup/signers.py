@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import contextlib
 
-from clustertool.providers.aws.api import AwsError
-from clustertool.providers.aws.resources import efs
 from clustertool.providers.cloud.account import Account
+from clustertool.providers.cloud.errors import CloudError
 from clustertool.providers.cloud.master.backup.signatures import signer_of
-from clustertool.providers.cloud.spec import SIGNERS, tags_of
+from clustertool.providers.cloud.tags import SIGNERS
 
 KEPT = 7  # as many as a tag holds
 
@@ -29,17 +28,15 @@ def note_signer(account: Account) -> None:
     own = signer_of(account.keys().signing_key)
     signers = (*(one for one in _recorded(account) if one != own), own)[-KEPT:]
     account.update_cache(signers=signers)
-    system, text = efs.our_file_system(account.api, account.identity), " ".join(signers)
-    if system and tags_of(system).get(SIGNERS) != text:
-        with contextlib.suppress(AwsError):  # an older policy does not allow it
-            tags = [{"Key": SIGNERS, "Value": text}]
-            action = "elasticfilesystem:TagResource"
-            account.api.call(action, ResourceId=system["FileSystemId"], Tags=tags)
+    system, text = account.cloud.file_system(account.identity), " ".join(signers)
+    if system and system.tags.get(SIGNERS) != text:
+        with contextlib.suppress(CloudError):  # an older policy does not allow it
+            account.cloud.tag_file_system(system.id, {SIGNERS: text})
 
 
 def _recorded(account: Account) -> list[str]:
     """The latest last."""
     assert account.cache
-    system = efs.our_file_system(account.api, account.identity)
-    tagged = tags_of(system).get(SIGNERS, "").split() if system else []
+    system = account.cloud.file_system(account.identity)
+    tagged = system.tags.get(SIGNERS, "").split() if system else []
     return [*(one for one in account.cache.signers if one not in tagged), *tagged]

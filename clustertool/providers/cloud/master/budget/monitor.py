@@ -18,9 +18,7 @@ from msgspec.structs import replace
 from clustertool.errors import ClusterToolError
 from clustertool.model.node import Inspection, Node
 from clustertool.nodes.group import NodeGroup
-from clustertool.providers.aws.api import Api
-from clustertool.providers.aws.fleet import prices
-from clustertool.providers.aws.resources.ssm import SecretStore
+from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.fleet.offers import HOURS_A_MONTH, SpotPrices
 from clustertool.providers.cloud.master.budget import meters, spend
@@ -28,6 +26,7 @@ from clustertool.providers.cloud.master.budget.deadlines import Deadlines
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import GB, Tally, Volume
 from clustertool.providers.cloud.master.failover import election
+from clustertool.providers.cloud.secret_store import SecretStore
 from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.ssh.pool import Pool
 from clustertool.supervisor.protocol import Workload
@@ -65,7 +64,7 @@ def repeat(work: Callable[[], object], pause_s: float = TICK_S) -> None:
 class Warden:
     def __init__(
         self,
-        api: Api,
+        cloud: Cloud,
         secret_store: SecretStore,
         tracker: InstanceTracker,
         pool: Pool,
@@ -74,7 +73,7 @@ class Warden:
         self.ledger = ledger
         self.used_at = time.monotonic()  # by a command, a login or a process
         self.cut_off = math.inf  # no deadline is later, once the cluster is shutting down
-        self._api, self._secret_store, self._tracker = api, secret_store, tracker
+        self._cloud, self._secret_store, self._tracker = cloud, secret_store, tracker
         self._deadlines = Deadlines(pool)
         self._meters = meters.Meters(pool)
         self._tally: Tally | None = None
@@ -161,7 +160,7 @@ class Warden:
 
     def refresh_prices(self) -> None:
         types = {machine.type for machine in self._tracker.machines() if machine.is_live}
-        newer = prices.spot_prices(self._api, types)
+        newer = self._cloud.spot_prices(types)
         self.change()  # up to now, at the old prices
         self._spot = self._spot | newer
 

@@ -11,6 +11,7 @@ from typing import Protocol
 from clustertool.errors import ClusterToolError
 from clustertool.nodes.exec import ExecRequest
 from clustertool.providers import bucket_version
+from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.master.failover.takeover import Accession, NotYetError
 from clustertool.providers.cloud.master.settings import Orders, Summons
@@ -33,9 +34,11 @@ class Office(Protocol):
 class Door:
     """A master gets its orders from `launch`, or, if it is a successor, from the backup."""
 
-    def __init__(self, state: StateFolder, build: Callable[[Orders, bool], Office]) -> None:
+    def __init__(
+        self, state: StateFolder, cloud_type: type[Cloud], build: Callable[[Orders, bool], Office]
+    ) -> None:
         """`build` is also told whether the process has restarted in office."""
-        self._state, self._build = state, build
+        self._state, self._cloud_type, self._build = state, cloud_type, build
         self._entering = threading.Lock()
         self._built, self._started = threading.Event(), threading.Event()
         self._accession: Accession | None = None
@@ -99,7 +102,9 @@ class Door:
     ) -> None:
         with self._entering:
             if not self._master:
-                self._accession = self._accession or Accession(self._state, region, who)
+                self._accession = self._accession or Accession(
+                    self._state, self._cloud_type(region), who
+                )
                 orders = Orders.read(self._state) or accede(self._accession)
                 self._master = self._build(orders, False)
                 self._built.set()

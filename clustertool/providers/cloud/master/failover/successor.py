@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Collection
 
-from clustertool.providers.aws.fleet.run_instances import MasterStart
 from clustertool.providers.cloud.fleet import health
 from clustertool.providers.cloud.fleet.reconciler import Roster, Seat
 from clustertool.providers.cloud.instance import CloudInstance
@@ -13,6 +12,7 @@ from clustertool.providers.cloud.launch.stages import stage_of
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.failover import election
 from clustertool.providers.cloud.spec import ClusterSpec
+from clustertool.providers.cloud.tags import MasterStart
 from clustertool.store.cluster_state import Deployment, StateFolder
 
 
@@ -52,7 +52,9 @@ class Succession:
         roster.grow(spec, ledger, MasterStart(generation, self._master.id, self._deployment()))
         (self.seat,) = roster.seats()
         quotas = self.seat.trouble.quotas if self.seat.trouble else ()
-        if worker := health.to_make_room(tracker.records.values(), spec, quotas, busy):
+        if worker := health.to_make_room(
+            tracker.records.values(), spec, quotas, busy, roster.cloud.quota_of
+        ):
             worker.leaving_since, worker.made_room = time.time(), True
             tracker.save()
 

@@ -9,8 +9,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError
-from clustertool.providers.aws.api import Api
-from clustertool.providers.aws.resources.ssm import SecretStore
+from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.fleet import offers
 from clustertool.providers.cloud.fleet.first_login import FirstLogin
 from clustertool.providers.cloud.fleet.instances import InstanceTracker
@@ -55,11 +54,11 @@ def step_down(state: StateFolder, orders: Orders) -> None:
 class Accession:
     """Each try starts anew and writes the orders last, so any may be cut off."""
 
-    def __init__(self, state: StateFolder, region: str, identity: ClusterIdentity) -> None:
+    def __init__(self, state: StateFolder, cloud: Cloud, identity: ClusterIdentity) -> None:
         self._state = state
-        self._api = Api(region)
-        self._secret_store = SecretStore(self._api, identity)
-        self._tracker = InstanceTracker(self._api, identity, state.path)
+        self._cloud = cloud
+        self._secret_store = self._cloud.secret_store(identity)
+        self._tracker = InstanceTracker(self._cloud, identity, state.path)
         self._has_own_key = False
 
     def by_launch(
@@ -79,7 +78,7 @@ class Accession:
         ledger = self._look()
         machine = next((m for m in self._tracker.machines() if m.token == summons.token), None)
         if not (machine and machine.private):
-            raise NotYetError("EC2 does not list it yet")
+            raise NotYetError(f"{self._cloud.terms.compute} does not list it yet")
         self._take_own_key(machine)
         self._be_alone(machine)
         estate = restore(self._state, summons.folder, [signer_of(self._keys().signing_key)])
@@ -99,7 +98,7 @@ class Accession:
             return
         keys = self._keys()
         with contextlib.closing(Pool(Keyring(), LOGIN_S, LOGIN_S)) as pool:
-            login = FirstLogin(self._api, pool, keys, INSIDE, machine, lambda: None)
+            login = FirstLogin(self._cloud, pool, keys, INSIDE, machine, lambda: None)
             login.ended.wait(LOGIN_S)
             login.called_off.set()
         if not login.is_through:

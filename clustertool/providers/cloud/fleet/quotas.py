@@ -1,0 +1,45 @@
+"""How many of the wanted instances the cloud's vCPU quotas allow."""
+
+from __future__ import annotations
+
+import math
+
+from clustertool.providers.cloud.base import Cloud, Quota, Shortfall
+from clustertool.providers.cloud.spec import ClusterSpec
+
+
+def quota_shortfall(cloud: Cloud, spec: ClusterSpec, role: str) -> Shortfall | None:
+    shape, wanted = spec.shape(role), spec.count if role == "worker" else 1
+    smallest = {
+        cloud.quota_of(kind.name, market): (kind, market)
+        for kind in sorted(shape.types, key=lambda kind: -kind.vcpus)
+        for market in shape.machines.markets
+    }
+    room = 0.0
+    for quota, (kind, _) in smallest.items() if wanted else ():
+        allowed = cloud.allowed_vcpus(quota)
+        taken = _taken_by_master(cloud, spec, quota) if role == "worker" else 0
+        room += math.inf if allowed is None else max(0, allowed - taken) // kind.vcpus
+    if room >= wanted:
+        return None
+    quota, (_, market) = next(iter(smallest.items()))
+    advice = cloud.quota_advice(quota, vcpus_wanted(cloud, spec, quota, market))
+    start = f"At most {room:g} of the {wanted} workers" if room else f"No {role}"
+    return Shortfall(f"{start} can start: {advice}", is_total=not room)
+
+
+def vcpus_wanted(cloud: Cloud, spec: ClusterSpec, quota: Quota, market: str) -> int:
+    """Enough for the whole cluster, if both roles draw on this quota. It makes no call."""
+
+    def most(role: str) -> int:
+        shape = spec.shape(role)
+        kinds = [k for k in shape.types if cloud.quota_of(k.name, market) == quota]
+        return max(k.vcpus for k in kinds) if kinds and market in shape.machines.markets else 0
+
+    return most("master") + spec.count * most("worker")
+
+
+def _taken_by_master(cloud: Cloud, spec: ClusterSpec, quota: Quota) -> int:
+    """The least that it takes of this quota, in the market that it tries first."""
+    market = spec.master.machines.markets[0]
+    return min(k.vcpus * (cloud.quota_of(k.name, market) == quota) for k in spec.master.types)
