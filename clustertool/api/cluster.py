@@ -38,8 +38,9 @@ from clustertool.nodes.selection import Hosts
 from clustertool.nodes.ship.key_check import check_folder
 from clustertool.providers import mount, open_bucket
 from clustertool.providers.context import Control
-from clustertool.providers.hosts import launch, shutdown
+from clustertool.providers.hosts import launch
 from clustertool.providers.hosts.launch import OnReadiness
+from clustertool.providers.hosts.shutdown import steps as shutdown
 from clustertool.providers.slurm import refuse_on_slurm
 from clustertool.results.status import ClusterStatus, SweepStatus
 from clustertool.ssh import transfer

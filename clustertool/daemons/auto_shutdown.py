@@ -29,7 +29,7 @@ def start_closing(state: StateFolder, credentials: Credentials, output: str) -> 
 
 def main(state: StateFolder, output: Path) -> None:
     from clustertool.providers.context import Control
-    from clustertool.providers.hosts.shutdown import shut_down
+    from clustertool.providers.hosts.shutdown.steps import shut_down
 
     keyring = Keyring()
     keyring.refresh(msgspec.json.decode(sys.stdin.buffer.read(), type=Credentials))

@@ -10,7 +10,7 @@ import subprocess
 import psutil
 import pytest
 
-from clustertool.providers.hosts import shutdown
+from clustertool.providers.hosts.shutdown import steps as shutdown
 from clustertool.util import deadline
 from tests.support.helpers import is_alive, wait_until, wait_until_started
 

@@ -27,7 +27,7 @@ from clustertool.nodes.access import Access, OverSsh
 from clustertool.providers.context import Control
 from clustertool.providers.hosts.discovery import NO_ID, Namesake, find_namesakes
 from clustertool.providers.hosts.rebuild_store import read_history, take_in
-from clustertool.providers.hosts.stop import Halted, halt, stop_daemon
+from clustertool.providers.hosts.shutdown.stop import Halted, halt, stop_daemon
 from clustertool.providers.local.direct import all_nodes, busy_nodes
 from clustertool.providers.local.provider import LocalFolder
 from clustertool.providers.save_results import save_results, tidy_state
