@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,16 +19,12 @@ from clustertool.model.host_ranges import fold
 from clustertool.model.node import Node, node_variables
 from clustertool.model.plan import SweepPlan
 from clustertool.model.text import counted, size_text
-from clustertool.nodes.agent import Agent
 from clustertool.nodes.diagnosis import Expected, diagnose, folded, no_login
 from clustertool.nodes.examine import Facts, examine, questions
 from clustertool.nodes.group import NodeGroup
 from clustertool.nodes.nfs import check_sharing
 from clustertool.nodes.ship.workdir import Entry, outside_links
-from clustertool.providers.context import Control
-from clustertool.providers.hosts.launch import check_inputs
-from clustertool.providers.local.provider import stand_in_node
-from clustertool.providers.slurm import try_a_job
+from clustertool.providers.base import Provider
 from clustertool.ssh.link import Link
 from clustertool.store.cluster_state import Deployment
 from clustertool.util.fanout import fan_out
@@ -38,11 +34,9 @@ from clustertool.util.progress import progress
 _SUPPLIED = ("trialkit",)  # by the agent
 
 
-def find_troubles(
-    control: Control, sweep: SweepSource | None, in_aws: Callable[[], list[Check]]
-) -> list[Check]:
-    doctor = _Doctor(control)
-    checks = [doctor.check_files(), *doctor.check_sweep(sweep), *in_aws()]
+def run_checks(provider: Provider, sweep: SweepSource | None) -> list[Check]:
+    doctor = _Doctor(provider)
+    checks = [doctor.check_files(), *doctor.check_sweep(sweep), *provider.check_account()]
     try:
         checks += doctor.check_nodes()
     except ClusterToolError as error:
@@ -51,12 +45,13 @@ def find_troubles(
 
 
 class _Doctor:
-    def __init__(self, control: Control) -> None:
-        self._control, self._config = control, control.config
-        known = control.state.read() or Deployment(id="doctor", config=self._config)
+    def __init__(self, provider: Provider) -> None:
+        context = provider.context
+        self._provider, self._context, self._config = provider, context, context.config
+        known = context.state.read() or Deployment(id="doctor", config=self._config)
         self._launched = known.config if known.launched else None
         self._deployment = replace(known, config=self._config)
-        self._group = NodeGroup(control.pool, self._deployment)
+        self._group = NodeGroup(context.pool, self._deployment)
         self._files: dict[str, Entry] | None = None
         self._plan: SweepPlan | None = None
         self._call: Call | None = None
@@ -64,7 +59,7 @@ class _Doctor:
 
     def check_files(self) -> Check:
         try:
-            files = [entry for entry in check_inputs(self._control) if entry.kind != "folder"]
+            files = [entry for entry in self._provider.check_inputs() if entry.kind != "folder"]
         except ClusterToolError as error:
             return Check("files", FAILED, str(error))
         self._files = {entry.path: entry for entry in files}
@@ -101,22 +96,23 @@ class _Doctor:
         return [Check("sweep", OK, detail), *(Check("sweep", WARNING, n) for n in config.notices)]
 
     def check_nodes(self) -> list[Check]:
-        config, nodes = self._config, self._control.nodes()
-        if not nodes and config.capabilities.rents_nodes:
-            return [Check("nodes", OK, "none runs yet; after launch, doctor checks them too")]
+        config, nodes = self._config, self._provider.nodes()
         progress.begin("checking the nodes")
         expected = self._expected()
         workdir = self._deployment.workdir
         text = questions(config, expected.disks, workdir, self._call, self._needs, expected.links)
-        secrets = self._control.pool.keyring.secrets
+        secrets = self._context.pool.keyring.secrets
         env = {**config.env, **secrets, **(self._plan.env if self._plan else {})}
 
         def ask(node: Node, link: Link) -> Facts:
             return examine(link, text, env | node_variables(node, nodes), list(secrets.values()))
 
-        if not nodes:  # `local`, which is not launched for this
-            with stand_in_node(config) as link:
-                facts = ask(self._control.provider.plan(None)[0], link)
+        if not nodes:  # it is not launched for this
+            with self._provider.stand_in_node() as stand_in:
+                if not stand_in:
+                    later = "none runs yet; after launch, doctor checks them too"
+                    return [Check("nodes", OK, later)]
+                facts = ask(*stand_in)
             return self._with_packages(
                 folded({"this machine": list(diagnose(facts, expected))}), [facts]
             )
@@ -138,11 +134,11 @@ class _Doctor:
             *self._keys(nodes),
             *self._with_packages(folded(found), list(seen.values())),
             *self._sharing(seen, expected),
-            *self._slurm(seen),
+            *self._provider.check_nodes(self._deployment, seen),
         ]
 
     def _gpus_of(self, node: Node) -> int | None:
-        return 0 if node.gpus == () else self._control.rented_gpus(node)
+        return 0 if node.gpus == () else self._provider.expected_gpus(node)
 
     def _expected(self) -> Expected:
         config, launched, files = self._config, self._launched, self._files or {}
@@ -180,7 +176,7 @@ class _Doctor:
         files: set[str] = set()
         for node in nodes:
             with contextlib.suppress(NodeError):
-                files.update(self._control.pool.settings(node.target).identity_files)
+                files.update(self._context.pool.settings(node.target).identity_files)
         for file in sorted(f for f in files if os.path.isfile(f) and not f.endswith(".pub")):
             status, fix = os.stat(file), f"chmod 600 {shlex.quote(file)}"
             if not os.access(file, os.R_OK):
@@ -204,13 +200,6 @@ class _Doctor:
             yield Check("shared", FAILED, detail, "Run: fab setup-nfs" if nodes[0].nfs else fix)
         else:
             yield Check("shared", OK, f"{counted(len(nodes), 'node')} share {config.shared}")
-
-    def _slurm(self, seen: dict[Node, Facts]) -> Iterator[Check]:
-        for login, facts in seen.items():
-            if self._config.slurm and "agent" in facts:
-                agent = Agent(self._control.pool, self._deployment, login, is_passing=True)
-                is_taken, words = try_a_job(self._config, agent)
-                yield Check("slurm", OK if is_taken else FAILED, words)
 
 
 def _nearest_folder(path: Path) -> str:

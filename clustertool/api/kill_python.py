@@ -5,12 +5,12 @@ from __future__ import annotations
 from clustertool.errors import ClusterToolError
 from clustertool.model.node import Node
 from clustertool.model.node_results import NodeResult, StoppedProcess
-from clustertool.providers.context import Control
+from clustertool.providers.context import Context
 from clustertool.supervisor.protocol import Kill
 
 
 def kill_python(
-    control: Control, nodes: list[Node], trials_only: bool, grace_s: float, spares: bool
+    context: Context, nodes: list[Node], trials_only: bool, grace_s: float, spares: bool
 ) -> list[NodeResult[list[StoppedProcess]]]:
     names = [node.name for node in nodes]
     troubles: list[NodeResult[list[StoppedProcess]]] = []
@@ -18,21 +18,21 @@ def kill_python(
     def tell(signalled: bool) -> bool:
         """A broken supervisor is reported, but must not keep anything alive."""
         try:
-            control.hosting.refresh()
-            with control.store() as store:
-                if not (control.is_launched and store.unfinished()):
+            context.hosting.refresh()
+            with context.store() as store:
+                if not (context.is_launched and store.unfinished()):
                     return False
-            control.hosting.client.tell(Kill(names, signalled))
+            context.hosting.client.tell(Kill(names, signalled))
         except (ClusterToolError, OSError) as error:
             troubles.append(NodeResult("supervisor", error=f"the nodes are not held: {error}"))
         return not troubles
 
     held = tell(signalled=False)  # first, or each freed slot would start the next trial
     try:
-        results = control.node_group().kill_python(nodes, trials_only, False, grace_s, spares)
+        results = context.node_group().kill_python(nodes, trials_only, False, grace_s, spares)
     finally:
         held = held and tell(signalled=True)
     if held:
         reached = {result.node for result in results if not result.error}
-        control.wait_until_stopped(lambda attempt: not set(attempt.nodes).isdisjoint(reached))
+        context.wait_until_stopped(lambda attempt: not set(attempt.nodes).isdisjoint(reached))
     return results + troubles

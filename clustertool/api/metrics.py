@@ -13,12 +13,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from clustertool.api import trial_files
 from clustertool.bundled import bundled
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.plan import Metric
 from clustertool.model.sweeps import Attempt, SweepRecord
-from clustertool.nodes import tensorboard_events, trial_files
-from clustertool.providers.context import Control
+from clustertool.nodes import tensorboard_events
+from clustertool.providers.base import Provider
 from clustertool.results.curves import Stretch, stretches_of
 from clustertool.results.series import base_of
 from clustertool.results.summary import IN_THE_LOG, Row
@@ -54,13 +55,13 @@ def read_file(path: Path, metric: Metric | None) -> list[Row]:
 
 
 def read_trial(
-    control: Control, sweep: SweepRecord, trial: str, metric: Metric | None
+    provider: Provider, sweep: SweepRecord, trial: str, metric: Metric | None
 ) -> list[Stretch]:
     """Its logs, read now, with what its files have given."""
-    with control.store() as store:
+    with provider.context.store() as store:
         attempts = store.attempts(sweep.name, trial)
         stored = {attempt.key: store.points(attempt.key) for attempt in attempts}
-    printed, problems = _read_logs(control, sweep, attempts, metric)
+    printed, problems = _read_logs(provider, sweep, attempts, metric)
     if problems and not printed:
         raise ClusterToolError(f"The log of trial {trial} cannot be read: {problems[0]}")
 
@@ -72,52 +73,54 @@ def read_trial(
     return stretches_of(attempts, rows_of)
 
 
-def set_metric(control: Control, sweep: SweepRecord, metric: Metric) -> None:
-    _tell(control, sweep, metric, {})
+def set_metric(provider: Provider, sweep: SweepRecord, metric: Metric) -> None:
+    _tell(provider, sweep, metric, {})
 
 
-def read_again(control: Control, sweep: SweepRecord, tried: set[str]) -> list[str]:
+def read_again(provider: Provider, sweep: SweepRecord, tried: set[str]) -> list[str]:
     """Bring the stale attempts up to date, but for those `tried`. Returns the problems."""
+    context = provider.context
     metric, problems = sweep.plan.metric, []
-    with control.store() as store:
+    with context.store() as store:
         logs, events = store.stale(sweep.name)
     logs, events = ([a for a in stale if a.key not in tried] for stale in (logs, events))
     tried.update(attempt.key for attempt in logs + events)
     for start in range(0, len(logs) if metric else 0, LOGS_AT_ONCE):
-        printed, failed = _read_logs(control, sweep, logs[start : start + LOGS_AT_ONCE], metric)
+        printed, failed = _read_logs(provider, sweep, logs[start : start + LOGS_AT_ONCE], metric)
         problems += failed
         if printed:
             batches = {key: [{"replaces": IN_THE_LOG}, *rows] for key, rows in printed.items()}
-            _tell(control, sweep, metric, batches)
+            _tell(provider, sweep, metric, batches)
     for attempt in events:
-        with control.store() as store:
+        with context.store() as store:
             sent = [row for row in store.points(attempt.key) if row.get("source") == "events"]
         rows = [row for one in sent for row in tensorboard_events.rows_of(one)]
         if any("events" in row for row in rows):
             break  # the library is not here either
-        _tell(control, sweep, metric, {attempt.key: [{"replaces": ["events"]}, *rows]})
+        _tell(provider, sweep, metric, {attempt.key: [{"replaces": ["events"]}, *rows]})
     return list(dict.fromkeys(problems))
 
 
 def _tell(
-    control: Control, sweep: SweepRecord, metric: Metric | None, batches: dict[str, list[Row]]
+    provider: Provider, sweep: SweepRecord, metric: Metric | None, batches: dict[str, list[Row]]
 ) -> None:
+    context = provider.context
     texts = {key: json.dumps(batch) for key, batch in batches.items()}
     try:
-        control.hosting.client.tell(r.ReadAgain(sweep.name, metric, texts))
+        context.hosting.client.tell(r.ReadAgain(sweep.name, metric, texts))
     except NotLaunchedError:
-        if control.nodes():
+        if provider.nodes():
             raise
-        with control.store() as store:  # after shutdown, nobody else writes it
+        with context.store() as store:  # after shutdown, nobody else writes it
             store.read_again(sweep, metric, texts)
-    control.hosting.refresh()
+    context.hosting.refresh()
 
 
 def _read_logs(
-    control: Control, sweep: SweepRecord, attempts: list[Attempt], metric: Metric | None
+    provider: Provider, sweep: SweepRecord, attempts: list[Attempt], metric: Metric | None
 ) -> tuple[dict[str, list[Row]], list[str]]:
     with tempfile.TemporaryDirectory() as folder:
-        logs, problems = trial_files.logs_here(control, sweep, attempts, Path(folder))
+        logs, problems = trial_files.logs_here(provider, sweep, attempts, Path(folder))
         found = _points([("log", path) for path in logs.values()], metric)
         seconds = {attempt.key: attempt.seconds or 0 for attempt in attempts}
         rows = {key: _timed(one, seconds[key]) for key, one in zip(logs, found, strict=True)}

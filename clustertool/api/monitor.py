@@ -13,7 +13,7 @@ from clustertool.model.cost import Cost
 from clustertool.model.node import Inspection, Node, NodeStatus, statuses
 from clustertool.model.sweeps import TrialState
 from clustertool.nodes.group import NodeGroup
-from clustertool.providers.context import Control
+from clustertool.providers.base import Provider
 from clustertool.results.eta import Forecast, forecast_of
 from clustertool.results.ranking import Results
 from clustertool.results.status import ClusterView, SweepStatus, SweepView
@@ -41,19 +41,20 @@ _NOT_FORECAST_FROM = (
 class ClusterMonitor:
     """Each slow thing has a thread of its own, so a dead node never holds up the view."""
 
-    def __init__(self, control: Control) -> None:
-        self._control = control
+    def __init__(self, provider: Provider) -> None:
+        context = provider.context
+        self._provider, self._context = provider, context
         self._closed = threading.Event()
         keyring = Keyring()  # which never prompts, as that would tear the view
-        keyring.refresh(control.pool.keyring.credentials)
-        self._pool = Pool(keyring, control.pool.connect_s, control.pool.silence_s)
+        keyring.refresh(context.pool.keyring.credentials)
+        self._pool = Pool(keyring, context.pool.connect_s, context.pool.silence_s)
         self._resting: dict[str, tuple[float, NodeError]] = {}
         self._at_rest: list[Node] | None = None  # as at the last look, if no trial ran then
         self._wanted: list[str] = []
         self._known: dict[str, tuple[object, Forecast]] = {}
         self._nodes = _Poller(self._look_at_nodes, self._closed)
         self._forecasts = _Poller(self._read_forecasts, self._closed)
-        self._can = control.config.capabilities
+        self._can = context.config.capabilities
         self._cost = _Poller(self._ask_cost, self._closed) if self._can.rents_nodes else None
 
     def close(self) -> None:
@@ -71,7 +72,7 @@ class ClusterMonitor:
         # A sweep that has ended names its winner, which must not be that of a moment ago.
         due = [sweep.name for sweep in sweeps if at_once or not sweep.unfinished]
         forecasts = (self._forecasts.value or {}) | self._forecasts_of(due)
-        with opened(self._control.state.store) as store:  # asking for `sweeps` made it current
+        with opened(self._context.state.store) as store:  # asking for `sweeps` made it current
             metrics = {record.name: record.plan.metric for record in store.sweeps()}
             started = {(a.sweep, a.trial): a.started for a in store.running()}
         now = time.time()
@@ -86,7 +87,7 @@ class ClusterMonitor:
             forecast = forecasts.get(status.name, Forecast())
             return SweepView(status, metrics.get(status.name), forecast, elapsed)
 
-        config, cost = self._control.config, self._cost
+        config, cost = self._context.config, self._cost
         return ClusterView(
             config.name,
             config.provider,
@@ -98,16 +99,16 @@ class ClusterMonitor:
         )
 
     def _look_at_nodes(self) -> tuple[list[NodeStatus], float]:
-        control = self._control
-        if not (nodes := control.nodes()):
+        context = self._context
+        if not (nodes := self._provider.nodes()):
             return [], NODES_EVERY_S
         # A look is a login, and logins hold off `idle_shutdown`: a view left open would bill.
-        with opened(control.state.store) as store:
+        with opened(context.state.store) as store:
             at_rest = nodes if self._can.rents_nodes and not store.running() else None
         if at_rest and at_rest == self._at_rest and self._nodes.value:
             return self._nodes.value, NODES_EVERY_S
         self._at_rest = None
-        own = NodeGroup(self._pool, control.deployment())  # for nodes that no supervisor reaches
+        own = NodeGroup(self._pool, context.deployment())  # for nodes that no supervisor reaches
 
         def directly(node: Node) -> Inspection:
             until, failure = self._resting.get(node.name, (0, None))
@@ -122,7 +123,7 @@ class ClusterMonitor:
                 self._resting[node.name] = (time.monotonic() + rest_s, error)
                 raise
 
-        seen = control.node_group().inspect(nodes, directly=directly)
+        seen = context.node_group().inspect(nodes, directly=directly)
         self._at_rest = at_rest
         return statuses(seen), max(NODES_EVERY_S, len(nodes) / NODES_A_SECOND)
 
@@ -133,7 +134,7 @@ class ClusterMonitor:
 
     def _forecasts_of(self, wanted: list[str]) -> dict[str, Forecast]:
         forecasts = {}
-        with opened(self._control.state.store) as store:
+        with opened(self._context.state.store) as store:
             for record in (record for record in store.sweeps() if record.name in wanted):
                 name, plan = record.name, record.plan
                 counts = {
@@ -148,12 +149,10 @@ class ClusterMonitor:
         return forecasts
 
     def _ask_cost(self) -> tuple[Cost | None, float]:
-        from clustertool.providers.cloud.provider import Operations
-
-        if not self._control.is_launched:
+        if not self._context.is_launched:
             return None, NODES_EVERY_S
         try:
-            return Operations(self._control).cost(), COST_EVERY_S
+            return self._provider.cost(), COST_EVERY_S
         except ClusterToolError:  # credentials expire, while all that goes over SSH still works
             return Cost(None, None), COST_EVERY_S
 

@@ -7,11 +7,11 @@ import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from clustertool.api.trial_files import log_ends
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.cost import Cost
 from clustertool.model.sweeps import SweepRecord
-from clustertool.nodes.trial_files import log_ends
-from clustertool.providers.context import Control
+from clustertool.providers.base import Provider
 from clustertool.report.page import page_of
 from clustertool.report.page_data import PageInputs, page_data
 from clustertool.report.redaction import secrets_among
@@ -42,27 +42,30 @@ def target_of(output: str | os.PathLike[str]) -> Path:
 
 
 def write_page(
-    control: Control, sweep: SweepRecord, results: Results, curves: Iterable[Curve], path: Path
+    provider: Provider, sweep: SweepRecord, results: Results, curves: Iterable[Curve], path: Path
 ) -> None:
-    with control.store() as store:
+    context = provider.context
+    with context.store() as store:
         attempts = store.attempts(sweep.name)
     tailless = {r.trial: r.attempts for r in results if r.attempts and not r.log_tail}
-    ends = log_ends(control, [a for a in attempts if tailless.get(a.trial) == a.number], READ_BYTES)
-    stale = control.hosting.staleness()
+    ends = log_ends(
+        provider, [a for a in attempts if tailless.get(a.trial) == a.number], READ_BYTES
+    )
+    stale = context.hosting.staleness()
     warnings = [stale_text(stale)] if stale else []
     warnings += [f"The sweep is paused, because {sweep.paused}."] * bool(sweep.paused)
     warnings += [*results.warnings(), *results.notes()]
     inputs = PageInputs(
-        cluster=control.config.name,
-        provider=control.config.provider,
+        cluster=context.config.name,
+        provider=context.config.provider,
         sweep=sweep,
         results=results,
         attempts=attempts,
         now=time.time(),
-        cost=_cost(control, warnings),
-        logs={trial: _tail(end, control.config.secrets) for trial, end in ends.items()},
+        cost=_cost(provider, warnings),
+        logs={trial: _tail(end, context.config.secrets) for trial, end in ends.items()},
         warnings=warnings,
-        hidden=secrets_among(control.config.env, sweep.plan.env),
+        hidden=secrets_among(context.config.env, sweep.plan.env),
     )
     page = page_of(page_data(inputs, curves))
     try:
@@ -80,19 +83,13 @@ def _tail(end: bytes, secrets: Collection[str]) -> str:
     return "\n".join(text[-TAIL_CHARACTERS:].rstrip().split("\n")[-TAIL_LINES:])
 
 
-def _cost(control: Control, warnings: list[str]) -> Cost | None:
-    if not control.config.capabilities.rents_nodes:
+def _cost(provider: Provider, warnings: list[str]) -> Cost | None:
+    if not provider.context.config.capabilities.rents_nodes:
         return None
-    from clustertool.providers.cloud.account import read_cache
-    from clustertool.providers.cloud.provider import Operations
-
-    if not control.is_launched:  # `shutdown` left the bill here, so AWS need not be asked
-        notes = read_cache(control.state, control.config.provider)
-        bill = notes.bill if notes else None
-        spent = None if not bill or bill.incomplete else round(bill.usd, 6)
-        return Cost(spent, budget_usd=bill.limits.budget_usd if bill else None)
+    if not provider.context.is_launched:
+        return provider.last_bill()
     try:
-        return Operations(control).cost()
+        return provider.cost()
     except ClusterToolError as error:
         warnings.append(f"The cost is unknown. {error}")
         return Cost(None, None)

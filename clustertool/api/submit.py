@@ -15,15 +15,14 @@ from clustertool.api.sweep import Sweep
 from clustertool.api.versions import freeze
 from clustertool.config.sweep_file import Flags, SweepConfig, SweepSource, for_workdir, read_sweep
 from clustertool.errors import InputError
-from clustertool.model.node import Node, NodeStatus, name_of
+from clustertool.model.node import Node, NodeStatus
 from clustertool.model.plan import SweepPlan
 from clustertool.model.search_method import SearchMethod
 from clustertool.model.space import typed
 from clustertool.model.sweep_versions import choose_version
 from clustertool.nodes.selection import Hosts
 from clustertool.nodes.ship.workdir import left_at_home
-from clustertool.providers.context import Control
-from clustertool.providers.hosts import launch
+from clustertool.providers.base import Provider
 from clustertool.results.winners import winners_of
 from clustertool.scheduler.gang_fit import misfit
 from clustertool.store.cluster_state import RESULTS_FOLDER
@@ -74,13 +73,13 @@ def _check_extra(method: SearchMethod) -> None:
         )
 
 
-def preview(control: Control, config: SweepConfig, hosts: Hosts | None) -> Preview:
-    _check_hosts(control, hosts)
-    config = for_workdir(config, Path(control.config.workdir))
+def preview(provider: Provider, config: SweepConfig, hosts: Hosts | None) -> Preview:
+    _check_hosts(provider, hosts)
+    config = for_workdir(config, Path(provider.context.config.workdir))
     # Once it is launched, `--workers` may have changed the count.
-    if _needs_our_nodes(control, config.plan) and not control.is_launched:
-        _check_fit(config.plan, _planned_slots(control), [])
-    method, notices = config.plan.method, [*config.notices, *_ineffective_keys(control, config)]
+    if _needs_our_nodes(provider, config.plan) and not provider.context.is_launched:
+        _check_fit(config.plan, provider.planned_slots(), [])
+    method, notices = config.plan.method, [*config.notices, *_ineffective_keys(provider, config)]
     if method.distributions:
         from clustertool.search.samplers import FIRST_AT_RANDOM, first_trials  # imports Optuna
 
@@ -103,45 +102,46 @@ def preview(control: Control, config: SweepConfig, hosts: Hosts | None) -> Previ
 
 
 def submit(
-    control: Control,
+    provider: Provider,
     config: SweepConfig,
     source: SweepSource | None,
     hosts: Hosts | None,
     replace: bool,
 ) -> Sweep:
-    _check_hosts(control, hosts)
-    files = launch.check_inputs(control)
-    config = for_workdir(config, Path(control.config.workdir))
+    context = provider.context
+    _check_hosts(provider, hosts)
+    files = provider.check_inputs()
+    config = for_workdir(config, Path(context.config.workdir))
     plan, method = config.plan, config.plan.method
     file = None if source is None or isinstance(source, Mapping) else Path(source).expanduser()
     settings = {} if method.distributions else config.space.settings()  # the supervisor draws
-    with control.state.locked():
+    with context.state.locked():
         # Freezing launches a cluster that is down, and only then are there nodes to choose from.
-        is_up = bool((hosts is not None or plan.gang) and control.nodes())
-        chosen = _choose_nodes(control, plan, hosts if is_up else None)
+        is_up = bool((hosts is not None or plan.gang) and provider.nodes())
+        chosen = _choose_nodes(provider, plan, hosts if is_up else None)
         given = [*method.bases, *settings.values()]
-        today = freeze(control, files, plan, given, file, *config.tables)
-        chosen = chosen if is_up else _choose_nodes(control, plan, hosts)
-        control.hosting.refresh()
-        with control.store() as store:
+        today = freeze(provider, files, plan, given, file, *config.tables)
+        chosen = chosen if is_up else _choose_nodes(provider, plan, hosts)
+        context.hosting.refresh()
+        with context.store() as store:
             known, unfinished, journal_end = store.sweeps(), store.unfinished(), store.journal_end()
-        file_changes = functools.cache(lambda old: control.hosting.differences(old, today))
+        file_changes = functools.cache(lambda old: context.hosting.differences(old, today))
         code, notices = choose_version(
             config.name, plan, today, known, unfinished, replace, file_changes
         )
         output = str(Path(RESULTS_FOLDER).absolute())
         request = r.Submit(config.name, plan, code, settings, chosen, replace, output)
-        reply = control.hosting.client.ask(request, r.Submitted)
-    launch.log_in_where_needed(control)
-    sweep = Sweep(control, reply.name, journal_end)
+        reply = context.hosting.client.ask(request, r.Submitted)
+    provider.log_in_where_needed()
+    sweep = Sweep(provider, reply.name, journal_end)
     sweep.notices = [
         *notices,
         *_known_trials(sweep, method, reply.added, len(settings)),
-        *_unshared_folders(control, plan),
-        *_ineffective_keys(control, config),
-        *left_at_home(control.config, files),
+        *_unshared_folders(provider, plan),
+        *_ineffective_keys(provider, config),
+        *left_at_home(context.config, files),
         *config.notices,
-        *filter(None, [reply.warning, control.unapplied()]),
+        *filter(None, [reply.warning, provider.unapplied_changes()]),
     ]
     sweep.read_again()
     return sweep
@@ -159,9 +159,9 @@ def _known_trials(sweep: Sweep, method: SearchMethod, added: int, listed: int) -
     ]
 
 
-def _unshared_folders(control: Control, plan: SweepPlan) -> list[str]:
+def _unshared_folders(provider: Provider, plan: SweepPlan) -> list[str]:
     reads_folders = any({"sweep_dir", "best_dir"} & hook.names for hook in plan.finish.hooks)
-    if not reads_folders or control.config.shared or len(control.nodes()) < 2:
+    if not reads_folders or provider.context.config.shared or len(provider.nodes()) < 2:
         return []
     return [
         "With no `shared` folder, `on_finish` sees the tables of results, but only the "
@@ -169,29 +169,31 @@ def _unshared_folders(control: Control, plan: SweepPlan) -> list[str]:
     ]
 
 
-def _ineffective_keys(control: Control, config: SweepConfig) -> list[str]:
-    clocks, notices = config.plan.clocks, _missing_program(control, config)
-    if clocks.max_slices and not (clocks.slice_s or control.config.capabilities.queues_jobs):
+def _ineffective_keys(provider: Provider, config: SweepConfig) -> list[str]:
+    clocks, notices = config.plan.clocks, _missing_program(provider, config)
+    if clocks.max_slices and not (
+        clocks.slice_s or provider.context.config.capabilities.queues_jobs
+    ):
         notices.append("`max_slices` does nothing without `time_slice`, except on Slurm.")
     return notices
 
 
-def _missing_program(control: Control, config: SweepConfig) -> list[str]:
+def _missing_program(provider: Provider, config: SweepConfig) -> list[str]:
     """Only a notice: `before` or a launcher may know better."""
-    program, workdir = config.program, Path(control.config.workdir)
+    program, workdir = config.program, Path(provider.context.config.workdir)
     if not program.endswith(".py") or Path(program).is_absolute() or (workdir / program).exists():
         return []
     return [f"There is no {program} in {workdir}, the `workdir`, where trials look for `program`."]
 
 
-def _check_hosts(control: Control, hosts: Hosts | None) -> None:
+def _check_hosts(provider: Provider, hosts: Hosts | None) -> None:
     if hosts is not None:
-        control.check_names(hosts)
+        provider.check_names(hosts)
 
 
-def _needs_our_nodes(control: Control, plan: SweepPlan) -> bool:
+def _needs_our_nodes(provider: Provider, plan: SweepPlan) -> bool:
     """Slurm has nodes of its own, and refuses what cannot fit."""
-    return bool(plan.gang and not control.config.capabilities.queues_jobs)
+    return bool(plan.gang and not provider.context.config.capabilities.queues_jobs)
 
 
 def _check_fit(plan: SweepPlan, slots: dict[str, int | None], seen: list[NodeStatus]) -> None:
@@ -200,29 +202,23 @@ def _check_fit(plan: SweepPlan, slots: dict[str, int | None], seen: list[NodeSta
         raise InputError(f"{why} Ask for less, or add nodes to the cluster.")
 
 
-def _choose_nodes(control: Control, plan: SweepPlan, hosts: Hosts | None) -> tuple[str, ...] | None:
-    chosen = None if hosts is None else control.select(hosts)
-    if _needs_our_nodes(control, plan):
-        _check_nodes(control, plan, chosen)
+def _choose_nodes(
+    provider: Provider, plan: SweepPlan, hosts: Hosts | None
+) -> tuple[str, ...] | None:
+    chosen = None if hosts is None else provider.select(hosts)
+    if _needs_our_nodes(provider, plan):
+        _check_nodes(provider, plan, chosen)
     return tuple(node.name for node in chosen) if chosen else None
 
 
-def _check_nodes(control: Control, plan: SweepPlan, chosen: list[Node] | None) -> None:
-    nodes = chosen or control.nodes()
+def _check_nodes(provider: Provider, plan: SweepPlan, chosen: list[Node] | None) -> None:
+    nodes = chosen or provider.nodes()
     slots = {node.name: node.slots for node in nodes}
-    may_lack_some = control.config.capabilities.rents_nodes or not nodes
+    may_lack_some = provider.context.config.capabilities.rents_nodes or not nodes
     if may_lack_some and not chosen:
-        planned = _planned_slots(control)
+        planned = provider.planned_slots()
         absent = [name for name in planned if name not in slots]
         # After a shrink, the workers that are left may have any numbers.
         slots |= {name: planned[name] for name in absent[: max(0, len(planned) - len(slots))]}
     _check_fit(plan, slots, [])
-    _check_fit(plan, slots, control.statuses(nodes))
-
-
-def _planned_slots(control: Control) -> dict[str, int | None]:
-    config = control.config
-    if not config.cloud:
-        return {node.name: node.slots for node in control.provider.plan(None)}
-    ranks = range(control.worker_count() + 1)
-    return {name_of(rank): config.slots_for(rank) for rank in ranks}
+    _check_fit(plan, slots, provider.context.statuses(nodes))

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from clustertool.api import trial_files
 from clustertool.api.versions import freeze
 from clustertool.errors import ClusterToolError, InputError, suggest
 from clustertool.model.plan import Metric, SweepPlan
@@ -25,10 +26,9 @@ from clustertool.model.sweeps import (
     SweepStage,
     TrialState,
 )
-from clustertool.nodes import trial_files
 from clustertool.nodes.trial_files import Fetched, LogChunk
-from clustertool.providers.context import Control
-from clustertool.providers.hosts import launch
+from clustertool.providers.base import Provider
+from clustertool.providers.save_results import folder_here
 from clustertool.results.advice import Advice
 from clustertool.results.curves import Curve, Stretch
 from clustertool.results.lineage import by_trial
@@ -49,10 +49,11 @@ WARNED_OF = 300  # trials of each state that `status` looks at; `results` looks 
 class Sweep:
     """Get one from `Cluster.submit` or `Cluster.sweep`."""
 
-    def __init__(self, control: Control, name: str, journal_start: int | None = None) -> None:
+    def __init__(self, provider: Provider, name: str, journal_start: int | None = None) -> None:
         self.name = name
         self.notices: list[str] = []  # what submitting it did, and what looks wrong
-        self._control = control
+        context = provider.context
+        self._provider, self._context = provider, context
         self._journal_start = journal_start
         self._tried: set[str] = set()  # attempts that it has tried to read again
 
@@ -62,14 +63,14 @@ class Sweep:
     @property
     def address(self) -> str:
         """What to give as `--name` for this version alone: `b@1`, once there is a `b-2`."""
-        self._control.hosting.refresh()
-        with self._control.store() as store:
+        self._context.hosting.refresh()
+        with self._context.store() as store:
             return store.address(self.name)
 
     @property
     def plan(self) -> SweepPlan:
         """How its trials are chosen, run and judged."""
-        self._control.hosting.refresh()
+        self._context.hosting.refresh()
         return self._record().plan
 
     @property
@@ -77,19 +78,19 @@ class Sweep:
         return self.plan.metric
 
     def status(self, history: bool = False) -> SweepStatus:
-        self._control.hosting.refresh()
+        self._context.hosting.refresh()
         status = self._stored_status(False)
         if not (status.goes_on or status.shuts_down):
             return self._stored_status(True) if history else status
         try:
-            progress = self._control.hosting.client.ask(r.GetProgress(self.name), WaitStatus)
+            progress = self._context.hosting.client.ask(r.GetProgress(self.name), WaitStatus)
         except NotLaunchedError as error:
             progress = WaitStatus("", [str(error)], stuck=True)
         except ClusterToolError:
             if status.goes_on:  # else it is only shutting down
                 raise
             return self._stored_status(True) if history else status
-        self._control.hosting.refresh()  # again, so that a replica is no older than that answer
+        self._context.hosting.refresh()  # again, so that a replica is no older than that answer
         status = self._stored_status(history)
         if not status.goes_on:
             return status
@@ -98,24 +99,24 @@ class Sweep:
 
     def advice(self) -> list[Advice]:
         """What to do about the trials that failed, for each of the commonest causes."""
-        self._control.hosting.refresh()
+        self._context.hosting.refresh()
         return self._advice()
 
     def _advice(self) -> list[Advice]:
         from clustertool.api.advice import advise
 
-        with self._control.store() as store:
+        with self._context.store() as store:
             failed = store.results(self.name, state=TrialState.FAILED)
         last = self._last_attempts() if failed else []
         ends = {one.trial: one.end for one in last if one.end and is_own_failure(one, one.end)}
         own = [(result, ends[result.trial]) for result in failed if result.trial in ends]
-        return advise(self._control.config, self._record().plan, own)
+        return advise(self._context.config, self._record().plan, own)
 
     def follow(self) -> Iterator[SweepUpdate]:
         """Updates, until the sweep ends or can go no further by itself."""
         self.read_again()
         metric, said = self._record().plan.metric, set[str]()
-        with self._control.store() as store:
+        with self._context.store() as store:
             position = store.journal_end() if self._journal_start is None else self._journal_start
             while True:
                 status = self.status()
@@ -146,7 +147,7 @@ class Sweep:
 
     def results(self, trial: str | None = None) -> Results:
         self.read_again()
-        with self._control.store() as store:
+        with self._context.store() as store:
             chosen = self._find(trial)
             results = store.ranking(self.name)
         return results.only(chosen) if chosen else results
@@ -156,10 +157,10 @@ class Sweep:
         from clustertool.api import metrics
 
         self._tried.clear()
-        self._control.hosting.refresh()
-        metrics.set_metric(self._control, self._record(), metric)
+        self._context.hosting.refresh()
+        metrics.set_metric(self._provider, self._record(), metric)
         results = self.results()
-        trial_files.rewrite_tables(self._control, self._record(), results)
+        trial_files.rewrite_tables(self._context, self._record(), results)
         return results
 
     def curves(self) -> list[Curve]:
@@ -176,8 +177,8 @@ class Sweep:
 
     def folder(self, root: str | os.PathLike[str] = RESULTS_FOLDER) -> Path:
         """Its own folder under `root`, which is made: `SWEEP`, unless another cluster has that."""
-        self._control.hosting.refresh()
-        return trial_files.folder_here(self._control, self._record(), Path(root).expanduser())
+        self._context.hosting.refresh()
+        return folder_here(self._context, self._record(), Path(root).expanduser())
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Draw the loss curves to a PNG."""
@@ -192,13 +193,13 @@ class Sweep:
         from clustertool.api.report import target_of, write_page
 
         target, results = target_of(self.folder() if output is None else output), self.results()
-        write_page(self._control, self._record(), results, self._curves(results), target)
+        write_page(self._provider, self._record(), results, self._curves(results), target)
         return target
 
     def logs(
         self, trial: str | None = None, follow: bool = False, rank: int = 0
     ) -> Iterator[LogChunk]:
-        self._control.hosting.refresh()
+        self._context.hosting.refresh()
         chosen = self._find(trial)
         if rank:
             self._check_rank(rank)
@@ -213,7 +214,7 @@ class Sweep:
                 return False
             return bool(self._count(chosen, *UNFINISHED) if chosen else status.unfinished)
 
-        return trial_files.read_logs(self._control, self._record(), chosen, rank, goes_on)
+        return trial_files.read_logs(self._provider, self._record(), chosen, rank, goes_on)
 
     def fetch(
         self,
@@ -225,19 +226,19 @@ class Sweep:
         if best and trial:
             raise InputError("--best and --trial are both given. Keep one of them.")
         if not best:
-            self._control.hosting.refresh()
+            self._context.hosting.refresh()
         chosen = self._best().trial if best else self._find(trial)
         folder = Path(output).expanduser() if output else None
-        return trial_files.fetch(self._control, self._record(), chosen, folder)
+        return trial_files.fetch(self._provider, self._record(), chosen, folder)
 
     def cancel(self, trial: str | None = None) -> int:
         """Stop what runs and drop what is queued. Returns how many trials that was."""
-        self._control.hosting.refresh()
+        self._context.hosting.refresh()
         chosen = self._find(trial)
         count = self._count(chosen, *UNFINISHED)
         if count:
-            self._control.hosting.client.tell(r.Cancel(self.name, [chosen] if chosen else None))
-            left = self._control.wait_until_stopped(
+            self._context.hosting.client.tell(r.Cancel(self.name, [chosen] if chosen else None))
+            left = self._context.wait_until_stopped(
                 lambda attempt: attempt.sweep == self.name and chosen in (None, attempt.trial)
             )
             if left:
@@ -253,46 +254,46 @@ class Sweep:
 
         With `rerun_old_code`, those in which other code than the sweep's had a part start over.
         """
-        self._control.hosting.refresh()
-        control, chosen = self._control, self._find(trial)
+        self._context.hosting.refresh()
+        provider, context, chosen = self._provider, self._context, self._find(trial)
         count = self._count(chosen, *RESUMABLE)
         status = self.status()
         has_work = count or status.unfinished or status.finishing or status.hook_failures
         if not (has_work or rerun_old_code):
             return 0
-        files = launch.check_inputs(control)
-        with control.state.locked():
+        files = provider.check_inputs()
+        with context.state.locked():
             record = self._record()
-            with control.store() as store:
+            with context.store() as store:
                 settings = [*record.plan.method.bases, *store.settings(self.name).values()]
-            frozen = freeze(control, files, record.plan, settings)
-            file_changes = functools.cache(lambda old: control.hosting.differences(old, frozen))
+            frozen = freeze(provider, files, record.plan, settings)
+            file_changes = functools.cache(lambda old: context.hosting.differences(old, frozen))
             today = with_known_version(frozen, [record], file_changes)
             code = today if new_code else with_added_data(record.code, today.data or ())
-            with control.store() as store:
+            with context.store() as store:
                 self._journal_start = store.journal_end()
                 ended = store.results(self.name, chosen) if rerun_old_code else []
             old = [t for t in ended if t.all_code not in ("", code.version)]
             afresh = [t.trial for t in old if t.state not in UNFINISHED]
             changed = code if new_code or code != record.code else None
             request = r.Resume(self.name, [chosen] if chosen else None, changed, afresh)
-            control.hosting.client.tell(request)
+            context.hosting.client.tell(request)
         if not new_code and code_changes(replace(record, code=code), today, file_changes):
             self.notices = [
                 "It keeps the code and data that it was submitted with. To use today's: --new-code"
             ]
-        launch.log_in_where_needed(control)
+        provider.log_in_where_needed()
         return count + sum(t.state in FINAL for t in old)
 
     def read_again(self) -> None:
         """The logs that were read for another `metric`. `results` and `follow` do this first."""
-        self._control.hosting.refresh()
-        with self._control.store() as store:
+        self._context.hosting.refresh()
+        with self._context.store() as store:
             stale = {attempt.key for attempts in store.stale(self.name) for attempt in attempts}
         if stale - self._tried:
             from clustertool.api import metrics
 
-            problems = metrics.read_again(self._control, self._record(), self._tried)
+            problems = metrics.read_again(self._provider, self._record(), self._tried)
             self.notices += [f"A log could not be read again: {text}" for text in problems]
 
     def read_trial(self, trial: str | None, metric: Metric | None) -> tuple[str, list[Stretch]]:
@@ -302,15 +303,15 @@ class Sweep:
         chosen = next((result.trial for result in self.results(trial) if result.attempts), None)
         if not chosen:
             raise ClusterToolError("There is no log to read yet.")
-        return chosen, metrics.read_trial(self._control, self._record(), chosen, metric)
+        return chosen, metrics.read_trial(self._provider, self._record(), chosen, metric)
 
     def _curves(self, results: Results) -> Iterator[Curve]:
         """Of the trials that have started, one at a time."""
-        with self._control.store() as store:
+        with self._context.store() as store:
             yield from (store.curve(self.name, result) for result in results if result.attempts)
 
     def _stored_status(self, history: bool) -> SweepStatus:
-        with self._control.store() as store:
+        with self._context.store() as store:
             # In this order, since the last trial's end is what makes the hooks due.
             counts = store.counts(self.name)
             known = store.sweeps()
@@ -330,22 +331,22 @@ class Sweep:
             )
 
     def _record(self) -> SweepRecord:
-        with self._control.store() as store:
+        with self._context.store() as store:
             return next(sweep for sweep in store.sweeps() if sweep.name == self.name)
 
     def _last_attempts(self) -> list[Attempt]:
-        with self._control.store() as store:
+        with self._context.store() as store:
             return [attempts[-1] for attempts in by_trial(store.attempts(self.name)).values()]
 
     def _count(self, trial: str | None, *states: TrialState) -> int:
-        with self._control.store() as store:
+        with self._context.store() as store:
             if trial:
                 return int(store.results(self.name, trial)[0].state in states)
             counts = store.counts(self.name)
         return sum(counts.get(state, 0) for state in states)
 
     def _check_rank(self, rank: int) -> None:
-        with self._control.store() as store:
+        with self._context.store() as store:
             counts = [sum(a.pulse.ranks) for a in store.attempts(self.name) if a.pulse]
         most = max(counts, default=0) if self._record().plan.gang else 1
         if rank < 0 or 0 < most <= rank:
@@ -365,7 +366,7 @@ class Sweep:
     def _find(self, prefix: str | None) -> str | None:
         if prefix is None:
             return None
-        with self._control.store() as store:
+        with self._context.store() as store:
             known = store.trial_ids(self.name)
         found = [trial for trial in known if prefix and trial.startswith(prefix)]
         if len(found) > 1:

@@ -10,32 +10,34 @@ from clustertool.model.sweeps import Code
 from clustertool.nodes.selection import Hosts
 from clustertool.nodes.ship.mirror import Patch, from_files, mirror, patch_between
 from clustertool.nodes.ship.workdir import list_workdir
-from clustertool.providers.context import Control
+from clustertool.providers.base import Provider
+from clustertool.providers.context import Context
 
 COPY_PATIENCE_S = 3600.0
 
 
-def sync(control: Control, hosts: Hosts) -> list[NodeResult[Shipped]]:
-    files, nodes = list_workdir(control.config), control.select(hosts)
-    with control.state.locked():
-        before = control.deployment().code
-        code = control.hosting.snapshots.take(control.config, files, None)
-        if folder := control.hosting.send_code(code):
-            results = _from_shared_storage(control, nodes, code, folder)
-            control.hosting.set_code(code)  # last, or the master would be shipping it too
+def sync(provider: Provider, hosts: Hosts) -> list[NodeResult[Shipped]]:
+    context = provider.context
+    files, nodes = list_workdir(context.config), provider.select(hosts)
+    with context.state.locked():
+        before = context.deployment().code
+        code = context.hosting.snapshots.take(context.config, files, None)
+        if folder := context.hosting.send_code(code):
+            results = _from_shared_storage(context, nodes, code, folder)
+            context.hosting.set_code(code)  # last, or the master would be shipping it too
             return results
-        control.hosting.set_code(code)
-    return _from_here(control, nodes, before, code)
+        context.hosting.set_code(code)
+    return _from_here(context, nodes, before, code)
 
 
 def _from_here(
-    control: Control, nodes: list[Node], before: Code | None, code: Code
+    context: Context, nodes: list[Node], before: Code | None, code: Code
 ) -> list[NodeResult[Shipped]]:
     """A node that holds the last snapshot, untouched, needs only the difference."""
     snapshots, group, workdir = (
-        control.hosting.snapshots,
-        control.node_group(),
-        control.deployment().workdir,
+        context.hosting.snapshots,
+        context.node_group(),
+        context.deployment().workdir,
     )
     entries, read = snapshots.read(code).entries, from_files(snapshots.content)
     patch = Patch(code.snapshot, code.snapshot)
@@ -52,12 +54,12 @@ def _from_here(
 
 
 def _from_shared_storage(
-    control: Control, nodes: list[Node], code: Code, folder: str
+    context: Context, nodes: list[Node], code: Code, folder: str
 ) -> list[NodeResult[Shipped]]:
     snapshots, group, workdir = (
-        control.hosting.snapshots,
-        control.node_group(),
-        control.deployment().workdir,
+        context.hosting.snapshots,
+        context.node_group(),
+        context.deployment().workdir,
     )
 
     name = code.snapshot

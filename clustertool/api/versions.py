@@ -13,11 +13,11 @@ from clustertool.model.sweeps import Code
 from clustertool.nodes.ship.revision import commit_of
 from clustertool.nodes.ship.snapshots import digest
 from clustertool.nodes.ship.workdir import Entry
-from clustertool.providers.context import Control
+from clustertool.providers.base import Provider
 
 
 def freeze(
-    control: Control,
+    provider: Provider,
     files: list[Entry],
     plan: SweepPlan,
     settings: Iterable[Setting],
@@ -27,12 +27,12 @@ def freeze(
 
     The caller holds the lock. `sweep_files` are shipped, but do not count as code.
     """
-    config = control.config
+    config = provider.context.config
     values = {value.text for setting in settings for value in setting.values()}
     lines = (line.text for line in (plan.command, *plan.before, *config.setup))
     command = "\n".join([*lines, *plan.env.values(), *values])
-    code = control.hosting.snapshots.take(config, files, *sweep_files, command=command)
-    data = control.hand_over(code)
+    code = provider.context.hosting.snapshots.take(config, files, *sweep_files, command=command)
+    data = provider.prepare_for_work(code).data or ()
     version = digest([code.version, sorted(one.identity for one in data)]) if data else code.version
-    commit = commit_of(config.workdir, control.hosting.snapshots.read(code))
+    commit = commit_of(config.workdir, provider.context.hosting.snapshots.read(code))
     return replace(code, version=version, commit=commit, data=data)

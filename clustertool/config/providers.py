@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from clustertool.config.item import Item
+from clustertool.errors import InputError
 from clustertool.model.capabilities import Capabilities
 
 CAPABILITIES = {
@@ -10,3 +12,18 @@ CAPABILITIES = {
     "aws": Capabilities(scales=True, rents_nodes=True, tags_resources=True, caches_data=True),
     "slurm": Capabilities(uses_own_logins=True, queues_jobs=True),
 }
+
+
+def provider_for_flags(provider: str | None, hosts: str | None, region: str | None) -> str:
+    """The one that the flags of `init` name or imply."""
+    chosen = "ssh" if hosts else "aws" if region else "local"
+    if provider is not None:
+        flag = Item(provider, "the command line", "--provider", quoted=True)
+        chosen = flag.choice(tuple(CAPABILITIES), "")
+    with_hosts = [name for name, can in CAPABILITIES.items() if can.uses_own_logins]
+    with_region = [name for name, can in CAPABILITIES.items() if can.rents_nodes]
+    for name, value, takers in (("hosts", hosts, with_hosts), ("region", region, with_region)):
+        if value is not None and chosen not in takers:
+            others = " and ".join(f"`{one}`" for one in takers)
+            raise InputError(f"--{name} has no meaning on `{chosen}`. It is for {others}.")
+    return chosen

@@ -28,8 +28,8 @@ def start_closing(state: StateFolder, credentials: Credentials, output: str) -> 
 
 
 def main(state: StateFolder, output: Path) -> None:
-    from clustertool.providers.context import Control
-    from clustertool.providers.hosts.shutdown.steps import shut_down
+    from clustertool.providers import provider_for
+    from clustertool.providers.hosts.provider import HostsProvider
 
     keyring = Keyring()
     keyring.refresh(msgspec.json.decode(sys.stdin.buffer.read(), type=Credentials))
@@ -39,9 +39,9 @@ def main(state: StateFolder, output: Path) -> None:
     if not output.parent.is_dir():  # the project has moved since the sweep was submitted
         output = Path(project_folder(deployment.config), output.name)
     try:
-        report = shut_down(
-            Control(deployment.config, keyring), False, [], output, only_if_done=True
-        )
+        provider = provider_for(deployment.config, keyring)
+        assert isinstance(provider, HostsProvider)
+        report = provider.shut_down(False, [], output, only_if_done=True)
     except ClusterToolError as error:
         sys.exit(f"shutdown_when_done: {error}")
     for problem in [*report.warnings, *map(": ".join, report.leftovers.items())]:

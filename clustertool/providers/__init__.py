@@ -1,50 +1,40 @@
-"""Providers list, create and remove nodes."""
+"""The registry of providers. Each is imported only when it is used, since some load slowly."""
 
 from __future__ import annotations
 
-import contextlib
-from typing import Protocol
+import pkgutil
+from typing import TYPE_CHECKING
 
-from clustertool.config.cluster_file import ClusterConfig
-from clustertool.model.node import Node
-from clustertool.nodes.ship.data_versions import Source, version_of
-from clustertool.providers.local.provider import LocalProvider
-from clustertool.providers.ssh import OwnHosts
-from clustertool.ssh.pool import Pool
-from clustertool.store.cluster_state import Deployment, StateFolder
+from clustertool.nodes.ship.data_versions import Source, version_of_source
 
+if TYPE_CHECKING:
+    from clustertool.config.cluster_file import ClusterConfig
+    from clustertool.providers.base import Provider
+    from clustertool.ssh.logins import Keyring
 
-class Provider(Protocol):
-    def plan(self, workers: int | None) -> list[Node]:
-        """The nodes that `create` would give, the master first. It starts nothing."""
-
-    def create(self, workers: int | None) -> list[Node]:
-        """Make the nodes that are missing."""
-
-    def running(self, deployment: Deployment | None) -> list[Node]:
-        """The nodes that commands can be sent to now."""
-
-    def visit(self, nodes: list[Node]) -> contextlib.AbstractContextManager[list[Node]]:
-        """Reach these nodes for a moment, to get at their files, even after `release`."""
-
-    def release(self, delete_storage: bool) -> None:
-        """Give the nodes back. Nothing of the cluster runs on them any more."""
-
-    def location(self, path: str) -> str:
-        """A path on the nodes, as the user would look for it."""
+PROVIDERS = {
+    "local": "clustertool.providers.local.provider:LocalProvider",
+    "ssh": "clustertool.providers.ssh:SshProvider",
+    "aws": "clustertool.providers.aws.provider:AwsProvider",
+    "slurm": "clustertool.providers.slurm:SlurmProvider",
+}
 
 
-def provider_for(config: ClusterConfig, state: StateFolder, pool: Pool) -> Provider:
-    return LocalProvider(config, state) if config.provider == "local" else OwnHosts(config, pool)
+def provider_class(name: str) -> type[Provider]:
+    found: type[Provider] = pkgutil.resolve_name(PROVIDERS[name])
+    return found
+
+
+def provider_for(config: ClusterConfig, keyring: Keyring) -> Provider:
+    return provider_class(config.provider)(config, keyring, open_bucket)
 
 
 def open_bucket(url: str) -> Source:
     """`data` may lie in S3 whatever the provider."""
-    from clustertool.providers.aws.resources.s3 import open_s3  # slow to import
+    from clustertool.providers.aws.resources.s3 import open_s3
 
     return open_s3(url)
 
 
 def bucket_version(url: str) -> str:
-    entries, _, file = open_bucket(url)
-    return version_of(entries, file)
+    return version_of_source(open_bucket(url))

@@ -77,7 +77,7 @@ def test_with_no_state_it_stops_its_own_and_lists_a_namesake(lab, project, scene
         patch.setenv("CLUSTERTOOL_HOME", str(project.state.with_name("their state")))
         namesake = project.load(theirs)
     wait_until_started(sweep := namesake.submit({"command": "echo started; sleep 907"}), 1)
-    their_id = namesake._control.deployment().id
+    their_id = namesake._context.deployment().id
 
     shutil.rmtree(scene.state)
     words = said(project.fab("shutdown"))

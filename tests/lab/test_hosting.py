@@ -60,10 +60,10 @@ def test_a_supervisor_on_an_ssh_host_runs_a_sweep_and_its_replica_is_read_offlin
     cluster = project.on(lab, shared={"path": "/srv"})
     assert all(result.ok for result in cluster.run("true"))  # which learns the host keys
     prepare(master, lab)
-    control = cluster._control
-    locator = FixedMaster(control.nodes()[0])
-    hosting = control.hosting = HostedOnNode(
-        control.config, control.state, control.pool, locator, open_bucket=None
+    context = cluster._context
+    locator = FixedMaster(cluster._provider.nodes()[0])
+    hosting = context.hosting = HostedOnNode(
+        context.config, context.state, context.pool, locator, open_bucket=None
     )
     with pytest.raises(NoAnswerError, match="`launch` did not get to its end"):
         hosting.deployed()
@@ -74,10 +74,10 @@ def test_a_supervisor_on_an_ssh_host_runs_a_sweep_and_its_replica_is_read_offlin
     sweep = cluster.submit(project.waiting_sweep(2, gate="/srv/gate"))
     wait_until_started(sweep, 2)
     assert master.runs(f"-m {MODULE}")
-    assert not (control.state.path / "supervisor.pid").exists()
+    assert not (context.state.path / "supervisor.pid").exists()
 
     def unfinished_here():
-        with control.store() as store:
+        with context.store() as store:
             return store.unfinished()
 
     def unfinished_there():

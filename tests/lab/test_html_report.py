@@ -158,7 +158,7 @@ def test_a_saved_log_stands_in_for_an_untold_end_without_its_secrets(project, mo
     sweep = project.local(0, secrets=["TOKEN"]).sweep()
     (attempt,) = sweep._last_attempts()
     log = project.write("attempt-1.log", "early\n" * 30 + "key hunter2-hunter2\n")
-    with sweep._control.store() as store:
+    with sweep._context.store() as store:
         store.mark_saved(attempt.key, log)
         store.commit()
     assert data_in(sweep.report())["trials"][0]["log"] == "early\n" * 19 + "key ***"

@@ -250,7 +250,7 @@ def test_cancel_and_shutdown_leave_the_users_other_jobs_and_processes_alone(proj
     slurm.stop_controller()
     # As if the supervisor had broken: only `shutdown` itself is left to end the jobs.
     os.kill(project.daemon_pid("supervisor"), signal.SIGKILL)
-    with cluster._control.store() as store:
+    with cluster._context.store() as store:
         cancel_the_rest(store)
     assert "its jobs could not be checked" in said(project.fab("shutdown", expect=1))
     slurm.start_controller()

@@ -61,8 +61,11 @@ def test_what_was_drawn_and_finished_since_the_backup_is_taken_back_in(project, 
 
     assert restored() == (whole, {"succeeded": COUNT})
     assert restored(before=cancel_the_rest) == (whole, {"succeeded": COUNT})
-    control = cluster._control
-    assert restored(read=reader_on(control.node_group().agent(control.nodes()[0])))[0] == whole
+    context = cluster._context
+    assert (
+        restored(read=reader_on(context.node_group().agent(cluster._provider.nodes()[0])))[0]
+        == whole
+    )
 
     # The first release kept the setting only in the trial's folder.
     last = list(whole)[-1]

@@ -89,7 +89,7 @@ def test_a_visitor_to_a_stopped_local_cluster_leaves_the_server_to_another(proje
     sweep = cluster.submit(project.waiting_sweep(1))
     sweep.wait()
     cluster.shutdown()
-    with cluster._control.visit():
+    with cluster._provider.file_servers():
         server = psutil.Process(project.daemon_pid("local-server"))
         assert sweep.fetch()[0].files
         assert server.status() != psutil.STATUS_ZOMBIE

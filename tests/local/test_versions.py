@@ -223,7 +223,7 @@ def test_a_sweep_stored_without_versions_of_data_or_with_notes_as_code_goes_on(p
     cluster, keys = project.local(0, data={"data": "sets"}), reading_sweep(project, 1)
     assert scores(cluster.submit(keys)) == [1]
     cluster.shutdown()
-    with cluster._control.store() as store:
+    with cluster._context.store() as store:
         (record,) = store.sweeps()
         record.code = type(record.code)(record.code.snapshot, "as released")
         store.record([record])

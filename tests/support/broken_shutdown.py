@@ -10,7 +10,8 @@ import subprocess
 import psutil
 import pytest
 
-from clustertool.providers.hosts.shutdown import steps as shutdown
+from clustertool.api import shutdown
+from clustertool.providers.hosts.shutdown import scope, steps
 from clustertool.util import deadline
 from tests.support.helpers import is_alive, wait_until, wait_until_started
 
@@ -45,12 +46,13 @@ class Scene:
 
     def hurry(self):
         self.monkeypatch.setattr(deadline, "FILE_S", 2)
-        self.monkeypatch.setattr(shutdown, "LOCK_S", 0.1)
+        self.monkeypatch.setattr(scope, "LOCK_S", 0.1)
 
     def suspend(self, *names):
         for name in names:
             os.kill(self.project.daemon_pid(name), signal.SIGSTOP)
-        self.monkeypatch.setattr(shutdown, "SUPERVISOR_S", 1)
+        self.monkeypatch.setattr(steps, "SUPERVISOR_S", 1)
+        self.monkeypatch.setattr(shutdown, "PLAN_S", 1)
 
     def spoil(self, *patterns):
         for path in (path for pattern in patterns for path in self.state.glob(pattern)):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from clustertool.api.init.files import starter, write_new
+from clustertool.api.init.files import plan_files, write_new
 from clustertool.config.sweep_file import read_sweep
 
 ARGPARSE = """
@@ -23,7 +23,7 @@ def init(project):
         (project.folder / "waiter.py").unlink()
         for name, text in files.items():
             project.write(name, text)
-        start = starter(project.folder / "cluster.yaml", provider, None, None, None)
+        start = plan_files(project.folder / "cluster.yaml", provider, None, None, None)
         for path, text in start.files.items():
             write_new(path, text)
         lacks = {key: text for keys in start.to_edit.values() for key, text in keys.items()}

@@ -26,8 +26,8 @@ from clustertool.config.cluster_file import ClusterConfig
 from clustertool.model.node import Gpu, Inspection, Node, statuses
 from clustertool.model.ssh_target import Target
 from clustertool.nodes.hostfiles import private_address
-from clustertool.providers.local.provider import LocalProvider
-from clustertool.store.cluster_state import StateFolder
+from clustertool.providers import provider_for
+from clustertool.ssh.logins import Keyring
 from tests.support.helpers import ROOT
 
 FOUR_GPUS = (ROOT / "tests/data/nvidia-smi/four-gpus.csv").read_text()
@@ -150,9 +150,9 @@ def test_psutil_tells_the_same_as_proc():
 
 
 @pytest.mark.parametrize(("count", "slots"), [(0, [1, 1, 1]), (1, [0, 1, 0]), (4, [1, 2, 1])])
-def test_local_nodes_divide_the_machines_gpus(tmp_path, monkeypatch, count, slots):
+def test_local_nodes_divide_the_machines_gpus(monkeypatch, count, slots):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    nodes = LocalProvider(ClusterConfig("a", "local", "."), StateFolder(tmp_path)).plan(None)
+    nodes = provider_for(ClusterConfig("a", "local", "."), Keyring()).plan_nodes(None)
     seen = Inspection(gpus=tuple(Gpu(*gpu) for gpu in query.parse_gpus(FOUR_GPUS)[:count]))
     found = statuses([(node, seen) for node in nodes])
     assert [node.slots for node in found] == slots

@@ -10,8 +10,8 @@ from agent.scope import Scope
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.model.node import Inspection, Node, Slot, slots_of, statuses
 from clustertool.model.ssh_target import Target
-from clustertool.providers.local.provider import LocalProvider
-from clustertool.store.cluster_state import StateFolder
+from clustertool.providers import provider_for
+from clustertool.ssh.logins import Keyring
 from tests.support.fake_gpus import mig_uuid, uuid, write_amd
 from tests.support.gpus import FULL, HOST_PID
 from tests.support.scheduler_rig import OK, Rig
@@ -137,8 +137,8 @@ def test_a_look_that_took_the_memory_for_a_trials_is_void_once_it_ends():
     assert len(rig.started) == 2
 
 
-def local_gpus(tmp_path, seen):
-    nodes = LocalProvider(ClusterConfig("a", "local", "."), StateFolder(tmp_path)).plan(None)
+def local_gpus(seen):
+    nodes = provider_for(ClusterConfig("a", "local", "."), Keyring()).plan_nodes(None)
     return sorted(g.number for node in statuses([(n, seen) for n in nodes]) for g in node.gpus)
 
 
@@ -166,7 +166,7 @@ def test_local_reads_the_visible_devices_as_cuda_does(
     nvidia.show({}, {}, {}, {"mig": [13, 13]})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setenv("CLUSTERTOOL_NODE_TOKEN", "t")
-    assert local_gpus(tmp_path, look()) == numbers
+    assert local_gpus(look()) == numbers
 
 
 def test_amd_gpus_are_numbered_as_rocm_does_and_integrated_ones_are_no_slots(look, tmp_path):
@@ -204,4 +204,4 @@ def test_local_composes_rocms_variables(look, tmp_path, monkeypatch, variables, 
     write_amd(tmp_path, {"gfx": 110003}, {}, {}, {})
     for name, value in variables.items():
         monkeypatch.setenv(f"{name}_VISIBLE_DEVICES", value)
-    assert local_gpus(tmp_path, look()) == numbers
+    assert local_gpus(look()) == numbers

@@ -4,17 +4,18 @@ import subprocess
 
 import pytest
 
-from clustertool.api.init.files import PROVIDERS, starter, write_new
+from clustertool.api.init.files import plan_files, write_new
 from clustertool.api.init.guess import guess_script
 from clustertool.config.cluster_file import find_cluster, read_cluster
 from clustertool.config.script import Call, find_script, needs_of, python_call, source_files
 from clustertool.config.sweep_file import read_sweep
+from clustertool.providers import PROVIDERS
 from clustertool.store.cluster_state import StateFolder
 from tests.support.init import PROGRAM, SCRIPT
 
 
 def written(folder, provider=None, hosts=None, script=None):
-    start = starter(folder / "cluster.yaml", provider, hosts, script, None)
+    start = plan_files(folder / "cluster.yaml", provider, hosts, script, None)
     assert all(write_new(path, text) for path, text in start.files.items())
     return start
 
@@ -43,7 +44,7 @@ def test_no_two_files_get_one_name_and_so_each_others_sweeps(project):
     for name in ("a/exp/cluster.yaml", "b/exp/cluster.yaml", "b/exp/other.yaml"):
         file = project.folder / name
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_new(file, starter(file, None, None, None, None).files[file])
+        write_new(file, plan_files(file, None, None, None, None).files[file])
         names.add(read_cluster(file).name)
     assert [name[:4] for name in names] == ["exp-"] * 3
 
@@ -79,7 +80,7 @@ def test_the_metric_is_a_validation_one_under_the_name_that_nodes_will_read(proj
         log.info("| epoch {:3d} | valid loss {:5.2f}".format(epoch, loss))
         """,
     )
-    start = starter(project.folder / "cluster.yaml", None, None, None, None)
+    start = plan_files(project.folder / "cluster.yaml", None, None, None, None)
     assert "\nmetric: {name: valid loss, goal: minimize}" in "".join(start.files.values())
 
 
@@ -124,5 +125,5 @@ def test_the_metric_is_never_pinned_to_the_series_of_training(project):
             print(f"{prefix} Loss: {loss:.3f}")
     """
     project.write("train.py", script)
-    start = starter(project.folder / "cluster.yaml", None, None, None, None)
+    start = plan_files(project.folder / "cluster.yaml", None, None, None, None)
     assert "\nmetric: {name: Loss, goal: minimize}" in "".join(start.files.values())

@@ -112,3 +112,8 @@ def _while_unchanged(root: Path, listed: list[Entry]) -> Reader:
                 yield chunk
 
     return checked
+
+
+def version_of_source(source: Source) -> str:
+    entries, _, file = source
+    return version_of(entries, file)

@@ -56,6 +56,9 @@ class Aws(Cloud):
     def caller(self) -> AwsCaller:
         return self._caller()
 
+    def regions(self) -> list[str]:
+        return [one["RegionName"] for one in self.api.call("ec2:DescribeRegions")["Regions"]]
+
     def resolve(
         self,
         config: ClusterConfig,

@@ -7,15 +7,15 @@ from msgspec.structs import replace
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.outcomes import Attached
 from clustertool.providers.cloud.clusters import FoundCluster
-from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.context import CloudContext
 from clustertool.providers.cloud.repair_state import repair_state
 
 
-def attach(control: AwsControl, cluster_id: str | None) -> Attached:
-    account, name = control.account, control.config.name
-    damaged = repair_state(control.state, account.cloud_type)
-    control.check_provider()
-    with control.state.locked():
+def attach(context: CloudContext, cluster_id: str | None) -> Attached:
+    account, name = context.account, context.config.name
+    damaged = repair_state(context.state, account.cloud_type)
+    context.check_provider()
+    with context.state.locked():
         ours, others = account.find()
         chosen = _choose(name, account.cloud.region, ours, others, cluster_id)
         if ours and ours is not chosen and ours.live and account.is_launched:
@@ -26,23 +26,23 @@ def attach(control: AwsControl, cluster_id: str | None) -> Attached:
         account.bind(chosen.identity, launched=chosen.state != "storage only")
         if damaged:
             account.update_cache(is_current=False)
-        control.use_master(None)
+        context.use_master(None)
         who = chosen.identity
         attached = Attached(who.id, who.owner, chosen.region, chosen.state, len(chosen.live))
         if chosen.state != "running":
             return attached
         if not account.options.bastion:
             account.cloud.admit_this_machine(chosen.identity)
-        control.survey()
-        deployed = control.hosting.deployed()
+        context.survey()
+        deployed = context.hosting.deployed()
         # As launched, so that a file here that differs in what cannot change is noticed.
         where = {key: getattr(deployed.config, key) for key in ("shared", "file_system", "nfs")}
         assert deployed.config.cloud
         where["cloud"] = replace(
             account.options, security_groups=deployed.config.cloud.security_groups
         )
-        control.state.write(replace(control.deployment(), config=replace(control.config, **where)))
-        if failure := control.hosting.refresh():
+        context.state.write(replace(context.deployment(), config=replace(context.config, **where)))
+        if failure := context.hosting.refresh():
             raise failure
         return replace(attached, file_text=deployed.file_text)
 

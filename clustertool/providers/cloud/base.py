@@ -75,6 +75,10 @@ class Cloud(abc.ABC):
     @abc.abstractmethod
     def caller(self) -> Caller: ...
 
+    def regions(self) -> list[str]:
+        """All that the account may use."""
+        return [self.region]
+
     # Offers and prices
 
     @abc.abstractmethod

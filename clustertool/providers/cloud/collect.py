@@ -15,7 +15,7 @@ from clustertool.model.readiness import Readiness
 from clustertool.nodes import nfs
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.scripts import run_script
-from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.context import CloudContext
 from clustertool.providers.cloud.launch.stages import readiness_of
 from clustertool.providers.cloud.launch.start_master import MasterLauncher
 from clustertool.providers.cloud.master.backup import pending
@@ -40,59 +40,59 @@ VISIT = Limits(idle_shutdown_s=None, orphan_after_s=900)
 
 @contextlib.contextmanager
 def collecting(
-    control: AwsControl, output: Path, on_change: Callable[[Readiness], None]
+    context: CloudContext, output: Path, on_change: Callable[[Readiness], None]
 ) -> Iterator[list[str]]:
     """Yields what could not be saved. A cluster that has a master is used as it is."""
-    account, config = control.account, control.config
-    repair_state(control.state, account.cloud_type)
-    with control.state.locked():
+    account, config = context.account, context.config
+    repair_state(context.state, account.cloud_type)
+    with context.state.locked():
         ours, _ = account.find()
         if not ours and (config.file_system == "create" or not account.cache):
             raise ClusterToolError(f"`{config.name}` has no storage in {account.cloud.region}.")
         is_cleared = not (ours and ours.has_more)
         identity = account.identity_for(ours)
         account.bind(identity, launched=not is_cleared)
-        control.use_master(None)
+        context.use_master(None)
         before = account.secret_store.ledger()
         if before and before.is_visit:  # an earlier visit was killed; its master is ours
             before = replace(before, limits=config.limits)
         elif not is_cleared and account.live_master():
-            if failure := control.hosting.refresh():
+            if failure := context.hosting.refresh():
                 raise failure
             yield []
             return
         spec = replace(account.cloud.resolve(config, identity, 0, None), limits=VISIT)
         master = None
         try:
-            master = MasterLauncher(control, spec, launched=not is_cleared, is_visit=True)
+            master = MasterLauncher(context, spec, launched=not is_cleared, is_visit=True)
             machine = master.wait_for_master(lambda seat: on_change(readiness_of(seat, None, None)))
             on_change(readiness_of(master.seat(), Readiness("master", "collecting", False), None))
             with master.kept_alive(machine), errors_from_master():
-                agent = control.hosting.master_agent()
-                nfs.mount(agent.link, control.deployment(), agent.node, may_cover=True)
-                control.visited, control.hosting.is_replica_frozen = [agent.node], True
-                refusal = _copy_backup(control, agent)
+                agent = context.hosting.master_agent()
+                nfs.mount(agent.link, context.deployment(), agent.node, may_cover=True)
+                context.visited, context.hosting.is_replica_frozen = [agent.node], True
+                refusal = _copy_backup(context, agent)
                 is_quiet = not (ours and any(machine.rank for machine in ours.live))
-                _catch_up_with_the_trials(control, agent, before, is_quiet)
+                _catch_up_with_the_trials(context, agent, before, is_quiet)
                 unsaved = [refusal] if refusal else []
-                save_results(control, control.visited, output, unsaved)
+                save_results(context, context.visited, output, unsaved)
                 account.update_cache(is_current=is_quiet and not unsaved)
                 yield unsaved
         finally:
-            control.visited, control.hosting.is_replica_frozen = [], False
-            control.use_master(None)
+            context.visited, context.hosting.is_replica_frozen = [], False
+            context.use_master(None)
             if master:
                 master.roster.close()
-            _stop_again(control, master, before, is_cleared)
+            _stop_again(context, master, before, is_cleared)
 
 
 def _stop_again(
-    control: AwsControl,
+    context: CloudContext,
     master: MasterLauncher | None,
     before: Ledger | None,
     is_cleared: bool,
 ) -> None:
-    account = control.account
+    account = context.account
     ledger = None
     with contextlib.suppress(ClusterToolError):  # that must not keep the master running
         ledger = account.secret_store.ledger()
@@ -106,7 +106,7 @@ def _stop_again(
         assert account.cache
         spec, tracker = account.cache.spec, account.tracker()
         left, _ = remove_cluster(
-            account.cloud, account.identity, control.config, spec, tracker, False
+            account.cloud, account.identity, context.config, spec, tracker, False
         )
         if not left:
             account.forget_instances()
@@ -116,30 +116,30 @@ def _stop_again(
         raise ClusterToolError(f"{name}: {cause}. Run: fab shutdown")
 
 
-def _copy_backup(control: AwsControl, agent: Agent) -> str:
+def _copy_backup(context: CloudContext, agent: Agent) -> str:
     """Returns why the copy here stays as it is. That may seed a master, so it is checked."""
-    path = f"{supervisor_folder(control.deployment())}/{STORE}"
+    path = f"{supervisor_folder(context.deployment())}/{STORE}"
     if not run_script(agent.link, f"[ ! -e {remote_path(path)} ] || echo yes", "look for results"):
         return ""
     with tempfile.TemporaryDirectory() as folder:
         (copy,) = transfer.get(agent.link, path, Path(folder))
         try:
-            open_backup(copy, path, known_signers(control.account))
+            open_backup(copy, path, known_signers(context.account))
         except RefusedBackupError as error:
             return f"Only the sweeps that this machine knows were collected. {error}"
         source = f"the backup, through {agent.node.instance}"
-        replica.catch_up(control.state.store, source, lambda at: replica.page_after(copy, at))
+        replica.catch_up(context.state.store, source, lambda at: replica.page_after(copy, at))
     return ""
 
 
 def _catch_up_with_the_trials(
-    control: AwsControl, agent: Agent, ledger: Ledger | None, is_quiet: bool
+    context: CloudContext, agent: Agent, ledger: Ledger | None, is_quiet: bool
 ) -> None:
     """With what happened after the last backup. `is_quiet`: no worker is left."""
-    account = control.account
+    account = context.account
     assert account.cache
     account.update_cache(edits=account.cache.edits + 1)
-    with opened(control.state.store) as store:
+    with opened(context.state.store) as store:
         take_in_past_attempts(store, reader_on(agent), is_over=is_quiet)
         pending.replay(store, ledger.pending if ledger else ())
         if not ledger or ledger.stopped or not ledger.supervised:

@@ -10,14 +10,14 @@ from clustertool.model.cost import Cost, InstanceCost
 from clustertool.model.text import dollars, size_text
 from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.clusters import FoundCluster
-from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.context import CloudContext
 from clustertool.providers.cloud.fleet import offers
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
 
 
-def cost(control: AwsControl) -> Cost:
-    account = control.account
+def cost(context: CloudContext) -> Cost:
+    account = context.account
     ours, _ = account.find()
     if not ours and account.is_launched:
         machines = account.cloud.list_instances(account.identity)

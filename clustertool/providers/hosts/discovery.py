@@ -33,7 +33,7 @@ class Sighting(Struct, frozen=True):
     trials: int = 0
 
 
-class Namesake(Struct):
+class SeenCluster(Struct):
     id: str
     record: OriginRecord | None = None  # None on the nodes of an earlier release
     running_on: list[str] = []
@@ -62,9 +62,9 @@ def on_each(
     return answers, {node.name: str(one) for node, one in outcomes if isinstance(one, NodeError)}
 
 
-def find_namesakes(
+def find_clusters(
     config: ClusterConfig, nodes: Sequence[Access]
-) -> tuple[list[Namesake], dict[str, str]]:
+) -> tuple[list[SeenCluster], dict[str, str]]:
     """Also returns why each node that did not say did not."""
 
     def survey(node: Access) -> list[Sighting]:
@@ -76,7 +76,7 @@ def find_namesakes(
         return msgspec.convert(seen, list[Sighting])
 
     answers, problems = on_each(config, nodes, survey)
-    found: dict[str, Namesake] = {}
+    found: dict[str, SeenCluster] = {}
     for node, sightings in answers:
         if node.origin and not any(sighting.is_running for sighting in sightings):
             # Its processes name no cluster, as when `run-command` left them in the background.
@@ -84,15 +84,15 @@ def find_namesakes(
             sightings.append(Sighting(label, is_running=True))
         for sighting in sightings:
             cluster_id = sighting.label.rpartition("-")[2]
-            _add(found.setdefault(cluster_id, Namesake(cluster_id)), node, sighting)
+            _add(found.setdefault(cluster_id, SeenCluster(cluster_id)), node, sighting)
     return list(found.values()), problems
 
 
-def _add(namesake: Namesake, node: Access, sighting: Sighting) -> None:
+def _add(cluster: SeenCluster, node: Access, sighting: Sighting) -> None:
     record = OriginRecord(node.origin, takeovers=-1) if node.origin else None
     with contextlib.suppress(msgspec.ValidationError):
         record = msgspec.convert(sighting.record, OriginRecord)
-    if record and not (namesake.record and namesake.record.takeovers >= record.takeovers):
-        namesake.record = record
-    namesake.running_on += [node.name] * sighting.is_running
-    namesake.trials += sighting.trials
+    if record and not (cluster.record and cluster.record.takeovers >= record.takeovers):
+        cluster.record = record
+    cluster.running_on += [node.name] * sighting.is_running
+    cluster.trials += sighting.trials

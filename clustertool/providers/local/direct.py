@@ -13,20 +13,34 @@ import msgspec
 import psutil
 
 from clustertool.bundled import bundled
+from clustertool.errors import NodeError
 from clustertool.nodes.agent import PATIENCE_S, AgentChannel
-from clustertool.providers.local.provider import (
-    ORIGIN_VARIABLE,
-    TOKEN_VARIABLE,
-    LocalFolder,
-    OwnShell,
-)
+from clustertool.providers.local.folder import ORIGIN_VARIABLE, TOKEN_VARIABLE, LocalFolder
+from clustertool.ssh.link import Stream
+from clustertool.ssh.openssh import ProcessChannel
 from clustertool.store.cluster_state import StateFolder
 from clustertool.store.origin import Origin
 from clustertool.supervisor.daemon import own_processes
 from clustertool.util import deadline
 
 
-class Directly:
+class OwnShell:
+    name, is_alive = "this machine", True
+
+    def __init__(self, env: dict[str, str]) -> None:
+        self._env = env
+
+    def execute(self, command: str) -> ProcessChannel:
+        return ProcessChannel(["/bin/sh", "-c", command], self._env)
+
+    def tunnel(self, host: str, port: int) -> Stream:
+        raise NodeError("this machine needs no tunnel to itself")
+
+    def close(self) -> None:
+        pass
+
+
+class DirectAccess:
     def __init__(self, cluster: str, home: Path, token: str, origin: Origin | None = None) -> None:
         self.name, self.origin, self._cluster = home.name, origin, cluster
         # Without a token, its agent would take all of the user's processes for the node's.
@@ -48,7 +62,7 @@ class Directly:
         return channel
 
 
-def busy_nodes(state: StateFolder) -> list[Directly]:
+def busy_nodes(state: StateFolder) -> list[DirectAccess]:
     """Those that have processes, which carry their node's home and token in their environment."""
     folder, found = LocalFolder(state), {}
     for process in own_processes():
@@ -57,18 +71,18 @@ def busy_nodes(state: StateFolder) -> list[Directly]:
             if env.get(TOKEN_VARIABLE) and "HOME" in env:
                 found[Path(env["HOME"]), env[TOKEN_VARIABLE]] = env.get(ORIGIN_VARIABLE, "")
     return [
-        Directly(state.path.name, home, token, _origin_in(origin))
+        DirectAccess(state.path.name, home, token, _origin_in(origin))
         for (home, token), origin in sorted(found.items())
         if _is_same(home.parent, folder.nodes)
     ]
 
 
-def all_nodes(state: StateFolder) -> list[Directly]:
+def all_nodes(state: StateFolder) -> list[DirectAccess]:
     """Also those that only have files."""
     busy = busy_nodes(state)
     names = {node.name for node in busy}
     homes = [home for home in sorted(LocalFolder(state).nodes.glob("*")) if home.name not in names]
-    return busy + [Directly(state.path.name, home, "") for home in homes]
+    return busy + [DirectAccess(state.path.name, home, "") for home in homes]
 
 
 def _is_same(theirs: Path, ours: Path) -> bool:

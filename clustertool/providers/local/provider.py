@@ -14,55 +14,75 @@ import shutil
 import site
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
 from clustertool.config.cluster_file import MAX_LOCAL_WORKERS, ClusterConfig
-from clustertool.errors import InputError, NodeError
+from clustertool.errors import InputError
 from clustertool.model.node import Node, name_of, role_of
 from clustertool.model.ssh_target import Target
 from clustertool.model.visible_gpus import CUDA, HIP, ROCR, hides_all
-from clustertool.ssh.link import Link, Stream
-from clustertool.ssh.openssh import ProcessChannel
-from clustertool.store.cluster_state import Deployment, StateFolder
+from clustertool.nodes.access import Access
+from clustertool.nodes.selection import Hosts, select
+from clustertool.nodes.ship.workdir import Entry
+from clustertool.providers.base import Template
+from clustertool.providers.context import OpenBucket
+from clustertool.providers.hosts.provider import HostsProvider
+from clustertool.providers.hosts.shutdown.stop import stop_daemon
+from clustertool.providers.local.direct import OwnShell, all_nodes, busy_nodes
+from clustertool.providers.local.folder import ADDRESS, HOST_KEY_ALIAS, ORIGIN_VARIABLE, LocalFolder
+from clustertool.ssh.link import Link
+from clustertool.ssh.logins import Keyring
+from clustertool.store.cluster_state import Deployment
 from clustertool.store.origin import origin_of
-from clustertool.supervisor.daemon import Daemon
 from clustertool.util.files import lock_file, make_private_folder, write_atomically
 
-ADDRESS = "127.0.0.1"
-HOST_KEY_ALIAS = "clustertool-local"
-TOKEN_VARIABLE = "CLUSTERTOOL_NODE_TOKEN"
-ORIGIN_VARIABLE = "CLUSTERTOOL_ORIGIN"
 _ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-class LocalFolder:
-    def __init__(self, state: StateFolder) -> None:
-        self.daemon = Daemon(state, "local-server", "clustertool.providers.local.server")
-        self.path = state.local
-        self.port = self.path / "port"
-        self.host_key = self.path / "host_key"
-        self.client_key = self.path / "client_key"
-        self.known_hosts = self.path / "known_hosts"
-        self.nodes = self.path / "nodes"
-        self.visitors = self.path / "visitors.lock"
-
-    def home(self, node: str) -> Path:
-        return self.nodes / node
-
-    def token(self, node: str) -> Path:
-        return self.path / f"{node}.token"
+_CLUSTER_FILE = """\
+# Three nodes on this machine. Trials use the Python that runs clustertool.
+name: {name}
+provider: local
+workers: {{count: 2}}  # the master runs trials too
+{activate}
+# data: {{data: ~/datasets/mine}}  # appears as ./data in every trial
+"""
 
 
-class LocalProvider:
-    def __init__(self, config: ClusterConfig, state: StateFolder) -> None:
-        self._config = config
-        self._state = state
-        self._folder = LocalFolder(state)
+class LocalProvider(HostsProvider):
+    template = Template(_CLUSTER_FILE)
 
-    def plan(self, workers: int | None) -> list[Node]:
+    def __init__(self, config: ClusterConfig, keyring: Keyring, open_bucket: OpenBucket) -> None:
+        super().__init__(config, keyring, open_bucket)
+        self._config, self._state = config, self.context.state
+        self._folder = LocalFolder(self._state)
+
+    def check_inputs(self) -> list[Entry]:
+        """Other nodes refuse a second cluster by their records. Ours would go with our state."""
+        # Asked twice, as a command beside this one may be launching it.
+        if not self._was_launched() and busy_nodes(self._state) and not self._was_launched():
+            raise InputError(
+                f"`{self._config.name}` still runs, but its state in {self._state.path} is lost. "
+                "Stop it first: fab shutdown"
+            )
+        return super().check_inputs()
+
+    def check_names(self, hosts: Hosts) -> None:
+        """`launch --workers` outranks the file."""
+        known = self._state.read()
+        is_running = known and known.launched and known.config.provider == self._config.provider
+        select(hosts, known.nodes if known and is_running else self.plan_nodes(None), None)
+
+    @contextlib.contextmanager
+    def stand_in_node(self) -> Iterator[tuple[Node, Link]]:
+        with tempfile.TemporaryDirectory() as home:
+            shell = OwnShell({**_node_environment(self._config), "HOME": home})
+            yield self.plan_nodes(None)[0], shell
+
+    def plan_nodes(self, workers: int | None) -> list[Node]:
         count = self._config.worker_count if workers is None else workers
         if not 0 <= count <= MAX_LOCAL_WORKERS:
             raise InputError(f"--workers must be from 0 to {MAX_LOCAL_WORKERS} on `local`.")
@@ -84,16 +104,16 @@ class LocalProvider:
             for rank in range(count + 1)
         ]
 
-    def create(self, workers: int | None) -> list[Node]:
+    def create_nodes(self, workers: int | None) -> list[Node]:
         if self._config.shared:
             Path(self._config.shared).mkdir(parents=True, exist_ok=True)
-        return self._serve(self.plan(workers))
+        return self._serve(self.plan_nodes(workers))
 
-    def running(self, deployment: Deployment | None) -> list[Node]:
-        return self._serve(deployment.nodes) if deployment and deployment.launched else []
+    def running_nodes(self, known: Deployment | None) -> list[Node]:
+        return self._serve(known.nodes) if known and known.launched else []
 
     @contextlib.contextmanager
-    def visit(self, nodes: list[Node]) -> Iterator[list[Node]]:
+    def serving(self, nodes: list[Node]) -> Iterator[list[Node]]:
         """After `shutdown`, the last visitor to leave stops the server."""
         make_private_folder(self._folder.path)
         with self._folder.visitors.open("a") as visitors:
@@ -106,13 +126,26 @@ class LocalProvider:
                 if not (deployment and deployment.launched) and lock_file(visitors.fileno(), 0):
                     self._folder.daemon.stop()
 
-    def release(self, delete_storage: bool) -> None:
+    def stop_serving(self) -> dict[str, str]:
+        return stop_daemon(self._folder.daemon)
+
+    def delete_nodes(self) -> None:
         self._folder.daemon.stop()
-        if delete_storage and self._folder.nodes.exists():
+        if self._folder.nodes.exists():
             shutil.rmtree(self._folder.nodes)
+
+    def access(self, nodes: list[Node], has_agent: bool) -> Sequence[Access]:
+        return all_nodes(self._state)
+
+    def busy_finder(self, nodes: list[Node], has_agent: bool) -> Callable[[], Sequence[Access]]:
+        return lambda: busy_nodes(self._state)
 
     def location(self, path: str) -> str:
         return path.replace("~", str(self._folder.home("*")), 1) if path[0] == "~" else path
+
+    def _was_launched(self) -> bool:
+        known = self._state.read()
+        return bool(known and (known.origin or known.launched or known.code))
 
     def _serve(self, nodes: list[Node]) -> list[Node]:
         folder = self._folder
@@ -138,29 +171,6 @@ class LocalProvider:
             )
 
         return [msgspec.structs.replace(node, target=target(node)) for node in nodes]
-
-
-@contextlib.contextmanager
-def stand_in_node(config: ClusterConfig) -> Iterator[Link]:
-    """Runs commands as a new node would, with no server and no state."""
-    with tempfile.TemporaryDirectory() as home:
-        yield OwnShell({**_node_environment(config), "HOME": home})
-
-
-class OwnShell:
-    name, is_alive = "this machine", True
-
-    def __init__(self, env: dict[str, str]) -> None:
-        self._env = env
-
-    def execute(self, command: str) -> ProcessChannel:
-        return ProcessChannel(["/bin/sh", "-c", command], self._env)
-
-    def tunnel(self, host: str, port: int) -> Stream:
-        raise NodeError("this machine needs no tunnel to itself")
-
-    def close(self) -> None:
-        pass
 
 
 def _node_environment(config: ClusterConfig) -> dict[str, str]:

@@ -15,12 +15,7 @@ from typing import Any
 
 import asyncssh
 
-from clustertool.providers.local.provider import (
-    ADDRESS,
-    HOST_KEY_ALIAS,
-    TOKEN_VARIABLE,
-    LocalFolder,
-)
+from clustertool.providers.local.folder import ADDRESS, HOST_KEY_ALIAS, TOKEN_VARIABLE, LocalFolder
 from clustertool.store.cluster_state import StateFolder
 from clustertool.util.files import write_atomically
 

@@ -25,11 +25,11 @@ def init(
     region: str | None = None,
 ) -> bool:
     """Write a cluster file, a sweep file and a fabfile to start from. It overwrites nothing."""
-    from clustertool.api.init.files import FABFILE, hidden_by, starter, write_new
+    from clustertool.api.init.files import FABFILE, hidden_by, plan_files, write_new
     from clustertool.config.cluster_file import named_cluster_file
 
     file = named_cluster_file(run.cluster_file)
-    start, steps = starter(file, provider, hosts, script, region), []
+    start, steps = plan_files(file, provider, hosts, script, region), []
     for path, text in start.files.items():
         name, is_sweep = plain(os.path.relpath(path)), path.name == "grid-search.yaml"
         if stand_in := hidden_by(path):

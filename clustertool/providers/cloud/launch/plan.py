@@ -17,7 +17,7 @@ from clustertool.model.text import dollars, duration
 from clustertool.providers.cloud.attach import attach
 from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.clusters import FoundCluster
-from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.context import CloudContext
 from clustertool.providers.cloud.fleet import offers as fleet_offers
 from clustertool.providers.cloud.fleet.capacity import SHORTEST_RUN_S
 from clustertool.providers.cloud.fleet.health import is_outdated
@@ -43,18 +43,18 @@ class CloudPlan(Struct, frozen=True, kw_only=True):
     obstacle: str = ""  # a quota that allows nothing, or GPUs that would have no driver
 
 
-def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> CloudPlan:
-    config, account = control.config, control.account
+def plan(context: CloudContext, workers: int | None, after_shutdown: bool) -> CloudPlan:
+    config, account = context.config, context.account
     count = config.worker_count if workers is None else workers
     if not 0 <= count <= MAX_WORKERS:
         raise InputError(f"--workers must be from 0 to {MAX_WORKERS:,} on `{config.provider}`.")
     cloud = account.cloud
-    _check_secrets(cloud, {name: control.hosting.secrets()[name] for name in config.secrets})
+    _check_secrets(cloud, {name: context.hosting.secrets()[name] for name in config.secrets})
     ours, others = account.find()
     if ours and ours.state == "running" and not account.is_launched:
         with contextlib.suppress(NotLaunchedError):  # `launch` will deal with a silent master
-            attach(control, ours.identity.id)  # to learn what runs, and how it was launched
-    control.check_unmoved()
+            attach(context, ours.identity.id)  # to learn what runs, and how it was launched
+    context.check_unmoved()
     cache = account.cache
     running = cache.spec if cache and account.is_launched else None
     spec = cloud.resolve(config, account.identity_for(ours), count, running)
@@ -62,8 +62,8 @@ def plan(control: AwsControl, workers: int | None, after_shutdown: bool) -> Clou
     spot = cloud.spot_prices({kind.name for kind in spec.master.types + spec.workers.types})
     machines = ours.machines if ours and not after_shutdown else []
     live = {machine.rank: machine for machine in machines if machine.is_live}
-    control.hosting.refresh()
-    with control.store() as store:
+    context.hosting.refresh()
+    with context.store() as store:
         occupied = [node for attempt in store.running() for node in attempt.nodes]
     busy = [rank for rank in live if name_of(rank) in occupied]
     ranks = [0, *fleet_offers.wanted_ranks(count, [rank for rank in live if rank], busy)]

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.text import problem
-from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.context import CloudContext
 from clustertool.providers.cloud.fleet.reconciler import Roster, Seat
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.launch.plan import ledger_for
@@ -29,23 +29,23 @@ POLL_S = 1.5
 
 class MasterLauncher:
     def __init__(
-        self, control: AwsControl, spec: ClusterSpec, launched: bool, is_visit: bool = False
+        self, context: CloudContext, spec: ClusterSpec, launched: bool, is_visit: bool = False
     ) -> None:
         """Makes all that the master needs. The caller holds the lock."""
-        self._control, self._is_visit = control, is_visit
-        account, cloud = control.account, control.account.cloud
-        sources = cloud.ssh_sources(control.config, spec)
+        self._context, self._is_visit = context, is_visit
+        account, cloud = context.account, context.account.cloud
+        sources = cloud.ssh_sources(context.config, spec)
         account.bind(spec.identity, launched)
         keys = account.keys(account.secret_store.ensure_key())
-        self.spec = cloud.create_resources(control.config, spec, keys.public, sources)
+        self.spec = cloud.create_resources(context.config, spec, keys.public, sources)
         account.update_cache(spec=self.spec)
-        self.roster = Roster(cloud, account.tracker(), "master", keys, control.pool, account.route)
+        self.roster = Roster(cloud, account.tracker(), "master", keys, context.pool, account.route)
         self.roster.want([0])
         self.roster.tracker.launcher.settle()
 
     def seat(self) -> Seat:
         """As it is now. An instance that has failed is terminated."""
-        tracker, ledger = self.roster.tracker, self._control.account.secret_store.ledger()
+        tracker, ledger = self.roster.tracker, self._context.account.secret_store.ledger()
         tracker.expect(ledger.masters if ledger else ())
         self.roster.observe()
         for record in tracker.records.values():
@@ -58,7 +58,7 @@ class MasterLauncher:
     def wait_for_master(self, report: Callable[[Seat], None]) -> CloudInstance:
         """Each instance has a deadline, and only a few may fail, so this wait ends."""
         while True:
-            if not (self._is_visit or self._control.account.is_launched):  # it waits for no lock
+            if not (self._is_visit or self._context.account.is_launched):  # it waits for no lock
                 raise ClusterToolError(f"`{self.spec.identity.name}` was shut down meanwhile.")
             self.roster.changed.clear()
             seat = self.seat()
@@ -80,8 +80,8 @@ class MasterLauncher:
                     "To try again: fab launch. To clear up: fab shutdown"
                 )
             if seat.machine and seat.secured:
-                self._control.account.update_cache(master=seat.machine)
-                self._control.use_master(seat.machine)
+                self._context.account.update_cache(master=seat.machine)
+                self._context.use_master(seat.machine)
                 return seat.machine
             self.roster.changed.wait(POLL_S)
 
@@ -94,7 +94,7 @@ class MasterLauncher:
             return self._write_ledger(has_master=True, stores=not machine.succeeds)
 
         ledger, done = count(), threading.Event()
-        deadlines, target = Deadlines(self._control.pool), self._control.master.node(machine).target
+        deadlines, target = Deadlines(self._context.pool), self._context.master.node(machine).target
         orphan_after_s = ledger.limits.orphan_after_s
 
         def renew() -> None:
@@ -128,7 +128,7 @@ class MasterLauncher:
 
     def _count_traffic(self, machine: CloudInstance) -> None:
         """Of a visit, which no supervisor will count."""
-        reading, secret_store = self._read_meter(machine), self._control.account.secret_store
+        reading, secret_store = self._read_meter(machine), self._context.account.secret_store
         if (ledger := secret_store.ledger()) and ledger.is_visit:
             tally = Tally(ledger.traffic.ended())
             tally.note(machine.id, reading, self.spec.tariff, ledger.at)
@@ -137,7 +137,7 @@ class MasterLauncher:
             )
 
     def _read_meter(self, machine: CloudInstance, share: meters.Share | None = None) -> Reading:
-        link = self._control.pool.link(self._control.master.node(machine).target)
+        link = self._context.pool.link(self._context.master.node(machine).target)
         orders = meters.orders_for(machine, [machine], self.spec, share)
         return meters.read_meter(link, orders, install=True)
 
@@ -160,7 +160,7 @@ class MasterLauncher:
         return False
 
     def _write_ledger(self, has_master: bool, stores: bool = True) -> Ledger:
-        secret_store = self._control.account.secret_store
+        secret_store = self._context.account.secret_store
         stored = secret_store.ledger()
         machines = self.roster.tracker.machines()
         ledger = ledger_for(stored, self.spec, machines, {}, has_master)

@@ -17,7 +17,8 @@ from clustertool.model.text import duration, paragraph
 from clustertool.nodes import nfs
 from clustertool.nodes.provision import MOUNTING
 from clustertool.nodes.scripts import run_script
-from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.base import OnReadiness
+from clustertool.providers.cloud.context import CloudContext
 from clustertool.providers.cloud.fleet.reconciler import Seat
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.launch.plan import CloudPlan
@@ -29,7 +30,7 @@ from clustertool.providers.cloud.master.backup.signatures import sign
 from clustertool.providers.cloud.master.backup.signers import known_signers, note_signer
 from clustertool.providers.cloud.master.failover.bootstrap import MODULE, call_off_bootstrap
 from clustertool.providers.cloud.master.failover.election import NOTICE_S
-from clustertool.providers.hosts.launch import OnReadiness, check_inputs
+from clustertool.providers.inputs import check_inputs
 from clustertool.providers.mount import with_sharing_checked
 from clustertool.ssh import transfer
 from clustertool.ssh.commands import remote_path
@@ -51,7 +52,7 @@ class _MasterGoneError(Exception):
 
 
 def launch(
-    control: AwsControl,
+    context: CloudContext,
     plan: CloudPlan,
     on_change: OnReadiness,
     wait_for_checks: bool,
@@ -60,18 +61,18 @@ def launch(
     """`backup` is what a new master does with one that fails its check: `discard` or `trust` it."""
     if plan.obstacle:
         raise ClusterToolError(f"{paragraph(plan.obstacle)}\nNothing was started.")
-    files = check_inputs(control)
-    with control.state.locked():
-        code = control.hosting.snapshots.take(control.config, files, None)
-        master = MasterLauncher(control, plan.spec, launched=True)
+    files = check_inputs(context)
+    with context.state.locked():
+        code = context.hosting.snapshots.take(context.config, files, None)
+        master = MasterLauncher(context, plan.spec, launched=True)
     with contextlib.closing(master.roster):
-        return _Launch(control, master, code, on_change, wait_for_checks, backup).run(plan.nodes)
+        return _Launch(context, master, code, on_change, wait_for_checks, backup).run(plan.nodes)
 
 
 class _Launch:
     def __init__(
         self,
-        control: AwsControl,
+        context: CloudContext,
         master: MasterLauncher,
         code: Code,
         on_change: OnReadiness,
@@ -79,27 +80,27 @@ class _Launch:
         backup: str,
     ) -> None:
         self._backup = backup
-        self._control, self._master, self._code = control, master, code
+        self._context, self._master, self._code = context, master, code
         self._on_change, self._waits_for_checks = on_change, checks
         self._shown: dict[str, Readiness] = {}
         self._since: dict[object, float] = {}
         self._seat = Seat(0)
 
     def run(self, names: list[str]) -> list[Readiness]:
-        control = self._control
+        context = self._context
         for name in names:
             self._show(Readiness(name, "waits for the master", settled=False))
         while True:
             try:
-                with control.state.locked():
-                    if not control.account.is_launched:
-                        raise ClusterToolError(f"`{control.config.name}` was shut down meanwhile.")
+                with context.state.locked():
+                    if not context.account.is_launched:
+                        raise ClusterToolError(f"`{context.config.name}` was shut down meanwhile.")
                     machine = self._master.wait_for_master(self._show_master)
                     with self._unless_gone(machine):
                         self._hand_over(machine)
                 with self._unless_gone(machine):
                     nodes = self._wait(machine)
-                return with_sharing_checked(control, nodes)
+                return with_sharing_checked(context, nodes, context.nodes)
             except _MasterGoneError:  # the roster counts these, and gives up after a few
                 continue
 
@@ -121,45 +122,45 @@ class _Launch:
     def _check_master(self, machine: CloudInstance) -> None:
         self._seat = self._master.seat()
         if not self._seat.machine or self._seat.machine.id != machine.id:
-            ledger = self._control.account.secret_store.ledger()
+            ledger = self._context.account.secret_store.ledger()
             if ledger and ledger.stopped and ledger.heard_at > machine.launched:
                 raise ClusterToolError(f"The cluster has shut itself down: {ledger.stopped}.")
             raise _MasterGoneError
 
     def _hand_over(self, machine: CloudInstance) -> None:
-        control, config = self._control, self._control.config
-        control.hosting.send_secrets()
+        context, config = self._context, self._context.config
+        context.hosting.send_secrets()
         last = self._last_deployment(machine)
         with contextlib.nullcontext() if last else self._master.kept_alive(machine):
-            agent = control.hosting.master_agent()
+            agent = context.hosting.master_agent()
             if machine.succeeds:
                 self._show_master(self._seat, f"taking over from {machine.succeeds}")
                 call_off_bootstrap(agent.link, config.timeouts.launch_s)
             self._show_master(self._seat, MOUNTING)
-            nfs.mount(agent.link, control.deployment(), agent.node, may_cover=True)
+            nfs.mount(agent.link, context.deployment(), agent.node, may_cover=True)
             self._show_master(self._seat, "installing the supervisor", mounted=True)
             install_supervisor(agent.link, MODULE, config.timeouts.launch_s)
-            deployment = control.hosting.next_deployment(self._code, last, update_data=True)
-            control.hosting.send_files(
+            deployment = context.hosting.next_deployment(self._code, last, update_data=True)
+            context.hosting.send_files(
                 deployment, lambda stage: self._show_master(self._seat, stage, True)
             )
             self._send_older_snapshots()
             # Both before the key signs anything and after: a backup that is not signed yet must
             # not come to be refused, nor one that is signed with a key that is not on record.
-            if signers := known_signers(control.account):
-                note_signer(control.account)
+            if signers := known_signers(context.account):
+                note_signer(context.account)
             if not last:
                 self._seed_backup(deployment)
         self._deploy(machine, deployment, None if self._backup == TRUST else signers)
-        note_signer(control.account)
-        control.state.write(deployment)
+        note_signer(context.account)
+        context.state.write(deployment)
 
     def _deploy(
         self, machine: CloudInstance, deployment: Deployment, signers: tuple[str, ...] | None
     ) -> None:
         """A new master takes its settings only once the last one is known to be gone."""
         master, request = (
-            self._control.hosting.client,
+            self._context.hosting.client,
             q.Deploy(deployment, machine, self._master.spec, signers),
         )
         for _ in rounds(self._master.spec.boot_s + NOTICE_S, longest_pause_s=2):
@@ -168,44 +169,44 @@ class _Launch:
             except HandoverError as error:
                 self._check_master(machine)
                 self._show_master(self._seat, error.stage, mounted=True)
-                self._control.use_master(machine)
+                self._context.use_master(machine)
         return master.tell(request)
 
     def _last_deployment(self, machine: CloudInstance) -> Deployment | None:
         """None if no supervisor has been given one yet, or none of this version answers."""
         try:
-            return self._control.hosting.deployed()
+            return self._context.hosting.deployed()
         except NewerVersionError:  # ours could not read its store
             raise
         except ClusterToolError:
-            self._control.use_master(machine)
+            self._context.use_master(machine)
             return None
 
     def _send_older_snapshots(self) -> None:
         """Of the sweeps that can still run, in case the master has had to refuse a file of one."""
-        control = self._control
-        with opened(control.state.store) as store:
+        context = self._context
+        with opened(context.state.store) as store:
             codes = [s.code for s in store.sweeps() if store.counts(s.name).keys() - set(FINAL)]
-        if codes := [code for code in codes if control.hosting.snapshots.is_whole(code)]:
-            control.hosting.send_snapshots(codes)
+        if codes := [code for code in codes if context.hosting.snapshots.is_whole(code)]:
+            context.hosting.send_snapshots(codes)
 
     def _seed_backup(self, deployment: Deployment) -> None:
         """New storage gets the sweeps that this machine knows, or they would vanish from it."""
-        control, path = self._control, f"{supervisor_folder(deployment)}/{STORE}"
-        with opened(control.state.store) as store:
+        context, path = self._context, f"{supervisor_folder(deployment)}/{STORE}"
+        with opened(context.state.store) as store:
             codes = [sweep.code for sweep in store.sweeps()]
-        link = control.hosting.master_agent().link
+        link = context.hosting.master_agent().link
         if self._backup == DISCARD:
             aside = remote_path(f"{path}.discarded-{int(time.time())}")
             text = f"[ ! -e {remote_path(path)} ] || mv {remote_path(path)} {aside}"
             run_script(link, text, "set the backup aside")
         if codes and not run_script(link, f"[ ! -e {remote_path(path)} ] || echo yes", "look"):
-            control.hosting.send_snapshots(
-                [code for code in codes if control.hosting.snapshots.is_whole(code)]
+            context.hosting.send_snapshots(
+                [code for code in codes if context.hosting.snapshots.is_whole(code)]
             )
             with tempfile.TemporaryDirectory() as folder:
-                replica.copy_whole(control.state.store, Path(folder, STORE))
-                sign(Path(folder, STORE), control.account.keys().signing_key)
+                replica.copy_whole(context.state.store, Path(folder, STORE))
+                sign(Path(folder, STORE), context.account.keys().signing_key)
                 transfer.put(link, Path(folder, STORE), path)
 
     def _wait(self, machine: CloudInstance) -> list[Readiness]:
@@ -214,7 +215,7 @@ class _Launch:
             if not self._seat.checked and time.monotonic() >= check_at:
                 self._check_master(machine)
                 check_at = time.monotonic() + 2 * POLL_S
-            survey = self._control.survey()
+            survey = self._context.survey()
             if survey.closing:
                 raise ClusterToolError(q.closing_text(survey.closing))
             if survey.succession:  # go on with the successor, as soon as there is one
@@ -242,7 +243,7 @@ class _Launch:
             time.sleep(SURVEY_S)
 
     def _readiness(self, seat: Seat, kept: dict[str, Readiness]) -> Readiness:
-        timeouts, machine = self._control.config.timeouts, seat.machine
+        timeouts, machine = self._context.config.timeouts, seat.machine
         is_overdue = bool(machine and time.time() - machine.launched > timeouts.launch_s)
         node = kept.get(machine.name) if machine else None
         # It may have been reclaimed, which the cloud tells us a little later.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.node import Node
-from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.context import CloudContext
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.shutdown.locate import ShutdownTarget
@@ -33,8 +33,8 @@ _NO_GRACE = "The trials get no grace period, since the master cannot stop them"
 
 
 class ResultSaver:
-    def __init__(self, control: AwsControl, located: ShutdownTarget) -> None:
-        self.control = control
+    def __init__(self, context: CloudContext, located: ShutdownTarget) -> None:
+        self.context = context
         self.warnings: list[str] = []
         self.machines: list[CloudInstance] = []  # some may be too new for the listings
         self.master: Node | None = None  # once it has answered
@@ -46,13 +46,13 @@ class ResultSaver:
         self._located = located
         self._is_bound = False
         self._is_master_behind = False
-        timeouts = control.config.timeouts
+        timeouts = context.config.timeouts
         self._limit_s = timeouts.launch_s
         self._silence_s = 2 * timeouts.silence_s + timeouts.connect_s
 
     def prepare(self, is_behind: bool) -> None:
         """`is_behind`: the store that it works with is not the one that was kept here."""
-        account, identity = self.control.account, self._located.identity
+        account, identity = self.context.account, self._located.identity
         assert identity
 
         def bind() -> bool:
@@ -78,8 +78,8 @@ class ResultSaver:
 
     def stop_the_trials(self, master: CloudInstance | None) -> None:
         """`master` is given where it cannot be looked up in the usual way."""
-        self.control.use_master(master)
-        self.control.hosting.client.patience_s = ANSWER_S
+        self.context.use_master(master)
+        self.context.hosting.client.patience_s = ANSWER_S
         progress.begin("stopping the trials")
         if not self._is_bound or not self._try(_NO_GRACE, self._greet):
             return
@@ -98,12 +98,12 @@ class ResultSaver:
 
     def save(self, output: Path) -> None:
         """From here on, the cluster does not count as launched."""
-        control, account = self.control, self.control.account
+        context, account = self.context, self.context.account
         if not self._is_bound:
             return
 
         def copy() -> None:
-            if failure := control.hosting.refresh():
+            if failure := context.hosting.refresh():
                 raise failure
             account.update_cache(is_current=not self._is_master_behind)
 
@@ -111,15 +111,15 @@ class ResultSaver:
             cache = account.cache
             assert cache
             account.update_cache(edits=cache.edits + 1)
-            control.state.write(replace(control.deployment(), launched=False))
-            with opened(control.state.store) as store:
+            context.state.write(replace(context.deployment(), launched=False))
+            with opened(context.state.store) as store:
                 cancel_the_rest(store)
                 return not cache.is_current, any(not s.files_deleted for s in store.sweeps())
 
         def bring() -> tuple[list[Path], list[str]]:
             unsaved: list[str] = []
             nodes = [self.master] if self.master else []
-            return save_results(control, nodes, output, unsaved), unsaved
+            return save_results(context, nodes, output, unsaved), unsaved
 
         if self.master:
             self._try("The master's last results were not copied", copy)
@@ -132,7 +132,7 @@ class ResultSaver:
 
     def _greet(self) -> bool:
         try:
-            self.control.survey()
+            self.context.survey()
         except msgspec.ValidationError:  # the first release's answer when its disk is full
             pass
         except NotLaunchedError as error:
@@ -142,13 +142,13 @@ class ResultSaver:
         return True
 
     def _count(self) -> tuple[int, float]:
-        self.control.hosting.refresh()
-        with self.control.store() as store:
+        self.context.hosting.refresh()
+        with self.context.store() as store:
             grace_s = max((sweep.plan.stop_grace_s for sweep in store.sweeps()), default=0)
             return sum(store.unfinished().values()), grace_s
 
     def _close(self, patience_s: float) -> tuple[q.Closed, Node]:
-        client = self.control.hosting.client
+        client = self.context.hosting.client
         for _ in rounds(patience_s, longest_pause_s=1):
             closed = client.ask(q.Close(), q.Closed)
             if closed.is_quiet or closed.problem:

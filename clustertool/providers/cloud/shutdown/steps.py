@@ -19,7 +19,7 @@ from clustertool.model.outcomes import ShutdownReport
 from clustertool.model.text import counted, dollars
 from clustertool.nodes.scripts import run_script, script
 from clustertool.providers.cloud.account import ClusterCache
-from clustertool.providers.cloud.context import AwsControl
+from clustertool.providers.cloud.context import CloudContext
 from clustertool.providers.cloud.cost import storage_text
 from clustertool.providers.cloud.errors import CloudError
 from clustertool.providers.cloud.fleet.instances import InstanceTracker
@@ -49,18 +49,18 @@ NOT_SAVED = (
 
 
 def shut_down(
-    control: AwsControl, delete_storage: bool, forget: list[str], output: Path
+    context: CloudContext, delete_storage: bool, forget: list[str], output: Path
 ) -> ShutdownReport:
     """With the master in `forget`, it is not asked for its results."""
     for name in set(forget) - {"master"}:
         raise InputError(
-            f"--forget {name}: on `{control.config.provider}`, only the master can be forgotten."
+            f"--forget {name}: on `{context.config.provider}`, only the master can be forgotten."
         )
-    config, limit_s = control.config, control.config.timeouts.silence_s
+    config, limit_s = context.config, context.config.timeouts.silence_s
     with contextlib.ExitStack() as stack:
-        warnings, is_usable = _take_state(control, stack, limit_s)
-        known = recall(control.state, config.provider, limit_s)
-        located = locate(control.account.cloud_type, config, known)
+        warnings, is_usable = _take_state(context, stack, limit_s)
+        known = recall(context.state, config.provider, limit_s)
+        located = locate(context.account.cloud_type, config, known)
         billing = left_billing(located.others, known, located.owner)
         notes = [describe_other(other) for other in located.others]
         left = {
@@ -74,15 +74,15 @@ def shut_down(
         if not located.identity:
             left |= {located.cloud.terms.cloud: located.problems[0]} if located.problems else {}
             if delete_storage and not forget and known.cache:
-                left |= _try_to_delete_our_folder(control, None)
+                left |= _try_to_delete_our_folder(context, None)
             if not known.cache:  # so the region and the credentials may not be those of `launch`
                 notes.append(
                     f"Only {located.cloud.region} of the account {located.account} was searched. "
                     "For every region: fab list-clusters --all-regions"
                 )
             return ShutdownReport(warnings=warnings, leftovers=left, notes=notes)
-        work = control if is_usable else _with_scratch_state(control, known, stack)
-        shutdown = _Shutdown(control, ResultSaver(work, located), located, known)
+        work = context if is_usable else _with_scratch_state(context, known, stack)
+        shutdown = _Shutdown(context, ResultSaver(work, located), located, known)
         report = shutdown.run(delete_storage, bool(forget), output, is_behind=bool(warnings))
     return replace(
         report,
@@ -94,11 +94,11 @@ def shut_down(
 
 class _Shutdown:
     def __init__(
-        self, control: AwsControl, saving: ResultSaver, located: ShutdownTarget, known: LocalState
+        self, context: CloudContext, saving: ResultSaver, located: ShutdownTarget, known: LocalState
     ) -> None:
         assert located.identity
-        self._control, self._saving, self._located = control, saving, located
-        self._config, self._cloud, self._identity = control.config, located.cloud, located.identity
+        self._context, self._saving, self._located = context, saving, located
+        self._config, self._cloud, self._identity = context.config, located.cloud, located.identity
         is_same = known.cache and known.cache.identity.id == located.identity.id
         self._cache: ClusterCache | None = known.cache if is_same else None
         self._limit_s = self._config.timeouts.silence_s + self._config.timeouts.connect_s
@@ -113,8 +113,8 @@ class _Shutdown:
         ledger = self._stop_all_but_the_master(asks_master=not forgets)
         is_removed = False
         try:
-            if saving.control is not self._control:  # a `launch` with the lock is to give up
-                attempt(self._limit_s, lambda: _mark(self._control, launched=False))
+            if saving.context is not self._context:  # a `launch` with the lock is to give up
+                attempt(self._limit_s, lambda: _mark(self._context, launched=False))
             saving.save(output)
             last_bill = self._cache.bill if self._cache else None
             account = ledger or last_bill
@@ -125,8 +125,8 @@ class _Shutdown:
             deleting = delete_storage and not is_needed
             kept = {"storage": NOT_SAVED} if is_needed else {}
             if deleting:
-                kept = _try_to_delete_our_folder(saving.control, saving.master)
-            attempt(self._limit_s, lambda: _hang_up(saving.control))
+                kept = _try_to_delete_our_folder(saving.context, saving.master)
+            attempt(self._limit_s, lambda: _hang_up(saving.context))
             spec = self._cache.spec if self._cache else None
             left, bill = remove_cluster(
                 self._cloud, self._identity, config, spec, self._tracker, deleting
@@ -174,15 +174,15 @@ class _Shutdown:
         return ledger
 
     def _stay_launched(self) -> None:
-        _mark(self._control, launched=True)
-        self._control.account.tracker().remember(self._tracker.machines())
+        _mark(self._context, launched=True)
+        self._context.account.tracker().remember(self._tracker.machines())
 
     def _record(self, is_removed: bool, deleted: bool, bill: Ledger | None) -> None:
         saving = self._saving
 
-        def record(control: AwsControl) -> None:
-            account, is_saved_here = control.account, control is saving.control
-            _mark(control, launched=not is_removed)
+        def record(context: CloudContext) -> None:
+            account, is_saved_here = context.account, context is saving.context
+            _mark(context, launched=not is_removed)
             if account.cache:
                 is_whole = is_saved_here and not (saving.is_stale or saving.has_failed)
                 account.update_cache(
@@ -194,9 +194,9 @@ class _Shutdown:
             if is_removed and account.cache:
                 account.update_cache(master=None, spec=None if deleted else account.cache.spec)
             if is_removed or deleted:
-                tidy_state(control, control.deployment(), deleted)
+                tidy_state(context, context.deployment(), deleted)
 
-        if cause := attempt(self._limit_s, lambda: record(self._control))[1]:
+        if cause := attempt(self._limit_s, lambda: record(self._context))[1]:
             saving.warnings.append(f"The shutdown is not wholly on record here: {cause}.")
 
     def _storage_words(self, is_stale: bool) -> list[str]:
@@ -224,11 +224,11 @@ class _Shutdown:
 
 
 def _take_state(
-    control: AwsControl, stack: contextlib.ExitStack, limit_s: float
+    context: CloudContext, stack: contextlib.ExitStack, limit_s: float
 ) -> tuple[list[str], bool]:
     """Repair the state folder and lock it. Returns what is wrong, and whether it can be used."""
-    state = control.state
-    damaged, cause = attempt(2 * limit_s, lambda: repair_state(state, control.account.cloud_type))
+    state = context.state
+    damaged, cause = attempt(2 * limit_s, lambda: repair_state(state, context.account.cloud_type))
     warnings = (
         [f"Damaged or missing in {state.path}, and set aside: {', '.join(damaged)}."]
         if damaged
@@ -242,13 +242,18 @@ def _take_state(
 
 
 def _with_scratch_state(
-    control: AwsControl, known: LocalState, stack: contextlib.ExitStack
-) -> AwsControl:
+    context: CloudContext, known: LocalState, stack: contextlib.ExitStack
+) -> CloudContext:
     """The master can give all that saving needs. With no folder to be had, saving will say so."""
     try:
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        scratch = AwsControl(
-            control.config, control.pool.keyring, StateFolder(Path(folder, control.config.name))
+        state = StateFolder(Path(folder, context.config.name))
+        scratch = CloudContext(
+            context.account.cloud_type,
+            context.config,
+            state,
+            context.pool.keyring,
+            context.open_bucket,
         )
         scratch.state.path.mkdir()
         stack.callback(scratch.pool.close)
@@ -257,41 +262,41 @@ def _with_scratch_state(
         if known.cache:
             scratch.account.keep(known.cache)
     except OSError:
-        return control
+        return context
     return scratch
 
 
-def _mark(control: AwsControl, launched: bool) -> None:
-    control.state.write(replace(control.deployment(), launched=launched))
+def _mark(context: CloudContext, launched: bool) -> None:
+    context.state.write(replace(context.deployment(), launched=launched))
 
 
-def _hang_up(control: AwsControl) -> None:
-    control.use_master(None)
-    control.hosting.client.patience_s = type(control.hosting.client).patience_s
-    control.pool.close()
+def _hang_up(context: CloudContext) -> None:
+    context.use_master(None)
+    context.hosting.client.patience_s = type(context.hosting.client).patience_s
+    context.pool.close()
 
 
-def _try_to_delete_our_folder(control: AwsControl, master: Node | None) -> dict[str, str]:
-    limit_s = control.config.timeouts.launch_s
-    kept, cause = attempt(limit_s, lambda: _delete_our_folder(control, master))
+def _try_to_delete_our_folder(context: CloudContext, master: Node | None) -> dict[str, str]:
+    limit_s = context.config.timeouts.launch_s
+    kept, cause = attempt(limit_s, lambda: _delete_our_folder(context, master))
     return {"storage": f"its folder was not deleted: {cause}"} if kept is None else kept
 
 
-def _delete_our_folder(control: AwsControl, master: Node | None) -> dict[str, str]:
+def _delete_our_folder(context: CloudContext, master: Node | None) -> dict[str, str]:
     """On storage that is the user's, that folder is all that we made."""
-    cache = control.account.cache
-    if control.config.file_system == "create" or not (master or (cache and cache.spec)):
+    cache = context.account.cache
+    if context.config.file_system == "create" or not (master or (cache and cache.spec)):
         return {}
-    folder = control.deployment().storage
+    folder = context.deployment().storage
     if not master:
         return {folder: "no master runs to delete it. First: fab launch --workers 0"}
-    group, path = control.node_group(), remote_path(folder)
+    group, path = context.node_group(), remote_path(folder)
 
     def run(text: str, doing: str) -> None:
         run_script(group.link(master), script("system.sh") + text, doing)
 
     try:
-        group.agent(master).call("mounted", path=control.config.shared)
+        group.agent(master).call("mounted", path=context.config.shared)
         # Or it would make the folder again.
         run("as_root systemctl stop clustertool-supervisor", "stop the supervisor")
         if problem := problem_of(group.clean([master], [folder])[0]):

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
-from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import ClusterToolError, NodeError
 from clustertool.nodes.access import Access, call
-from clustertool.nodes.agent import PATIENCE_S
 from clustertool.nodes.group import this_process
-from clustertool.providers.hosts.discovery import Namesake, find_namesakes, on_each
-from clustertool.providers.slurm import DISMISS_S
-from clustertool.store.cluster_state import Deployment, StateFolder
+from clustertool.providers.hosts.base import HostSet
+from clustertool.providers.hosts.discovery import SeenCluster, find_clusters, on_each
+from clustertool.providers.hosts.shutdown.scope import Scope
+from clustertool.store.cluster_state import StateFolder
 from clustertool.store.origin import origin_of
 from clustertool.supervisor.client import supervisor_daemon
 from clustertool.supervisor.daemon import Daemon, StillRunningError
@@ -23,9 +21,9 @@ from clustertool.util import deadline
 from clustertool.util.progress import progress
 
 
-class Halted(Struct):
-    ours: list[Namesake] = []
-    others: list[Namesake] = []
+class Stopped(Struct):
+    ours: list[SeenCluster] = []
+    others: list[SeenCluster] = []
     unreached: dict[str, str] = {}  # by node: why it is not known what runs there
     failed: dict[str, str] = {}  # by node or process: why it may still run
 
@@ -35,43 +33,44 @@ class Halted(Struct):
         return any(one.running_on for one in self.others) and not self.ours
 
 
-def halt(
-    config: ClusterConfig,
-    state: StateFolder,
-    known: Deployment | None,
-    find_nodes: Callable[[], Sequence[Access]],
-    grace_s: float,
-) -> Halted:
-    """The cluster that is `known`, and any that this machine launched from this folder."""
-    halted, origin = Halted(), origin_of(config)
+def stop_work(hosts: HostSet, scope: Scope) -> Stopped:
+    """The cluster that our state knows, and any that this machine launched from this folder."""
+    config, state, known, grace_s = (
+        hosts.context.config,
+        hosts.context.state,
+        scope.known,
+        scope.grace_s,
+    )
+    find_nodes = hosts.busy_finder(scope.nodes, has_agent=scope.is_certain)
+    stopped, origin = Stopped(), origin_of(config)
     if known:
-        halted.failed |= stop_daemon(supervisor_daemon(state))
+        stopped.failed |= stop_daemon(supervisor_daemon(state))
     progress.begin("looking at what runs on the nodes")
-    found, halted.unreached = find_namesakes(config, find_nodes())
+    found, stopped.unreached = find_clusters(config, find_nodes())
     for one in found:
-        (halted.ours if one.is_ours(origin, known) else halted.others).append(one)
-    if not known and not halted.is_anothers:
-        halted.failed |= stop_daemon(supervisor_daemon(state))
-    for one in halted.ours:
+        (stopped.ours if one.is_ours(origin, known) else stopped.others).append(one)
+    if not known and not stopped.is_anothers:
+        stopped.failed |= stop_daemon(supervisor_daemon(state))
+    for one in stopped.ours:
         if one.running_on and one.record and one.record.state not in ("", str(state.path)):
-            halted.failed |= _stop_elsewhere(StateFolder(Path(one.record.state)), one.id)
+            stopped.failed |= _stop_elsewhere(StateFolder(Path(one.record.state)), one.id)
     # Also those that seemed idle: a supervisor may have started something before it was stopped.
-    ids = {one.id for one in halted.ours}
+    ids = {one.id for one in stopped.ours}
     if known and known.id not in {one.id for one in found}:
         ids.add(known.id)
 
     def stop(node: Access) -> None:
         poll_s = config.job_poll_s
         arguments = {"grace_s": grace_s, "callers": this_process(), "slurm_poll_s": poll_s}
-        patience_s = 2 * (grace_s + poll_s) + (DISMISS_S if config.slurm else PATIENCE_S)
+        patience_s = 2 * (grace_s + poll_s) + hosts.stop_patience_s
         survivors = [pid for one in ids for pid in call(node, one, "halt", patience_s, **arguments)]
         if survivors:
             raise NodeError(f"survived KILL: pid {', '.join(map(str, survivors))}")
 
     progress.begin("stopping processes")
-    nodes = [node for node in find_nodes() if node.name not in halted.unreached]
-    halted.failed |= on_each(config, nodes, stop)[1]
-    return halted
+    nodes = [node for node in find_nodes() if node.name not in stopped.unreached]
+    stopped.failed |= on_each(config, nodes, stop)[1]
+    return stopped
 
 
 def stop_daemon(daemon: Daemon) -> dict[str, str]:

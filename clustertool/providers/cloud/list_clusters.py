@@ -1,0 +1,77 @@
+"""The clusters that a cloud's tags show, for `list-clusters`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from clustertool.config.cluster_file import ClusterConfig
+from clustertool.errors import ClusterToolError, DamagedStateError
+from clustertool.model.outcomes import ClusterList, ClusterSummary
+from clustertool.providers.cloud.account import read_cache
+from clustertool.providers.cloud.base import Cloud
+from clustertool.providers.cloud.cost import cost_of
+from clustertool.store.cluster_state import Deployment, StateFolder
+
+
+def list_clusters(
+    cloud_type: type[Cloud],
+    known: Mapping[StateFolder, Deployment],
+    config: ClusterConfig,
+    region: str | None,
+    all_regions: bool,
+) -> ClusterList:
+    """By default, it is searched in its default region and wherever a known cluster has been."""
+    known_ids, problems = set(), []
+    profile = config.cloud.profile if config.cloud else None
+    places = {(config.cloud.region if config.cloud else None, profile), (None, profile)}
+    for state, deployment in known.items():
+        try:
+            cache = read_cache(state, cloud_type.name)
+        except DamagedStateError as error:
+            problems.append(error.summary)
+            continue
+        if cache and deployment.config.cloud:
+            places.add((cache.region, deployment.config.cloud.profile))
+            known_ids.add(cache.identity.id)
+    if all_regions:
+        first = cloud_type(region or next((r for r, _ in places if r), "us-east-1"), profile)
+        places = {(name, profile) for name in first.regions()}
+    elif region:
+        places = {(region, profile)}
+    clouds = {(cloud.region, p): cloud for r, p in places if (cloud := cloud_type(r, p)).region}
+
+    def search(cloud: Cloud) -> list[ClusterSummary]:
+        try:
+            return _search(cloud, known_ids)
+        except ClusterToolError as error:
+            problems.append(f"{cloud.region} was not searched: {error}")
+            return []
+
+    with ThreadPoolExecutor(8) as threads:
+        found = {
+            (c.name, c.id, c.region): c
+            for some in threads.map(search, clouds.values())
+            for c in some
+        }
+    return ClusterList(list(found.values()), sorted({region for region, _ in clouds}), problems)
+
+
+def _search(cloud: Cloud, known_ids: set[str]) -> list[ClusterSummary]:
+    return [
+        ClusterSummary(
+            name=found.identity.name,
+            id=found.identity.id,
+            provider=cloud.name,
+            state=found.state,
+            nodes=len(found.live),
+            known_here=found.identity.id in known_ids,
+            region=cloud.region,
+            owner=found.identity.owner,
+            usd_per_hour=cost.usd_per_hour,
+            spent_usd=cost.spent_usd,
+            file_systems=list(found.file_systems),
+        )
+        for found in cloud.find_clusters()
+        for cost in [cost_of(cloud, found)]
+    ]

@@ -1,0 +1,119 @@
+"""What a shutdown is to stop, as far as our state can still tell."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from clustertool.errors import ClusterToolError, InputError, suggest
+from clustertool.model.node import Node
+from clustertool.model.plan import DEFAULT_GRACE_S
+from clustertool.model.sweeps import SweepRecord
+from clustertool.providers.context import Context
+from clustertool.providers.hosts.resolve import listed_nodes
+from clustertool.providers.hosts.shutdown.best_effort import BestEffort
+from clustertool.store.cluster_state import Deployment
+from clustertool.util import deadline
+from clustertool.util.progress import progress
+
+LOCK_S = 20.0
+
+
+class Scope(Struct, frozen=True, kw_only=True):
+    """As it was before anything was stopped."""
+
+    delete_storage: bool
+    forget: frozenset[str]  # the nodes that are gone for good
+    known: Deployment | None = None
+    nodes: list[Node] = []  # those to visit
+    # From the store:
+    has_store: bool = False
+    sweeps: list[SweepRecord] = []
+    unfinished: int = 0
+    reached: set[str] = set()  # the nodes that we have logged in to
+    used: set[str] = set()  # those that may have a trial's files
+
+    @property
+    def was_running(self) -> bool:
+        return bool(self.known and self.known.launched)
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether we know which nodes have anything of ours."""
+        return bool(self.known and self.has_store and self.known.nodes + self.known.former)
+
+    @property
+    def grace_s(self) -> float:
+        return max((sweep.plan.stop_grace_s for sweep in self.sweeps), default=DEFAULT_GRACE_S)
+
+
+def read_scope(
+    context: Context, steps: BestEffort, asked: Scope, lock: contextlib.ExitStack | None
+) -> Scope:
+    """It tries to enter the state's lock in `lock`. None means that the caller holds it."""
+    state = context.state
+
+    def read() -> Deployment | None:
+        state.check_not_lost()
+        return state.read()
+
+    known = steps.on_state("Could not read the state", read)
+    if known and lock:
+        progress.begin("waiting for other commands on this cluster")
+        steps.within(
+            LOCK_S + deadline.FILE_S,
+            "It went on without the lock",
+            lambda: lock.enter_context(state.locked(wait_s=LOCK_S)),
+        )
+        known = steps.on_state("Could not read the state", read)
+    scope = replace(asked, known=known)
+    if known:
+        with_store = steps.on_state("Could not read the store", lambda: _with_store(context, scope))
+        scope = with_store or scope
+    try:
+        listed = listed_nodes(context, known)
+    except ClusterToolError:
+        if not (known and known.former + known.nodes):
+            raise
+        listed = []
+    return replace(scope, nodes=_nodes_to_visit(scope, listed))
+
+
+def _with_store(context: Context, scope: Scope) -> Scope:
+    with context.store() as store:
+        unfinished, sweeps = sum(store.unfinished().values()), store.sweeps()
+        kept = (sweep.name for sweep in sweeps if not sweep.files_deleted)
+        return replace(
+            scope,
+            has_store=True,
+            sweeps=sweeps,
+            unfinished=unfinished,
+            used={attempt.node for name in kept for attempt in store.attempts(name)},
+            reached=store.reached(),
+        )
+
+
+def _nodes_to_visit(scope: Scope, listed: list[Node]) -> list[Node]:
+    """`listed` are those that the cluster file has now."""
+    known = scope.known
+    nodes = {node.name: node for node in (known.former + known.nodes if known else [])}
+    for node in listed:
+        if node.name in nodes and _has_moved(nodes[node.name]):
+            nodes[node.name] = replace(nodes[node.name], target=node.target)
+        elif scope.delete_storage or not scope.is_certain:
+            nodes.setdefault(node.name, node)
+    for name in sorted(scope.forget - nodes.keys()) if scope.is_certain else ():
+        raise InputError(f"--forget: there is no node `{name}`. {suggest(name, nodes)}")
+    wanted = set(nodes)
+    if known and scope.is_certain and not scope.delete_storage:
+        # A node may have been reached an instant before that could be recorded.
+        wanted = scope.reached | {node.name for node in known.nodes if known.launched}
+    return [node for name, node in nodes.items() if name in wanted - scope.forget]
+
+
+def _has_moved(node: Node) -> bool:
+    """Its key or its SSH configuration has, with the project."""
+    return not all(map(os.path.exists, filter(None, (node.target.key, node.target.config))))
