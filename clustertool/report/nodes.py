@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from clustertool.model.host_ranges import fold
 from clustertool.model.node import NodeStatus, Occupant, short_command
@@ -11,9 +11,6 @@ from clustertool.model.outcomes import LaunchPlan, ShutdownReport
 from clustertool.model.readiness import Readiness
 from clustertool.model.text import clipped, counted, paragraph, plain, problem, size_text
 from clustertool.report.table import table
-
-if TYPE_CHECKING:
-    pass
 
 _WHY = {"gpu": "GPU", "python": "Python", "pattern": "idle.busy", "cpu": "CPU"}
 

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from clustertool.results.export import tables_of
 from clustertool.results.ranking import Results
 from clustertool.util.files import write_atomically
-
-if TYPE_CHECKING:
-    pass
-from clustertool.results.export import tables_of
 
 
 def write_tables(results: Results, folder: Path) -> None:

@@ -4,29 +4,23 @@ They import the rest of the package only when they run, which keeps `fab --list`
 """
 
 from clustertool.tasks.commands.account import attach, check_aws, cost, list_clusters
-from clustertool.tasks.commands.cluster import (
-    clean_launch_and_run,
-    demo,
-    get_hosts,
-    launch,
-    list_idle_instances,
-    list_running_instances,
-    setup_nfs,
-    shutdown,
-    status,
-)
+from clustertool.tasks.commands.cluster import clean_launch_and_run, demo, launch, shutdown
+from clustertool.tasks.commands.metrics import metrics
 from clustertool.tasks.commands.nodes import (
     forward,
     get,
+    get_hosts,
     kill_all_python,
     kill_python,
     put,
     run_command,
+    setup_nfs,
     ssh,
     sync,
 )
 from clustertool.tasks.commands.project import doctor, init
-from clustertool.tasks.commands.results import fetch, logs, metrics, report, results
+from clustertool.tasks.commands.results import fetch, logs, report, results
+from clustertool.tasks.commands.status import list_idle_instances, list_running_instances, status
 from clustertool.tasks.commands.sweeps import (
     cancel,
     resume,

@@ -8,7 +8,8 @@ from __future__ import annotations
 import os
 
 from clustertool.errors import InputError, suggest
-from clustertool.tasks.invocation import Invocation, command
+from clustertool.tasks.decorator import command
+from clustertool.tasks.invocation import Invocation
 
 # Given the words before the cursor, `--complete` prints the tasks, or after `--` the last task's
 # flags, or nothing where a flag's value is due. Files are offered then.

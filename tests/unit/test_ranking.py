@@ -18,7 +18,7 @@ from clustertool.report.sweeps import ranking
 from clustertool.results.export import results_csv, results_json
 from clustertool.results.ranking import Results
 from clustertool.store.records import Store
-from clustertool.tasks.commands.results import print_ranking
+from clustertool.tasks.output import print_ranking
 from tests.support.results import result
 
 CODE = Code("c", "c")

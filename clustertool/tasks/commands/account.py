@@ -9,7 +9,10 @@ from pathlib import Path
 
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.text import counted, dollars, paragraph, plain
-from clustertool.tasks.invocation import Invocation, command, note, required, tell
+from clustertool.tasks.decorator import command
+from clustertool.tasks.flags import required
+from clustertool.tasks.invocation import Invocation
+from clustertool.tasks.output import note, tell
 
 
 @command()

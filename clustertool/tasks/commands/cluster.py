@@ -1,16 +1,12 @@
-"""Tasks on the cluster as a whole."""
+"""Commands that launch a cluster and shut it down."""
 
 from __future__ import annotations
 
-import importlib
-import sys
-import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from clustertool.errors import ClusterToolError, InputError
-from clustertool.model.text import counted, paragraph, plain, problem
-from clustertool.tasks.commands.nodes import print_results
+from clustertool.model.text import counted, paragraph, plain
 from clustertool.tasks.commands.sweeps import (
     SWEEP_HELP,
     follow_to_end,
@@ -18,14 +14,15 @@ from clustertool.tasks.commands.sweeps import (
     sweep_options,
     sweep_source,
 )
-from clustertool.tasks.invocation import Invocation, command, note, or_all, tell, whole_number
+from clustertool.tasks.decorator import command
+from clustertool.tasks.flags import whole_number
+from clustertool.tasks.invocation import Invocation
+from clustertool.tasks.output import note, tell
 from clustertool.tasks.terminal.ticker import ticking
 
 if TYPE_CHECKING:
     from clustertool.api.cluster import Cluster
     from clustertool.model.cost import Cost
-    from clustertool.model.node import NodeStatus
-    from clustertool.model.node_results import Mount
 
 WORKERS_HELP = "How many workers, in place of the file's count."
 
@@ -124,86 +121,6 @@ def clean_launch_and_run(
     return submit_and_follow(run, source, options, detach=detach) and clean and ready
 
 
-@command()
-def list_running_instances(run: Invocation, hosts: str | None = None, json: bool = False) -> bool:
-    """List the nodes, each as idle, busy or unreachable."""
-    _print_nodes(run, run.cluster.nodes(or_all(hosts)), json)
-    return True
-
-
-@command()
-def list_idle_instances(run: Invocation, hosts: str | None = None, json: bool = False) -> bool:
-    """List the nodes on which nobody trains or computes, by looking at their processes."""
-    run.cluster.require("list-idle-instances")
-    nodes = run.cluster.nodes(or_all(hosts))
-    idle = [node for node in nodes if node.state == "idle"]
-    if nodes and not idle and not json:
-        tell("No node is idle. To see why: fab status")
-    else:
-        _print_nodes(run, idle, json)
-    for node in nodes:
-        if node.state == "unreachable":
-            note(problem(node.name, f"unreachable: {node.error}"))
-    return True
-
-
-@command(
-    name="Only this sweep. Default: the unfinished ones and the latest.",
-    watch="Keep a live view until Ctrl-C; without a terminal, print it until the sweeps end.",
-)
-def status(
-    run: Invocation, name: str | None = None, json: bool = False, watch: bool = False
-) -> bool:
-    """Show the nodes, who and what makes them busy, and the sweeps' progress."""
-    if watch and json:
-        raise InputError("--watch and --json are both given. Keep one of them.")
-    cluster, chosen = run.cluster, None if name is None else run.sweep(name)
-    if watch:
-        from clustertool.tasks.terminal import live_view
-
-        live_view.watch(cluster, chosen.name if chosen else None, sys.stdout)
-        return True
-    # Slow to import, so that happens while the nodes are inspected.
-    threading.Thread(target=importlib.import_module, args=["tabulate"]).start()
-    found = cluster.status(chosen)
-
-    from clustertool.report.status import cluster_json, cluster_text
-    from clustertool.report.sweeps import stale_text
-
-    if found.cost_error:
-        note(plain(found.cost_error))
-    if json:
-        print(cluster_json(found))
-    else:
-        tell(cluster_text(found, cluster.capabilities))
-    if found.stale:
-        note(stale_text(found.stale))
-    return True
-
-
-@command()
-def setup_nfs(run: Invocation, hosts: str | None = None) -> bool:
-    """Mount the shared storage where it is missing, and check that the nodes share it."""
-
-    def describe(mount: Mount) -> str:
-        hidden = "; files that were in that folder are now hidden under the mount, and untouched"
-        return "already mounted" if mount.was_mounted else "mounted" + hidden * mount.hides_files
-
-    with ticking("mounting"):
-        mounts = run.cluster.setup_nfs(or_all(hosts))
-    return print_results(mounts, describe)
-
-
-@command()
-def get_hosts(run: Invocation, output: str = "clustertool-results") -> bool:
-    """Write hosts, hosts_alias, hosts_address and an MPI or DeepSpeed hostfile."""
-    files, missing = run.cluster.write_host_files(output)
-    print("\n".join(map(str, files)))
-    for node, why in missing.items():
-        note(problem(node, f"left out, because it is unreachable: {why}"))
-    return not missing
-
-
 @command(cluster="Not used: the demo always has a local cluster of its own.")
 def demo(run: Invocation) -> bool:
     """Launch, a PyTorch grid search, loss curves and shutdown, on a local cluster of its own."""
@@ -295,15 +212,3 @@ def _shut_down(run: Invocation, yes: bool, delete_storage: bool = False, forget:
         raise
     tell(shutdown_summary(cluster.name, report, can_forget=not is_rented))
     return report.ok
-
-
-def _print_nodes(run: Invocation, nodes: list[NodeStatus], as_json: bool) -> None:
-    from clustertool.report.nodes import node_table
-    from clustertool.results.export import to_json
-
-    if as_json:
-        print(to_json(nodes))
-    elif nodes:
-        print(node_table(nodes))
-    else:
-        tell(f"`{run.cluster.name}` has no nodes. To start them: fab launch")

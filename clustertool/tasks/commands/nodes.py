@@ -6,28 +6,20 @@ import functools
 import shlex
 import subprocess
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.text import counted, problem
-from clustertool.tasks.invocation import (
-    Invocation,
-    note,
-    or_all,
-    required,
-    seconds,
-    whole_number,
-)
-from clustertool.tasks.invocation import command as task
-from clustertool.tasks.terminal.node_output import LinePrinter, print_folded
+from clustertool.tasks.decorator import command as task
+from clustertool.tasks.flags import or_all, required, seconds, whole_number
+from clustertool.tasks.invocation import Invocation
+from clustertool.tasks.output import note, print_results
 from clustertool.tasks.terminal.ticker import ticking
 from clustertool.util.trace import trace
 
 if TYPE_CHECKING:
-    from clustertool.model.node_results import CommandResult, NodeResult
+    from clustertool.model.node_results import CommandResult, Mount
 
-T = TypeVar("T")
 
 ONE_NODE_HELP = "One node. Default: the master."
 KILL_HELP = {
@@ -53,6 +45,7 @@ def run_command(
     """Run a command on all nodes, or on --hosts, in parallel."""
     from clustertool.report import nodes as show
     from clustertool.results.export import to_json
+    from clustertool.tasks.terminal.node_output import LinePrinter, print_folded
 
     if stream and json:
         raise InputError("--stream and --json are both given. Keep one of them.")
@@ -231,15 +224,24 @@ def _kill(
     return not problems
 
 
-def print_results(results: list[NodeResult[T]], describe: Callable[[T], str]) -> bool:
-    from clustertool.model.host_ranges import fold
+@task()
+def setup_nfs(run: Invocation, hosts: str | None = None) -> bool:
+    """Mount the shared storage where it is missing, and check that the nodes share it."""
 
-    lines: dict[str, list[str]] = {}
-    for result in results:
-        if result.value is None:
-            note(problem(result.node, str(result.error)))
-        else:
-            lines.setdefault(describe(result.value), []).append(result.node)
-    for text, names in lines.items():
-        print(problem(fold(names), text))
-    return not any(result.error for result in results)
+    def describe(mount: Mount) -> str:
+        hidden = "; files that were in that folder are now hidden under the mount, and untouched"
+        return "already mounted" if mount.was_mounted else "mounted" + hidden * mount.hides_files
+
+    with ticking("mounting"):
+        mounts = run.cluster.setup_nfs(or_all(hosts))
+    return print_results(mounts, describe)
+
+
+@task()
+def get_hosts(run: Invocation, output: str = "clustertool-results") -> bool:
+    """Write hosts, hosts_alias, hosts_address and an MPI or DeepSpeed hostfile."""
+    files, missing = run.cluster.write_host_files(output)
+    print("\n".join(map(str, files)))
+    for node, why in missing.items():
+        note(problem(node, f"left out, because it is unreachable: {why}"))
+    return not missing

@@ -6,7 +6,9 @@ import os
 import shlex
 
 from clustertool.model.text import plain
-from clustertool.tasks.invocation import Invocation, command, tell
+from clustertool.tasks.decorator import command
+from clustertool.tasks.invocation import Invocation
+from clustertool.tasks.output import tell
 from clustertool.tasks.terminal.ticker import ticking
 
 

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.text import counted, plain
-from clustertool.tasks.commands.results import print_ranking
-from clustertool.tasks.invocation import Invocation, command, note, required, tell, whole_number
+from clustertool.tasks.decorator import command
+from clustertool.tasks.flags import required, whole_number
+from clustertool.tasks.invocation import Invocation
+from clustertool.tasks.output import note, print_ranking, tell
 from clustertool.tasks.terminal.ticker import ticking
 
 if TYPE_CHECKING:

@@ -1,0 +1,87 @@
+"""Commands that show what the nodes and sweeps are doing."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from clustertool.errors import InputError
+from clustertool.model.text import plain, problem
+from clustertool.tasks.decorator import command
+from clustertool.tasks.flags import or_all
+from clustertool.tasks.invocation import Invocation
+from clustertool.tasks.output import note, tell
+
+if TYPE_CHECKING:
+    from clustertool.model.node import NodeStatus
+
+
+@command()
+def list_running_instances(run: Invocation, hosts: str | None = None, json: bool = False) -> bool:
+    """List the nodes, each as idle, busy or unreachable."""
+    _print_nodes(run, run.cluster.nodes(or_all(hosts)), json)
+    return True
+
+
+@command()
+def list_idle_instances(run: Invocation, hosts: str | None = None, json: bool = False) -> bool:
+    """List the nodes on which nobody trains or computes, by looking at their processes."""
+    run.cluster.require("list-idle-instances")
+    nodes = run.cluster.nodes(or_all(hosts))
+    idle = [node for node in nodes if node.state == "idle"]
+    if nodes and not idle and not json:
+        tell("No node is idle. To see why: fab status")
+    else:
+        _print_nodes(run, idle, json)
+    for node in nodes:
+        if node.state == "unreachable":
+            note(problem(node.name, f"unreachable: {node.error}"))
+    return True
+
+
+@command(
+    name="Only this sweep. Default: the unfinished ones and the latest.",
+    watch="Keep a live view until Ctrl-C; without a terminal, print it until the sweeps end.",
+)
+def status(
+    run: Invocation, name: str | None = None, json: bool = False, watch: bool = False
+) -> bool:
+    """Show the nodes, who and what makes them busy, and the sweeps' progress."""
+    if watch and json:
+        raise InputError("--watch and --json are both given. Keep one of them.")
+    cluster, chosen = run.cluster, None if name is None else run.sweep(name)
+    if watch:
+        from clustertool.tasks.terminal import live_view
+
+        live_view.watch(cluster, chosen.name if chosen else None, sys.stdout)
+        return True
+    # Slow to import, so that happens while the nodes are inspected.
+    threading.Thread(target=importlib.import_module, args=["tabulate"]).start()
+    found = cluster.status(chosen)
+
+    from clustertool.report.status import cluster_json, cluster_text
+    from clustertool.report.sweeps import stale_text
+
+    if found.cost_error:
+        note(plain(found.cost_error))
+    if json:
+        print(cluster_json(found))
+    else:
+        tell(cluster_text(found, cluster.capabilities))
+    if found.stale:
+        note(stale_text(found.stale))
+    return True
+
+
+def _print_nodes(run: Invocation, nodes: list[NodeStatus], as_json: bool) -> None:
+    from clustertool.report.nodes import node_table
+    from clustertool.results.export import to_json
+
+    if as_json:
+        print(to_json(nodes))
+    elif nodes:
+        print(node_table(nodes))
+    else:
+        tell(f"`{run.cluster.name}` has no nodes. To start them: fab launch")
