@@ -7,13 +7,13 @@ from types import SimpleNamespace as Has
 
 import pytest
 
-from clustertool.api.scratch_cluster import is_over, new_name
 from clustertool.errors import ClusterToolError
 from clustertool.model.check import Check
 from clustertool.model.cost import Cost
 from clustertool.model.readiness import Readiness
 from clustertool.providers.aws.check import probes
 from clustertool.providers.aws.check.redaction import redacted
+from clustertool.providers.aws.check.scratch_cluster import is_over, new_name
 from clustertool.providers.aws.cloud import Aws
 
 TRIED_ON_THE_STAND_IN = {

@@ -16,13 +16,13 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from clustertool.api.cluster import Cluster
-from clustertool.api.scratch_cluster import BUDGET_USD, LIMITS, ScratchCluster
 from clustertool.config.cloud import ON_DEMAND, SPOT
 from clustertool.errors import ClusterToolError
 from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.readiness import Readiness
 from clustertool.model.text import dollars, duration
 from clustertool.providers.aws.api import where
+from clustertool.providers.aws.check.scratch_cluster import BUDGET_USD, LIMITS, ScratchCluster
 from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.aws.fleet import prices
 from clustertool.providers.aws.fleet.instances import describe_instances, look_up, read_instance

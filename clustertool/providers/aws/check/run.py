@@ -19,14 +19,6 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clustertool.api.scratch_cluster import (
-    BUDGET_USD,
-    LIMITS,
-    ScratchCluster,
-    names_abandoned,
-    names_here,
-    new_name,
-)
 from clustertool.config.cloud import CloudOptions, read_image, read_region, read_type
 from clustertool.config.cluster_file import find_cluster
 from clustertool.config.item import Item
@@ -41,6 +33,14 @@ from clustertool.providers.aws.check.findings import (
 )
 from clustertool.providers.aws.check.probes import ASSUMPTIONS, Assumption, Probes, Undecided
 from clustertool.providers.aws.check.redaction import redacted
+from clustertool.providers.aws.check.scratch_cluster import (
+    BUDGET_USD,
+    LIMITS,
+    ScratchCluster,
+    names_abandoned,
+    names_here,
+    new_name,
+)
 from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.cloud.base import Caller
 from clustertool.util.interrupts import Interrupts
