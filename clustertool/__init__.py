@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 from clustertool.errors import ClusterToolError, InputError
 
 if TYPE_CHECKING:
+    from clustertool.api.check_aws import AwsCheck
     from clustertool.api.cluster import Cluster
     from clustertool.api.sweep import Sweep
     from clustertool.model.plan import Metric
     from clustertool.model.sweeps import TrialState
-    from clustertool.providers.aws.check.run import AwsCheck
 
 __all__ = ["AwsCheck", "Cluster", "ClusterToolError", "InputError", "Metric", "Sweep", "TrialState"]
 
 # Imported on first use, so that `fab --list` and `--help` stay as quick as Fabric itself.
 _HOMES = {
-    "AwsCheck": "providers.aws.check.run",
+    "AwsCheck": "api.check_aws",
     "Cluster": "api.cluster",
     "Metric": "model.plan",
     "Sweep": "api.sweep",

@@ -6,10 +6,13 @@ import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from clustertool.api import kill_python, known_clusters, node_commands, shutdown, submit, sync
+from clustertool.api import known_clusters, node_commands, shutdown, submit, sync
+from clustertool.api.kill_python import kill_python
+from clustertool.api.lookup import choose_sweep
 from clustertool.api.setup_nfs import setup_nfs
+from clustertool.api.status import cluster_status
 from clustertool.api.submit import Preview
 from clustertool.api.sweep import Sweep
 from clustertool.config.cluster_file import (
@@ -20,7 +23,7 @@ from clustertool.config.cluster_file import (
     named_cluster_file,
 )
 from clustertool.config.sweep_file import Flags, SweepSource
-from clustertool.errors import ClusterToolError, InputError, NodeError, suggest
+from clustertool.errors import InputError, NodeError
 from clustertool.model.check import Check
 from clustertool.model.cost import Cost
 from clustertool.model.host_ranges import names_in
@@ -28,19 +31,18 @@ from clustertool.model.node import NodeStatus
 from clustertool.model.node_results import CommandResult, Mount, NodeResult, Shipped, StoppedProcess
 from clustertool.model.outcomes import Attached, ClusterList, LaunchPlan, ShutdownReport, Stale
 from clustertool.model.readiness import Readiness
-from clustertool.model.sweep_names import address_of, find_sweep, versions_of
+from clustertool.model.sweep_names import versions_of
 from clustertool.model.text import plain
 from clustertool.nodes.group import OnOutput
 from clustertool.nodes.selection import Hosts
 from clustertool.providers import provider_for
 from clustertool.providers.base import OnReadiness, Provider
 from clustertool.providers.context import Context
-from clustertool.results.status import ClusterStatus, SweepStatus
+from clustertool.results.status import ClusterStatus
 from clustertool.ssh.logins import Ask, Keyring
 from clustertool.store.cluster_state import RESULTS_FOLDER
 from clustertool.store.ownership import check_owner
 from clustertool.util import deadline
-from clustertool.util.fanout import fan_out
 
 if TYPE_CHECKING:
     from clustertool.api.monitor import ClusterMonitor
@@ -208,10 +210,8 @@ class Cluster:
 
     def nodes(self, hosts: Hosts = "all") -> list[NodeStatus]:
         """Each node as idle, busy or unreachable, from a look at its processes."""
-        provider = self._provider
-        return provider.context.statuses(
-            provider.nodes() if hosts == "all" else provider.select(hosts)
-        )
+        nodes = self._provider.nodes() if hosts == "all" else self._provider.select(hosts)
+        return self._context.statuses(nodes)
 
     def missing_nodes(self) -> dict[str, str]:
         """On `aws`: the nodes that are wanted but cannot be used yet, and why."""
@@ -219,39 +219,7 @@ class Cluster:
 
     def status(self, sweep: Sweep | None = None) -> ClusterStatus:
         """The nodes, the bill, and that sweep or else the unfinished ones and the latest."""
-        stale = self.stale()
-
-        def sweep_statuses() -> list[SweepStatus]:
-            sweeps, unfinished = ([sweep], {}) if sweep else (self.sweeps(), self.unfinished())
-            shown = (one for one in sweeps if one.name in unfinished or one is sweeps[-1])
-            return [one.status(history=True) for one in shown]
-
-        def bill() -> tuple[Cost | None, str]:
-            try:
-                is_billed = self.capabilities.rents_nodes and self.is_launched
-                return self.cost() if is_billed else None, ""
-            except ClusterToolError as error:  # credentials expire, while SSH still works
-                return None, str(error)
-
-        # Side by side, since an inspection is mostly a wait for the nodes to take their sample.
-        parts: list[Callable[[], object]] = [self.nodes, sweep_statuses, bill]
-        answers: list[Any] = fan_out(lambda part: part(), parts, len(parts))
-        for error in (answer for answer in answers if isinstance(answer, Exception)):
-            raise error
-        nodes, sweeps, (cost, cost_error) = answers
-        if any("needs login" in cause for status in sweeps for cause in status.waiting_for):
-            sweeps = sweep_statuses()  # hands the supervisor a key that was unlocked meanwhile
-        return ClusterStatus(
-            name=self.name,
-            provider=self.provider,
-            launched=self.is_launched,
-            nodes=nodes,
-            missing=self.missing_nodes(),
-            sweeps=sweeps,
-            cost=cost,
-            cost_error=cost_error,
-            stale=stale,
-        )
+        return cluster_status(self._provider, sweep.name if sweep else None)
 
     def monitor(self) -> ClusterMonitor:
         """Keeps the nodes, the bill and the sweeps' forecasts fresh, until it is closed."""
@@ -291,11 +259,7 @@ class Cluster:
         if all and trials_only:
             raise InputError("--all and --trials-only are both given. Keep one of them.")
         nodes = self._provider.select(hosts)
-        if dry_run:
-            return self._context.node_group().kill_python(
-                nodes, trials_only, True, grace_s, not all
-            )
-        return kill_python.kill_python(self._context, nodes, trials_only, grace_s, not all)
+        return kill_python(self._context, nodes, trials_only, dry_run, grace_s, spares=not all)
 
     def sync(self, hosts: Hosts = "all") -> list[NodeResult[Shipped]]:
         """Bring each node's copy of the workdir up to date. Sweeps keep their snapshots."""
@@ -392,27 +356,11 @@ class Cluster:
 
     def sweep(self, name: str | None = None) -> Sweep:
         """By default, the latest. `b` is the newest version of `b`, and `b@1` the first."""
-        self._context.hosting.refresh()
-        with self._context.store() as store:
-            known = store.sweeps()
-        if not known:
-            is_unknown = self.capabilities.tags_resources and not self.is_launched
-            hint = "\nIf it was launched from another machine: fab attach" if is_unknown else ""
-            raise InputError(
-                f"`{self.name}` has no sweep yet. Start one: fab run-grid-search{hint}"
-            )
-        if name is None:
-            return Sweep(self._provider, known[-1].name)
-        versions = [address_of(one.name, known) for one in versions_of(name.split("@")[0], known)]
-        if not (found := find_sweep(name, known)):
-            hint = suggest(name, [one.name for one in known])
-            hint = f"It has {', '.join(versions)}." if versions else hint
-            raise InputError(f"`{self.name}` has no sweep `{name}`. {hint}")
-        sweep = Sweep(self._provider, found.name)
-        if found.family == name and versions[1:]:
-            chosen = address_of(found.name, known)
-            others = ", ".join(version for version in versions if version != chosen)
-            sweep.notices.append(f"{name} is {chosen}, its newest version. Before it: {others}.")
+        provider = self._provider
+        provider.context.hosting.refresh()
+        chosen, notices = choose_sweep(provider.context, name)
+        sweep = Sweep(provider, chosen)
+        sweep.notices += notices
         return sweep
 
     def other_versions(self, sweep: Sweep) -> list[Sweep]:

@@ -10,8 +10,15 @@ from clustertool.supervisor.protocol import Kill
 
 
 def kill_python(
-    context: Context, nodes: list[Node], trials_only: bool, grace_s: float, spares: bool
+    context: Context,
+    nodes: list[Node],
+    trials_only: bool,
+    dry_run: bool,
+    grace_s: float,
+    spares: bool,
 ) -> list[NodeResult[list[StoppedProcess]]]:
+    if dry_run:
+        return context.node_group().kill_python(nodes, trials_only, True, grace_s, spares)
     names = [node.name for node in nodes]
     troubles: list[NodeResult[list[StoppedProcess]]] = []
 

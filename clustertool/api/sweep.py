@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import asdict, replace
-
-from clustertool.api import trial_files
-from clustertool.api.versions import freeze
-from clustertool.errors import ClusterToolError, InputError, suggest
+from clustertool.api import lookup, trial_files
+from clustertool.api.resume import resume
+from clustertool.api.status import advice_for, sweep_status
+from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.plan import Metric, SweepPlan
-from clustertool.model.sweep_names import address_of
-from clustertool.model.sweep_versions import code_changes, with_added_data, with_known_version
 from clustertool.model.sweeps import (
-    FINAL,
-    RESUMABLE,
     UNFINISHED,
-    Attempt,
     SweepRecord,
-    SweepStage,
     TrialState,
 )
 from clustertool.nodes.trial_files import Fetched, LogChunk
@@ -31,19 +23,13 @@ from clustertool.providers.base import Provider
 from clustertool.providers.save_results import folder_here
 from clustertool.results.advice import Advice
 from clustertool.results.curves import Curve, Stretch
-from clustertool.results.lineage import by_trial
-from clustertool.results.ranking import Results, TrialResult, flatten
+from clustertool.results.ranking import Results, flatten
 from clustertool.results.status import SweepStatus, SweepUpdate
 from clustertool.results.warnings import ranking_warnings
-from clustertool.scheduler.retries import is_own_failure
-from clustertool.scheduler.wait_reasons import WaitStatus
 from clustertool.store.cluster_state import RESULTS_FOLDER
-from clustertool.store.records import Store
 from clustertool.supervisor import protocol as r
-from clustertool.supervisor.client import NotLaunchedError
 
 FOLLOW_S = 0.2
-WARNED_OF = 300  # trials of each state that `status` looks at; `results` looks at all
 
 
 class Sweep:
@@ -52,8 +38,7 @@ class Sweep:
     def __init__(self, provider: Provider, name: str, journal_start: int | None = None) -> None:
         self.name = name
         self.notices: list[str] = []  # what submitting it did, and what looks wrong
-        context = provider.context
-        self._provider, self._context = provider, context
+        self._provider, self._context = provider, provider.context
         self._journal_start = journal_start
         self._tried: set[str] = set()  # attempts that it has tried to read again
 
@@ -78,39 +63,12 @@ class Sweep:
         return self.plan.metric
 
     def status(self, history: bool = False) -> SweepStatus:
-        self._context.hosting.refresh()
-        status = self._stored_status(False)
-        if not (status.goes_on or status.shuts_down):
-            return self._stored_status(True) if history else status
-        try:
-            progress = self._context.hosting.client.ask(r.GetProgress(self.name), WaitStatus)
-        except NotLaunchedError as error:
-            progress = WaitStatus("", [str(error)], stuck=True)
-        except ClusterToolError:
-            if status.goes_on:  # else it is only shutting down
-                raise
-            return self._stored_status(True) if history else status
-        self._context.hosting.refresh()  # again, so that a replica is no older than that answer
-        status = self._stored_status(history)
-        if not status.goes_on:
-            return status
-        advice = self._advice() if history and progress.paused else []
-        return replace(status, **asdict(progress), advice=advice)
+        return sweep_status(self._context, self.name, history)
 
     def advice(self) -> list[Advice]:
         """What to do about the trials that failed, for each of the commonest causes."""
         self._context.hosting.refresh()
-        return self._advice()
-
-    def _advice(self) -> list[Advice]:
-        from clustertool.api.advice import advise
-
-        with self._context.store() as store:
-            failed = store.results(self.name, state=TrialState.FAILED)
-        last = self._last_attempts() if failed else []
-        ends = {one.trial: one.end for one in last if one.end and is_own_failure(one, one.end)}
-        own = [(result, ends[result.trial]) for result in failed if result.trial in ends]
-        return advise(self._context.config, self._record().plan, own)
+        return advice_for(self._context, self.name)
 
     def follow(self) -> Iterator[SweepUpdate]:
         """Updates, until the sweep ends or can go no further by itself."""
@@ -202,14 +160,14 @@ class Sweep:
         self._context.hosting.refresh()
         chosen = self._find(trial)
         if rank:
-            self._check_rank(rank)
+            lookup.check_rank(self._context, self.name, rank)
 
         def goes_on() -> bool:
             if not follow:
                 return False
             status = self.status()
             if rank:  # its ranks are known only once it has begun
-                self._check_rank(rank)
+                lookup.check_rank(self._context, self.name, rank)
             if status.stuck:
                 return False
             return bool(self._count(chosen, *UNFINISHED) if chosen else status.unfinished)
@@ -227,7 +185,7 @@ class Sweep:
             raise InputError("--best and --trial are both given. Keep one of them.")
         if not best:
             self._context.hosting.refresh()
-        chosen = self._best().trial if best else self._find(trial)
+        chosen = lookup.best_trial(self.name, self.results()).trial if best else self._find(trial)
         folder = Path(output).expanduser() if output else None
         return trial_files.fetch(self._provider, self._record(), chosen, folder)
 
@@ -255,35 +213,15 @@ class Sweep:
         With `rerun_old_code`, those in which other code than the sweep's had a part start over.
         """
         self._context.hosting.refresh()
-        provider, context, chosen = self._provider, self._context, self._find(trial)
-        count = self._count(chosen, *RESUMABLE)
-        status = self.status()
-        has_work = count or status.unfinished or status.finishing or status.hook_failures
-        if not (has_work or rerun_old_code):
+        resumed = resume(self._provider, self.name, self._find(trial), new_code, rerun_old_code)
+        if not resumed:
             return 0
-        files = provider.check_inputs()
-        with context.state.locked():
-            record = self._record()
-            with context.store() as store:
-                settings = [*record.plan.method.bases, *store.settings(self.name).values()]
-            frozen = freeze(provider, files, record.plan, settings)
-            file_changes = functools.cache(lambda old: context.hosting.differences(old, frozen))
-            today = with_known_version(frozen, [record], file_changes)
-            code = today if new_code else with_added_data(record.code, today.data or ())
-            with context.store() as store:
-                self._journal_start = store.journal_end()
-                ended = store.results(self.name, chosen) if rerun_old_code else []
-            old = [t for t in ended if t.all_code not in ("", code.version)]
-            afresh = [t.trial for t in old if t.state not in UNFINISHED]
-            changed = code if new_code or code != record.code else None
-            request = r.Resume(self.name, [chosen] if chosen else None, changed, afresh)
-            context.hosting.client.tell(request)
-        if not new_code and code_changes(replace(record, code=code), today, file_changes):
+        self._journal_start = resumed.journal_start
+        if resumed.keeps_older_code:
             self.notices = [
                 "It keeps the code and data that it was submitted with. To use today's: --new-code"
             ]
-        provider.log_in_where_needed()
-        return count + sum(t.state in FINAL for t in old)
+        return resumed.trials
 
     def read_again(self) -> None:
         """The logs that were read for another `metric`. `results` and `follow` do this first."""
@@ -310,75 +248,11 @@ class Sweep:
         with self._context.store() as store:
             yield from (store.curve(self.name, result) for result in results if result.attempts)
 
-    def _stored_status(self, history: bool) -> SweepStatus:
-        with self._context.store() as store:
-            # In this order, since the last trial's end is what makes the hooks due.
-            counts = store.counts(self.name)
-            known = store.sweeps()
-            record = next(sweep for sweep in known if sweep.name == self.name)
-            ending = record.ending
-            return SweepStatus(
-                self.name,
-                counts,
-                store.results(self.name, state=TrialState.RUNNING),
-                finishing=ending.stage is SweepStage.HOOKS,
-                hook_failures=list(dict.fromkeys(ending.failures.values())),
-                shuts_down=ending.shuts_down,
-                eventful=store.results(self.name, eventful=True) if history else [],
-                warnings=_warnings(store, record, counts) if history else [],
-                search_ended=record.search.ended,
-                address=address_of(self.name, known),
-            )
-
     def _record(self) -> SweepRecord:
-        with self._context.store() as store:
-            return next(sweep for sweep in store.sweeps() if sweep.name == self.name)
-
-    def _last_attempts(self) -> list[Attempt]:
-        with self._context.store() as store:
-            return [attempts[-1] for attempts in by_trial(store.attempts(self.name)).values()]
+        return lookup.sweep_record(self._context, self.name)
 
     def _count(self, trial: str | None, *states: TrialState) -> int:
-        with self._context.store() as store:
-            if trial:
-                return int(store.results(self.name, trial)[0].state in states)
-            counts = store.counts(self.name)
-        return sum(counts.get(state, 0) for state in states)
-
-    def _check_rank(self, rank: int) -> None:
-        with self._context.store() as store:
-            counts = [sum(a.pulse.ranks) for a in store.attempts(self.name) if a.pulse]
-        most = max(counts, default=0) if self._record().plan.gang else 1
-        if rank < 0 or 0 < most <= rank:
-            raise InputError(f"--rank: {self.name} has no rank {rank}. Its last is {most - 1}.")
-
-    def _best(self) -> TrialResult:
-        results = self.results()
-        if not results.metric:
-            raise InputError(f"{self.name} has no `metric`, so no trial is best. Use --trial.")
-        if results.no_winner:
-            raise ClusterToolError(results.no_winner)
-        if not results.best:
-            name = results.metric.name
-            raise ClusterToolError(f"No trial of {self.name} has succeeded and reported `{name}`.")
-        return results.best
+        return lookup.count_trials(self._context, self.name, trial, *states)
 
     def _find(self, prefix: str | None) -> str | None:
-        if prefix is None:
-            return None
-        with self._context.store() as store:
-            known = store.trial_ids(self.name)
-        found = [trial for trial in known if prefix and trial.startswith(prefix)]
-        if len(found) > 1:
-            raise InputError(f"`{prefix}` starts {len(found)} trials' ids. Give more of the id.")
-        if not found:
-            raise InputError(f"{self.name} has no trial `{prefix}`. {suggest(prefix, known)}")
-        return found[0]
-
-
-def _warnings(store: Store, sweep: SweepRecord, counts: dict[TrialState, int]) -> list[str]:
-    states = [state for state in counts if state is not TrialState.QUEUED and sweep.plan.metric]
-    some = [t for state in states for t in store.results(sweep.name, state=state, limit=WARNED_OF)]
-    lead = "among its first trials, " * any(counts[state] > WARNED_OF for state in states)
-    found = ranking_warnings(store.address(sweep.name), sweep.plan.metric, some)
-    return [lead + text for text in found.values()]
+        return lookup.find_trial(self._context, self.name, prefix)

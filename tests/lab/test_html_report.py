@@ -156,7 +156,8 @@ def test_a_saved_log_stands_in_for_an_untold_end_without_its_secrets(project, mo
     monkeypatch.setenv("TOKEN", "hunter2-hunter2")
     invent("s", [({"lr": 1}, [], {"state": "cancelled"})])
     sweep = project.local(0, secrets=["TOKEN"]).sweep()
-    (attempt,) = sweep._last_attempts()
+    with sweep._context.store() as store:
+        (attempt,) = store.attempts(sweep.name)
     log = project.write("attempt-1.log", "early\n" * 30 + "key hunter2-hunter2\n")
     with sweep._context.store() as store:
         store.mark_saved(attempt.key, log)
@@ -283,7 +284,8 @@ def test_the_command_of_an_attempt_that_resumed_names_its_checkpoint_and_its_env
     keys = {"resume_args": "--resume {{checkpoint}}", "env": {"MODE": "a b"}}
     invent("s", [({"lr": 1}, [])], **keys)
     sweep = project.local().sweep()
-    (attempt,), (result,) = sweep._last_attempts(), sweep.results()
+    with sweep._context.store() as store:
+        (attempt,), (result,) = store.attempts(sweep.name), sweep.results()
     attempt.folder, attempt.pulse = "~/my runs", Pulse(checkpoint="checkpoints/3.pt", stamp="x")
     assert command_of(sweep._record(), result, attempt).splitlines() == [
         "export MODE='a b'",

@@ -106,7 +106,7 @@ def check_aws(
 
     It runs a small cluster of its own, and removes it again, also when it is interrupted.
     """
-    from clustertool.providers.aws.check.run import AwsCheck
+    from clustertool.api.check_aws import AwsCheck
     from clustertool.results.export import to_json
 
     check = AwsCheck(

@@ -15,13 +15,13 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from clustertool.api.cluster import Cluster
 from clustertool.config.cloud import ON_DEMAND, SPOT
 from clustertool.errors import ClusterToolError
 from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.readiness import Readiness
 from clustertool.model.text import dollars, duration
 from clustertool.providers.aws.api import where
+from clustertool.providers.aws.check.library import CheckedCluster
 from clustertool.providers.aws.check.scratch_cluster import BUDGET_USD, LIMITS, ScratchCluster
 from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.aws.fleet import prices
@@ -87,7 +87,7 @@ def _assumes(text: str, *needs: str) -> Callable[[T], T]:
 
 class Probes:
     def __init__(
-        self, cloud: Aws, scratch: ScratchCluster, cluster: Cluster, keys: dict[str, Any]
+        self, cloud: Aws, scratch: ScratchCluster, cluster: CheckedCluster, keys: dict[str, Any]
     ) -> None:
         self._cloud, self._api = cloud, cloud.api
         self._scratch, self._cluster, self._keys = scratch, cluster, keys

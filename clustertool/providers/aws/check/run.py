@@ -1,4 +1,4 @@
-"""The check's front door: what it will cost, and the run with its clean-up."""
+"""`check-aws`: what it will cost, and the run with its clean-up."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ from clustertool.providers.aws.check.findings import (
     Report,
     markdown,
 )
+from clustertool.providers.aws.check.library import OpenCluster
 from clustertool.providers.aws.check.probes import ASSUMPTIONS, Assumption, Probes, Undecided
 from clustertool.providers.aws.check.redaction import redacted
 from clustertool.providers.aws.check.scratch_cluster import (
@@ -59,18 +60,17 @@ class Quote(Struct, frozen=True):
     budget_usd: float
 
 
-class AwsCheck:
-    """With `cluster`, a cluster file, it takes that file's region, profile, network and tags."""
-
+class AccountCheck:
     def __init__(
         self,
-        region: str | None = None,
-        *,
-        profile: str | None = None,
-        instance_type: str | None = None,
-        image: str | None = None,
-        cluster: str | os.PathLike[str] | None = None,
+        open_cluster: OpenCluster,
+        region: str | None,
+        profile: str | None,
+        instance_type: str | None,
+        image: str | None,
+        cluster: str | os.PathLike[str] | None,
     ) -> None:
+        self._scratch = functools.partial(ScratchCluster, open_cluster=open_cluster)
         config = None if cluster is None else find_cluster(cluster)
         options = config.cloud if config else CloudOptions()
         if not options:
@@ -100,7 +100,7 @@ class AwsCheck:
 
     def quote(self) -> Quote:
         """It changes nothing. What would stop a launch is left for `run` to report."""
-        account, rate, scratch = self._caller.account, None, ScratchCluster(new_name())
+        account, rate, scratch = self._caller.account, None, self._scratch(new_name())
         with scratch.claimed():
             scratch.write(self._keys)
             with scratch.open() as cluster, contextlib.suppress(ClusterToolError):
@@ -123,7 +123,7 @@ class AwsCheck:
             self._output.write_text(markdown(self._report), "utf-8")
         except OSError as error:
             raise InputError(f"Cannot write {output}: {error.strerror}. Change --output.") from None
-        interrupts, scratch = Interrupts(), ScratchCluster(self.name)
+        interrupts, scratch = Interrupts(), self._scratch(self.name)
         with interrupts.held_back(), scratch.claimed():
             try:
                 self._remove_earlier_ones()
@@ -140,7 +140,7 @@ class AwsCheck:
         with contextlib.suppress(ClusterToolError):  # `doctor` will say what is wrong
             abandoned = names_abandoned(self._cloud, self._caller.owner)
         for name in sorted({*names_here(), *abandoned} - {self.name}):
-            scratch = ScratchCluster(name)
+            scratch = self._scratch(name)
             with scratch.claimed() as is_free:
                 if is_free and name in abandoned:
                     scratch.write(self._keys)

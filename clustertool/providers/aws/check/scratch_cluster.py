@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from clustertool.api.cluster import Cluster
 from clustertool.config.cluster_file import read_cluster
 from clustertool.errors import ClusterToolError
+from clustertool.providers.aws.check.library import CheckedCluster, OpenCluster
 from clustertool.providers.aws.cloud import Aws
 from clustertool.store.cluster_state import StateFolder
 from clustertool.util.files import lock_file, make_private_folder, write_atomically
@@ -60,8 +60,8 @@ def names_abandoned(cloud: Aws, owner: str) -> list[str]:
 
 
 class ScratchCluster:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, open_cluster: OpenCluster) -> None:
+        self.name, self._open_cluster = name, open_cluster
         self.folder = state_home() / "checks" / name
         self.file = self.folder / "cluster.yaml"
         self.results = self.folder / "results"
@@ -90,8 +90,8 @@ class ScratchCluster:
         own = {"name": self.name, "provider": "aws", "workdir": "code"}
         write_atomically(self.file, json.dumps(keys | own, indent=2).encode())
 
-    def open(self) -> Cluster:
-        return Cluster(read_cluster(self.file))
+    def open(self) -> contextlib.AbstractContextManager[CheckedCluster]:
+        return self._open_cluster(read_cluster(self.file))
 
     @property
     def may_exist(self) -> bool:
