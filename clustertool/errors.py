@@ -9,6 +9,8 @@ from collections.abc import Iterable
 class ClusterToolError(Exception):
     """Something went wrong while working. The command line exits with 1."""
 
+    code = "failed"  # for programs, which must not read the text
+
 
 class InputError(ClusterToolError):
     """A file, flag or argument is wrong, and nothing was changed. The command line exits with 2."""
@@ -32,6 +34,14 @@ class DamagedStoreError(DamagedStateError):
 
 class NodeError(ClusterToolError):
     """One node failed; the others' results stand."""
+
+
+class AgentError(NodeError):
+    """The node's agent could not do what it was asked."""
+
+    def __init__(self, text: str, code: str) -> None:
+        super().__init__(text)
+        self.code = code
 
 
 class UnreachableError(NodeError):

@@ -7,18 +7,17 @@ from __future__ import annotations
 
 import json
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from clustertool.api import trial_files
-from clustertool.bundled import bundled
-from clustertool.errors import ClusterToolError, InputError
+from clustertool.errors import ClusterToolError, InputError, NodeError
 from clustertool.model.plan import Metric
 from clustertool.model.sweeps import Attempt, SweepRecord
 from clustertool.nodes import tensorboard_events
+from clustertool.nodes.agent import stream_here
+from clustertool.nodes.protocol import ReadMetrics
 from clustertool.providers.base import Provider
 from clustertool.results.curves import Stretch, stretches_of
 from clustertool.results.series import base_of
@@ -147,18 +146,9 @@ def _kind(path: Path) -> str:
 def _points(files: list[tuple[str, Path]], metric: Metric | None) -> Iterator[list[Row]]:
     if not files:
         return
-    request = {
-        "files": [(kind, str(path.absolute())) for kind, path in files],
-        "metric": base_of(metric.name) if metric else "",
-        "pattern": metric.pattern if metric else "",
-    }
-    done = subprocess.run(
-        [sys.executable, "-ISB", str(bundled("remote")), "read", "", ""],
-        input=json.dumps(request).encode() + b"\n",
-        capture_output=True,
-    )
-    if done.returncode:
-        words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ClusterToolError(f"The metrics could not be read: {words}")
-    messages = map(json.loads, done.stdout.splitlines())
-    yield from (message["points"] for message in messages if "points" in message)
+    paths = [(kind, str(path.absolute())) for kind, path in files]
+    name, pattern = (base_of(metric.name), metric.pattern) if metric else ("", "")
+    try:
+        yield from (one.points for one in stream_here(ReadMetrics(paths, name, pattern)))
+    except NodeError as error:
+        raise ClusterToolError(f"The metrics could not be read: {error}") from None

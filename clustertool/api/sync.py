@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import msgspec
-
 from clustertool.model.node import Node
 from clustertool.model.node_results import NodeResult, Shipped
 from clustertool.model.sweeps import Code
+from clustertool.nodes.protocol import ApplyPatch, CopySnapshot, Patch, Receive
 from clustertool.nodes.selection import Hosts
-from clustertool.nodes.ship.mirror import Patch, from_files, mirror, patch_between
+from clustertool.nodes.ship.mirror import from_files, mirror, patch_between
 from clustertool.nodes.ship.workdir import list_workdir
 from clustertool.providers.base import Provider
 from clustertool.providers.context import Context
@@ -46,10 +45,8 @@ def _from_here(
         patch = patch_between(before.snapshot, old, code.snapshot, entries, read) or patch
     return group.ask_each(
         nodes,
-        "patch",
-        {"folder": workdir, "patch": msgspec.to_builtins(patch)},
-        Shipped,
-        lambda node: mirror(group.agent(node), workdir, entries, read, patch),
+        ApplyPatch(workdir, patch),
+        lambda node: mirror(group.agent(node), Receive(workdir, patch), entries, read),
     )
 
 
@@ -63,14 +60,14 @@ def _from_shared_storage(
     )
 
     name = code.snapshot
-    arguments = {"folder": workdir, "snapshots": folder, "name": name}
+    call = CopySnapshot(workdir, folder, name)
 
     def copy(node: Node) -> Shipped:
         agent = group.agent(node)
-        if copied := agent.call("copy", COPY_PATIENCE_S, **arguments):
-            return msgspec.convert(copied, Shipped)
+        if copied := agent.call(call, COPY_PATIENCE_S):
+            return copied
         # It has not mounted the storage yet.
         entries, read = snapshots.read(code).entries, from_files(snapshots.content)
-        return mirror(agent, workdir, entries, read, Patch(name, name))
+        return mirror(agent, Receive(workdir, Patch(name, name)), entries, read)
 
-    return group.ask_each(nodes, "copy", arguments, Shipped, copy, COPY_PATIENCE_S)
+    return group.ask_each(nodes, call, copy, COPY_PATIENCE_S)

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from clustertool.errors import LoginError, NodeError, UnreachableError
 from clustertool.model.node import Node
 from clustertool.nodes.agent import PATIENCE_S, Agent, AgentChannel
+from clustertool.nodes.protocol import AgentRequest, Call
 from clustertool.ssh.pool import Pool
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.origin import Origin
 from clustertool.util import deadline
+
+T = TypeVar("T")
 
 
 class Access(Protocol):
     name: str
     origin: Origin | None  # as its processes have it, where its files go with our state
 
-    def open(self, cluster_id: str, mode: str, patience_s: float, **arguments: Any) -> AgentChannel:
+    def open(self, cluster_id: str, request: AgentRequest, patience_s: float) -> AgentChannel:
         """An agent that works for the cluster of that id."""
 
 
-def call(node: Access, cluster_id: str, mode: str, patience_s: float, **arguments: Any) -> Any:
-    with node.open(cluster_id, mode, patience_s, **arguments) as channel:
-        return channel.read_message()["result"]
+def call(node: Access, cluster_id: str, request: Call[T], patience_s: float) -> T:
+    with node.open(cluster_id, request, patience_s) as channel:
+        return channel.read_result(request)
 
 
 class OverSsh:
@@ -39,11 +42,11 @@ class OverSsh:
         self._pool, self._deployment, self._node = pool, deployment, node
         self._has_agent = has_agent
 
-    def open(self, cluster_id: str, mode: str, patience_s: float, **arguments: Any) -> AgentChannel:
+    def open(self, cluster_id: str, request: AgentRequest, patience_s: float) -> AgentChannel:
         def opener(is_passing: bool) -> Callable[[], AgentChannel]:
             deployment = replace(self._deployment, id=cluster_id)
             agent = Agent(self._pool, deployment, self._node, is_passing)
-            return lambda: agent.open(mode, patience_s, **arguments)
+            return lambda: agent.open(request, patience_s)
 
         self._pool.link(self._node.target)  # with no deadline of ours: it may ask for a password
         if self._has_agent:

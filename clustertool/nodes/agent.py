@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import io
 import json
 import shlex
+import subprocess
+import sys
 import zipfile
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, TypeVar, cast
+
+import msgspec
 
 from clustertool.bundled import bundled, code_files
-from clustertool.errors import NodeError
+from clustertool.errors import AgentError, NodeError
 from clustertool.model.node import Node
+from clustertool.nodes.protocol import (
+    PROTOCOL,
+    AgentRequest,
+    Call,
+    Event,
+    Failure,
+    Greeting,
+    Reply,
+    Request,
+    Stream,
+    answer_type,
+)
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.link import Link
 from clustertool.ssh.pool import Pool
@@ -21,7 +38,8 @@ from clustertool.ssh.session import Session
 from clustertool.store.cluster_state import Deployment
 from clustertool.util.trace import masked, trace
 
-PROTOCOL = 1
+T = TypeVar("T")
+
 PATIENCE_S = 90.0
 
 PYTHONS = " ".join(["python3", "/usr/bin/python3", *(f"python3.{n}" for n in range(15, 7, -1))])
@@ -55,25 +73,42 @@ fi
 # In memory if it can be, since the disk may be full.
 _FOR_A_MOMENT = """place=$(mktemp -d -p /dev/shm 2>/dev/null || mktemp -d) || exit
 trap 'rm -rf "$place"' EXIT"""
+# These fields quote the user's programs, and end up in our messages and in the store.
+_QUOTING = {"error", "fault", "tail", "command", "crashed", "doubted_crash"}
 
 
 class AgentChannel(Session):
     secrets: Collection[str] = ()
 
-    def send(self, *messages: dict[str, Any]) -> None:
-        for message in messages:
+    def send(self, *messages: AgentRequest | Request) -> None:
+        plain = msgspec.to_builtins(messages)
+        for message in plain:
             trace(f"{self.heading} to the agent:", message)
-        self.write("".join(json.dumps(message) + "\n" for message in messages))
+        # Not msgspec's JSON, which has no NaN and refuses the names of files that are not UTF-8.
+        self.write("".join(json.dumps(message) + "\n" for message in plain))
 
     def upload(self, data: bytes) -> None:
         try:
             self.write(data)
         except NodeError as error:
             if type(error) is NodeError:  # the agent has quit, and its last words say why
-                self.read_message()
+                self._read_json()
             raise
 
-    def read_message(self) -> Any:
+    def read_message(self, kind: type[T]) -> T:
+        return _converted(self._read_json(), kind)
+
+    def read_event(self) -> Event:
+        return self.read_message(cast("type[Event]", Event))
+
+    def read_result(self, call: Call[T]) -> T:
+        kind: type[T] = answer_type(type(call))
+        return _converted(self.read_message(Reply).result, kind)
+
+    def read_stream(self, request: Stream[T]) -> Iterator[T]:
+        return _items(request, iter(self._read_json, None))
+
+    def _read_json(self) -> Any:
         line = self.readline()
         if not line.endswith(b"\n"):
             raise self.failure("the agent stopped")
@@ -82,19 +117,12 @@ class AgentChannel(Session):
         except ValueError:
             raise NodeError(f"the agent said something unreadable: {line[:200]!r}") from None
         if "error" in message and "event" not in message:
-            raise NodeError(message["error"])
+            failure = _converted(message, Failure)
+            raise AgentError(failure.error, failure.code)
         return message
 
     def _masked(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """These quote the user's programs, and end up in our messages and in the store."""
-        for name in fields.keys() & {
-            "error",
-            "fault",
-            "tail",
-            "command",
-            "crashed",
-            "doubted_crash",
-        }:
+        for name in fields.keys() & _QUOTING:
             if isinstance(fields[name], str):
                 fields[name] = masked(fields[name], self.secrets)
         return fields
@@ -114,8 +142,8 @@ class Agent:
     def link(self) -> Link:
         return self._pool.link(self.node.target)
 
-    def open(self, mode: str, /, patience_s: float = PATIENCE_S, **arguments: Any) -> AgentChannel:
-        digest, archive = _archive()
+    def open(self, request: AgentRequest, patience_s: float = PATIENCE_S) -> AgentChannel:
+        mode, (digest, archive) = request.mode, _archive()
         python = self._deployment.config.python
         if python:
             python = remote_path(python) if "/" in python else shlex.quote(python)
@@ -134,22 +162,52 @@ class Agent:
         channel.secrets = self._pool.keyring.secrets.values()
         try:
             channel.patience_s = PATIENCE_S
-            greeting = channel.read_message()
-            if "upload" in greeting:
+            greeting = channel.read_message(Greeting)
+            if greeting.upload:
                 channel.write(archive)
-                greeting = channel.read_message()
-            if greeting.get("protocol") != PROTOCOL:
-                raise NodeError(f"its agent speaks another protocol: {greeting}")
+                greeting = channel.read_message(Greeting)
+            if greeting.protocol != PROTOCOL:
+                raise NodeError(f"its agent speaks another protocol: {greeting.protocol}")
             channel.patience_s = patience_s
-            channel.send(arguments)
+            channel.send(request)
         except BaseException:
             channel.close()
             raise
         return channel
 
-    def call(self, mode: str, /, patience_s: float = PATIENCE_S, **arguments: Any) -> Any:
-        with self.open(mode, patience_s, **arguments) as channel:
-            return channel.read_message()["result"]
+    def call(self, call: Call[T], patience_s: float = PATIENCE_S) -> T:
+        with self.open(call, patience_s) as channel:
+            return channel.read_result(call)
+
+
+def stream_here(request: Stream[T], timeout_s: float | None = None) -> list[T]:
+    """From an agent on this machine, which works for no cluster."""
+    done = subprocess.run(
+        [sys.executable, "-ISB", str(bundled("remote")), request.mode, "", ""],
+        input=json.dumps(msgspec.to_builtins(request)).encode() + b"\n",
+        capture_output=True,
+        timeout=timeout_s,
+    )
+    if done.returncode:
+        raise NodeError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    return list(_items(request, map(json.loads, done.stdout.splitlines()[1:])))
+
+
+def _converted(message: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(message, kind)
+    except msgspec.ValidationError as error:
+        raise NodeError(f"the agent said something unreadable: {error}") from None
+
+
+def _items(request: Stream[T], messages: Iterator[dict[str, Any]]) -> Iterator[T]:
+    """They come from files that any trial can write, so one that is malformed is left out."""
+    kind = answer_type(type(request))
+    for message in messages:
+        if message.keys() == {"result"}:
+            return
+        with contextlib.suppress(msgspec.ValidationError):
+            yield msgspec.convert(message, kind)
 
 
 @functools.cache

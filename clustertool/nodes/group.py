@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -18,7 +18,18 @@ from clustertool.model.command.template import Command
 from clustertool.model.node import Inspection, Node
 from clustertool.model.node_results import CommandResult, NodeResult, StoppedProcess
 from clustertool.nodes.agent import PATIENCE_S, Agent
-from clustertool.nodes.exec import ExecClient, ExecEvent, ExecRequest
+from clustertool.nodes.exec import ExecClient, ExecEvent, ExecRequest, exec_request
+from clustertool.nodes.protocol import (
+    AgentRequest,
+    Call,
+    Caller,
+    Clean,
+    Inspect,
+    KillPython,
+    Purge,
+    RunCommand,
+    answer_type,
+)
 from clustertool.ssh.commands import remote_path, run_command
 from clustertool.ssh.link import Link
 from clustertool.ssh.pool import Pool
@@ -34,7 +45,6 @@ WINDOWS_BYTES = 8 << 20  # the output that the supervisor may hold for a slow re
 LEAST_WINDOW_BYTES = 1 << 20
 LEAST_ANSWER_S = 2.0
 
-Caller = tuple[int, str]  # a process id, and when it started
 OnOutput = Callable[[str, str, bytes], None]  # the node, "stdout" or "stderr", and the bytes
 
 
@@ -137,39 +147,31 @@ class NodeGroup:
             except NodeError as failure:
                 output.end(None, str(failure))
 
-        def hear(news: ExecEvent) -> bool:
-            output = outputs[news.node]
-            if news.kind in ("stdout", "stderr"):
-                output.keep(news.kind, news.value)
-            elif news.kind == "done":
-                output.end(news.value)
-            elif news.kind != "unserved":
-                is_late = news.kind == "timeout"
-                output.end(None, f"timed out after {timeout_s:g}s" if is_late else news.value)
-            return news.kind != "unserved"
+        def take(event: ExecEvent) -> bool:
+            output = outputs[event.node]
+            if event.kind in ("stdout", "stderr"):
+                output.keep(event.kind, event.value)
+            elif event.kind == "done":
+                output.end(event.value)
+            elif event.kind != "unserved":
+                is_late = event.kind == "timeout"
+                output.end(None, f"timed out after {timeout_s:g}s" if is_late else event.value)
+            return event.kind != "unserved"
 
         if self._exec_client and nodes and len(os.fsencode(script)) < MAX_VARIABLE_BYTES:
             envs = {node.name: environment(node) for node in nodes}
             common = dict(envs[nodes[0].name])
             own = {name: dict(env.items() - common.items()) for name, env in envs.items()}
             window = max(LEAST_WINDOW_BYTES, WINDOWS_BYTES // len(nodes))
-            errand = ExecRequest(
-                "run",
-                {"script": script, "env": common, "window": window},
-                {},
-                own,
-                1,
-                START_S,
-                timeout_s,
-            )
-            self._send(errand, nodes, hear, run_on)
+            request = self._request(RunCommand(script, common, window), nodes, START_S, timeout_s)
+            request.env = own
+            self._send(request, nodes, take, run_on)
         else:
             self.each(nodes, run_on)
         return [output.result for output in outputs.values() if output.result]
 
     def inspect_one(self, node: Node, addresses: bool = False) -> Inspection:
-        seen = self.agent(node).call("inspect", **self._inspection(addresses))
-        return msgspec.convert(seen, Inspection)
+        return self.agent(node).call(self._inspection(addresses))
 
     def inspect(
         self,
@@ -179,27 +181,27 @@ class NodeGroup:
     ) -> list[tuple[Node, Inspection | Exception]]:
         """`directly` is for the nodes that no supervisor reaches, in place of `inspect_one`."""
         directly = directly or (lambda node: self.inspect_one(node, addresses))
-        results = self.ask_each(nodes, "look", self._inspection(addresses), Inspection, directly)
+        results = self.ask_each(nodes, self._inspection(addresses), directly)
         return [
             (node, NodeError(result.error) if result.value is None else result.value)
             for node, result in zip(nodes, results, strict=True)
         ]
 
-    def _inspection(self, addresses: bool) -> dict[str, Any]:
-        rules = msgspec.to_builtins(self._config.idle)
-        extra = {"is_login": True} if self._config.capabilities.queues_jobs else {}
-        return {"rules": rules, "callers": this_process(), "addresses": addresses, **extra}
+    def _inspection(self, addresses: bool) -> Inspect:
+        is_login = self._config.capabilities.queues_jobs
+        return Inspect(self._config.idle, this_process(), addresses, is_login)
 
     def ask_each(
         self,
         nodes: list[Node],
-        request: str,
-        arguments: dict[str, Any],
-        answer: type[T],
+        call: Call[T] | Call[T | None],
         directly: Callable[[Node], T],
         patience_s: float = PATIENCE_S,
     ) -> list[NodeResult[T]]:
-        """Ask the resident agents something that is safe to repeat, or else do it `directly`."""
+        """Through the resident agents, or `directly` where one gives no result.
+
+        They take `Inspect`, `ApplyPatch` and `CopySnapshot`, which are safe to repeat.
+        """
         if not self._exec_client:
             return self.each(nodes, directly)
         results: dict[str, NodeResult[T]] = {}
@@ -210,41 +212,52 @@ class NodeGroup:
             except NodeError as error:
                 results[node.name] = NodeResult(node.name, error=str(error))
 
-        def hear(news: ExecEvent) -> bool:
-            if news.kind == "done" and news.value is not None:
-                results[news.node] = NodeResult(news.node, msgspec.convert(news.value, answer))
-            return news.node in results
+        def take(event: ExecEvent) -> bool:
+            if event.kind == "done" and event.value is not None:
+                results[event.node] = NodeResult(
+                    event.node, msgspec.convert(event.value, answer_type(type(call)))
+                )
+            return event.node in results
 
         answer_s = max(LEAST_ANSWER_S, self._config.timeouts.connect_s / 2)
-        errand = ExecRequest(request, arguments, {}, answer_s=answer_s, timeout_s=patience_s)
-        self._send(errand, nodes, hear, work)
+        self._send(self._request(call, nodes, answer_s, patience_s), nodes, take, work)
         return [results[node.name] for node in nodes]
+
+    def _request(
+        self,
+        call: RunCommand | AgentRequest,
+        nodes: list[Node],
+        answer_s: float,
+        timeout_s: float | None,
+    ) -> ExecRequest:
+        request = exec_request(call, {node.name: node.target for node in nodes})
+        request.parallel = self._config.ssh.parallel
+        request.answer_s, request.timeout_s = answer_s, timeout_s
+        return request
 
     def _send(
         self,
-        errand: ExecRequest,
+        request: ExecRequest,
         nodes: list[Node],
-        hear: Callable[[ExecEvent], bool],
+        take: Callable[[ExecEvent], bool],
         directly: Callable[[Node], None],
     ) -> None:
-        """Through the supervisor, and `directly` for each node whose news `hear` declines."""
+        """Through the supervisor, and `directly` for each node whose event `take` declines."""
         assert self._exec_client
         by_name = {node.name: node for node in nodes}
-        errand.targets = {node.name: node.target for node in nodes}
-        errand.parallel = self._config.ssh.parallel
-        with contextlib.closing(self._exec_client(errand)) as exec_client:
+        with contextlib.closing(self._exec_client(request)) as client:
             try:
-                declined = (by_name[news.node] for news in exec_client.news() if not hear(news))
+                declined = (by_name[event.node] for event in client.events() if not take(event))
                 fan_out(directly, declined, self._config.ssh.parallel)
             except BaseException:
-                exec_client.stop()
+                client.stop()
                 raise
 
     def kill_python(
         self, nodes: list[Node], trials_only: bool, dry_run: bool, grace_s: float, spares: bool
     ) -> list[NodeResult[list[StoppedProcess]]]:
-        choice = {"trials_only": trials_only, "dry_run": dry_run, "spares": spares}
-        return self._stop(nodes, "kill", grace_s, **choice)
+        call = KillPython(trials_only, dry_run, spares, grace_s, this_process())
+        return self.each(nodes, lambda node: self.agent(node).call(call, 2 * grace_s + PATIENCE_S))
 
     def clean(
         self, nodes: list[Node], delete: list[str], grace_s: float = 5
@@ -253,30 +266,15 @@ class NodeGroup:
         patience_s = self._config.timeouts.launch_s
 
         def delete_behind_links(node: Node) -> list[StoppedProcess]:
-            self.agent(node).call("purge", patience_s, storages=delete)
+            self.agent(node).call(Purge(delete), patience_s)
             return []
 
         # First on every node: the storage, which they may share, has the only list of those.
         purged = self.each(nodes, delete_behind_links) if delete else []
         if any(result.error for result in purged):
             return purged
-        return self._stop(nodes, "clean", grace_s, delete=delete)
-
-    def _stop(
-        self, nodes: list[Node], mode: str, grace_s: float, **arguments: Any
-    ) -> list[NodeResult[list[StoppedProcess]]]:
-        patience_s = 2 * grace_s + (
-            self._config.timeouts.launch_s if mode == "clean" else PATIENCE_S
-        )
-
-        def stop(node: Node) -> list[StoppedProcess]:
-            agent = self.agent(node)
-            rows = agent.call(
-                mode, patience_s, grace_s=grace_s, callers=this_process(), **arguments
-            )
-            return msgspec.convert(rows, list[StoppedProcess])
-
-        return self.each(nodes, stop)
+        call = Clean(delete, grace_s, this_process())
+        return self.each(nodes, lambda node: self.agent(node).call(call, 2 * grace_s + patience_s))
 
 
 def this_process() -> list[Caller]:

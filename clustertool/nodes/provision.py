@@ -7,9 +7,6 @@ import posixpath
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
-
-import msgspec
 
 from clustertool.errors import NodeError
 from clustertool.model.command.template import Command
@@ -18,11 +15,23 @@ from clustertool.model.node_results import Shipped
 from clustertool.model.sweeps import Code, DataEntry, SweepRecord
 from clustertool.nodes import nfs
 from clustertool.nodes.agent import PATIENCE_S, Agent
+from clustertool.nodes.protocol import (
+    CheckStorage,
+    CheckTemplate,
+    DescribeSweep,
+    FinishSweep,
+    FinishTemplate,
+    Patch,
+    Receive,
+    SetUp,
+    SetUpStage,
+    Shell,
+)
 from clustertool.nodes.set_up_outcomes import SetUpOutcomes
 from clustertool.nodes.ship.checked_snapshots import CheckedSnapshots
 from clustertool.nodes.ship.data import DataStager
 from clustertool.nodes.ship.data_versions import DataVersions, Source
-from clustertool.nodes.ship.mirror import Patch, from_files, mirror, reporting
+from clustertool.nodes.ship.mirror import from_files, mirror, reporting
 from clustertool.nodes.ship.snapshots import Snapshots, digest
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.util.trace import masked
@@ -77,7 +86,7 @@ class Provisioner:
             )
         if config.shared:
             folders = {config.shared: "`shared.path`"}
-            agent.call("storage", folders=folders, own=self._deployment.storage)
+            agent.call(CheckStorage(folders, self._deployment.storage))
         report("shipping code")
         self.ship_code(agent, code, report)
         today = self._data.of(self._deployment.data)
@@ -98,13 +107,12 @@ class Provisioner:
         stages = [self._stage(name, lines, code) for name, lines in named.items() if lines]
         if stages or config.activate:
             report("running setup" if stages else "running activate")
-            self._call_with_shell(
-                agent, "setup", {}, folder=self._deployment.workdir, stages=stages
-            )
+            shell = self._shell(agent.node, {}, config.timeouts.launch_s)
+            agent.call(SetUp(self._deployment.workdir, stages, shell), _patience_s(shell))
         # Last, because a set-up line may be what downloads it.
         on_node = {data.source: f"`data` for {data.path}" for data in config.data if data.on_node}
         if on_node:
-            agent.call("storage", folders=on_node)
+            agent.call(CheckStorage(on_node))
 
     def ship_code(
         self, agent: Agent, code: Code, report: Callable[[str], None] = lambda _: None
@@ -112,7 +120,7 @@ class Provisioner:
         entries = self._snapshot(code).entries
         unchanged = Patch(code.snapshot, code.snapshot)
         read = reporting(self._read, "uploading code", report)
-        return mirror(agent, self._deployment.workdir, entries, read, unchanged)
+        return mirror(agent, Receive(self._deployment.workdir, unchanged), entries, read)
 
     def prepare(self, agent: Agent, sweep: SweepRecord) -> None:
         """Make the template from which the sweep's trials get their working directories."""
@@ -123,11 +131,9 @@ class Provisioner:
             )
         template = self.template(agent.node, sweep, sweep.code)
         patience_s = self._config.timeouts.launch_s + PATIENCE_S
-        is_ready = agent.call(
-            "unseal", patience_s, template=template, mount=self.mount_of(agent.node)
-        )
+        is_ready = agent.call(CheckTemplate(template, self.mount_of(agent.node)), patience_s)
         if self._config.supervisor == "here":  # else the store itself is copied to the storage
-            agent.call("describe", storage=sweep.storage, record=msgspec.to_builtins(sweep))
+            agent.call(DescribeSweep(sweep.storage, sweep))
         for data in self._data.of(sweep.code.data):
             if not data.on_node:
                 self._data.stage(agent, data, lambda _: None)
@@ -141,11 +147,8 @@ class Provisioner:
         entries = [entry for entry in entries if not f"{entry.path}/".startswith(covered)]
         optional = self._snapshot(sweep.code).optional_links.items()
         folder = f"{template}/{work}"
-        mirror(agent, folder, entries, self._read, reuse=self._deployment.workdir)
-        self._call_with_shell(
-            agent,
-            "template",
-            sweep.plan.env,
+        mirror(agent, Receive(folder, reuse=self._deployment.workdir), entries, self._read)
+        call = FinishTemplate(
             template=template,
             work=work,
             code=self._deployment.workdir,
@@ -153,16 +156,17 @@ class Provisioner:
             copies=self._deployment.code_copies,
             optional_links={p: to for p, to in optional if not f"{p}/".startswith(covered)},
             before=_scripts(sweep.plan.before),
+            shell=self._shell(agent.node, sweep.plan.env, self._config.timeouts.launch_s),
         )
+        agent.call(call, _patience_s(call.shell))
 
     def finish(
         self, agent: Agent, sweep: SweepRecord, round: int, tables: dict[str, str], best_dir: str
     ) -> dict[str, str]:
         """Run the sweep's `on_finish`. Returns the failures, by hook."""
         finish, hooks = sweep.plan.finish, sweep.hooks_due
-        failures: dict[str, str] = agent.call(
-            "finish",
-            2 * len(hooks) * finish.timeout_s + PATIENCE_S,  # an earlier call may still be at it
+        env = {**sweep.plan.env, "CLUSTERTOOL_SWEEP": sweep.name}
+        call = FinishSweep(
             sweep_dir=f"{sweep.storage}/sweeps/{sweep.name}",
             best_dir=best_dir,
             mount=self.mount_of(agent.node),
@@ -170,10 +174,10 @@ class Provisioner:
             round=round,
             lines={hook.text: hook.script({})[0] for hook in hooks},
             tables=tables,
-            activate=self._config.activate,
-            env={**self.environment(agent.node), **sweep.plan.env, "CLUSTERTOOL_SWEEP": sweep.name},
-            timeout_s=finish.timeout_s,
+            shell=self._shell(agent.node, env, finish.timeout_s),
         )
+        # Twice, since an earlier call may still be at it.
+        failures = agent.call(call, 2 * len(hooks) * finish.timeout_s + PATIENCE_S)
         return {hook: masked(text, self._secrets.values()) for hook, text in failures.items()}
 
     def mount_of(self, node: Node) -> str:
@@ -196,25 +200,15 @@ class Provisioner:
     def _links(self, code: Code) -> dict[str, str]:
         return self._data.links(self._data.of(code.data))
 
-    def _stage(self, name: str, lines: tuple[Command, ...], code: Code) -> dict[str, Any]:
+    def _stage(self, name: str, lines: tuple[Command, ...], code: Code) -> SetUpStage:
         named = files_read_by(line.text for line in lines)
         files = [entry for entry in self._snapshot(code).entries if entry.path in named]
         scripts = _scripts(lines)
         version = digest([scripts, self._config.activate, files])
-        return {"name": name, "lines": scripts, "version": version}
+        return SetUpStage(name, scripts, version)
 
-    def _call_with_shell(
-        self, agent: Agent, mode: str, env: dict[str, str], **arguments: Any
-    ) -> None:
-        limit_s = self._config.timeouts.launch_s
-        agent.call(
-            mode,
-            3 * limit_s + PATIENCE_S,
-            activate=self._config.activate,
-            env={**self.environment(agent.node), **env},
-            timeout_s=limit_s,
-            **arguments,
-        )
+    def _shell(self, node: Node, env: dict[str, str], timeout_s: float) -> Shell:
+        return Shell(self._config.activate, {**self.environment(node), **env}, timeout_s)
 
 
 def files_read_by(lines: Iterable[str]) -> set[str]:
@@ -229,6 +223,10 @@ def files_read_by(lines: Iterable[str]) -> set[str]:
             posixpath.normpath(f"{top}/{name}") for top in projects for name in _PROJECT_FILES
         }
     return files
+
+
+def _patience_s(shell: Shell) -> float:
+    return 3 * shell.timeout_s + PATIENCE_S
 
 
 def _scripts(lines: tuple[Command, ...]) -> list[str]:

@@ -14,6 +14,7 @@ from clustertool.model.node import Node
 from clustertool.model.sweeps import Attempt, SweepRecord
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.group import NodeGroup
+from clustertool.nodes.protocol import Pack, PackHeader
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.pool import Pool
 from clustertool.ssh.session import Session
@@ -104,13 +105,13 @@ def _download(
 ) -> dict[str, Fetched]:
     folders = sorted({(attempt.trial, attempt.folder) for attempt in attempts})
     files: dict[str, list[Path]] = {attempt.trial: [] for attempt in attempts}
-    with agent.open("pack", PATIENCE_S, folders=folders, outputs=outputs) as channel:
-        header = channel.read_message()
+    with agent.open(Pack(folders, outputs)) as channel:
+        header = channel.read_message(PackHeader)
         for path in unpack(channel, folder, only={trial.partition("/")[0] for trial in files}):
             names = path.relative_to(folder).parts
             files.get("/".join(names[:2]), files.get(names[0], [])).append(path)
         channel.finish("read the trials' files")
-    problems = dict.fromkeys(header["gone"], FOLDER_GONE) | header["problems"]
+    problems = dict.fromkeys(header.gone, FOLDER_GONE) | header.problems
     errors = {trial: f"{agent.node.name}: {problem}" for trial, problem in problems.items()}
     return {
         a.key: Fetched(a.trial, folder / a.trial, files[a.trial], errors.get(a.trial))

@@ -12,6 +12,7 @@ from clustertool.model.node import Node
 from clustertool.model.readiness import Readiness
 from clustertool.nodes.agent import Agent
 from clustertool.nodes.examine import Facts
+from clustertool.nodes.protocol import CheckSbatch
 from clustertool.providers.base import OnReadiness, Template
 from clustertool.providers.hosts.provider import HostsProvider
 from clustertool.providers.hosts.resolve import listed_nodes
@@ -73,6 +74,6 @@ class SlurmProvider(HostsProvider):
         options = self.context.config.slurm
         assert options
         try:
-            return Check("slurm", OK, login.call("rehearse", arguments=options.arguments()))
+            return Check("slurm", OK, login.call(CheckSbatch(options.arguments())))
         except NodeError as error:
             return Check("slurm", FAILED, str(error))

@@ -21,7 +21,7 @@ from clustertool.model.space import Setting
 from clustertool.model.sweep_versions import place_in_family
 from clustertool.model.sweeps import SearchProgress, SweepRecord
 from clustertool.nodes.exec import ExecRequest
-from clustertool.nodes.group import Caller
+from clustertool.nodes.protocol import Caller, Points
 from clustertool.scheduler import events as e
 from clustertool.scheduler.search_updates import drawn_for
 from clustertool.scheduler.step import step
@@ -36,7 +36,7 @@ from clustertool.supervisor.exec import dispatch
 from clustertool.supervisor.executors.agent import AgentExecutor
 from clustertool.supervisor.executors.slurm import SlurmExecutor
 from clustertool.supervisor.membership import events_of
-from clustertool.supervisor.node_session import NodeSession, Observation, Points, longest_retry_s
+from clustertool.supervisor.node_session import NodeSession, Observation, longest_retry_s
 from clustertool.supervisor.search_worker import SearchWorker, SearchWorkers
 
 TICK_S = 0.5
@@ -92,9 +92,9 @@ class Supervisor:
         self._inbox.put((envelope, reply))
         return reply.result()
 
-    def dispatch(self, errand: ExecRequest, client: socket.socket) -> None:
+    def dispatch(self, request: ExecRequest, client: socket.socket) -> None:
         """For other threads."""
-        dispatch(errand, self._executor.sessions if self._executor else {}, client)
+        dispatch(request, self._executor.sessions if self._executor else {}, client)
 
     def run(self, should_end: Callable[[], bool]) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""Keep one node: connect, set it up, pass messages both ways, and reconnect when it drops."""
+"""The supervisor's session with one node: connect, set it up, pass messages, and reconnect."""
 
 from __future__ import annotations
 
@@ -8,17 +8,36 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError, LoginError, NodeError, UnreachableError
-from clustertool.model.node import Gpu, Inspection, Node, Slot, gpus_of, is_spare, slots_of
-from clustertool.model.sweeps import Attempt, AttemptEnd, Pulse, SlurmJob, SweepRecord
+from clustertool.model.node import Gpu, Node, Slot, gpus_of, is_spare, slots_of
+from clustertool.model.sweeps import SweepRecord
 from clustertool.nodes import tensorboard_events
 from clustertool.nodes.agent import PATIENCE_S, AgentChannel
-from clustertool.nodes.exec import ExecEvent
 from clustertool.nodes.group import NodeGroup
+from clustertool.nodes.protocol import (
+    Discarded,
+    Ended,
+    ExecDone,
+    ExecFailed,
+    ExecOutput,
+    ExecRelease,
+    ExecReport,
+    ExecStart,
+    Inspected,
+    InspectSlots,
+    JobChanged,
+    NodeEvent,
+    Noticed,
+    Points,
+    Pulsed,
+    Request,
+    Serve,
+    Serving,
+    StorageChanged,
+)
 from clustertool.nodes.provision import Provisioner
 from clustertool.results.summary import Row
 from clustertool.scheduler import events as e
@@ -34,13 +53,9 @@ IDLE_TICK_S = 5.0  # hundreds of threads wait like this, and each waking costs
 log = logging.getLogger(__name__)
 
 
-class Points(msgspec.Struct):
-    key: str
-    rows: list[tuple[int, dict[str, Any]]]  # each with the offset after it
-    offset: int
-
-
 Observation = e.Event | Points
+# Given the node, its report, and any output. No report means that the connection is lost.
+ExecListener = Callable[[str, ExecReport | None, bytes], None]
 
 
 def longest_retry_s(node_lost_s: float) -> float:
@@ -59,7 +74,7 @@ class NodeSession:
         group: NodeGroup,
         provisioner: Provisioner | None,
         post: Callable[[NodeSession, Observation], None],
-        watch: dict[str, Any],
+        serve: Serve,
         retry_s: float,
     ) -> None:
         """Without a provisioner the node is only watched, as one that is leaving is."""
@@ -70,42 +85,34 @@ class NodeSession:
         self._group = group
         self._provisioner = provisioner
         self._post = post
-        self._watch = watch
+        self._serve = serve
         self._retry_s = retry_s
         self._is_set_up_failed = False
         self._wake = threading.Event()
-        self._outbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._hung_up = threading.Event()
-        self._errands: dict[int, queue.SimpleQueue[ExecEvent]] | None = (
-            None  # None while disconnected
-        )
+        self._execs: dict[int, ExecListener] | None = None  # None while disconnected
         self._preparing = threading.Semaphore(3)  # sshd allows ten sessions on a connection
         threading.Thread(target=self._run, name=node.name, daemon=True).start()
 
-    def send(self, request: str, **arguments: Any) -> None:
+    def send(self, request: Request) -> None:
         """Never blocks. What a broken connection loses is sent again when it is back."""
-        self._outbox.put({"request": request, **arguments})
+        self._outbox.put(request)
 
-    def begin_errand(
-        self,
-        number: int,
-        inbox: queue.SimpleQueue[ExecEvent],
-        request: str,
-        arguments: dict[str, Any],
-    ) -> bool:
+    def begin_exec(self, request: ExecStart, listener: ExecListener) -> bool:
         """False if there is no connection, and so nothing was sent."""
-        errands, outbox = self._errands, self._outbox
-        if errands is None or self.stopped.is_set():
+        execs, outbox = self._execs, self._outbox
+        if execs is None or self.stopped.is_set():
             return False
-        errands[number] = inbox
-        if self._errands is not errands:
+        execs[request.exec_id] = listener
+        if self._execs is not execs:
             return False
-        outbox.put({"request": request, "errand": number, **arguments})
+        outbox.put(request)
         return True
 
-    def end_errand(self, number: int) -> None:
-        if self._errands and self._errands.pop(number, None):
-            self.send("release", errand=number)
+    def end_exec(self, exec_id: int) -> None:
+        if self._execs and self._execs.pop(exec_id, None):
+            self.send(ExecRelease(exec_id))
 
     def set_up(self, provisioner: Provisioner | None) -> None:
         def work(provisioner: Provisioner) -> None:
@@ -161,7 +168,7 @@ class NodeSession:
             try:
                 with self._connect() as channel:
                     pause_s = FIRST_RETRY_S
-                    self._converse(channel)
+                    self._exchange(channel)
             except Exception as error:
                 if not isinstance(error, NodeError):
                     log.exception("%s", self.node.name)
@@ -174,8 +181,8 @@ class NodeSession:
     def _connect(self) -> AgentChannel:
         seen = self._group.inspect_one(self.node)
         self.devices = seen.devices or self.devices
-        channel = self._group.agent(self.node).open("serve", **self._watch)
-        greeting = channel.read_message()
+        channel = self._group.agent(self.node).open(self._serve)
+        serving = channel.read_message(Serving)
         channel.patience_s = float("inf")  # the connection's keepalive watches over it from here
         channel.wake_every(IDLE_TICK_S)
         self._outbox = queue.SimpleQueue()
@@ -184,14 +191,14 @@ class NodeSession:
             has_gpus=bool(gpus_of(self.node, seen) or self.node.expected_gpus),
             is_spare=is_spare(self.node, seen),
             is_master=self.node.role == "master",
-            is_own_machine=greeting["machine"] == [socket.gethostname(), boot_id()],
-            notice=greeting["notice"],
-            tickets=msgspec.convert(greeting["tickets"], dict[str, Attempt | None]),
+            is_own_machine=serving.machine == (socket.gethostname(), boot_id()),
+            notice=serving.notice,
+            tickets=serving.tickets,
         )
         self._post(self, connected)
         return channel
 
-    def _converse(self, channel: AgentChannel) -> None:
+    def _exchange(self, channel: AgentChannel) -> None:
         outbox, hung_up = self._outbox, self._hung_up
 
         def write() -> None:
@@ -199,7 +206,7 @@ class NodeSession:
                 while True:
                     waiting = [outbox.get(), *(outbox.get() for _ in range(outbox.qsize()))]
                     messages = [message for message in waiting if message]
-                    if any(message["request"] == "inspect" for message in messages):
+                    if any(isinstance(message, InspectSlots) for message in messages):
                         channel.deadline = time.monotonic() + PATIENCE_S
                     channel.send(*messages)
                     if len(messages) < len(waiting):
@@ -209,74 +216,60 @@ class NodeSession:
 
         threading.Thread(target=write, daemon=True).start()
         self.set_up(self._provisioner)
-        errands: dict[int, queue.SimpleQueue[ExecEvent]] = {}
-        self._errands = errands
+        execs: dict[int, ExecListener] = {}
+        self._execs = execs
         try:
             while True:
-                message = channel.read_message()
-                if "errand" in message:
-                    self._pass_on(message, channel, errands)
+                event = channel.read_event()
+                if isinstance(event, ExecReport):
+                    self._pass_on(event, channel, execs)
                     continue
-                if message["event"] == "inspected":
+                if isinstance(event, Inspected):
                     channel.deadline = float("inf")
-                if message["event"] == "ended" and not self._group.knows_secrets:
-                    message["end"]["tail"] = ""  # we could not hide them there
-                self._post(self, self._observation(message))
-                is_back = message["event"] == "storage" and not message["text"]
+                if isinstance(event, Ended) and not self._group.knows_secrets:
+                    event.end = replace(event.end, tail="")  # we could not hide them there
+                self._post(self, self._observation(event))
+                is_back = isinstance(event, StorageChanged) and not event.text
                 if is_back and self._is_set_up_failed:  # it may have been the hang that failed it
                     self.set_up(self._provisioner)
         finally:
             hung_up.set()
             outbox.put(None)
-            self._errands = None
-            for inbox in list(errands.values()):
-                inbox.put(ExecEvent(self.node.name, "lost", "the connection was lost"))
+            self._execs = None
+            for listener in list(execs.values()):
+                listener(self.node.name, None, b"")
 
     def _pass_on(
-        self,
-        message: dict[str, Any],
-        channel: AgentChannel,
-        errands: dict[int, queue.SimpleQueue[ExecEvent]],
+        self, report: ExecReport, channel: AgentChannel, execs: dict[int, ExecListener]
     ) -> None:
-        kind, number = message["event"], message["errand"]
-        value = (
-            channel.read_exactly(message["size"]) if "size" in message else message.get("result")
-        )
-        inbox = errands.pop(number, None) if kind == "done" else errands.get(number)
-        if "error" in message:
-            kind, value = "failed", message["error"]
-        if inbox:
-            inbox.put(ExecEvent(self.node.name, kind, value))
+        output = channel.read_exactly(report.size) if isinstance(report, ExecOutput) else b""
+        is_last = isinstance(report, ExecDone | ExecFailed)
+        if listener := execs.pop(report.exec_id, None) if is_last else execs.get(report.exec_id):
+            listener(self.node.name, report, output)
 
-    def _observation(self, message: dict[str, Any]) -> Observation:
+    def _observation(self, event: NodeEvent) -> Observation:
         name = self.node.name
-        match message["event"]:
-            case "points":
-                return Points(message["key"], _read(message["rows"]), message["offset"])
-            case "pulse":
-                return e.AttemptPulsed(
-                    message["key"], msgspec.convert(message["pulse"], Pulse), name
-                )
-            case "ended":
-                return e.AttemptEnded(
-                    message["key"], msgspec.convert(message["end"], AttemptEnd), name
-                )
-            case "job":
-                return e.JobObserved(message["key"], msgspec.convert(message["job"], SlurmJob))
-            case "discarded":
-                return e.StrayDiscarded(name, message["key"])
-            case "notice":
-                return e.NodeNoticed(name, message["text"])
-            case "storage":
-                return e.StorageObserved(name, message["text"])
-        if "result" not in message:
-            why = (
-                f"its processes cannot be inspected: {message.get('error', 'the probe was killed')}"
-            )
-            return e.NodeInspected(self.node.name, [Slot(None, why)])
-        seen = msgspec.convert(message["result"], Inspection)
-        self.devices = seen.devices or self.devices
-        return e.NodeInspected(self.node.name, slots_of(self.node, seen))
+        match event:
+            case Points():
+                return Points(event.key, _read(event.rows), event.offset)
+            case Pulsed():
+                return e.AttemptPulsed(event.key, event.pulse, name)
+            case Ended():
+                return e.AttemptEnded(event.key, event.end, name)
+            case JobChanged():
+                return e.JobObserved(event.key, event.job)
+            case Discarded():
+                return e.StrayDiscarded(name, event.key)
+            case Noticed():
+                return e.NodeNoticed(name, event.text)
+            case StorageChanged():
+                return e.StorageObserved(name, event.text)
+            case Inspected() if event.result:
+                self.devices = event.result.devices or self.devices
+                return e.NodeInspected(name, slots_of(self.node, event.result))
+            case Inspected():
+                why = f"its processes cannot be inspected: {event.error}"
+                return e.NodeInspected(name, [Slot(None, why)])
 
     def _job(self, work: Callable[[Provisioner], None], done: Callable[[str], e.Event]) -> None:
         """Run slow work aside. If the connection breaks, the next one starts it again."""

@@ -10,7 +10,7 @@ from clustertool.model.node import Node
 from clustertool.model.plan import Metric, SweepPlan
 from clustertool.model.space import Setting
 from clustertool.model.sweeps import Code, StopReason
-from clustertool.nodes.group import Caller
+from clustertool.nodes.protocol import Caller
 from clustertool.nodes.set_up_outcomes import SetUpFailure
 from clustertool.ssh.logins import Credentials
 from clustertool.store.cluster_state import Deployment

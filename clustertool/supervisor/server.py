@@ -1,4 +1,4 @@
-"""The supervisor's owner-only socket: a JSON line in, and one back, or an errand's news."""
+"""The supervisor's owner-only socket: a JSON line in, and one back, or an exec request's events."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 class _Versioned(msgspec.Struct):
     protocol: int
     fingerprint: str = ""
-    errand: ExecRequest | None = None
+    exec: ExecRequest | None = msgspec.field(default=None, name="errand")
     trace: bool = False
 
 
@@ -55,8 +55,8 @@ def listen(
             elif head.trace:
                 send_to(self.connection)
                 return
-            elif head.errand:
-                dispatch(head.errand, self.connection)
+            elif head.exec:
+                dispatch(head.exec, self.connection)
                 return
             else:
                 reply = answer(msgspec.json.decode(line, type=kind))

@@ -6,3 +6,5 @@ FOLDER_FORMAT = 1  # of a trial's folder, in its claims and results
 
 class AgentError(Exception):
     """A failure whose text is meant for the user."""
+
+    code = "agent_failed"

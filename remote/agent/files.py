@@ -10,9 +10,12 @@ import re
 import select
 import sys
 from pathlib import Path
-from typing import Any, Iterator, Union
+from typing import TYPE_CHECKING, Any, Iterator, Union
 
 from . import AgentError
+
+if TYPE_CHECKING:
+    from .protocol import Outgoing
 
 TAIL_LINES = 20
 TAIL_BYTES = 4000
@@ -22,7 +25,7 @@ _LAUNCHERS_LINE = rb"closing signal SIG|failed \(exitcode: \d|^The above excepti
 AnyPath = Union[str, Path]
 
 
-def send_message(message: dict[str, Any], data: bytes = b"") -> None:
+def send_message(message: Outgoing, data: bytes = b"") -> None:
     sys.stdout.buffer.write(json.dumps(message).encode() + b"\n" + data)
     sys.stdout.buffer.flush()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import AgentError
 from .files import locked, make_private, node_path, read_json, refresh, require_mount, write_json
@@ -11,36 +11,30 @@ from .scope import Scope
 from .setup import run_lines
 from .workspace.own_folders import claim_folder
 
+if TYPE_CHECKING:
+    from .protocol import FinishSweep, Shell
+
 LOG = "on_finish.log"
 
 
-def finish_sweep(
-    scope: Scope,
-    sweep_dir: str,
-    best_dir: str,
-    mount: str,
-    code: str,
-    round: int,
-    lines: dict[str, str],
-    tables: dict[str, str],
-    env: dict[str, str],
-    **shell: Any,
-) -> dict[str, str]:
+def finish_sweep(scope: Scope, request: FinishSweep) -> dict[str, str]:
     """`lines` has each script by its text. Returns the failures, by the same."""
-    require_mount(mount)
-    folder = node_path(sweep_dir)
+    best_dir, lines, round = request["best_dir"], request["lines"], request["round"]
+    require_mount(request["mount"])
+    folder = node_path(request["sweep_dir"])
     claim_folder(folder.parents[1])
     make_private(folder)
     env = {
-        **env,
+        **request["shell"]["env"],
         "CLUSTERTOOL_SWEEP_DIR": str(folder),
         "CLUSTERTOOL_BEST_DIR": best_dir and str(node_path(best_dir)),
     }
     log = scope.folder / f"on_finish-{folder.name}.log"
-    shell.update(env=env, log=log, limit="on_finish_timeout")
+    shell: Shell = {**request["shell"], "env": env}
+    code = node_path(request["code"])
     with locked(log):
         refresh(folder)
-        for name, text in tables.items():
+        for name, text in request["tables"].items():
             (folder / f".{name}").write_bytes(text.encode())
             (folder / f".{name}").replace(folder / name)
         stamp = read_json(folder / ".on_finish.json") or {}
@@ -50,7 +44,7 @@ def finish_sweep(
                 if not best_dir and "CLUSTERTOOL_BEST_DIR" in lines[text]:  # it would mean `/`
                     log.write_text("")
                     raise AgentError(f"`on_finish` was not run, as no trial is best: {text}")
-                run_lines(scope, "on_finish", [lines[text]], node_path(code), **shell)
+                run_lines(scope, "on_finish", [lines[text]], code, shell, log, "on_finish_timeout")
                 ended[text] = ""
             except AgentError as error:
                 ended[text] = str(error).replace(lines[text], text, 1)

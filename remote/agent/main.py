@@ -9,6 +9,7 @@ from . import PROTOCOL, AgentError
 from .files import read_message, send_message
 from .scope import Scope
 
+# Each function takes the scope and a request of protocol.py.
 # Imported on demand: the resident agent stays small, and a one-shot call starts quickly.
 MODES = {
     "serve": ("server_start", "serve"),
@@ -21,6 +22,7 @@ MODES = {
     "describe": ("history", "describe_sweep"),
     "history": ("history", "read_history"),
     "receive": ("transfer.receive", "receive"),
+    "patch": ("transfer.receive", "take_patch"),
     "copy": ("transfer.receive", "take_snapshot"),
     "stamp": ("transfer.receive", "stamp"),
     "show": ("workspace.data", "show"),
@@ -51,9 +53,10 @@ def main() -> None:
     try:
         send_message({"protocol": PROTOCOL})
         try:
-            result = handler(Scope(cluster, node), **read_message())
+            result = handler(Scope(cluster, node), read_message())
         except (AgentError, OSError) as error:
-            send_message({"error": str(error)})
+            code = error.code if isinstance(error, AgentError) else "os_error"
+            send_message({"error": str(error), "code": code})
             sys.exit(str(error))  # in the middle of a tar stream, only this is noticed
         else:
             send_message({"result": result})

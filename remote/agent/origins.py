@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from pathlib import Path
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from . import AgentError
 from .files import make_private, node_path, read_json, write_json
@@ -17,11 +17,14 @@ from .processes.ownership import Observer, is_agent, is_visible
 from .processes.table import Process, is_alive, read_table
 from .scope import ATTEMPT_KEY, OWNER, Scope
 
+if TYPE_CHECKING:
+    from .protocol import Opaque, Sighting, Survey, TakeOver
+
 DISK_S = 5.0
 _WORKING_MODES = ("serve", "job", "rank", "setup", "template", "finish")
 
 
-def record_origin(scope: Scope, record: dict[str, Any]) -> None:
+def record_origin(scope: Scope, record: Opaque) -> None:
     """Refuses the supervisor of a machine from which the cluster has been taken over."""
     path, known = _record_of(scope.cluster), _read_record(scope.cluster)
     if known and known["takeovers"] > record["takeovers"]:
@@ -33,7 +36,7 @@ def record_origin(scope: Scope, record: dict[str, Any]) -> None:
             write_json(path, record)
 
 
-def refuse_a_second(scope: Scope, record: dict[str, Any]) -> None:
+def refuse_a_second(scope: Scope, record: Opaque) -> None:
     """A project that has lost its state would run its trials again, beside the first ones."""
     name, earlier = scope.cluster.rpartition("-")[0], []
 
@@ -53,18 +56,19 @@ def refuse_a_second(scope: Scope, record: dict[str, Any]) -> None:
         raise AgentError(f"an earlier launch is still up. Run {way_out}")
 
 
-def take_over(scope: Scope, record: dict[str, Any]) -> None:
+def take_over(scope: Scope, request: TakeOver) -> None:
     """The former supervisor has to connect again, and is then refused."""
-    record_origin(scope, record)
+    record_origin(scope, request["record"])
     resident = read_json(scope.folder / "agent")
     if resident and is_alive(**resident):
         with contextlib.suppress(ProcessLookupError):
             os.kill(resident["pid"], signal.SIGTERM)
 
 
-def survey(scope: Scope, name: str, slurm_poll_s: float) -> list[dict[str, Any]]:
+def survey(scope: Scope, request: Survey) -> list[Sighting]:
     """Each cluster of that name that has processes, jobs or a folder here."""
-    is_namesake = _namesake_of(name)
+    slurm_poll_s = request["slurm_poll_s"]
+    is_namesake = _namesake_of(request["name"])
     table, observer = read_table(), Observer(scope.owner, os.getuid(), scope.token)
     attempts: dict[str, set[str]] = {}
     for process in table.values():

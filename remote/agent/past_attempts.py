@@ -7,16 +7,19 @@ import json
 import os
 import stat
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .attempt.claims import CLAIMS
 from .files import node_path, refresh, send_message
 from .scope import Scope
 
+if TYPE_CHECKING:
+    from .protocol import PastAttempt, ReadPastAttempts
 
-def tell_past_attempts(scope: Scope, sweeps: list[dict[str, Any]]) -> None:
+
+def tell_past_attempts(scope: Scope, request: ReadPastAttempts) -> None:
     """One message for each attempt of the trials that are not `settled`."""
-    for sweep in sweeps:
+    for sweep in request["sweeps"]:
         folder = node_path(sweep["folder"])
         refresh(folder / CLAIMS)
         for trial in sorted(set(_names(folder / CLAIMS)) - set(sweep["settled"])):
@@ -24,24 +27,26 @@ def tell_past_attempts(scope: Scope, sweeps: list[dict[str, Any]]) -> None:
             for number in sorted(numbers):
                 # Any trial can write here, and none may keep the others' results out.
                 with contextlib.suppress(LookupError, TypeError, ValueError):
-                    told = _attempt(folder, trial, number)
-                    send_message({"sweep": sweep["name"], "trial": trial, "number": number, **told})
+                    send_message(_attempt(sweep["name"], folder, trial, number))
 
 
-def _attempt(sweep: Path, trial: str, number: int) -> dict[str, Any]:
+def _attempt(name: str, sweep: Path, trial: str, number: int) -> PastAttempt:
     claim = json.loads(_read(sweep / CLAIMS / trial / str(number)))
     fence = int(claim["origin"]["fence"])
     folder = sweep / (f"{trial}.{fence}" if fence else trial)
     refresh(folder)
     result = _parsed(_read(folder / f"result-{number}.json"))
-    params = {name: typed for name, (_, typed) in dict(claim.get("setting") or {}).items()}
+    params = {param: typed for param, (_, typed) in dict(claim.get("setting") or {}).items()}
     rows, offset = [], 0
     for line in _read(folder / f"metrics-{number}.jsonl").splitlines(keepends=True):
         if line.endswith(b"\n"):
             offset += len(line)
             if row := _parsed(line):
-                rows.append([offset, row])
+                rows.append((offset, row))
     return {
+        "sweep": name,
+        "trial": trial,
+        "number": number,
         "node": claim["origin"]["node"],
         "fence": fence,
         "version": claim["version"],

@@ -7,17 +7,21 @@ import os
 import socket
 import sys
 import threading
+from typing import TYPE_CHECKING
 
 from .files import node_path
 from .scope import Scope
 
+if TYPE_CHECKING:
+    from .protocol import Bridge, Relay
 
-def relay(scope: Scope, path: str) -> None:
+
+def relay(scope: Scope, request: Relay) -> None:
     """An empty line goes back if the supervisor does not answer."""
     for line in sys.stdin.buffer:
         try:
             with socket.socket(socket.AF_UNIX) as connection:
-                connection.connect(str(node_path(path)))
+                connection.connect(str(node_path(request["path"])))
                 connection.sendall(line)
                 reply = connection.makefile("rb").readline()
         except OSError:
@@ -26,7 +30,7 @@ def relay(scope: Scope, path: str) -> None:
         sys.stdout.buffer.flush()
 
 
-def bridge(scope: Scope, path: str) -> None:
+def bridge(scope: Scope, request: Bridge) -> None:
     """Bytes both ways, until either side hangs up."""
     connection = socket.socket(socket.AF_UNIX)
 
@@ -37,7 +41,7 @@ def bridge(scope: Scope, path: str) -> None:
         os._exit(0)
 
     with contextlib.suppress(OSError):
-        connection.connect(str(node_path(path)))
+        connection.connect(str(node_path(request["path"])))
         threading.Thread(target=inwards, daemon=True).start()
         while chunk := connection.recv(1 << 18):
             sys.stdout.buffer.write(chunk)

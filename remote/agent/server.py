@@ -13,21 +13,38 @@ import selectors
 import signal
 import sys
 import time
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Literal
 
 from .attempt.lifecycle import clean_up_after_runner, run_attempt
 from .attempt.records import AttemptRecord
-from .exec import Errands
+from .exec import Commands
 from .files import node_path, send_message
 from .inspection import inspect
-from .processes.children import Children
+from .processes.children import Children, Outcome
 from .processes.table import is_alive
 from .scope import Scope
 from .spot_notice import notice_of, watch_for_notice
 
+if TYPE_CHECKING:
+    from .protocol import (
+        AttemptSpec,
+        End,
+        ExecCopy,
+        ExecInspect,
+        ExecPatch,
+        Inspect,
+        Inspection,
+        LostAttempt,
+        Pulse,
+        Request,
+        Shipped,
+    )
+
 POLL_S = 0.5
 PROBE_S = 5.0
 SLOW_S = 1.0
+
+_NodeEvent = Literal["notice", "storage"]
 
 
 class AgentServer:
@@ -35,16 +52,16 @@ class AgentServer:
         self._scope = scope
         self._selector = selectors.DefaultSelector()
         self._children = Children(self._selector, lambda spec: run_attempt(scope, spec))
-        self._errands = Errands(self._selector, self._children.private)
-        self._looking: dict[int, float] = {}  # errands in a child, and since when
+        self._commands = Commands(self._selector, self._children.private)
+        self._forked_at: dict[int, float] = {}  # exec requests that a child works on
         self._offsets: dict[str, int] = {}  # watched attempts, and how far their points are sent
-        self._pulses: dict[str, Any] = {}
-        self._unheard: dict[str, list[dict[str, Any]]] = {}
+        self._pulses: dict[str, Pulse] = {}
+        self._unheard: dict[str, list[LostAttempt]] = {}
         self._strays: set[str] = set()  # watched only until they are gone
         self._with_child: set[str] = set()
         self._unfinished = b""
-        self._lookouts: dict[str, Callable[[], str]] = {}
-        self._told: dict[str, str] = {}
+        self._probes: dict[_NodeEvent, Callable[[], str]] = {}
+        self._reported: dict[str, str] = {}
 
     def run(self) -> None:
         self._selector.register(0, selectors.EVENT_READ, self._read_requests)
@@ -52,8 +69,8 @@ class AgentServer:
         poll_at = 0.0
         try:
             while True:
-                is_watching = self._children.dismiss_spares() or self._offsets or self._lookouts
-                waits = [self._errands.tend(), POLL_S if is_watching or self._looking else None]
+                is_watching = self._children.dismiss_spares() or self._offsets or self._probes
+                waits = [self._commands.poll(), POLL_S if is_watching or self._forked_at else None]
                 wait_s = min((wait for wait in waits if wait is not None), default=None)
                 for ready, _ in self._selector.select(wait_s):
                     ready.data()
@@ -61,23 +78,22 @@ class AgentServer:
                     poll_at = time.monotonic() + POLL_S
                     self._poll()
         finally:
-            self._errands.release_all()
+            self._commands.release_all()
 
     def _poll(self) -> None:
         self._report_node("notice", "storage")
         self._report_attempts()
-        for errand in [
-            e for e, began in self._looking.items() if time.monotonic() - began > SLOW_S
-        ]:
-            del self._looking[errand]
-            send_message({"errand": errand, "event": "working"})
+        for exec_id, forked_at in list(self._forked_at.items()):
+            if time.monotonic() - forked_at > SLOW_S:
+                del self._forked_at[exec_id]
+                send_message({"event": "working", "exec_id": exec_id})
 
     def _report_attempts(self) -> None:
         for key in list(self._offsets):
             self._report(key)
 
     def watch_notices(self, endpoint: str) -> None:
-        self._lookouts["notice"] = lambda: notice_of(self._scope)
+        self._probes["notice"] = lambda: notice_of(self._scope)
         self._fork(lambda: watch_for_notice(self._scope, endpoint), lambda _: None)
 
     def watch_storage(self, path: str, hung_s: float) -> None:
@@ -92,7 +108,7 @@ class AgentServer:
                 os.write(write_end, b".")  # fails, and so ends the probe, when the agent is gone
                 time.sleep(min(PROBE_S, hung_s / 4))
 
-        def hear() -> None:
+        def on_answer() -> None:
             nonlocal silent_polls
             silent_polls = 0
             if not os.read(read_end, 1 << 16):  # it was killed
@@ -106,17 +122,20 @@ class AgentServer:
             is_hung = silent_polls * POLL_S > hung_s
             return f"its shared storage ({path}) does not answer" if is_hung else ""
 
-        self._selector.register(read_end, selectors.EVENT_READ, hear)
-        self._lookouts["storage"] = problem
+        self._selector.register(read_end, selectors.EVENT_READ, on_answer)
+        self._probes["storage"] = problem
         self._fork(probe, lambda _: None)
         os.close(write_end)
 
-    def _report_node(self, *events: str) -> None:
-        for event in self._lookouts.keys() & events:
-            text = self._lookouts[event]()
-            if text != self._told.get(event, ""):
-                self._told[event] = text
-                send_message({"event": event, "text": text})
+    def _report_node(self, *events: _NodeEvent) -> None:
+        for event in self._probes.keys() & events:
+            text = self._probes[event]()
+            if text != self._reported.get(event, ""):
+                self._reported[event] = text
+                if event == "notice":
+                    send_message({"event": "notice", "text": text})
+                else:
+                    send_message({"event": "storage", "text": text})
 
     def _read_requests(self) -> None:
         chunk = os.read(0, 1 << 16)
@@ -124,16 +143,37 @@ class AgentServer:
             raise EOFError
         *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
         for line in lines:
-            request = json.loads(line)
-            getattr(self, "_on_" + request.pop("request"))(**request)
+            self.handle(json.loads(line))
 
-    def _on_start(self, spec: dict[str, Any], offset: int) -> None:
+    def handle(self, message: Request) -> None:
+        if message["request"] == "start":
+            self._on_start(message["spec"], message["offset"])
+        elif message["request"] == "stop":
+            self._on_stop(message["key"], message["reason"], message["offset"])
+        elif message["request"] == "forget":
+            self._on_forget(message["key"])
+        elif message["request"] == "discard":
+            self._on_discard(message["key"])
+        elif message["request"] == "inspect":
+            self._on_inspect(message["call"])
+        elif message["request"] == "run":
+            self._commands.start(message["exec_id"], message["call"])
+        elif message["request"] == "acknowledge":
+            self._commands.acknowledge(message["exec_id"], message["size"])
+        elif message["request"] == "halt":
+            self._commands.stop(message["exec_id"])
+        elif message["request"] == "release":
+            self._commands.release(message["exec_id"])
+        else:
+            self._on_call(message)
+
+    def _on_start(self, spec: AttemptSpec, offset: int) -> None:
         """Start the attempt, or adopt it if it was started before."""
         key = spec["key"]
         self._offsets.setdefault(key, offset)
         self._unheard[key] = spec["unheard"]
         if key not in self._with_child and not AttemptRecord(self._scope, key).is_claimed():
-            self._give(spec, self._hearing(key))
+            self._give(spec, self._on_child_end(key))
 
     def _on_stop(self, key: str, reason: str, offset: int) -> None:
         self._offsets.setdefault(key, offset)
@@ -155,40 +195,27 @@ class AgentServer:
         self._offsets.pop(key, None)
         AttemptRecord(self._scope, key).forget()
 
-    def _on_inspect(self, rules: dict[str, Any], callers: list[Any]) -> None:
-        self._fork(
-            lambda: inspect(self._scope, rules, callers),
-            lambda reply: send_message({"event": "inspected", **reply}),
-        )
+    def _on_inspect(self, request: Inspect) -> None:
+        def done(outcome: Outcome) -> None:
+            seen = outcome.get("result")
+            error = "" if seen else outcome.get("error", "the probe was killed")
+            send_message({"event": "inspected", "result": seen, "error": error})
 
-    def _on_look(self, errand: int, **arguments: Any) -> None:
-        self._answer(errand, lambda: inspect(self._scope, **arguments))
+        self._fork(lambda: inspect(self._scope, request), done)
 
-    def _on_patch(self, errand: int, **arguments: Any) -> None:
-        self._answer(errand, lambda: _receiver().take_patch(**arguments))
+    def _on_call(self, message: ExecInspect | ExecPatch | ExecCopy) -> None:
+        exec_id = message["exec_id"]
 
-    def _on_copy(self, errand: int, **arguments: Any) -> None:
-        self._answer(errand, lambda: _receiver().take_snapshot(self._scope, **arguments))
+        def done(outcome: Outcome) -> None:
+            self._forked_at.pop(exec_id, None)
+            if "result" in outcome:
+                send_message({"event": "done", "exec_id": exec_id, "result": outcome["result"]})
+            else:
+                error = outcome.get("error", "killed")
+                send_message({"event": "failed", "exec_id": exec_id, "error": error})
 
-    def _answer(self, errand: int, work: Callable[[], Any]) -> None:
-        def done(reply: dict[str, Any]) -> None:
-            self._looking.pop(errand, None)
-            send_message({"errand": errand, "event": "done", **(reply or {"error": "killed"})})
-
-        self._looking[errand] = time.monotonic()
-        self._fork(work, done)
-
-    def _on_run(self, errand: int, **arguments: Any) -> None:
-        self._errands.start(errand, **arguments)
-
-    def _on_acknowledge(self, errand: int, size: int) -> None:
-        self._errands.acknowledge(errand, size)
-
-    def _on_halt(self, errand: int) -> None:
-        self._errands.stop(errand)
-
-    def _on_release(self, errand: int) -> None:
-        self._errands.release(errand)
+        self._forked_at[exec_id] = time.monotonic()
+        self._fork(lambda: _call(self._scope, message), done)
 
     def _signal_runner(self, record: AttemptRecord) -> None:
         runner = record.runner()
@@ -201,7 +228,7 @@ class AgentServer:
         record = AttemptRecord(self._scope, key)
         running, end = self._state_of(key, failure)
         if key not in self._strays:
-            self._send_news(record, bool(end))
+            self._send_progress(record, bool(end))
         if end:
             del self._offsets[key]
             self._pulses.pop(key, None)
@@ -214,9 +241,9 @@ class AgentServer:
             else:
                 send_message({"event": "ended", "key": key, "end": end})
         elif not running:
-            self._fork(lambda: clean_up_after_runner(self._scope, key), self._hearing(key))
+            self._fork(lambda: clean_up_after_runner(self._scope, key), self._on_child_end(key))
 
-    def _state_of(self, key: str, failure: str) -> tuple[bool, Any]:
+    def _state_of(self, key: str, failure: str) -> tuple[bool, End | None]:
         """Whether it runs, and its end."""
         record = AttemptRecord(self._scope, key)
         # In this order: a runner writes its points, then its end, then exits.
@@ -225,7 +252,7 @@ class AgentServer:
             {"fault": f"cannot start trials: {failure}"} if failure and not running else None
         )
 
-    def _send_news(self, record: AttemptRecord, has_ended: bool) -> None:
+    def _send_progress(self, record: AttemptRecord, has_ended: bool) -> None:
         key, pulse = record.key, record.pulse()
         if pulse and pulse != self._pulses.get(key):
             self._pulses[key] = pulse
@@ -234,25 +261,29 @@ class AgentServer:
             _send_points(record, lost["key"], lost["offset"])
         self._offsets[key] = _send_points(record, key, self._offsets[key])
 
-    def _hearing(self, key: str) -> Callable[[dict[str, Any]], None]:
-        def done(reply: dict[str, Any]) -> None:
+    def _on_child_end(self, key: str) -> Callable[[Outcome], None]:
+        def done(outcome: Outcome) -> None:
             self._with_child.discard(key)
-            self._report(key, reply.get("error", ""))
+            self._report(key, outcome.get("error", ""))
 
         self._with_child.add(key)
         return done
 
-    def _fork(self, work: Callable[[], Any], done: Callable[[dict[str, Any]], None]) -> None:
+    def _fork(self, work: Callable[[], Any], done: Callable[[Outcome], None]) -> None:
         self._children.fork(work, done)
 
-    def _give(self, spec: dict[str, Any], done: Callable[[dict[str, Any]], None]) -> None:
+    def _give(self, spec: AttemptSpec, done: Callable[[Outcome], None]) -> None:
         self._children.give(spec, done)
 
 
-def _receiver() -> Any:
+def _call(scope: Scope, message: ExecInspect | ExecPatch | ExecCopy) -> Inspection | Shipped | None:
+    if message["request"] == "look":
+        return inspect(scope, message["call"])
     from .transfer import receive  # in a child, so that the agent stays small
 
-    return receive
+    if message["request"] == "patch":
+        return receive.take_patch(scope, message["call"])
+    return receive.take_snapshot(scope, message["call"])
 
 
 def _send_points(record: AttemptRecord, key: str, offset: int) -> int:

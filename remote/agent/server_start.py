@@ -1,4 +1,4 @@
-"""How the resident agent takes office on a node."""
+"""How the resident agent starts on a node, in place of any earlier one."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import AgentError
 from .attempt.records import all_records
@@ -18,36 +18,31 @@ from .scope import Scope
 from .server import AgentServer
 from .spot_notice import endpoint_in, notice_of
 
+if TYPE_CHECKING:
+    from .protocol import Serve
+
 HAND_OVER_S = 1.0
 
 
-def serve(
-    scope: Scope,
-    generation: int = 0,
-    storage: str = "",
-    hung_s: float = 0,
-    metadata: dict[str, str] | None = None,
-    slurm_poll_s: float = 0,
-    origin: dict[str, Any] | None = None,
-) -> None:
-    """`metadata` is given where spot notices are watched: the cluster file's AWS variables."""
+def serve(scope: Scope, request: Serve) -> None:
+    origin, metadata = request["origin"], request["metadata"]
     if origin:
         refuse_a_second(scope, origin)
         record_origin(scope, origin)
-    _admit(scope, generation)
+    _admit(scope, request["generation"])
     _replace_earlier_agent(scope)
     tickets = {record.key: record.ticket() for record in all_records(scope)}
-    machine = [socket.gethostname(), boot_id()]
+    machine = (socket.gethostname(), boot_id())
     notice = "" if metadata is None else notice_of(scope)
-    send_message({"event": "serving", "tickets": tickets, "machine": machine, "notice": notice})
-    if slurm_poll_s:
+    send_message({"tickets": tickets, "machine": machine, "notice": notice})
+    if request["slurm_poll_s"]:
         from .slurm.server import SlurmAgentServer
 
-        agent: AgentServer = SlurmAgentServer(scope, slurm_poll_s)
+        agent: AgentServer = SlurmAgentServer(scope, request["slurm_poll_s"])
     else:
         agent = AgentServer(scope)
-    if storage:
-        agent.watch_storage(storage, hung_s)
+    if request["storage"]:
+        agent.watch_storage(request["storage"], request["hung_s"])
     if endpoint := metadata is not None and endpoint_in({**os.environ, **metadata}):
         agent.watch_notices(endpoint)
     agent.run()

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import AgentError
 from .attempt.imports import (
@@ -24,53 +24,58 @@ from .scope import Scope
 from .shell import activated, start_bash
 from .workspace.own_folders import claim_folder, require_own
 
+if TYPE_CHECKING:
+    from .protocol import CheckMount, CheckStorage, SetUp, Shell
+
 LOCK_RETRY_S = 2.0
 
 
-def check_storage(scope: Scope, folders: dict[str, str], own: str = "") -> None:
+def check_storage(scope: Scope, request: CheckStorage) -> None:
     """Never create `folders`: a missing one is a typing mistake or a bare mount point."""
-    for path, purpose in folders.items():
+    for path, purpose in request["folders"].items():
         if not node_path(path).exists():
             raise AgentError(f"{path} ({purpose}) does not exist on this node")
-    if own:
-        claim_folder(node_path(own))
+    if request["own"]:
+        claim_folder(node_path(request["own"]))
 
 
-def check_mount(scope: Scope, path: str) -> None:
-    require_mount(path)
-    require_own(node_path(path) / scope.cluster)
+def check_mount(scope: Scope, request: CheckMount) -> None:
+    require_mount(request["path"])
+    require_own(node_path(request["path"]) / scope.cluster)
 
 
-def set_up(scope: Scope, folder: str, stages: list[dict[str, Any]], **shell: Any) -> None:
+def set_up(scope: Scope, request: SetUp) -> None:
     """Run each stage that has not succeeded here in this version."""
+    folder, shell = node_path(request["folder"]), request["shell"]
     with locked(scope.folder / "setup"):
-        for stage in stages:
+        for stage in request["stages"]:
             stamp = scope.folder / f"{stage['name']}.done"
             if read_json(stamp) != stage["version"]:
                 stamp.unlink(missing_ok=True)
-                run_lines(scope, stage["name"], stage["lines"], node_path(folder), **shell)
-                _mark_installs(scope, node_path(folder), **shell)
+                run_lines(scope, stage["name"], stage["lines"], folder, shell)
+                _mark_installs(scope, folder, shell)
                 write_json(stamp, stage["version"])
         if shell["activate"]:
-            unactivated = {**shell, "activate": ""}
-            run_lines(scope, "activate", [shell["activate"]], node_path(folder), **unactivated)
+            unactivated: Shell = {**shell, "activate": ""}
+            run_lines(scope, "activate", [shell["activate"]], folder, unactivated)
 
 
 def run_before(
-    scope: Scope, lines: list[str], template: Path, work: str, copies: list[str], **shell: Any
+    scope: Scope, lines: list[str], template: Path, work: str, copies: list[str], shell: Shell
 ) -> None:
     """In the template, whose code it imports as the trials will."""
     if lines:
-        shell["env"] = {**import_variables(scope, template, work, template, copies), **shell["env"]}
-        run_lines(scope, "before", lines, template / work, prelude=WITH_STARTUP, **shell)
-        _mark_installs(scope, template / work, **shell)
+        env = {**import_variables(scope, template, work, template, copies), **shell["env"]}
+        shell = {**shell, "env": env}
+        run_lines(scope, "before", lines, template / work, shell, prelude=WITH_STARTUP)
+        _mark_installs(scope, template / work, shell)
 
 
-def _mark_installs(scope: Scope, folder: Path, **shell: Any) -> None:
+def _mark_installs(scope: Scope, folder: Path, shell: Shell) -> None:
     if is_installable(folder):
         log = scope.folder / f"sites-{os.getpid()}.log"
         with contextlib.suppress(AgentError):  # there may be no Python of that name
-            run_lines(scope, "sites", [LIST_SITES], folder, log=log, **shell)
+            run_lines(scope, "sites", [LIST_SITES], folder, shell, log)
         mark_environments(folder, os.fsdecode(log.read_bytes()).splitlines())
         log.unlink()
 
@@ -80,14 +85,13 @@ def run_lines(
     name: str,
     lines: list[str],
     folder: Path,
-    activate: str,
-    env: dict[str, str],
-    timeout_s: float,
+    shell: Shell,
     log: Path | None = None,
     limit: str = "timeouts.launch",
     prelude: str = "",
 ) -> None:
     log = log or scope.folder / f"{name}.log"
+    activate, env, timeout_s = shell["activate"], shell["env"], shell["timeout_s"]
     deadline = time.monotonic() + timeout_s
     for line in lines:
         # A setup line may be the one that creates what `activate` needs.

@@ -15,9 +15,9 @@ def test_the_supervisors_work_is_traced_and_standard_output_stays_clean(lab, pro
     assert "ssh ubuntu@node1: connect to 10.77." in direct.stderr
     swept = project.fab("run-grid-search", "--json", "--verbose")
     assert json.loads(swept.stdout)[0]["state"] == "succeeded"
-    errand = project.fab("run-command", "--command", "echo an-errand", "--verbose")
-    everything = direct.stderr + swept.stderr + errand.stderr
+    command = project.fab("run-command", "--command", "echo a-command", "--verbose")
+    everything = direct.stderr + swept.stderr + command.stderr
     theirs = "".join(line for line in everything.splitlines() if " supervisor: ssh " in line)
-    assert all(part in theirs for part in ("set-up-line", "a-trial", "an-errand", '"PASS": "***"'))
+    assert all(part in theirs for part in ("set-up-line", "a-trial", "a-command", '"PASS": "***"'))
     assert not [fish for fish in ("swordfish", "marlin", "halibut", "tuna") if fish in everything]
     assert "ssh" not in project.fab("run-command", "--command", "true").stderr

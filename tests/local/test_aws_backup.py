@@ -2,11 +2,13 @@
 
 import hashlib
 
+import msgspec
 import pytest
 
 from agent.transfer import receive
 from clustertool.config.cluster_file import find_cluster
 from clustertool.errors import NodeError
+from clustertool.nodes.protocol import CopySnapshot
 from clustertool.nodes.ship.checked_snapshots import CheckedSnapshots
 from clustertool.nodes.ship.snapshots import Snapshots
 from clustertool.nodes.ship.workdir import list_workdir
@@ -27,7 +29,8 @@ def test_a_snapshot_that_was_changed_on_the_storage_is_refused(project, tmp_path
         return checked.content(entry).read_bytes()
 
     def synced(target):
-        return receive.take_snapshot(None, str(tmp_path / target), str(folder), code.snapshot)
+        call = CopySnapshot(str(tmp_path / target), str(folder), code.snapshot)
+        return receive.take_snapshot(None, msgspec.to_builtins(call))
 
     content = (project.folder / "waiter.py").read_bytes()
     assert shipped("first") == content

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from clustertool.model.sweeps import Attempt
+from clustertool.nodes.protocol import Event, InspectSlots
 from clustertool.scheduler import events as e
 from clustertool.ssh.logins import Keyring
 from clustertool.store.records import Store
@@ -108,10 +109,10 @@ class NodeSession(node_session.NodeSession):
         self._requests, self._jobs = [], []
         self._retry_at = 0.0
 
-    def send(self, request, **arguments):
-        if request != "inspect":
+    def send(self, request):
+        if not isinstance(request, InspectSlots):
             self._world.may_kill("between two actions")
-        self._requests.append({"request": request, **arguments})
+        self._requests.append(request)
 
     def prepare(self, sweep):
         self._job(lambda: e.SweepPrepared(self.node.name, sweep.name, sweep.code))
@@ -178,7 +179,7 @@ class NodeSession(node_session.NodeSession):
     def _converse(self, agent, is_new_step):
         while self._requests:
             request = self._requests.pop(0)
-            if request["request"] != "inspect" and self._world.loses("lost request"):
+            if not isinstance(request, InspectSlots) and self._world.loses("lost request"):
                 return self.hang_up()
             agent.obey(request)
         if is_new_step:
@@ -187,7 +188,7 @@ class NodeSession(node_session.NodeSession):
             message = agent.unsent.pop(0)
             if message["event"] in ("ended", "pulse") and self._world.loses("lost reply"):
                 return self.hang_up()
-            self._post(self, self._observation(message))
+            self._post(self, self._observation(msgspec.convert(message, Event)))
         while self._jobs and not self.machine.is_hung:
             event = self._jobs.pop(0)()
             if self._world.loses("lost reply"):

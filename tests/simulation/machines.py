@@ -1,11 +1,11 @@
 """Machines: the real agent, on modelled processes and records. A process is a generator."""
 
 import functools
-import json
 
 from agent import server
 from agent.attempt import records
 from tests.simulation import runner
+from tests.support.agent_requests import on_the_wire
 
 
 class Machine:
@@ -79,11 +79,11 @@ class Agent(server.AgentServer):
         super().__init__(machine)
         self._selector.close()
         self._machine, self.unsent = machine, []
-        self._lookouts.update(notice=lambda: machine.notice, storage=machine.storage_problem)
+        self._probes.update(notice=lambda: machine.notice, storage=machine.storage_problem)
 
     def obey(self, request):
-        Agent.said, request = self.unsent, json.loads(json.dumps(request))
-        getattr(self, "_on_" + request.pop("request"))(**request)
+        Agent.said = self.unsent
+        self.handle(on_the_wire(request))
 
     def poll(self):
         Agent.said = self.unsent
@@ -161,7 +161,7 @@ def _paths(home, key):
     return home / key, home / key / "points"
 
 
-def _inspect(machine, rules, callers):
+def _inspect(machine, request):
     facts = dict.fromkeys(("used_mib", "total_mib", "use_percent"), 0) | {"uuid": "", "name": ""}
     yield from ()
     return {"gpus": [{"number": n, **facts} for n in range(machine.gpus)]}

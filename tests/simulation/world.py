@@ -12,6 +12,7 @@ import random
 import tempfile
 from pathlib import Path
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -24,12 +25,14 @@ from clustertool.model.search_method import Choice, EarlyStopping, SearchMethod
 from clustertool.model.space import Value, trial_id
 from clustertool.model.ssh_target import Target
 from clustertool.model.sweeps import Code, SweepStage
+from clustertool.nodes.protocol import PastAttempt
 from clustertool.scheduler.wait_reasons import wait_status
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor import protocol as r
 from clustertool.supervisor import restore
 from tests.simulation import cloud, control, faults, machines
 from tests.simulation.checks import SWEEP, Checks, require
+from tests.support.agent_requests import on_the_wire
 
 SEARCH_SEEDS = range(300, 1 << 62, 3)
 STEP_S = 4.0
@@ -190,12 +193,12 @@ class World:
         restore.take_in_past_attempts(disk, self._read_records, is_over=False)
         self.armed = armed
 
-    def _read_records(self, sweeps):
+    def _read_records(self, request):
         told = []
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(records_on_storage, "send_message", told.append)
-            records_on_storage.tell_past_attempts(None, sweeps)
-        return told
+            records_on_storage.tell_past_attempts(None, on_the_wire(request))
+        return msgspec.convert(told, list[PastAttempt])
 
     def run(self):
         self.say(

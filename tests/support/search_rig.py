@@ -25,7 +25,7 @@ class Searcher(Rig):
     _store = property(lambda self: self.store)
     _scheduler = property(lambda self: self.scheduler)
     _deployment = collections.namedtuple("Deployment", "storage config")(
-        "~", collections.namedtuple("Config", "shared")("~")
+        "~", collections.namedtuple("Config", "shares_storage")(True)
     )
 
     def _decide(self, event):

@@ -28,6 +28,7 @@ from clustertool.model.ssh_target import Target
 from clustertool.nodes.hostfiles import private_address
 from clustertool.providers import provider_for
 from clustertool.ssh.logins import Keyring
+from tests.support.agent_requests import template_request
 from tests.support.helpers import ROOT
 
 FOUR_GPUS = (ROOT / "tests/data/nvidia-smi/four-gpus.csv").read_text()
@@ -183,8 +184,7 @@ def test_another_nodes_upload_in_progress_is_no_part_of_a_template(tmp_path, mon
     for path in (draft, template / "work/train.py", trial / "params.json"):
         path.parent.mkdir(parents=True)
         path.touch()
-    shell = {"activate": "", "env": {}, "timeout_s": 60}
-    finish_template(Scope("c", "n"), str(template), "work", "code", {}, [], **shell)
+    finish_template(Scope("c", "n"), template_request(template))
     draft.unlink()
     build.borrow(template, trial)
     assert sorted(os.listdir(trial)) == [build.BORROWED, "params.json", "work"]

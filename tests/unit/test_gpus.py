@@ -39,7 +39,9 @@ def look(tmp_path, monkeypatch):
         ]
         monkeypatch.setattr(inspection, "read_table", iter(tables).__next__)
         rules = {"ignore": list(ignore), "busy": [], "cpu_percent": 50}
-        return msgspec.convert(inspection.inspect(Scope("c", "n"), rules, []), Inspection)
+        return msgspec.convert(
+            inspection.inspect(Scope("c", "n"), {"rules": rules, "callers": []}), Inspection
+        )
 
     return look
 

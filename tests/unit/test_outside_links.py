@@ -12,6 +12,7 @@ from agent.scope import Scope
 from agent.workspace import build, link_views
 from agent.workspace.outside_links import delete_own_folders
 from agent.workspace.template import finish_template
+from tests.support.agent_requests import template_request
 from tests.support.outside_links import walked
 
 SCOPE = Scope("c-1", "n")
@@ -33,8 +34,7 @@ class Node:
     def seal(self, before=(), **links):
         for name, target in links.items():
             (self.template / "work" / name).symlink_to(self.scratch / target)
-        shell = {"activate": "", "env": {}, "timeout_s": 60}
-        finish_template(SCOPE, str(self.template), "work", "code", {}, list(before), **shell)
+        finish_template(SCOPE, template_request(self.template, before))
 
     def start(self, trial, command=""):
         folder = self.storage / "sweeps/s" / trial
@@ -79,7 +79,7 @@ def test_each_trial_reads_what_is_there_and_keeps_what_it_writes(node):
         again = walked(node.start(name) / "runs")
         assert again == {**dict.fromkeys(names, name), "first/log.txt": "old"}
     assert walked(node.scratch / "runs") == {"best.pt": "old", "first/log.txt": "old"}
-    delete_own_folders(SCOPE, [str(node.storage)])
+    delete_own_folders(SCOPE, {"storages": [str(node.storage)]})
     assert os.listdir(node.scratch) == ["runs"]
 
 

@@ -24,8 +24,9 @@ from clustertool.config.item import Item
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.host_ranges import expand, fold, names_in
 from clustertool.model.space import texts
-from clustertool.nodes.agent import PROTOCOL
+from clustertool.nodes.protocol import PROTOCOL, ExecCommand, RunCommand, Serve
 from clustertool.ssh.session import Cutter
+from tests.support.agent_requests import on_the_wire
 from tests.support.helpers import ROOT
 
 ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"), max_size=12)
@@ -205,8 +206,11 @@ def agent(tmp_path_factory):
     env = os.environ | {"HOME": str(tmp_path_factory.mktemp("node"))}
     with subprocess.Popen(words, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert json.loads(process.stdout.readline())["protocol"] == PROTOCOL
-        os.write(process.stdin.fileno(), b"{}\n")
-        assert json.loads(process.stdout.readline())["event"] == "serving"
+        serve = Serve(
+            generation=0, storage="", hung_s=0, metadata=None, origin=None, slurm_poll_s=0
+        )
+        os.write(process.stdin.fileno(), json.dumps(on_the_wire(serve)).encode() + b"\n")
+        assert json.loads(process.stdout.readline())["tickets"] == {}
         yield process
 
 
@@ -214,24 +218,24 @@ def agent(tmp_path_factory):
     st.lists(st.tuples(SHELL_TEXT, st.binary(max_size=20), st.integers(0, 255)), max_size=3), CUTS
 )
 @settings(max_examples=50)
-def test_the_agent_keeps_errands_apart_whatever_they_hold(agent, errands, cuts):
+def test_the_agent_keeps_commands_apart_whatever_they_hold(agent, commands, cuts):
     requests, expected = "", {}
-    for number, (text, data, status) in enumerate(errands):
-        data += b'\n{"errand": 0, "event": "done"}\n'  # output that looks like the protocol
+    for number, (text, data, status) in enumerate(commands):
+        data += b'\n{"exec_id": 0, "event": "done"}\n'  # output that looks like the protocol
         escaped = "".join(f"\\x{byte:02x}" for byte in data)
         script = f"printf %s \"$TEXT\" >&2; printf '{escaped}'; exit {status}"
-        run = {"errand": number, "script": script, "env": {"TEXT": text}, "window": 1 << 20}
-        requests += json.dumps({"request": "run", **run}) + "\n"
+        run = ExecCommand(number, RunCommand(script, {"TEXT": text}, 1 << 20))
+        requests += json.dumps(on_the_wire(run)) + "\n"
         expected[number] = {"stdout": data, "stderr": text.encode(), "result": status}
     for piece in pieces(requests.encode(), cuts):
         os.write(agent.stdin.fileno(), piece)
     heard = {number: {"stdout": b"", "stderr": b""} for number in expected}
-    while not all("result" in errand for errand in heard.values()):
+    while not all("result" in one for one in heard.values()):
         message = json.loads(agent.stdout.readline())
         if message["event"] == "done":
-            heard[message["errand"]]["result"] = message["result"]
+            heard[message["exec_id"]]["result"] = message["result"]
         elif "size" in message:
-            heard[message["errand"]][message["event"]] += agent.stdout.read(message["size"])
+            heard[message["exec_id"]][message["stream"]] += agent.stdout.read(message["size"])
     assert heard == expected
 
 

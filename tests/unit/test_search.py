@@ -212,7 +212,7 @@ def test_a_restored_store_takes_up_a_running_trial_that_it_never_drew(searcher):
     (attempt,) = lost.alive.values()
     trial, setting = lost.scheduler.sweeps["s"].trials[attempt.trial], lost.store.settings("s")
     spec = spec_of(attempt, trial, lost.record, setting[trial.id], rented("a", "i"), {})
-    assert spec["ticket"]["setting"]
+    assert spec.ticket.setting
 
     rig = searcher()
     rig.search(repeat_over="seed", **keys)

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from agent.files import write_json
+from agent.protocol import AttemptSpec, GangSpec
 from agent.scope import Scope
 from agent.slurm import commands as slurm
 from agent.slurm import polling as slurm_rounds
@@ -131,3 +133,13 @@ def test_between_polls_a_waiting_job_is_cancelled(site):
     site.record.withdraw({"stopped": True, "cause": "cancelled"})
     assert between_polls(site) + between_polls(site) == ["1"]
     assert site.record.verdict()["cause"] == "cancelled"
+
+
+def test_an_order_that_the_last_release_placed_has_all_that_a_runner_reads(site):
+    added_since = {"setting", "tty", "copies", "is_shared"}
+    order = dict.fromkeys(AttemptSpec.__annotations__.keys() - added_since)
+    order["gang"] = dict.fromkeys(GangSpec.__annotations__.keys() - {"needs_token"})
+    write_json(f"{site.record.folder}/order", order)
+    taken = site.record.take_order("1", "node2")
+    assert taken.keys() == AttemptSpec.__annotations__.keys()
+    assert taken["gang"]["needs_token"]

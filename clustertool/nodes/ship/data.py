@@ -13,6 +13,14 @@ from clustertool.config.cluster_file import DataFolder
 from clustertool.errors import NodeError
 from clustertool.model.sweeps import DataEntry
 from clustertool.nodes.agent import Agent
+from clustertool.nodes.protocol import (
+    DataStamp,
+    FindEarlierData,
+    PruneData,
+    Receive,
+    ShowData,
+    Stamp,
+)
 from clustertool.nodes.ship.data_versions import DataVersions, Source, version_of
 from clustertool.nodes.ship.mirror import UPLOAD_PATIENCE_S, mirror, reporting
 from clustertool.nodes.ship.snapshots import digest
@@ -57,20 +65,16 @@ class DataStager:
         """Make the node's link: to the storage, or to a copy on its own disk."""
         cache = self._config.capabilities.caches_data and agent.node.slots != 0
         folder, link = self._folder(data), self._link(data)
-        agent.call("show", UPLOAD_PATIENCE_S, folder=folder, link=link, cache=cache)
+        agent.call(ShowData(folder, link, cache), UPLOAD_PATIENCE_S)
 
     def keep_only(self, agent: Agent, wanted: Iterable[DataEntry]) -> None:
-        agent.call(
-            "prune_data",
-            UPLOAD_PATIENCE_S,
-            folder=posixpath.join(self._deployment.storage, "data"),
-            wanted=[self._name(data) for data in wanted if not data.on_node],
-            round=self._deployment.data_round,
-        )
+        folder = posixpath.join(self._deployment.storage, "data")
+        names = [self._name(data) for data in wanted if not data.on_node]
+        agent.call(PruneData(folder, names, self._deployment.data_round), UPLOAD_PATIENCE_S)
 
     def _is_staged(self, agent: Agent, data: DataEntry, repair: bool) -> bool:
-        stamp = agent.call("stamp", folder=self._folder(data))
-        if not (stamp and repair and data.version) or stamp["round"] == self._deployment.data_round:
+        stamp = agent.call(Stamp(self._folder(data)))
+        if not (stamp and repair and data.version) or stamp.round == self._deployment.data_round:
             return bool(stamp)
         with contextlib.suppress(NodeError):  # without the source, the node's copy is all there is
             self._open(data)
@@ -89,12 +93,11 @@ class DataStager:
 
     def _upload(self, agent: Agent, data: DataEntry, report: Report) -> None:
         folder, (entries, read, file) = self._folder(data), self._open(data)
-        earlier = agent.call("earlier_data", folder=folder)
+        earlier = agent.call(FindEarlierData(folder))
         read = reporting(read, f"uploading {data.path}", report)
-        mirror(agent, folder, entries, read, reuse=earlier, link=True)
+        mirror(agent, Receive(folder, reuse=earlier, link=True), entries, read)
         size, this_round = sum(entry.size for entry in entries), self._deployment.data_round
-        stamp = {"round": this_round, "version": version_of(entries, file), "bytes": size}
-        agent.call("stamp", folder=folder, value=stamp | {"file": file})
+        agent.call(Stamp(folder, DataStamp(this_round, version_of(entries, file), size, file)))
 
     def _link(self, data: DataEntry) -> str:
         """With a cache, each node has its own. Without, nodes' homes may lie at different paths."""

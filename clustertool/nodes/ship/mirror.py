@@ -11,6 +11,7 @@ from clustertool.errors import NodeError
 from clustertool.model.node_results import Shipped
 from clustertool.model.text import size_text
 from clustertool.nodes.agent import PATIENCE_S, Agent
+from clustertool.nodes.protocol import Missing, Patch, Receive, Reply
 from clustertool.nodes.ship.workdir import Entry
 
 # Nodes on the same storage take turns, so one may wait for the whole of another's upload.
@@ -22,16 +23,6 @@ _ENTRY_BYTES = 200
 
 # Given files and where to start in each, it yields the rest of their bytes, in order.
 Reader = Callable[[list[tuple[Entry, int]]], Iterator[bytes]]
-
-
-class Patch(msgspec.Struct, frozen=True):
-    """From the snapshot `base` to `name`. Where those are one, it only asks whether all is well."""
-
-    base: str
-    name: str
-    entries: list[Entry] = []  # the new and the changed
-    removed: list[str] = []
-    contents: dict[str, bytes] = {}  # by version
 
 
 def patch_between(
@@ -49,21 +40,13 @@ def patch_between(
     return Patch(base, name, entries, removed, contents)
 
 
-def mirror(
-    agent: Agent,
-    folder: str,
-    entries: list[Entry],
-    read: Reader,
-    patch: Patch | None = None,
-    **options: str | bool,
-) -> Shipped:
-    """The list is sent only if the `patch` does not apply. `options` go to `receive`."""
-    first = msgspec.to_builtins(patch)
-    with agent.open("receive", UPLOAD_PATIENCE_S, folder=folder, patch=first, **options) as channel:
-        if "result" in (reply := channel.read_message()):
-            return msgspec.convert(reply["result"], Shipped)
+def mirror(agent: Agent, call: Receive, entries: list[Entry], read: Reader) -> Shipped:
+    """The list is sent only if the call's patch does not apply."""
+    with agent.open(call, UPLOAD_PATIENCE_S) as channel:
+        if patched := channel.read_message(Reply[Shipped | None]).result:
+            return patched
         channel.upload(msgspec.json.encode(entries) + b"\n")
-        missing = channel.read_message()["missing"]
+        missing = channel.read_message(Missing).missing
         channel.patience_s = PATIENCE_S
         by_path, unsent = {entry.path: entry for entry in entries}, bytearray()
         for chunk in read([(by_path[path], offset) for path, offset in missing]):
@@ -72,7 +55,7 @@ def mirror(
                 channel.upload(bytes(unsent))
                 unsent.clear()
         channel.upload(bytes(unsent))
-        return msgspec.convert(channel.read_message()["result"], Shipped)
+        return channel.read_result(call)
 
 
 def reporting(read: Reader, stage: str, report: Callable[[str], None]) -> Reader:

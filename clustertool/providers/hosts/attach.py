@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-import msgspec
-
 from clustertool.errors import ClusterToolError, DamagedStateError, InputError
 from clustertool.model.node import Node
 from clustertool.model.outcomes import Attached
 from clustertool.model.text import counted, problem
 from clustertool.nodes.access import Access, call
 from clustertool.nodes.agent import PATIENCE_S
+from clustertool.nodes.protocol import TakeOver
 from clustertool.providers.context import Context
 from clustertool.providers.hosts.base import HostSet
 from clustertool.providers.hosts.discovery import SeenCluster, find_clusters, on_each
@@ -52,11 +51,11 @@ def attach(provider: HostSet, cluster_id: str | None) -> Attached:
         with opened(context.state.store) as store:
             notes += _catch_up(context, store, deployment, chosen, access)
         backup.back_up(context.state)
-        record = msgspec.to_builtins(deployment.record_for_nodes(context.state))
+        take_over = TakeOver(deployment.record_for_nodes(context.state))
         _, refusals = on_each(
             context.config,
             access,
-            lambda node: call(node, chosen.id, "take_over", PATIENCE_S, record=record),
+            lambda node: call(node, chosen.id, take_over, PATIENCE_S),
         )
         notes += [problem(node, why) for node, why in (problems | refusals).items()]
     if deployment.launched:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -15,6 +15,7 @@ from clustertool.model.host_ranges import fold
 from clustertool.model.text import counted
 from clustertool.nodes.access import Access, call
 from clustertool.nodes.agent import PATIENCE_S
+from clustertool.nodes.protocol import Sighting, Survey
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.origin import Origin, OriginRecord
 from clustertool.util.fanout import fan_out
@@ -22,15 +23,6 @@ from clustertool.util.fanout import fan_out
 T = TypeVar("T")
 
 NO_ID = "00000000"
-
-
-class Sighting(Struct, frozen=True):
-    """A cluster, as one node sees it."""
-
-    label: str
-    record: Any = None
-    is_running: bool = False
-    trials: int = 0
 
 
 class SeenCluster(Struct):
@@ -68,12 +60,7 @@ def find_clusters(
     """Also returns why each node that did not say did not."""
 
     def survey(node: Access) -> list[Sighting]:
-        arguments = {
-            "name": config.name,
-            "slurm_poll_s": config.job_poll_s,
-        }
-        seen = call(node, NO_ID, "survey", 2 * PATIENCE_S, **arguments)
-        return msgspec.convert(seen, list[Sighting])
+        return call(node, NO_ID, Survey(config.name, config.job_poll_s), 2 * PATIENCE_S)
 
     answers, problems = on_each(config, nodes, survey)
     found: dict[str, SeenCluster] = {}

@@ -6,14 +6,11 @@ import contextlib
 import re
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from clustertool.model.space import Setting
 from clustertool.model.sweeps import (
-    Attempt,
     AttemptEnd,
     FinishState,
     Pulse,
@@ -24,6 +21,7 @@ from clustertool.model.sweeps import (
 from clustertool.nodes import tensorboard_events
 from clustertool.nodes.access import Access
 from clustertool.nodes.agent import PATIENCE_S
+from clustertool.nodes.protocol import AttemptFound, ReadHistory, SweepFound
 from clustertool.providers.hosts.discovery import on_each
 from clustertool.scheduler.replay import Replay
 from clustertool.store.cluster_state import Deployment
@@ -33,18 +31,9 @@ from clustertool.store.records import Store
 _PLAIN_NAME = re.compile(r"(?!\.\.?$)[^/\0]+")
 
 
-class _Recorded(Struct):
-    key: str
-    ticket: Attempt | None  # an earlier release kept neither this nor the setting
-    setting: Setting | None
-    result: dict[str, Any] | None
-    rows: list[tuple[int, dict[str, Any]]]
-    offset: int
-
-
 class History(Struct):
     sweeps: dict[str, SweepRecord | None] = {}  # all that have files; None if not described
-    attempts: dict[str, _Recorded] = {}
+    attempts: dict[str, AttemptFound] = {}
     problems: dict[str, str] = {}  # by node
 
 
@@ -63,11 +52,13 @@ def read_history(store: Store, deployment: Deployment, nodes: Sequence[Access]) 
 
     def read(node: Access) -> None:
         others = [other.name for other in nodes if other.name != node.name]
-        arguments = {"storages": storages, "known": known, "others": others}
-        with node.open(deployment.id, "history", PATIENCE_S, **arguments) as channel:
-            while (message := channel.read_message()).keys() != {"result"}:
-                with contextlib.suppress(msgspec.ValidationError):  # as if it were not there
-                    _hear(history, message, storages)
+        request = ReadHistory(storages, known, others)
+        with node.open(deployment.id, request, PATIENCE_S) as channel:
+            for found in channel.read_stream(request):
+                if isinstance(found, AttemptFound):
+                    history.attempts[found.key] = found
+                elif isinstance(found, SweepFound):
+                    _add_description(history, found, storages)
 
     answers, history.problems = on_each(deployment.config, nodes, read)
     if history.problems and answers and deployment.config.shared:
@@ -77,13 +68,11 @@ def read_history(store: Store, deployment: Deployment, nodes: Sequence[Access]) 
     return history
 
 
-def _hear(history: History, message: dict[str, Any], storages: list[str]) -> None:
-    if "key" in message:
-        history.attempts[message["key"]] = msgspec.convert(message, _Recorded)
-    elif "sweep" in message:
-        known = history.sweeps.setdefault(message["sweep"], None)
-        record = msgspec.convert(message["record"], SweepRecord)
-        is_sound = record.name == message["sweep"] and record.storage in storages
+def _add_description(history: History, found: SweepFound, storages: list[str]) -> None:
+    known = history.sweeps.setdefault(found.sweep, None)
+    with contextlib.suppress(msgspec.ValidationError):  # as if it were not there
+        record = msgspec.convert(found.record, SweepRecord)
+        is_sound = record.name == found.sweep and record.storage in storages
         is_sound &= all(map(_PLAIN_NAME.fullmatch, (record.name, record.code.snapshot)))
         if is_sound and not (known and known.submitted >= record.submitted):
             history.sweeps[record.name] = record
@@ -126,7 +115,7 @@ def _add_sweeps(store: Store, history: History) -> TakenIn:
     return taken
 
 
-def _begin(store: Store, replay: Replay, one: _Recorded) -> bool:
+def _begin(store: Store, replay: Replay, one: AttemptFound) -> bool:
     ticket = one.ticket
     if not ticket or one.setting is None or ticket.sweep not in replay.scheduler.sweeps:
         return False

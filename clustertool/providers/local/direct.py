@@ -7,7 +7,6 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import psutil
@@ -15,6 +14,7 @@ import psutil
 from clustertool.bundled import bundled
 from clustertool.errors import NodeError
 from clustertool.nodes.agent import PATIENCE_S, AgentChannel
+from clustertool.nodes.protocol import AgentRequest, Greeting
 from clustertool.providers.local.folder import ORIGIN_VARIABLE, TOKEN_VARIABLE, LocalFolder
 from clustertool.ssh.link import Stream
 from clustertool.ssh.openssh import ProcessChannel
@@ -47,15 +47,16 @@ class DirectAccess:
         env = {"HOME": str(home), TOKEN_VARIABLE: token or "none"}
         self._shell = OwnShell({**env, "PATH": os.environ.get("PATH", os.defpath)})
 
-    def open(self, cluster_id: str, mode: str, patience_s: float, **arguments: Any) -> AgentChannel:
+    def open(self, cluster_id: str, request: AgentRequest, patience_s: float) -> AgentChannel:
         agent = [sys.executable, "-IB", str(bundled("remote"))]
         scope = [f"{self._cluster}-{cluster_id}", self.name]
-        channel = AgentChannel(self._shell, f"cd /; exec {shlex.join([*agent, mode, *scope])}")
+        script = f"cd /; exec {shlex.join([*agent, request.mode, *scope])}"
+        channel = AgentChannel(self._shell, script)
         try:
             channel.patience_s = PATIENCE_S
-            channel.read_message()
+            channel.read_message(Greeting)
             channel.patience_s = patience_s
-            channel.send(arguments)
+            channel.send(request)
         except BaseException:
             channel.close()
             raise

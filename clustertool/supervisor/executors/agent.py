@@ -5,13 +5,24 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Callable, Collection
-from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from clustertool.model.node import Node
 from clustertool.model.sweeps import Attempt, StopReason
-from clustertool.nodes.group import Caller, NodeGroup
+from clustertool.nodes.group import NodeGroup
+from clustertool.nodes.protocol import (
+    AttemptSpec,
+    Caller,
+    Discard,
+    Forget,
+    Inspect,
+    InspectSlots,
+    LostAttempt,
+    Serve,
+    Start,
+    Stop,
+)
 from clustertool.nodes.provision import Provisioner
 from clustertool.providers import open_bucket
 from clustertool.results.export import tables_of
@@ -84,22 +95,21 @@ class AgentExecutor:
         match action:
             case e.Start(attempt, place):
                 spec = self._spec(attempt, session.node, place)
-                session.send("start", spec=spec, offset=self._store.points_read(attempt.key))
+                session.send(Start(spec, self._store.points_read(attempt.key)))
             case e.Stop(attempt):
-                reason = (attempt.stopping or StopReason.MOVED).value
+                reason = attempt.stopping or StopReason.MOVED
                 offset = self._store.points_read(attempt.key)
-                session.send("stop", key=attempt.key, reason=reason, offset=offset)
+                session.send(Stop(attempt.key, reason, offset))
             case e.Forget(attempt):
-                session.send("forget", key=attempt.key)
+                session.send(Forget(attempt.key))
             case e.Discard(_, key):
-                session.send("discard", key=key)
+                session.send(Discard(key))
             case e.RunHooks():
                 self._finish(session, action)
             case e.Inspect():
-                rules = msgspec.to_builtins(self._config.idle)
-                session.send("inspect", rules=rules, callers=list(self._callers))
+                session.send(InspectSlots(Inspect(self._config.idle, list(self._callers))))
             case e.Prepare(_, sweep):
-                session.prepare(msgspec.structs.replace(self._scheduler.sweeps[sweep].record))
+                session.prepare(replace(self._scheduler.sweeps[sweep].record))
 
     def stop(self, but: Collection[Node] = ()) -> dict[str, NodeSession]:
         """Returns the sessions that go on."""
@@ -109,7 +119,7 @@ class AgentExecutor:
                 session.stop()
         return {name: session for name, session in self.sessions.items() if session.node in spared}
 
-    def _spec(self, attempt: Attempt, node: Node, place: int) -> dict[str, Any]:
+    def _spec(self, attempt: Attempt, node: Node, place: int) -> AttemptSpec:
         sweep, provisioner = self._scheduler.sweeps[attempt.sweep], self._provisioner
         trial, setting = (
             sweep.trials[attempt.trial],
@@ -121,17 +131,18 @@ class AgentExecutor:
         spec = spec_of(
             attempt, trial, sweep.record, setting, node, env, place, patience_s, devices, is_closed
         )
-        return spec | {
-            "template": provisioner.template(node, sweep.record, attempt.code),
-            "mount": provisioner.mount_of(node),
-            "work": provisioner.work_path(attempt.code),
-            "copies": self._copies,
-            "is_shared": sweep.record.shared,
-            "activate": self._config.activate,
-            "unheard": [] if place else self._unheard(attempt),
-        }
+        return replace(
+            spec,
+            template=provisioner.template(node, sweep.record, attempt.code),
+            mount=provisioner.mount_of(node),
+            work=provisioner.work_path(attempt.code),
+            copies=self._copies,
+            is_shared=sweep.record.shared,
+            activate=self._config.activate,
+            unheard=[] if place else self._lost_attempts(attempt),
+        )
 
-    def _unheard(self, attempt: Attempt) -> list[dict[str, Any]]:
+    def _lost_attempts(self, attempt: Attempt) -> list[LostAttempt]:
         """The lost attempts since the last that had begun and ended in our sight."""
         earlier = self._store.attempts(attempt.sweep, attempt.trial) if attempt.number > 1 else []
         lost = itertools.takewhile(
@@ -139,16 +150,7 @@ class AgentExecutor:
             (other for other in reversed(earlier) if other.number < attempt.number),
         )
         read = self._store.points_read
-        return [
-            {
-                "key": a.key,
-                "folder": a.folder,
-                "number": a.number,
-                "offset": read(a.key),
-                "was_given_up": a.abandoned,
-            }
-            for a in lost
-        ]
+        return [LostAttempt(a.key, a.folder, a.number, read(a.key), a.abandoned) for a in lost]
 
     def _finish(self, session: NodeSession, action: e.RunHooks) -> None:
         sweep = copy.deepcopy(self._scheduler.sweeps[action.sweep].record)
@@ -162,14 +164,14 @@ class AgentExecutor:
         settings = {
             name: value for name, value in config.env.items() if name.startswith("AWS_EC2_")
         }
-        watch = {
-            "generation": self._generation,
-            "storage": config.shared or "",
-            "hung_s": config.timeouts.silence_s,
-            "metadata": settings if node.watches_notices else None,
-            "origin": msgspec.to_builtins(self._origin),
-            "slurm_poll_s": config.job_poll_s,
-        }
+        serve = Serve(
+            generation=self._generation,
+            storage=config.shared or "",
+            hung_s=config.timeouts.silence_s,
+            metadata=settings if node.watches_notices else None,
+            origin=self._origin,
+            slurm_poll_s=config.job_poll_s,
+        )
         provisioner = None if is_leaving else self._provisioner
         retry_s = longest_retry_s(config.timeouts.node_lost_s)
-        return NodeSession(node, self._group, provisioner, self._post, watch, retry_s)
+        return NodeSession(node, self._group, provisioner, self._post, serve, retry_s)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from msgspec.structs import replace
 
 from clustertool.model.node import Node, Slot
 from clustertool.model.sweeps import Attempt
+from clustertool.nodes.protocol import AttemptSpec
 from clustertool.scheduler import events as e
 from clustertool.supervisor.executors.agent import AgentExecutor
-from clustertool.supervisor.executors.spec import as_follower
+from clustertool.supervisor.executors.spec import follower_of
 
 
 class SlurmExecutor(AgentExecutor):
@@ -20,16 +21,11 @@ class SlurmExecutor(AgentExecutor):
         else:
             super().act(action)
 
-    def _spec(self, attempt: Attempt, node: Node, place: int) -> dict[str, Any]:
+    def _spec(self, attempt: Attempt, node: Node, place: int) -> AttemptSpec:
         slurm, plan = self._config.slurm, self._scheduler.sweeps[attempt.sweep].record.plan
         assert slurm
         spec, nodes = super()._spec(attempt, node, place), plan.gang.nodes if plan.gang else 1
         # A plain trial's `gpus` is 1 unless the sweep says otherwise.
         has_own_count = not plan.gang.takes_whole_nodes if plan.gang else plan.gpus != 1
-        other: dict[str, Any] = as_follower(spec) | {"unheard": []} if nodes > 1 else {}
-        return spec | {
-            "sbatch": slurm.arguments(
-                plan.gpus if has_own_count else None, nodes, plan.stop_grace_s
-            ),
-            "follower": {key: value for key, value in other.items() if value is not spec.get(key)},
-        }
+        sbatch = slurm.arguments(plan.gpus if has_own_count else None, nodes, plan.stop_grace_s)
+        return replace(spec, sbatch=sbatch, follower=follower_of(spec) if nodes > 1 else None)

@@ -15,6 +15,7 @@ from clustertool.errors import ClusterToolError, NodeError
 from clustertool.model.outcomes import Stale
 from clustertool.model.sweeps import Code
 from clustertool.nodes.agent import Agent
+from clustertool.nodes.protocol import CheckMount, Receive
 from clustertool.nodes.scripts import run_script
 from clustertool.nodes.ship.data import DataStager
 from clustertool.nodes.ship.data_versions import Source
@@ -155,9 +156,9 @@ class HostedOnNode(Hosting):
     def send_snapshots(self, codes: list[Code]) -> None:
         agent, files = self.master_agent(), self.snapshots.files(codes)
         if self.config.shared:
-            agent.call("mounted", path=self.config.shared)
+            agent.call(CheckMount(self.config.shared))
         read = from_files(lambda entry: self.state.snapshots / entry.path)
-        mirror(agent, snapshots_folder(self.deployment()), files, read, add=True)
+        mirror(agent, Receive(snapshots_folder(self.deployment()), add=True), files, read)
 
     def why_not_running(self) -> NotLaunchedError:
         try:

@@ -12,6 +12,7 @@ import msgspec
 from clustertool.errors import ClusterToolError, NodeError, UnreachableError
 from clustertool.model.node import Node
 from clustertool.nodes.agent import Agent, AgentChannel
+from clustertool.nodes.protocol import Bridge, Relay
 from clustertool.nodes.scripts import run_script
 from clustertool.scheduler.wait_reasons import WaitStatus
 from clustertool.ssh.commands import remote_path
@@ -93,7 +94,7 @@ class SshClient:
         with self._lock:
             if not self._channel:
                 raise NoAnswerError("The master's supervisor has not answered.")
-            return as_socket(self._agent(self.master()).open("bridge", path=SOCKET))
+            return as_socket(self._agent(self.master()).open(Bridge(SOCKET)))
 
     def _agent(self, master: Node) -> Agent:
         deployment = self._state.read()
@@ -150,7 +151,7 @@ class SshClient:
 
     def _exchange(self, master: Node, line: bytes) -> bytes:
         if not self._channel:
-            self._channel = self._agent(master).open("relay", path=SOCKET)
+            self._channel = self._agent(master).open(Relay(SOCKET))
         follow_supervisor(self.connect, PROTOCOL)
         self._channel.patience_s = self.patience_s
         self._channel.write(line)

@@ -11,16 +11,19 @@ import json
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .. import FOLDER_FORMAT, AgentError
 from ..files import make_private, node_path, read_json, refresh, write_bytes
 from .records import AttemptRecord
 
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec, End, Result
+
 CLAIMS = ".claims"
 
 
-def claim_or_recall(spec: dict[str, Any], record: AttemptRecord) -> dict[str, Any] | None:
+def claim_or_recall(spec: AttemptSpec, record: AttemptRecord) -> End | None:
     """None if the attempt is ours to run. Else how it ended, as far as can be known."""
     claims = node_path(f"{os.path.dirname(spec['folder'])}/{CLAIMS}/{spec['trial']}")
     mine = f"{claims}/{spec['number']}"
@@ -33,15 +36,21 @@ def claim_or_recall(spec: dict[str, Any], record: AttemptRecord) -> dict[str, An
     if spec["number"] not in numbers and max(numbers, default=0) > spec["number"]:
         return {"lost": "a later attempt had begun already", "is_blameless": True}
     try:
-        claim = {"format": FOLDER_FORMAT, "origin": spec["origin"], "version": spec["version"]}
-        claim.update(ticket=spec["ticket"], setting=spec.get("setting"))  # to rebuild a store from
+        claim: dict[str, Any] = {
+            "format": FOLDER_FORMAT,
+            "origin": spec["origin"],
+            "version": spec["version"],
+        }
+        claim.update(ticket=spec["ticket"], setting=spec["setting"])  # to rebuild a store from
         write_bytes(mine, json.dumps(claim).encode(), os.O_EXCL)
     except FileExistsError:
         claim = read_json(mine) or {}
-        lost = {"lost": "it had begun already, and left no result", "is_blameless": True}
+        lost: End = {"lost": "it had begun already, and left no result", "is_blameless": True}
         result = _result_of(claim, spec["number"], spec["version"])
         _take_over(claim, spec["number"], result, record, spec["version"])
-        return {**(result or {**lost, "survivors": True}), "origin": claim.get("origin")}
+        end: End = result or {**lost, "survivors": True}
+        end["origin"] = claim.get("origin")
+        return end
     return _unheard_success(claims, spec, record)
 
 
@@ -54,9 +63,7 @@ def _refuse_newer(claims: Path, number: int) -> None:
             raise AgentError(f"{folder} was written by a newer clustertool. Upgrade this one")
 
 
-def _unheard_success(
-    claims: Path, spec: dict[str, Any], record: AttemptRecord
-) -> dict[str, Any] | None:
+def _unheard_success(claims: Path, spec: AttemptSpec, record: AttemptRecord) -> End | None:
     """An attempt may finish just before its machine goes, and so pass for lost."""
     for number in (lost["number"] for lost in spec["unheard"] if not lost["was_given_up"]):
         claim = read_json(claims / str(number)) or {}
@@ -64,20 +71,21 @@ def _unheard_success(
         if result.get("exit") == 0 and not any(map(result.get, ("stopped", "cause", "error"))):
             result["pulse"]["notes"] = [f"attempt {number} had finished, so nothing was run again"]
             _take_over(claim, number, result, record, spec["version"])
-            return {**result, "seconds": 0, "origin": claim["origin"]}
+            result.update({"seconds": 0, "origin": claim["origin"]})
+            return result
     return None
 
 
-def _result_of(claim: dict[str, Any], number: int, version: str) -> dict[str, Any]:
+def _result_of(claim: dict[str, Any], number: int, version: str) -> Result:
     if claim.get("version") != version:
         return {}
     folder = node_path(claim["origin"]["folder"])
     refresh(folder)
-    return read_json(folder / f"result-{number}.json") or {}
+    return cast("Result", read_json(folder / f"result-{number}.json") or {})
 
 
 def _take_over(
-    claim: dict[str, Any], number: int, result: dict[str, Any], record: AttemptRecord, version: str
+    claim: dict[str, Any], number: int, result: Result, record: AttemptRecord, version: str
 ) -> None:
     """Make the record tell of that attempt."""
     if claim.get("version") == version:

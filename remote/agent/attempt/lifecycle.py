@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .. import FOLDER_FORMAT, AgentError
 from ..checkpoints.directory import exists
@@ -28,9 +28,15 @@ from .records import AttemptRecord
 from .role import Role
 from .runner import Runner, processes_of
 
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec, End, Pulse, Result
 
-def run_attempt(scope: Scope, spec: dict[str, Any]) -> bool:
-    """True if it left nothing behind in this process, which may then run another."""
+
+def run_attempt(scope: Scope, spec: AttemptSpec, shares_signals: bool = False) -> bool:
+    """True if it left nothing behind in this process, which may then run another.
+
+    With `shares_signals`, a TERM to this process may have reached the program too.
+    """
     record = AttemptRecord(scope, spec["key"])
     if not record.claim():
         return False
@@ -40,32 +46,32 @@ def run_attempt(scope: Scope, spec: dict[str, Any]) -> bool:
     is_ours = False
     try:
         record.write_ticket(spec["ticket"])
-        require_mount(spec.get("mount", ""))
+        require_mount(spec["mount"])
         require_own(folder.parents[2])
         if spec["gang"] and spec["gang"]["rank"]:
             from ..gang.follower import follow  # which a trial on one node never needs
 
-            record.write_end(follow(scope, spec, record))
+            record.write_end(follow(scope, spec, spec["gang"], record))
             return False
         _fetch_unheard(spec, record)
         if recalled := claim_or_recall(spec, record):
             record.write_end(recalled)
             return False
         is_ours = True
-        end = _run(scope, spec, record, folder, log)
+        end = _run(scope, spec, record, folder, log, shares_signals)
     except (AgentError, OSError) as error:
         end = {"fault": f"cannot start trials: {error}"}
     end["seconds"] = time.monotonic() - began
     with contextlib.suppress(OSError):  # the supervisor must hear of it even on a full disk
         if is_ours:
-            result = {"format": FOLDER_FORMAT, **end, "pulse": record.pulse() or {}}
+            result: Result = {"format": FOLDER_FORMAT, **end, "pulse": record.pulse() or {}}
             # Either may hold a secret: a log's end, or the invitation to a meeting that broke off.
             result.pop("tail", None)
             result["pulse"].pop("invitation", None)
             end.setdefault("tail", tail_of(log))
             give_back(folder, borrowed_rows(folder))
             write_json(f"{folder}/result-{spec['number']}.json", result)
-            if spec.get("is_shared") and recorded_links(folder):
+            if spec["is_shared"] and recorded_links(folder):
                 is_finished = end.get("exit") == 0 and not end.get("stopped")
                 carry(folder, spec["checkpoints"], is_finished)
     record.write_end(end)
@@ -88,8 +94,13 @@ def clean_up_after_runner(scope: Scope, key: str) -> None:
 
 
 def _run(
-    scope: Scope, spec: dict[str, Any], record: AttemptRecord, folder: Path, log: str
-) -> dict[str, Any]:
+    scope: Scope,
+    spec: AttemptSpec,
+    record: AttemptRecord,
+    folder: Path,
+    log: str,
+    shares_signals: bool,
+) -> End:
     template = node_path(spec["template"])
     make_private(folder)
     write_json(f"{folder}/params.json", spec["params"])
@@ -97,11 +108,11 @@ def _run(
     with contextlib.suppress(FileExistsError):
         os.mkdir(f"{folder}/{CHECKPOINT_DIR}")
     borrowed = borrow(template, folder, command_of(spec))
-    pulse: dict[str, Any] = {"began": time.time(), "notes": list(found.notes)}
+    pulse: Pulse = {"began": time.time(), "notes": list(found.notes)}
     start = ""  # from the trial's folder, unless it starts with / or ~
     if own := found.checkpoint:
         start = own.path
-        pulse.update(checkpoint=own.path, stamp=own.stamp, saved_at=own.saved_at)
+        pulse.update({"checkpoint": own.path, "stamp": own.stamp, "saved_at": own.saved_at})
     elif given := spec["resume_from"]:
         start = given if given.startswith("~") else os.path.join(spec["work"], given)
         pulse["checkpoint"] = given
@@ -114,15 +125,17 @@ def _run(
         pulse["notes"].append(f"it starts over: its folder has no complete checkpoint{advice}")
     checkpoint = folder / os.path.expanduser(start) if start else None
 
-    def run_with(role: Role) -> dict[str, Any]:
+    def run_with(role: Role) -> End:
         runner = Runner(scope, spec, record, folder, log, role)
         for note in pulse.pop("notes"):
             runner.note(note)
         runner.pulse.update(pulse)
         if checkpoint and not exists(checkpoint):
-            end = {"error": f"`resume_from`: {spec['resume_from']} does not exist on this node"}
+            end: End = {
+                "error": f"`resume_from`: {spec['resume_from']} does not exist on this node"
+            }
         else:
-            end = runner.run(checkpoint)
+            end = runner.run(checkpoint, shares_signals)
         runner.publish()
         return end
 
@@ -132,10 +145,10 @@ def _run(
         end = lead(scope, spec, record, folder, start, pulse, run_with)
     else:
         end = run_with(Role())
-    if own and end.get("exit") and not end.get("stopped"):
+    if own and (status := end.get("exit")) and not end.get("stopped"):
         with contextlib.suppress(OSError):
             text = end.get("tail") or read_bytes(log, LOG_BYTES).decode(errors="replace")
-            end["resume_fault"] = fault_in(text, end["exit"], own.path)
+            end["resume_fault"] = fault_in(text, status, own.path)
     if found.doubted and not (end.get("exit") == 0 or end.get("survivors")):
         with contextlib.suppress(OSError):
             if not (record.pulse() or {}).get("is_under_way"):
@@ -145,7 +158,7 @@ def _run(
     return end
 
 
-def _fetch_unheard(spec: dict[str, Any], record: AttemptRecord) -> None:
+def _fetch_unheard(spec: AttemptSpec, record: AttemptRecord) -> None:
     """The metrics of attempts whose node went down before it could send them all."""
     for lost in spec["unheard"]:
         with contextlib.suppress(OSError):
@@ -153,7 +166,7 @@ def _fetch_unheard(spec: dict[str, Any], record: AttemptRecord) -> None:
             shutil.copyfile(source, record.points_of(lost["key"]))
 
 
-def _find_checkpoint(spec: dict[str, Any], folder: Path) -> Resumption:
+def _find_checkpoint(spec: AttemptSpec, folder: Path) -> Resumption:
     if spec["number"] == 1:
         return Resumption(None, [], [])
     look_afresh(folder)

@@ -6,7 +6,7 @@ import json
 import os
 import socket
 from pathlib import Path
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Callable
 
 from ..checkpoints.layouts import CHECKPOINT_DIR
 from ..crashes.watch import Crash, examine, has_piped_jobs, tail_at_crash, watched
@@ -19,12 +19,15 @@ from .ports import reserve_port
 from .records import AttemptRecord
 from .role import Role
 
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec, End
+
 
 class Program:
     def __init__(
         self,
         scope: Scope,
-        spec: dict[str, Any],
+        spec: AttemptSpec,
         record: AttemptRecord,
         folder: Path,
         role: Role,
@@ -85,15 +88,17 @@ class Program:
             self._crash = None  # nothing hid it
         return self._crash.status if self._crash else code
 
-    def crash_facts(self, log: str) -> dict[str, Any]:
+    def crash_facts(self, log: str) -> End:
         """For the attempt's end, once the log is whole."""
         if self._doubt:
             self._note(f"a part of it crashed, and may not have been handled: {self._doubt}")
             return {"doubted_crash": self._doubt}
         if not self._crash:
             return {}
-        facts = {"crashed": self._crash.command, "tail": tail_at_crash(log)}
-        return {**facts, "rank": self._crash.rank} if self._spec["gang"] else facts
+        facts: End = {"crashed": self._crash.command, "tail": tail_at_crash(log)}
+        if self._spec["gang"] and self._crash.rank is not None:
+            facts["rank"] = self._crash.rank
+        return facts
 
     def _port_variables(self) -> dict[str, str]:
         """The nodes of a gang agree on a port of their own."""
@@ -110,7 +115,7 @@ class Program:
     def _environment(self) -> dict[str, str]:
         may_stall = self._spec["limits"]["stall_after_s"]
         # A rank on another node could be writing in a file that we replace, and NFS would fail it.
-        links_saves = self._spec.get("mount") and not self._spec["gang"]
+        links_saves = self._spec["mount"] and not self._spec["gang"]
         return {
             **self._port_variables(),
             **self._spec["env"],

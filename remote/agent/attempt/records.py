@@ -18,13 +18,23 @@ import contextlib
 import functools
 import json
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from ..files import make_private, read_bytes, read_json, remove_flat_folder, write_bytes, write_json
 from ..processes.table import identity, is_alive
 from ..scope import Scope
 
+if TYPE_CHECKING:
+    from ..protocol import End, Opaque, Pulse, Row
+
 POINTS_CHUNK_BYTES = 256 * 1024
+
+
+class StopRequest(TypedDict):
+    reason: str
+    signalled: bool
+    detail: str
+    gentle_until: float
 
 
 class AttemptRecord:
@@ -64,7 +74,7 @@ class AttemptRecord:
     ) -> None:
         if not self.stop_request():
             make_private(self.folder)
-            request = {
+            request: StopRequest = {
                 "reason": reason,
                 "signalled": signalled,
                 "detail": detail,
@@ -72,32 +82,32 @@ class AttemptRecord:
             }
             write_json(f"{self.folder}/stop", request)
 
-    def stop_request(self) -> Any:
-        return read_json(f"{self.folder}/stop")
+    def stop_request(self) -> StopRequest | None:
+        return cast("StopRequest | None", read_json(f"{self.folder}/stop"))
 
-    def write_ticket(self, ticket: Any) -> None:
+    def write_ticket(self, ticket: Opaque) -> None:
         write_bytes(self._claim, _line("ticket", ticket), os.O_APPEND)
 
-    def ticket(self) -> Any:
-        return self._latest("ticket")
+    def ticket(self) -> Opaque | None:
+        return cast("Opaque | None", self._latest("ticket"))
 
-    def write_pulse(self, pulse: dict[str, Any]) -> None:
+    def write_pulse(self, pulse: Pulse) -> None:
         write_bytes(self._claim, _line("pulse", pulse), os.O_APPEND)
 
-    def pulse(self) -> Any:
-        return self._latest("pulse")
+    def pulse(self) -> Pulse | None:
+        return cast("Pulse | None", self._latest("pulse"))
 
-    def write_end(self, end: dict[str, Any]) -> None:
+    def write_end(self, end: End) -> None:
         write_json(f"{self.folder}/end", end)
 
-    def end(self) -> Any:
-        return read_json(f"{self.folder}/end")
+    def end(self) -> End | None:
+        return cast("End | None", read_json(f"{self.folder}/end"))
 
     def points_of(self, key: str) -> str:
         """Its own, or those of a lost predecessor."""
         return self.points if key == self.key else f"{self.points}-{key.rpartition('.')[2]}"
 
-    def read_points(self, key: str, offset: int) -> tuple[list[Any], int]:
+    def read_points(self, key: str, offset: int) -> tuple[list[tuple[int, Row]], int]:
         """Whole rows from `offset` on, each with the offset after it, and the offset after all."""
         try:
             with open(self.points_of(key), "rb") as file:
@@ -109,7 +119,7 @@ class AttemptRecord:
         for line in lines:
             offset += len(line)
             with contextlib.suppress(ValueError):  # torn by a full disk or a power cut
-                rows.append([offset, json.loads(line)])
+                rows.append((offset, json.loads(line)))
         return rows, offset
 
     def forget(self) -> None:

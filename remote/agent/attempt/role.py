@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Mapping, Tuple
+from typing import TYPE_CHECKING, Mapping, Tuple
 
-End = Dict[str, Any]
+if TYPE_CHECKING:
+    from ..protocol import End
+
 Halt = Tuple[str, str]  # the reason, and the details
 
 PEER = "peer"  # a reason to stop: another rank has failed, or is gone

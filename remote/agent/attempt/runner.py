@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..checkpoints.directory import CheckpointDirectory
 from ..checkpoints.layouts import is_part_of_one
@@ -30,10 +30,13 @@ from ..spot_notice import notice_of
 from ..workspace.own_links import own_links, path_within
 from .output import Output
 from .program import Program
-from .records import AttemptRecord
+from .records import AttemptRecord, StopRequest
 from .role import PEER, Role
 from .stacks import dump_stacks
 from .watchdog import Limits, Watchdog
+
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec, End, Pulse
 
 POLL_S = 0.2
 START_S = 0.01  # no interpreter saves sooner
@@ -51,7 +54,7 @@ class Runner:
     def __init__(
         self,
         scope: Scope,
-        spec: dict[str, Any],
+        spec: AttemptSpec,
         record: AttemptRecord,
         folder: Path,
         log: str,
@@ -60,7 +63,7 @@ class Runner:
         self._scope, self._spec, self._record, self._folder = scope, spec, record, folder
         self._role, self._log = role, log
         self._real_folder = f"{_real_path(os.path.dirname(folder))}/{folder.name}"
-        self.pulse: dict[str, Any] = {"began": time.time(), "notes": []}
+        self.pulse: Pulse = {"began": time.time(), "notes": []}
         self.watchdog = Watchdog(Limits(**spec["limits"]), spec["metric"], time.monotonic())
         metrics = f"{folder}/metrics-{spec['number']}.jsonl"
         reader = MetricReader(spec["metric"], spec["pattern"])
@@ -96,10 +99,14 @@ class Runner:
             self.pulse["notes"].append(text)
             self._output.note(text)
 
-    def run(self, checkpoint: Path | None) -> dict[str, Any]:
+    def run(self, checkpoint: Path | None, shares_signals: bool = False) -> End:
         if request := self._reason_to_stop():
             self._role.halt((request["reason"], request["detail"]))
-            unbegun = {"stopped": True, "cause": request["reason"], "detail": request["detail"]}
+            unbegun: End = {
+                "stopped": True,
+                "cause": request["reason"],
+                "detail": request["detail"],
+            }
             return self._role.settle(unbegun, True)[0]
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_interrupted", True))
         adopts_orphans = _adopt_orphans()
@@ -119,25 +126,25 @@ class Runner:
         self._stopping.set()
         is_over = finished and adopts_orphans and self._childless.wait(LEFTOVER_WAIT_S)
         # A second signal could break into the save that the first one began.
-        has_its_signal = signalled or (interrupted and self._spec.get("shares_signals", False))
+        has_its_signal = signalled or (interrupted and shares_signals)
         fates = set() if is_over else self._stop_processes(finished, has_its_signal)
         self._exited.wait(LEFTOVER_WAIT_S)
         draining.join(timeout=10)
         self._output.flush()
 
-        end: dict[str, Any] = {"survivors": "survived" in fates}
+        end: End = {"survivors": "survived" in fates}
         if interrupted:
             end["lost"] = "something else on the node stopped it"
         elif finished and was_hung and (self._exit or self._output.error):
             end["lost"] = "it failed just after its shared storage had hung"
         else:
-            end.update(exit=self._exit, stopped=not finished, error=self._output.error)
+            end.update({"exit": self._exit, "stopped": not finished, "error": self._output.error})
             end.update(self._program.crash_facts(self._log) if finished else {})
         if request and not finished:
-            end.update(cause=request["reason"], detail=request["detail"])
+            end.update({"cause": request["reason"], "detail": request["detail"]})
         elif self.watchdog.has_diverged:  # it ended before we could stop it
             end["cause"], end["detail"] = self.watchdog.verdict(time.monotonic()) or ("", "")
-        if signalled:  # by kill-python, which says until when it sends no KILL
+        if request and signalled:  # by kill-python, which says until when it sends no KILL
             is_clear = time.monotonic() < request["gentle_until"]
         succeeded = finished and self._exit == 0
         end, is_at_rest = self._role.settle(
@@ -219,7 +226,7 @@ class Runner:
             self.watchdog.chores += 1
         self._events = self.watchdog.events
 
-    def _reason_to_stop(self) -> Any:
+    def _reason_to_stop(self) -> StopRequest | None:
         if request := self._record.stop_request():
             return request
         notice = notice_of(self._scope)
@@ -229,7 +236,7 @@ class Runner:
             return None
         with contextlib.suppress(OSError):  # a full disk must not keep it running
             self._record.ask_to_stop(verdict[0], detail=verdict[1])
-        return {"reason": verdict[0], "detail": verdict[1], "signalled": False}
+        return {"reason": verdict[0], "detail": verdict[1], "signalled": False, "gentle_until": 0}
 
     def _pick_a_moment(self, reason: str) -> bool:
         """True if the signal will cut no save short."""

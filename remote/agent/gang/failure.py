@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
 
-from ..attempt.role import PEER, End
+from ..attempt.role import PEER
+
+if TYPE_CHECKING:
+    from ..protocol import End
 
 # What gloo, NCCL and the store say in a rank whose partner has gone.
 _BYSTANDER = re.compile(
@@ -23,8 +27,8 @@ def joint_end(ends: dict[int, End], is_served: bool) -> End:
     survivors = any(end.get("survivors") for end in ends.values())
     unwell = [end for end in ends.values() if not has_succeeded(end)]
     if not unwell or (is_served and has_succeeded(ends[0])):
-        doubted = next((end for end in ends.values() if end.get("doubted_crash")), {})
-        doubt = {"doubted_crash": doubted["doubted_crash"]} if doubted else {}
+        doubted = next(filter(None, (end.get("doubted_crash") for end in ends.values())), "")
+        doubt: End = {"doubted_crash": doubted} if doubted else {}
         return {**ends[0], **doubt, "survivors": survivors, "node": "", "rank": 0}
     culprit = min(unwell, key=_innocence)
     if culprit.get("cause") == PEER:  # nobody failed, so a line must have broken

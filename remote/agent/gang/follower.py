@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..attempt.records import AttemptRecord
 from ..attempt.runner import Runner
@@ -17,12 +17,15 @@ from ..workspace.build import borrow, borrowed_rows, command_of, give_back, link
 from .ranks import Follower
 from .rendezvous import Cancelled, RendezvousClient
 
-_TOLD = {"exit": None}  # an end that says nothing
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec, End, GangSpec
+
+_TOLD: End = {"exit": None}  # an end that says nothing
 
 
-def follow(scope: Scope, spec: dict[str, Any], record: AttemptRecord) -> dict[str, Any]:
+def follow(scope: Scope, spec: AttemptSpec, gang: GangSpec, record: AttemptRecord) -> End:
     """Returns what the supervisor must know, which is only why it never joined."""
-    own = node_path(f"{spec['folder']}.node-{spec['gang']['rank']}")
+    own = node_path(f"{spec['folder']}.node-{gang['rank']}")
 
     def own_folder() -> Path:
         make_private(own / CHECKPOINT_DIR)
@@ -36,7 +39,7 @@ def follow(scope: Scope, spec: dict[str, Any], record: AttemptRecord) -> dict[st
         with contextlib.closing(wire):
             look_afresh(folder)
             role = Follower(spec, membership, folder, wire, is_apart=folder == own)
-            start = spec["gang"]["invitation"]["checkpoint"]
+            start = (gang["invitation"] or {})["checkpoint"]
             checkpoint = folder / os.path.expanduser(start) if start else None
             with links_shown_here(node_path(spec["template"]), folder, command_of(spec)):
                 Runner(scope, spec, record, folder, role.log, role).run(checkpoint)

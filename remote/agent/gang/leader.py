@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Callable
 
 from ..attempt.records import AttemptRecord
-from ..attempt.role import End, Role
+from ..attempt.role import Role
 from ..scope import Scope
 from .ranks import Lead
 from .rendezvous import Cancelled, RendezvousServer
 
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec, End, Pulse
+
 
 def lead(
     scope: Scope,
-    spec: dict[str, Any],
+    spec: AttemptSpec,
     record: AttemptRecord,
     folder: Path,
     checkpoint: str,
-    pulse: dict[str, Any],
+    pulse: Pulse,
     run_with: Callable[[Role], End],
 ) -> End:
     try:

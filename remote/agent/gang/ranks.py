@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Any, Mapping
+from typing import TYPE_CHECKING, Mapping
 
-from ..attempt.role import PEER, End, Halt, Role
+from ..attempt.role import PEER, Halt, Role
 from ..crashes.watch import tail_at_crash
 from ..files import tail_of
 from . import ray_cluster, torchrun
@@ -17,22 +17,26 @@ from .failure import joint_end
 from .membership import Membership, log_name
 from .wire import Wire, await_any
 
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec, End
+
 POLL_S = 0.2
 STOP_MARGIN_S = 30.0
 
 
 class _Rank(Role):
-    def __init__(self, spec: dict[str, Any], membership: Membership, folder: Path) -> None:
+    def __init__(self, spec: AttemptSpec, membership: Membership, folder: Path) -> None:
         self._spec, self._membership, self._folder = spec, membership, folder
-        self._launcher = spec["gang"]["launcher"]
+        assert spec["gang"]
+        self._gang, self._launcher = spec["gang"], spec["gang"]["launcher"]
         self._halt: Halt | None = None
         self.log = str(folder / log_name(spec["number"], membership.first_rank(membership.rank)))
 
     def launched(self, script: str) -> str:
         if self._launcher == "torchrun":
-            return torchrun.wrap(script, self._membership, self._spec)
+            return torchrun.wrap(script, self._membership, self._spec, self._gang["python"])
         if self._launcher == "ray":
-            gang = self._spec["gang"]
+            gang = self._gang
             return ray_cluster.wrap(script, self._membership, gang["python"], gang["needs_token"])
         return script
 
@@ -45,7 +49,7 @@ class _Rank(Role):
         end = {"tail": tail_of(self.log), **end, "rank": membership.first_rank(membership.rank)}
         if self._launcher == "torchrun" and crashed_rank is not None:
             log = str(self._folder / log_name(number, crashed_rank))
-            end.update(rank=crashed_rank, tail=tail_at_crash(log))
+            end.update({"rank": crashed_rank, "tail": tail_at_crash(log)})
         elif self._launcher == "torchrun" and end.get("exit") and not end.get("stopped"):
             end.update(torchrun.failure(self._folder, membership, number))
         return {**end, "node": membership.names[membership.rank]}
@@ -53,7 +57,7 @@ class _Rank(Role):
 
 class Lead(_Rank):
     def __init__(
-        self, spec: dict[str, Any], membership: Membership, folder: Path, wires: dict[int, Wire]
+        self, spec: AttemptSpec, membership: Membership, folder: Path, wires: dict[int, Wire]
     ) -> None:
         super().__init__(spec, membership, folder)
         self._wires = wires  # of those that have not ended
@@ -139,7 +143,7 @@ class Follower(_Rank):
     leads = False
 
     def __init__(
-        self, spec: dict[str, Any], membership: Membership, folder: Path, wire: Wire, is_apart: bool
+        self, spec: AttemptSpec, membership: Membership, folder: Path, wire: Wire, is_apart: bool
     ) -> None:
         super().__init__(spec, membership, folder)
         self.keeps_folder = is_apart

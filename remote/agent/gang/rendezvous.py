@@ -15,7 +15,7 @@ import os
 import socket
 import time
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ..attempt.ports import reserve_port
 from ..attempt.records import AttemptRecord
@@ -26,6 +26,9 @@ from ..spot_notice import notice_of
 from .checkpoint_copy import receive_checkpoints, send_checkpoints
 from .membership import Membership
 from .wire import Wire, await_any
+
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec, End, Pulse
 
 POLL_S = 0.2
 KNOCK_S = 3.0
@@ -38,8 +41,8 @@ LOOPBACK = "127.0.0.1"
 class Cancelled(Exception):
     """The attempt is over before its program has started."""
 
-    def __init__(self, **end: Any) -> None:
-        self.end = end
+    def __init__(self, end: End | None = None) -> None:
+        self.end: End = end or {}
 
 
 class Invitation(NamedTuple):
@@ -51,8 +54,9 @@ class Invitation(NamedTuple):
 
 
 class _Member:
-    def __init__(self, scope: Scope, spec: dict[str, Any], record: AttemptRecord) -> None:
+    def __init__(self, scope: Scope, spec: AttemptSpec, record: AttemptRecord) -> None:
         self._scope, self._spec, self._record = scope, spec, record
+        assert spec["gang"]
         self._gang = spec["gang"]
         self._names: list[str] = self._gang["names"]
         self._env = {**os.environ, **spec["env"]}
@@ -81,16 +85,18 @@ class _Member:
 
     def _heed_stop(self) -> None:
         if request := self._record.stop_request():
-            raise Cancelled(stopped=True, cause=request["reason"], detail=request["detail"])
+            raise Cancelled(
+                {"stopped": True, "cause": request["reason"], "detail": request["detail"]}
+            )
         if notice := notice_of(self._scope):
-            raise Cancelled(stopped=True, cause="noticed", detail=notice)
+            raise Cancelled({"stopped": True, "cause": "noticed", "detail": notice})
 
 
 class RendezvousServer(_Member):
     """On the lead."""
 
     def assemble(
-        self, folder: Path, checkpoint: str, pulse: dict[str, Any]
+        self, folder: Path, checkpoint: str, pulse: Pulse
     ) -> tuple[Membership, dict[int, Wire]]:
         """Adds to `pulse` what tells where each rank's log is."""
         addresses = [LOOPBACK] if self._scope.token else offered(self._interfaces, self._env)
@@ -122,10 +128,10 @@ class RendezvousServer(_Member):
         membership = self._membership(agreed, secret)
         for wire in self._wires.values():
             wire.say(agreed=agreed)
-        pulse.update(ranks=membership.processes, apart=apart)
+        pulse.update({"ranks": membership.processes, "apart": apart})
         return membership, self._wires
 
-    def _admit(self, door: socket.socket, invitation: Invitation, pulse: dict[str, Any]) -> None:
+    def _admit(self, door: socket.socket, invitation: Invitation, pulse: Pulse) -> None:
         began, is_slow = time.monotonic(), False
         self._record.write_pulse({**pulse, "invitation": invitation._asdict()})
         door.setblocking(False)
@@ -136,7 +142,9 @@ class RendezvousServer(_Member):
                 waited_s = time.monotonic() - began
                 # Twice, so that a node that is knocking in vain is the first to say why.
                 if waited_s > 2 * self._gang["join_timeout_s"]:
-                    raise Cancelled(lost=f"{', '.join(missing)} did not join in {waited_s:.0f}s")
+                    raise Cancelled(
+                        {"lost": f"{', '.join(missing)} did not join in {waited_s:.0f}s"}
+                    )
                 if waited_s > SLOW_S and not is_slow:
                     is_slow, where = True, _where(invitation)
                     pulse["notes"].append(f"it waited for {', '.join(missing)} to reach {where}")
@@ -175,7 +183,7 @@ class RendezvousServer(_Member):
             except (ConnectionError, socket.timeout, TimeoutError):
                 wire.close()
             if not wire.is_open:
-                raise Cancelled(lost=f"{self._names[rank]} left before the start")
+                raise Cancelled({"lost": f"{self._names[rank]} left before the start"})
 
 
 class RendezvousClient(_Member):
@@ -220,10 +228,11 @@ class RendezvousClient(_Member):
                 wire.close()
                 problem = "something else answers there"
             time.sleep(POLL_S)
-        raise Cancelled(
-            error=f"it cannot reach {self._names[0]} at {_where(invitation)}: {problem}. "
+        why = (
+            f"it cannot reach {self._names[0]} at {_where(invitation)}: {problem}. "
             "The nodes of a trial need all TCP ports open to each other"
         )
+        raise Cancelled({"error": why})
 
     def _await(self, wire: Wire) -> dict[str, Any]:
         """The lead has a deadline of its own, and hangs up then."""

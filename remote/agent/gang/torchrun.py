@@ -6,11 +6,14 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..files import read_bytes, tail_of, write_bytes
 from ..scope import ENGINE, PART, PROGRAM
 from .membership import Membership, log_name
+
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec, End
 
 REPORT_BYTES = 1 << 16
 _FAILED = re.compile(rb"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
@@ -35,7 +38,7 @@ trap {on_signal} {signal}
 {script}"""
 
 
-def wrap(script: str, membership: Membership, spec: dict[str, Any]) -> str:
+def wrap(script: str, membership: Membership, spec: AttemptSpec, python: str) -> str:
     each = _EACH_RANK.format(
         number=spec["number"],
         on_signal=shlex.quote(f"[ -e {shlex.quote(membership.folder)}/stop ] && exit 0; exit 143"),
@@ -43,7 +46,7 @@ def wrap(script: str, membership: Membership, spec: dict[str, Any]) -> str:
         script=script,
     )
     return _START.format(
-        python=spec["gang"]["python"],
+        python=python,
         part=PART,
         engine=ENGINE,
         program=PROGRAM,
@@ -57,7 +60,7 @@ def wrap(script: str, membership: Membership, spec: dict[str, Any]) -> str:
     )
 
 
-def failure(folder: Path, membership: Membership, number: int) -> dict[str, Any]:
+def failure(folder: Path, membership: Membership, number: int) -> End:
     """Which of this node's ranks failed, and how. torchrun itself exits with 1 for all."""
     own_log, first = folder / _own_log(number, membership), membership.first_rank(membership.rank)
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Iterator
+from typing import TYPE_CHECKING, Iterator
 
 from ..files import send_message
 from ..scope import Scope
@@ -12,10 +12,14 @@ from .parser import MetricReader
 from .points import READ_BYTES, OutputPoints, Point
 from .tails import CsvTail, EventTail
 
+if TYPE_CHECKING:
+    from ..protocol import ReadMetrics
 
-def read_files(scope: Scope, files: list[list[str]], metric: str, pattern: str) -> None:
+
+def read_files(scope: Scope, request: ReadMetrics) -> None:
     """Each is a kind and a path. Their points are sent in turn, with the share that was read."""
-    for kind, path in files:
+    metric, pattern = request["metric"], request["pattern"]
+    for kind, path in request["files"]:
         if kind == "log":
             points = list(_printed(path, metric, pattern))
         else:

@@ -9,11 +9,16 @@ import selectors
 import signal
 import socket
 import time
-from typing import Any, Callable, Dict
+from typing import Any, Callable, TypedDict
 
 SPARE_S = 2.0  # forking costs more than a short trial, so a runner waits this long for another
 
-Reply = Dict[str, Any]
+
+class Outcome(TypedDict, total=False):
+    """What a child returned or raised. Empty if it was killed."""
+
+    result: Any
+    error: str
 
 
 class Children:
@@ -23,12 +28,11 @@ class Children:
         self._spares: list[tuple[socket.socket, float]] = []
         self.private: set[int] = set()  # descriptors beyond the selector's that no child may keep
 
-    def fork(self, work: Callable[[], Any], done: Callable[[Reply], None]) -> None:
-        """`done` gets the reply, or {} if the process was killed."""
+    def fork(self, work: Callable[[], Any], done: Callable[[Outcome], None]) -> None:
         line = self._spawn(lambda line: line.sendall(_encoded(_outcome(work))))
         self._await(line, done, may_stay=False)
 
-    def give(self, job: Any, done: Callable[[Reply], None]) -> None:
+    def give(self, job: Any, done: Callable[[Outcome], None]) -> None:
         """To a runner that is spare, or else to a new one."""
         while self._spares:
             line, _ = self._spares.pop()
@@ -57,7 +61,7 @@ class Children:
                     return
                 job = json.loads(text)
 
-    def _await(self, line: socket.socket, done: Callable[[Reply], None], may_stay: bool) -> None:
+    def _await(self, line: socket.socket, done: Callable[[Outcome], None], may_stay: bool) -> None:
         received = bytearray()
 
         def read() -> None:
@@ -68,7 +72,7 @@ class Children:
             if chunk and not chunk.endswith(b"\n"):
                 return
             self._selector.unregister(line)
-            reply = json.loads(received) if chunk else {}
+            reply: Outcome = json.loads(received) if chunk else {}
             if may_stay and reply.get("result"):
                 self._spares.append((line, time.monotonic()))
             else:
@@ -103,7 +107,7 @@ class Children:
             os.dup2(null, descriptor, inheritable=descriptor <= 2)
 
 
-def _outcome(work: Callable[[], Any]) -> Reply:
+def _outcome(work: Callable[[], Any]) -> Outcome:
     try:
         return {"result": work()}
     except Exception as error:

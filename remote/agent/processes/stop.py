@@ -8,7 +8,7 @@ import re
 import shutil
 import signal
 import time
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Callable
 
 from ..attempt.records import AttemptRecord, live_attempts
 from ..checkpoints.layouts import is_part_of_one
@@ -39,6 +39,9 @@ from .table import (
     user_name,
     with_descendants,
 )
+
+if TYPE_CHECKING:
+    from ..protocol import Clean, KillPython, StoppedProcess
 
 POLL_S = 0.05
 KILL_WAIT_S = 10
@@ -93,22 +96,16 @@ def _engines_signal(process: Process) -> int:
     return signal.SIGKILL if is_rays_agent else signal.SIGTERM
 
 
-def kill_python(
-    scope: Scope,
-    trials_only: bool,
-    dry_run: bool,
-    grace_s: float,
-    callers: list[Any],
-    spares: bool = True,
-) -> list[dict[str, Any]]:
-    observer = observer_of(scope, callers)
+def kill_python(scope: Scope, request: KillPython) -> list[StoppedProcess]:
+    grace_s = request["grace_s"]
+    observer = observer_of(scope, request["callers"])
     table = read_table()
-    found = python_victims(table, observer, trials_only)
+    found = python_victims(table, observer, request["trials_only"])
     at_terminal = {process.pid for process in found if reads_a_terminal(process)}
-    roles = spared(found, table, at_terminal) if spares else {}
+    roles = spared(found, table, at_terminal) if request["spares"] else {}
     victims = [process for process in found if process.pid not in roles]
     attempts = {(p.pid, p.birth): origin_of(p, table).attempt for p in victims}
-    if dry_run:
+    if request["dry_run"]:
         fates = [(process, "would be stopped") for process in victims]
     else:
         of_trials = _family_of([p for p in victims if attempts[p.pid, p.birth]], observer)
@@ -126,12 +123,12 @@ def kill_python(
     return rows + (_spared_rows(roles, table) if roles else [])
 
 
-def _spared_rows(roles: dict[int, str], table: Table) -> list[dict[str, Any]]:
+def _spared_rows(roles: dict[int, str], table: Table) -> list[StoppedProcess]:
     """Last, so that a driver that hangs delays no signal."""
     on_gpus = []
     with contextlib.suppress(GpuError):  # `status` reports that
         on_gpus = read_gpus()[1]
-    rows = []
+    rows: list[StoppedProcess] = []
     for pid, role in sorted(roles.items()):
         gpus = sorted({user.gpu for user in on_gpus if user.pid == pid})
         if (gpus or table[pid].is_python or role != HELPER) and is_alive(pid, table[pid].birth):
@@ -139,11 +136,9 @@ def _spared_rows(roles: dict[int, str], table: Table) -> list[dict[str, Any]]:
     return rows
 
 
-def clean_node(
-    scope: Scope, grace_s: float, callers: list[Any], delete: list[str]
-) -> list[dict[str, Any]]:
+def clean_node(scope: Scope, request: Clean) -> list[StoppedProcess]:
     """Stop all that the cluster runs here, forget the node's set-up and delete `delete`."""
-    observer = observer_of(scope, callers)
+    observer = observer_of(scope, request["callers"])
 
     def ours(table: Table) -> list[Process]:
         agents = [
@@ -156,9 +151,9 @@ def clean_node(
         ]
         return cluster_victims(table, observer) + agents
 
-    fates = terminate(ours, grace_s)
+    fates = terminate(ours, request["grace_s"])
     foreign = []
-    for folder in [scope.folder, *map(node_path, delete)]:
+    for folder in [scope.folder, *map(node_path, request["delete"])]:
         if scope.cluster not in folder.parts:
             raise PermissionError(f"{folder} is not a folder of this cluster")
         try:
@@ -198,11 +193,13 @@ def _family_of(victims: list[Process], observer: Observer) -> Selector:
     return select
 
 
-def _row(process: Process, fate: str, attempt: str) -> dict[str, Any]:
+def _row(process: Process, fate: str, attempt: str) -> StoppedProcess:
     return {
         "pid": process.pid,
         "user": user_name(process.uid),
         "command": process.command[:COMMAND_CHARACTERS],
         "fate": fate,
         "attempt": attempt,
+        "kind": "",
+        "gpus": [],
     }

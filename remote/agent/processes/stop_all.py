@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..attempt.records import AttemptRecord, all_records
 from ..inspection import observer_of
@@ -15,13 +15,18 @@ from .ownership import cluster_victims, is_agent, is_visible, origin_of
 from .stop import POLL_S, terminate
 from .table import Process, Table, identity, read_table
 
+if TYPE_CHECKING:
+    from ..protocol import StopAll
+
 LAST_GRACE_S = 5.0
 _OWN_MODES = ("halt", "survey")  # two nodes may be one machine
 
 
-def halt(scope: Scope, grace_s: float, callers: list[Any], slurm_poll_s: float) -> list[int]:
+def halt(scope: Scope, request: StopAll) -> list[int]:
     """Returns the processes that survived."""
-    observer = observer_of(scope, [*callers, tuple(identity(os.getpid()).values())])
+    grace_s, slurm_poll_s = request["grace_s"], request["slurm_poll_s"]
+    own = identity(os.getpid())
+    observer = observer_of(scope, [*request["callers"], (own["pid"], own["birth"])])
 
     def ours(table: Table) -> list[Process]:
         agents = [

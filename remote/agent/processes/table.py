@@ -7,7 +7,7 @@ import functools
 import os
 import pwd
 import re
-from typing import Dict, Iterable, Iterator, NamedTuple
+from typing import Dict, Iterable, Iterator, NamedTuple, TypedDict
 
 from ..files import read_bytes
 from ..scope import MARKS
@@ -61,7 +61,12 @@ def read_process(pid: int) -> Process | None:
     return from_proc(pid) if has_proc() else from_psutil(pid)
 
 
-def identity(pid: int) -> dict[str, object]:
+class Identity(TypedDict):
+    pid: int
+    birth: str
+
+
+def identity(pid: int) -> Identity:
     process = read_process(pid)
     return {"pid": pid, "birth": process.birth if process else ""}
 

@@ -19,7 +19,7 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from ..attempt.lifecycle import clean_up_after_runner, run_attempt
 from ..attempt.records import AttemptRecord
@@ -28,6 +28,9 @@ from ..scope import Scope
 from .commands import SlurmError, is_undisturbed, words_of
 from .job_end import TERMINATED, UNMET, WARNED, is_plain
 from .records import JobRecord
+
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec, End, GangSpec, Opaque, RunJob, RunRank
 
 POLL_S = 0.1
 LOOK_S = 2.0
@@ -46,7 +49,8 @@ _ON_SIGNAL = {
 }
 
 
-def run_job(scope: Scope, key: str) -> None:
+def run_job(scope: Scope, request: RunJob) -> None:
+    key = request["key"]
     record, job = JobRecord(scope, key), os.environ["SLURM_JOB_ID"]
     hosts = os.environ["SLURM_JOB_NODELIST"]
     signalled_at: dict[int, float] = {}
@@ -69,7 +73,7 @@ def run_job(scope: Scope, key: str) -> None:
         if time.monotonic() >= look_at:
             refresh(Path(record.folder))  # or NFS hides a request to stop for up to a minute
             look_at = time.monotonic() + LOOK_S
-        others.tend()
+        others.poll()
         time.sleep(POLL_S)
     if not record.end():
         clean_up_after_runner(scope, key)
@@ -79,37 +83,39 @@ def run_job(scope: Scope, key: str) -> None:
             record.mark_undisturbed()
 
 
-def run_rank(scope: Scope, spec: dict[str, Any]) -> Any:
+def run_rank(scope: Scope, request: RunRank) -> End | None:
     """On each other node of the job. Returns why it never joined, if it did not."""
+    spec = request["spec"]
+    assert spec["gang"]
     rank = spec["gang"]["rank"] = spec["gang"]["names"].index(_own_name())
     own = Scope(scope.cluster, f"job-{os.environ['SLURM_JOB_ID']}-{rank}")
     try:
         _run_here(own, spec)
         end = AttemptRecord(own, spec["key"]).end()
-        return end and {**end, "node": _own_name()}
+        return {**end, "node": _own_name()} if end else None
     finally:
         shutil.rmtree(own.folder, ignore_errors=True)
 
 
-def _fork_runner(scope: Scope, spec: dict[str, Any]) -> int:
+def _fork_runner(scope: Scope, spec: AttemptSpec) -> int:
     """A process of its own, since a runner stops all its descendants."""
     if pid := os.fork():
         return pid
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        _run_here(scope, {**spec, "shares_signals": True})
+        _run_here(scope, spec, shares_signals=True)
     except BaseException:
         traceback.print_exc()
     os._exit(0)
 
 
-def _run_here(scope: Scope, spec: dict[str, Any]) -> None:
+def _run_here(scope: Scope, spec: AttemptSpec, shares_signals: bool = False) -> None:
     for variable in TASK_VARIABLES:
         os.environ.pop(variable, None)
     name = _own_name()
     spec["env"].update(CLUSTERTOOL_NODE=name, CLUSTERTOOL_ROLE="worker", CLUSTERTOOL_HOSTS=name)
     refresh(node_path(spec["template"]).parent)
-    run_attempt(scope, spec)
+    run_attempt(scope, spec, shares_signals)
 
 
 def _own_name() -> str:
@@ -124,13 +130,13 @@ def _lead_first(hosts: str) -> list[str]:
 class _Others:
     """The runners on the job's other nodes, as one step of srun."""
 
-    def __init__(self, scope: Scope, spec: dict[str, Any], record: JobRecord) -> None:
+    def __init__(self, scope: Scope, spec: AttemptSpec, record: JobRecord) -> None:
         self._scope, self._spec, self._record = scope, spec, record
         self._step: subprocess.Popen[bytes] | None = None
-        self._heard = b""
-        self._trouble: dict[str, Any] = {}
+        self._output = b""
+        self._trouble: End = {}
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         if not self._spec["follower"] or self._trouble:
             return
         if self._step:
@@ -150,11 +156,13 @@ class _Others:
         end = self._trouble if end.get("detail") == UNMET else end
         self._record.write_end({**end, "survivors": has_survivors})
 
-    def _invitation(self) -> Any:
+    def _invitation(self) -> Opaque | None:
         return (self._record.pulse() or {}).get("invitation")
 
-    def _start(self, invitation: Any) -> subprocess.Popen[bytes]:
-        gang = {**self._spec["gang"], "invitation": invitation}
+    def _start(self, invitation: Opaque) -> subprocess.Popen[bytes]:
+        assert self._spec["gang"]
+        assert self._spec["follower"]
+        gang: GangSpec = {**self._spec["gang"], "invitation": invitation}
         others = gang["names"][1:]
         step = subprocess.Popen(
             [
@@ -169,23 +177,23 @@ class _Others:
             stdout=subprocess.PIPE,
         )
         assert step.stdin
-        spec = {**self._spec, **self._spec["follower"], "gang": gang}
+        request: RunRank = {"spec": {**self._spec, **self._spec["follower"], "gang": gang}}
         with contextlib.suppress(BrokenPipeError), step.stdin:  # the secrets stay off its command
-            step.stdin.write(json.dumps({"spec": spec}).encode() + b"\n")
+            step.stdin.write(json.dumps(request).encode() + b"\n")
         return step
 
-    def _listen(self, step: subprocess.Popen[bytes]) -> dict[str, Any]:
+    def _listen(self, step: subprocess.Popen[bytes]) -> End:
         assert step.stdout
         status = step.poll()
         while select.select([step.stdout], [], [], 0)[0]:
             if not (chunk := os.read(step.stdout.fileno(), 1 << 16)):
                 break
-            self._heard += chunk
-        *lines, self._heard = self._heard.split(b"\n")
+            self._output += chunk
+        *lines, self._output = self._output.split(b"\n")
         for line in lines:
             with contextlib.suppress(ValueError, AttributeError):  # a site's prolog may print
                 if end := json.loads(line).get("result"):
-                    return dict(end)
+                    return cast("End", dict(end))
         if not status:
             return {}
         words = words_of(self._record.slurm_output()) or f"exit {status}"

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
+from ..attempt.records import StopRequest
 from .commands import Job, words_of
+
+if TYPE_CHECKING:
+    from ..protocol import End
 
 MADE_WAY = "had to make way"
 
@@ -42,7 +46,7 @@ def is_hopeless(job: Job) -> bool:
     return job.state == "PENDING" and not has_choice and bool(_HOPELESS.fullmatch(job.reason))
 
 
-def is_plain(end: dict[str, Any] | None) -> bool:
+def is_plain(end: End | None) -> bool:
     """It succeeded or was stopped. A failure may be for want of memory, which only Slurm knows."""
     return bool(end and not end.get("survivors") and (end.get("exit") == 0 or end.get("stopped")))
 
@@ -55,12 +59,12 @@ def fate_of(job: Job, output: str) -> str:
     return job.state if said in ("", "CANCELLED") and job.state in _SPECIFIC else said or job.state
 
 
-def verdict_of(job: Job, output: str, end: dict[str, Any] | None, request: Any) -> dict[str, Any]:
+def verdict_of(job: Job, output: str, end: End | None, request: StopRequest | None) -> End:
     """For a job that took the order. `end` is its runner's, and `request` why it was to stop."""
     fate, name = fate_of(job, output), f"job {job.id}"
     # Without the runner's word its processes may live on, on a node that Slurm cannot reach.
     end = end or {"survivors": True, "lost": f"{name} {ending_text(job, output)}"}
-    facts = {key: value for key, value in end.items() if key in _FACTS}
+    facts = cast("End", {key: value for key, value in end.items() if key in _FACTS})
     reason, detail = (request["reason"], request["detail"]) if request else ("", "")
     is_ours = reason not in ("", "peer") and not detail.endswith((WARNED, TERMINATED, UNMET))
     has_succeeded = end.get("exit") == 0 and not end.get("stopped")

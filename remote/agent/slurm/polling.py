@@ -14,7 +14,7 @@ import shlex
 import sys
 import time
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from .. import AgentError
 from ..files import make_private, node_path, refresh
@@ -24,6 +24,9 @@ from . import commands, rate_limit
 from .commands import Job, SlurmError
 from .job_end import MADE_WAY, ending_text, fate_of, is_hopeless, is_plain, verdict_of
 from .records import OUTPUT, JobRecord, job_records
+
+if TYPE_CHECKING:
+    from ..protocol import CheckSbatch, End
 
 DOUBT_POLLS = 3  # for a job to show up that sbatch gave no answer about, or that squeue left out
 MAX_DUDS = 3  # jobs of one attempt that end before they start it
@@ -53,9 +56,9 @@ def make_round(scope: Scope, keys: list[str], poll_s: float, may_list: bool = Tr
     return ""
 
 
-def rehearse(scope: Scope, arguments: list[str]) -> str:
+def rehearse(scope: Scope, request: CheckSbatch) -> str:
     """What sbatch says of such a job, unless it refuses it."""
-    answer = commands.submit(["--test-only", *arguments], "#!/bin/sh\n", False, ())
+    answer = commands.submit(["--test-only", *request["arguments"]], "#!/bin/sh\n", False, ())
     if answer.kind == commands.REFUSED:
         raise AgentError(_refusal(answer.words))
     return answer.words
@@ -148,7 +151,9 @@ class _Round:
         self._visit(keys, self._tend_unlisted)
         commands.cancel(self._unwanted)
 
-    def _visit(self, keys: list[str], tend: Callable[[JobRecord, dict[str, Any]], Any]) -> None:
+    def _visit(
+        self, keys: list[str], tend: Callable[[JobRecord, dict[str, Any]], End | None]
+    ) -> None:
         for key in keys:
             record = JobRecord(self._scope, key)
             refresh(Path(record.folder))
@@ -162,10 +167,10 @@ class _Round:
                     _look_afresh(docket)
                     record.write_verdict(end)
 
-    def _tend_unlisted(self, record: JobRecord, docket: dict[str, Any]) -> dict[str, Any] | None:
+    def _tend_unlisted(self, record: JobRecord, docket: dict[str, Any]) -> End | None:
         site, end, now = record.site(), record.end(), time.time()
         if not (docket or site):  # no job of it has ever been tried
-            return dict(end) if end else self._submit(record, docket)
+            return end or self._submit(record, docket)
         if not end or (site and not record.is_undisturbed()):
             return None
         if not site and docket.get("tried_at"):
@@ -178,7 +183,7 @@ class _Round:
         if now < docket.setdefault("left_at", now) + LEAVING_S:
             return None
         if not site:  # it was withdrawn
-            return dict(end)
+            return end
         job, output = Job(site["id"], ""), record.slurm_output()
         is_clear = is_plain(end) and not fate_of(job, output)
         return verdict_of(job, output, end, record.stop_request()) if is_clear else None
@@ -194,7 +199,7 @@ class _Round:
             refresh(self._scope.folder / "attempts")
         return {job for job, record in found.items() if record.is_gone() or record.verdict()}
 
-    def _tend(self, record: JobRecord, docket: dict[str, Any]) -> dict[str, Any] | None:
+    def _tend(self, record: JobRecord, docket: dict[str, Any]) -> End | None:
         """Returns the attempt's end, once no job of it is left."""
         site, now = record.site(), time.time()
         duds = set(docket.get("duds", ())) - {site and site["id"]}
@@ -237,7 +242,7 @@ class _Round:
         if site:
             return verdict_of(job, output, end, record.stop_request())
         if end:  # it was withdrawn
-            return dict(end)
+            return end
         if number:
             if fate_of(job, output) == "CANCELLED":
                 return verdict_of(job, output, {"survivors": False}, None)
@@ -264,7 +269,7 @@ class _Round:
             if is_overdue or job.state in ("SUSPENDED", "STOPPED"):
                 self._unwanted.add(job.id)
 
-    def _submit(self, record: JobRecord, docket: dict[str, Any]) -> dict[str, Any] | None:
+    def _submit(self, record: JobRecord, docket: dict[str, Any]) -> End | None:
         spec = record.order()
         if not spec:
             return {"lost": "its job's order is gone", "is_blameless": True}

@@ -16,11 +16,14 @@ import contextlib
 import json
 import os
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ..attempt.records import AttemptRecord
 from ..files import make_private, read_bytes, read_json, write_bytes, write_json
 from ..scope import Scope
+
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec, End, SlurmJob
 
 OUTPUT = "slurm.out"
 OUTPUT_BYTES = 8000
@@ -28,7 +31,7 @@ ENDING_S = 30.0
 
 
 class JobRecord(AttemptRecord):
-    def place_order(self, spec: dict[str, Any]) -> None:
+    def place_order(self, spec: AttemptSpec) -> None:
         """Once: a job may be reading it."""
         if not (self.docket() or self.is_claimed()):
             make_private(self.folder)
@@ -46,10 +49,16 @@ class JobRecord(AttemptRecord):
             return isinstance(error, FileNotFoundError)
         return False
 
-    def order(self) -> Any:
-        return read_json(f"{self.folder}/order")
+    def order(self) -> AttemptSpec | None:
+        """One that an earlier release placed, and Slurm had no room for, lacks the newer keys."""
+        if not (stored := read_json(f"{self.folder}/order")):
+            return None
+        spec = {"setting": None, "tty": False, "copies": [], "is_shared": True, **stored}
+        if spec.get("gang"):
+            spec["gang"].setdefault("needs_token", True)
+        return cast("AttemptSpec", spec)
 
-    def take_order(self, job: str, hosts: str) -> Any:
+    def take_order(self, job: str, hosts: str) -> AttemptSpec | None:
         """None for a job that Slurm has started again, or that it had accepted without a word."""
         site = json.dumps({"id": job, "hosts": hosts}).encode()
         try:
@@ -64,7 +73,7 @@ class JobRecord(AttemptRecord):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{self.folder}/order")
 
-    def withdraw(self, end: dict[str, Any]) -> None:
+    def withdraw(self, end: End) -> None:
         """If it has not started, it now never will."""
         if self.claim():
             self.write_end(end)
@@ -88,10 +97,10 @@ class JobRecord(AttemptRecord):
     def is_undisturbed(self) -> bool:
         return os.path.exists(f"{self.folder}/undisturbed")
 
-    def verdict(self) -> Any:
-        return read_json(f"{self.folder}/verdict")
+    def verdict(self) -> End | None:
+        return cast("End | None", read_json(f"{self.folder}/verdict"))
 
-    def write_verdict(self, end: dict[str, Any]) -> None:
+    def write_verdict(self, end: End) -> None:
         self.drop_order()
         write_json(f"{self.folder}/verdict", end)
 
@@ -106,7 +115,7 @@ class JobRecord(AttemptRecord):
         except OSError:
             return False
 
-    def job(self) -> dict[str, str]:
+    def job(self) -> SlurmJob:
         """As the supervisor is told of it."""
         docket, site = self.docket(), self.site() or {}
         return {

@@ -6,14 +6,19 @@ import math
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from ..attempt.records import AttemptRecord
 from ..files import read_json, refresh, send_message
+from ..processes.children import Outcome
 from ..scope import Scope
 from ..server import AgentServer
 from . import rate_limit
 from .polling import make_round
 from .records import JobRecord
+
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec, End, SlurmJob
 
 LOOK_S, LOOKS_A_POLL = 4.0, 5  # the records are read at whichever pace is quicker
 
@@ -25,10 +30,10 @@ class SlurmAgentServer(AgentServer):
         self._round_at = self._listed_at = self._look_at = -math.inf  # when each last ended
         self._is_in_round = self._is_hurried = False
         self._outage = ""
-        self._jobs: dict[str, dict[str, str]] = {}
+        self._jobs: dict[str, SlurmJob] = {}
         self._holder = read_json(scope.folder / "agent")
 
-    def _on_start(self, spec: dict[str, Any], offset: int) -> None:
+    def _on_start(self, spec: AttemptSpec, offset: int) -> None:
         key = spec["key"]
         self._offsets.setdefault(key, offset)
         self._unheard[key] = spec["unheard"]
@@ -42,7 +47,7 @@ class SlurmAgentServer(AgentServer):
         self._is_hurried = True
         super()._on_stop(key, reason, offset)
 
-    def _signal_runner(self, record: Any) -> None:
+    def _signal_runner(self, record: AttemptRecord) -> None:
         """It is on another machine, and the request will be made again."""
 
     def _report_attempts(self) -> None:
@@ -66,13 +71,13 @@ class SlurmAgentServer(AgentServer):
             self._is_in_round, self._is_hurried = True, False
             self._fork(lambda: make_round(scope, keys, self._poll_s, may_list), self._after_round)
 
-    def _after_round(self, reply: dict[str, Any]) -> None:
+    def _after_round(self, outcome: Outcome) -> None:
         self._is_in_round, self._round_at, self._look_at = False, time.monotonic(), -math.inf
-        if reply.get("result", "") is not None:
+        if outcome.get("result", "") is not None:
             self._listed_at = self._round_at
-            self._outage = reply.get("result") or reply.get("error", "")
+            self._outage = outcome.get("result") or outcome.get("error", "")
 
-    def _state_of(self, key: str, failure: str) -> tuple[bool, Any]:
+    def _state_of(self, key: str, failure: str) -> tuple[bool, End | None]:
         record = JobRecord(self._scope, key)
         verdict = record.verdict()
         job = record.job()

@@ -16,7 +16,7 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
 
 from ..files import (
     locked,
@@ -34,10 +34,11 @@ from ..files import (
 from ..scope import Scope
 from . import repository
 
+if TYPE_CHECKING:
+    from ..protocol import ApplyPatch, CopySnapshot, DataStamp, Patch, Receive, Shipped, Stamp
+
 CHUNK_BYTES = 1 << 20
 TURN_S = 4.0  # how long a patch waits for other nodes with the same home
-
-Shipped = Dict[str, int]
 
 
 class Entry(NamedTuple):
@@ -48,55 +49,46 @@ class Entry(NamedTuple):
     executable: bool
 
 
-def receive(
-    scope: Scope,
-    folder: str,
-    reuse: str = "",
-    link: bool = False,
-    add: bool = False,
-    patch: dict[str, Any] | None = None,
-) -> Shipped:
-    """`reuse` is a folder here that may have the same files, to copy or to `link`.
-
-    With `add`, nothing is removed.
-    """
-    with _opened(folder) as journal:
-        shipped = _apply(journal, **patch) if patch else None
+def receive(scope: Scope, request: Receive) -> Shipped:
+    patch, reuse = request["patch"], request["reuse"]
+    with _opened(request["folder"]) as journal:
+        shipped = _apply(journal, patch) if patch else None
         if shipped:
             return shipped
-        send_message({"wants": "the list"})
+        send_message({"result": None})  # as `take_patch` says that it needs the list
         wanted = [Entry(**entry) for entry in read_message()]
-        removed = 0 if add else journal.remove_all_but(wanted)
+        removed = 0 if request["add"] else journal.remove_all_but(wanted)
         spare = _Journal(node_path(reuse)) if reuse else None
-        take = journal.link if link else journal.copy
+        take = journal.link if request["link"] else journal.copy
         missing = [e for e in journal.lacking(wanted) if not (spare and take(e, spare))]
         offsets = [journal.received_bytes(entry) for entry in missing]
-        send_message({"missing": [[e.path, offset] for e, offset in zip(missing, offsets)]})
+        send_message({"missing": [(e.path, offset) for e, offset in zip(missing, offsets)]})
         for entry, offset in zip(missing, offsets):
             journal.fill(entry, sys.stdin.buffer.read, offset)
         journal.compact(patch["name"] if patch else "")
     return _shipped(missing, removed, sum(offsets))
 
 
-def take_patch(folder: str, patch: dict[str, Any]) -> Shipped | None:
+def take_patch(scope: Scope, request: ApplyPatch) -> Shipped | None:
     """For the resident agent. None if the folder needs the whole list."""
     give_up = time.monotonic() + TURN_S
     while time.monotonic() < give_up:
         # With no input to watch, `locked` gives up at once.
-        with contextlib.suppress(EOFError), _opened(folder) as journal:
-            return _apply(journal, **patch)
+        with contextlib.suppress(EOFError), _opened(request["folder"]) as journal:
+            return _apply(journal, request["patch"])
         time.sleep(0.02)
     return None
 
 
-def take_snapshot(scope: Scope, folder: str, snapshots: str, name: str) -> Shipped | None:
+def take_snapshot(scope: Scope, request: CopySnapshot) -> Shipped | None:
     """From the copy on the shared storage. None if this node does not see it as it was uploaded.
 
     Trials can write there, so the listing and each file are checked against their names.
     """
+    name = request["name"]
     import hashlib  # slow to load, and a patch never needs it
 
-    source = node_path(snapshots)
+    source = node_path(request["snapshots"])
     refresh(source)
     refresh(source / "blobs")
     listing = read_bytes(source / f"{name}.json")
@@ -104,7 +96,7 @@ def take_snapshot(scope: Scope, folder: str, snapshots: str, name: str) -> Shipp
     if not hashlib.sha256(as_json).hexdigest().startswith(name):
         return None
     wanted = [Entry(**entry) for entry in json.loads(listing)["entries"]]
-    with _opened(folder) as journal:
+    with _opened(request["folder"]) as journal:
         removed = journal.remove_all_but(wanted)
         missing = journal.lacking(wanted)
         for entry in missing:
@@ -118,13 +110,13 @@ def take_snapshot(scope: Scope, folder: str, snapshots: str, name: str) -> Shipp
     return _shipped(missing, removed)
 
 
-def stamp(scope: Scope, folder: str, value: Any = None) -> Any:
+def stamp(scope: Scope, request: Stamp) -> DataStamp | None:
     """Set or read the controller's note of what a folder has received in full."""
-    root = node_path(folder)
+    root = node_path(request["folder"])
     note = stamp_of(root)
     refresh(root.parent)
-    if value is not None:
-        write_json(note, value)
+    if request["value"] is not None:
+        write_json(note, request["value"])
     return read_json(note) if root.is_dir() else None
 
 
@@ -132,25 +124,19 @@ def stamp_of(folder: Path) -> Path:
     return folder.with_name(folder.name + ".staged")
 
 
-def _apply(
-    journal: _Journal,
-    base: str,
-    name: str,
-    entries: list[dict[str, Any]],
-    removed: list[str],
-    contents: dict[str, str],
-) -> Shipped | None:
+def _apply(journal: _Journal, patch: Patch) -> Shipped | None:
     """None, with nothing changed, unless the folder is exactly as we left it at either snapshot."""
-    if journal.snapshot not in (base, name) or not journal.is_intact():
+    name, contents = patch["name"], patch["contents"]
+    if journal.snapshot not in (patch["base"], name) or not journal.is_intact():
         return None
     if journal.snapshot == name:
         return _shipped([], 0)
-    count = journal.remove(removed)
-    missing = journal.lacking([Entry(**entry) for entry in entries])
+    count = journal.remove(patch["removed"])
+    missing = journal.lacking([Entry(**entry) for entry in patch["entries"]])
     for entry in missing:
         content = binascii.a2b_base64(contents[entry.version])
         journal.fill(entry, lambda _: content)  # noqa: B023
-    if removed or journal.is_bloated:
+    if patch["removed"] or journal.is_bloated:
         journal.compact(name)
     else:
         journal.seal(name)

@@ -8,20 +8,25 @@ import os
 import sys
 import tarfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..files import node_path, send_message
 from ..scope import Scope
 from ..workspace.build import own_files
 from ..workspace.own_links import own_links
 
+if TYPE_CHECKING:
+    from ..protocol import Pack
+
 RECORDS = ("params.json", "result-*.json", "attempt-*.log", "metrics-*.jsonl", "stack-*.txt")
 
 
-def pack(scope: Scope, folders: list[list[str]], outputs: bool) -> None:
+def pack(scope: Scope, request: Pack) -> None:
     """Say what is gone or unreadable, then write a tar stream of the rest, by trial."""
+    outputs = request["outputs"]
     gone, problems = [], {}
     files: list[tuple[str, Path]] = []
-    for name, folder in folders:
+    for name, folder in request["folders"]:
         root = node_path(folder)
         if not os.path.lexists(root):
             gone.append(name)

@@ -12,7 +12,7 @@ import json
 import os
 import stat
 from pathlib import Path
-from typing import Any, Iterator
+from typing import TYPE_CHECKING, Any, Iterator
 
 from .. import AgentError
 from ..files import read_bytes, read_json, try_link, write_bytes
@@ -30,6 +30,9 @@ from .template import (
     seal_of,
     storage_of,
 )
+
+if TYPE_CHECKING:
+    from ..protocol import AttemptSpec
 
 BORROWED = ".borrowed.json"
 RESTED = ".rested.json"
@@ -88,7 +91,7 @@ def links_shown_here(template: Path, folder: Path, command: str) -> Iterator[Non
             _remove_if_unchanged(folder, row)
 
 
-def command_of(spec: dict[str, Any]) -> str:
+def command_of(spec: AttemptSpec) -> str:
     """With its variables. It tells where behind a link the trial may write."""
     return " ".join([spec["script"], *spec["env"].values()])
 

@@ -7,25 +7,29 @@ import os
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import AgentError
 from ..files import locked, make_private, node_path, read_json, refresh, write_json
 from ..scope import Scope
 from ..transfer.receive import stamp_of
 
+if TYPE_CHECKING:
+    from ..protocol import FindEarlierData, PruneData, ShowData
+
 SCRATCH = Path("/opt/dlami/nvme")  # where the Deep Learning images mount an instance's own disks
 COPYING_THREADS = 16  # a network disk is slow for each file, but not for many at once
 KEPT_FREE = 0.2  # of the disk, for environments and whatever trials write
 
 
-def show(scope: Scope, folder: str, link: str, cache: bool) -> bool:
+def show(scope: Scope, request: ShowData) -> bool:
     """True if the link leads to a copy."""
-    source, path = node_path(folder), node_path(link)
+    source, path = node_path(request["folder"]), node_path(request["link"])
     refresh(source.parent)
     stamp = read_json(stamp_of(source))
     if not stamp:
         raise AgentError("its `data` has not been uploaded. Run: fab launch")
-    copies = [folder / source.name for folder in _caches(scope)] if cache else []
+    copies = [folder / source.name for folder in _caches(scope)] if request["cache"] else []
     with locked(path):
         current = [c for c in copies if read_json(stamp_of(c)) == stamp["version"] and c.is_dir()]
         if not current:
@@ -37,25 +41,26 @@ def show(scope: Scope, folder: str, link: str, cache: bool) -> bool:
     return current[0] != source
 
 
-def earlier(scope: Scope, folder: str) -> str:
+def earlier(scope: Scope, request: FindEarlierData) -> str:
     """The last other version of the same data, which may have most of its files."""
-    path = node_path(folder)
+    path = node_path(request["folder"])
     journals = path.parent.glob(f"{path.name.partition('-')[0]}-*.journal")
     others = [journal for journal in journals if journal.stem != path.name]
     last = max(others, key=os.path.getmtime, default=None)
     return str(last.with_suffix("")) if last else ""
 
 
-def prune(scope: Scope, folder: str, wanted: list[str], round: int) -> None:
+def prune(scope: Scope, request: PruneData) -> None:
     """Remove the other versions. One of this round may be for a sweep that is on its way."""
-    root = node_path(folder)
-    for name in {path.stem for path in root.glob("*.journal")} - set(wanted):
+    wanted = set(request["wanted"])
+    root = node_path(request["folder"])
+    for name in {path.stem for path in root.glob("*.journal")} - wanted:
         # One that is locked is being uploaded, or removed by another node.
         with contextlib.suppress(EOFError), locked(root / name, wait=False):
-            if (read_json(stamp_of(root / name)) or {"round": -1})["round"] < round:
+            if (read_json(stamp_of(root / name)) or {"round": -1})["round"] < request["round"]:
                 _remove(root / name)
     for cache in _caches(scope):
-        for name in {path.stem for path in cache.glob("*")} - set(wanted):
+        for name in {path.stem for path in cache.glob("*")} - wanted:
             _remove(cache / name)
 
 

@@ -14,7 +14,7 @@ import json
 import os
 import shutil
 from pathlib import Path
-from typing import Callable, NamedTuple
+from typing import TYPE_CHECKING, Callable, NamedTuple
 
 from .. import AgentError
 from ..files import make_private, node_path, refresh, try_link, write_bytes, write_json
@@ -26,6 +26,9 @@ from .output_names import holds_outputs
 from .own_folders import ForeignFolderError, claim_folder, require_own
 from .own_links import LINKS, SHARED, own_links, recorded_links
 from .shared_saves import NOTES, Shared, add_note, facts_of, notes_of
+
+if TYPE_CHECKING:
+    from ..protocol import Purge
 
 
 class View(NamedTuple):
@@ -137,9 +140,9 @@ def close_views(folder: Path) -> None:
         write_json(folder / LINKS, kept)
 
 
-def delete_own_folders(scope: Scope, storages: list[str]) -> None:
+def delete_own_folders(scope: Scope, request: Purge) -> None:
     """Before the storage goes, which has the only list of them."""
-    for storage in map(node_path, storages):
+    for storage in map(node_path, request["storages"]):
         try:
             require_own(storage)
         except ForeignFolderError:  # its list is not ours either; `clean` reports it

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Any, Sequence
+from typing import TYPE_CHECKING
 
 from .. import AgentError
 from ..files import locked, make_private, node_path, read_json, refresh, require_mount, write_json
@@ -18,6 +18,9 @@ from ..transfer import repository
 from .copy_files import SMALL_BYTES
 from .listing import Listing, is_unchanged, list_tree
 from .own_folders import claim_folder
+
+if TYPE_CHECKING:
+    from ..protocol import CheckTemplate, FinishTemplate
 
 OUTSIDE = "outside"  # marks a link to a folder that is not the cluster's
 OPTIONAL = "optional"  # and one of those that a node may do without
@@ -34,10 +37,10 @@ _COPY_MOST_BYTES = 2 << 30
 _ENVIRONMENT_SIGNS = ("/pyvenv.cfg", "/conda-meta")
 
 
-def unseal_if_damaged(scope: Scope, template: str, mount: str = "") -> bool:
+def unseal_if_damaged(scope: Scope, request: CheckTemplate) -> bool:
     """True if the template is ready. If not, it must be received and finished."""
-    require_mount(mount)
-    root = node_path(template)
+    require_mount(request["mount"])
+    root = node_path(request["template"])
     claim_folder(storage_of(root))
     with locked(root):
         refresh(root.parent)
@@ -49,32 +52,23 @@ def unseal_if_damaged(scope: Scope, template: str, mount: str = "") -> bool:
         return False
 
 
-def finish_template(
-    scope: Scope,
-    template: str,
-    work: str,
-    code: str,
-    data: dict[str, str],
-    before: list[str],
-    copies: Sequence[str] = (),
-    optional_links: dict[str, str] | None = None,
-    **shell: Any,
-) -> None:
-    root = node_path(template)
+def finish_template(scope: Scope, request: FinishTemplate) -> None:
+    work, data, before = request["work"], request["data"], request["before"]
+    root = node_path(request["template"])
     with locked(root):
         refresh(root.parent)
         if seal_of(root).exists():
             outside_targets(root, read_json(seal_of(root)) or [])
             return
         (root / work).mkdir(parents=True, exist_ok=True)
-        optional = {p: to for p, to in (optional_links or {}).items() if os.path.isdir(to)}
-        added = {**_environments_in(node_path(code)), **data}
+        optional = {p: to for p, to in request["optional_links"].items() if os.path.isdir(to)}
+        added = {**_environments_in(node_path(request["code"])), **data}
         for path, source in {**optional, **added}.items():
             _add_link(root, work, path, source)
         repository.exclude(root / work, list(added))
         make_private(scope.folder)
         shipped = {row[0] for row in list_tree(root) if row[1] == "link"} if before else None
-        run_before(scope, before, root, work, list(copies), **shell)
+        run_before(scope, before, root, work, request["copies"], request["shell"])
         listing = list(list_tree(root))
         ours = {os.path.normpath(f"{work}/{path}") for path in added}
         in_environments = tuple(f"{path}/" for path in environments_of(listing))

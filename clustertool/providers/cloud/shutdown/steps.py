@@ -17,6 +17,7 @@ from clustertool.model.node import Node
 from clustertool.model.node_results import problem_of
 from clustertool.model.outcomes import ShutdownReport
 from clustertool.model.text import counted, dollars
+from clustertool.nodes.protocol import CheckMount
 from clustertool.nodes.scripts import run_script, script
 from clustertool.providers.cloud.account import ClusterCache
 from clustertool.providers.cloud.context import CloudContext
@@ -296,7 +297,7 @@ def _delete_our_folder(context: CloudContext, master: Node | None) -> dict[str, 
         run_script(group.link(master), script("system.sh") + text, doing)
 
     try:
-        group.agent(master).call("mounted", path=context.config.shared)
+        group.agent(master).call(CheckMount(context.config.shared or ""))
         # Or it would make the folder again.
         run("as_root systemctl stop clustertool-supervisor", "stop the supervisor")
         if problem := problem_of(group.clean([master], [folder])[0]):

@@ -10,6 +10,7 @@ from msgspec import Struct
 from clustertool.errors import ClusterToolError, NodeError
 from clustertool.nodes.access import Access, call
 from clustertool.nodes.group import this_process
+from clustertool.nodes.protocol import StopAll
 from clustertool.providers.hosts.base import HostSet
 from clustertool.providers.hosts.discovery import SeenCluster, find_clusters, on_each
 from clustertool.providers.hosts.shutdown.scope import Scope
@@ -61,9 +62,9 @@ def stop_work(hosts: HostSet, scope: Scope) -> Stopped:
 
     def stop(node: Access) -> None:
         poll_s = config.job_poll_s
-        arguments = {"grace_s": grace_s, "callers": this_process(), "slurm_poll_s": poll_s}
+        stop_all = StopAll(grace_s, this_process(), poll_s)
         patience_s = 2 * (grace_s + poll_s) + hosts.stop_patience_s
-        survivors = [pid for one in ids for pid in call(node, one, "halt", patience_s, **arguments)]
+        survivors = [pid for one in ids for pid in call(node, one, stop_all, patience_s)]
         if survivors:
             raise NodeError(f"survived KILL: pid {', '.join(map(str, survivors))}")
 
