@@ -18,7 +18,7 @@ from clustertool.model.sweeps import AttemptEnd
 from clustertool.model.text import without_numbers
 from clustertool.nodes.ship.workdir import list_workdir
 from clustertool.results.advice import Advice, Adviser, from_the_workdir
-from clustertool.results.failure_causes import Cause, Kind, cause_of
+from clustertool.results.failure_causes import FailureCause, FailureKind, cause_of
 from clustertool.results.ranking import TrialResult
 
 MAX_CAUSES = 3
@@ -28,10 +28,12 @@ def advise(
     config: ClusterConfig, plan: SweepPlan, failed: Iterable[tuple[TrialResult, AttemptEnd]]
 ) -> list[Advice]:
     """One for each of the commonest causes, the commonest first."""
-    alike: dict[object, list[tuple[Cause, TrialResult]]] = {}
+    alike: dict[object, list[tuple[FailureCause, TrialResult]]] = {}
     for trial, end in failed:
         cause = cause_of(trial.log_tail, None if end.error else end.exit)
-        if end.error and cause.kind is Kind.UNKNOWN:  # that error is ours, and says what to do
+        if (
+            end.error and cause.kind is FailureKind.UNKNOWN
+        ):  # that error is ours, and says what to do
             continue
         key = cause.kind, without_numbers(from_the_workdir(cause.subject)).partition("=")[0]
         alike.setdefault(key, []).append((cause, trial))

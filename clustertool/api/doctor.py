@@ -11,7 +11,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from clustertool.config.script import Call, Needs, find_script, needs_of, python_call
+from clustertool.config.script import (
+    PythonCall,
+    ScriptImports,
+    find_script,
+    imports_of,
+    python_call,
+)
 from clustertool.config.sweep_file import SweepSource, default_sweep_file, read_sweep
 from clustertool.errors import ClusterToolError, InputError, NodeError
 from clustertool.model.check import FAILED, OK, WARNING, Check
@@ -54,8 +60,8 @@ class _Doctor:
         self._group = NodeGroup(context.pool, self._deployment)
         self._files: dict[str, Entry] | None = None
         self._plan: SweepPlan | None = None
-        self._call: Call | None = None
-        self._needs = Needs({}, {}, {})
+        self._call: PythonCall | None = None
+        self._needs = ScriptImports({}, {}, {})
 
     def check_files(self) -> Check:
         try:
@@ -79,7 +85,7 @@ class _Doctor:
         call, files = self._call, self._files or {}
         script = find_script(call, files) if call and call.script else None
         if script:
-            self._needs = needs_of(script, Path(self._config.workdir), files)
+            self._needs = imports_of(script, Path(self._config.workdir), files)
             for name in _SUPPLIED:
                 self._needs.required.pop(name, None)
                 self._needs.possible.pop(name, None)

@@ -19,7 +19,7 @@ from clustertool.nodes import tensorboard_events
 from clustertool.nodes.agent import stream_here
 from clustertool.nodes.protocol import ReadMetrics
 from clustertool.providers.base import Provider
-from clustertool.results.curves import Stretch, stretches_of
+from clustertool.results.curves import AttemptRows, rows_by_attempt
 from clustertool.results.series import base_of
 from clustertool.results.summary import IN_THE_LOG, Row
 from clustertool.supervisor import protocol as r
@@ -55,7 +55,7 @@ def read_file(path: Path, metric: Metric | None) -> list[Row]:
 
 def read_trial(
     provider: Provider, sweep: SweepRecord, trial: str, metric: Metric | None
-) -> list[Stretch]:
+) -> list[AttemptRows]:
     """Its logs, read now, with what its files have given."""
     with provider.context.store() as store:
         attempts = store.attempts(sweep.name, trial)
@@ -69,7 +69,7 @@ def read_trial(
         rows = [row for sent in kept for row in tensorboard_events.rows_of(sent)]
         return rows + printed.get(attempt.key, [])
 
-    return stretches_of(attempts, rows_of)
+    return rows_by_attempt(attempts, rows_of)
 
 
 def set_metric(provider: Provider, sweep: SweepRecord, metric: Metric) -> None:

@@ -21,7 +21,7 @@ from clustertool.model.search_method import SearchMethod
 from clustertool.model.space import typed
 from clustertool.model.sweep_versions import choose_version
 from clustertool.nodes.selection import Hosts
-from clustertool.nodes.ship.workdir import left_at_home
+from clustertool.nodes.ship.workdir import unshipped_notice
 from clustertool.providers.base import Provider
 from clustertool.results.winners import winners_of
 from clustertool.scheduler.gang_fit import misfit
@@ -139,7 +139,7 @@ def submit(
         *_known_trials(sweep, method, reply.added, len(settings)),
         *_unshared_folders(provider, plan),
         *_ineffective_keys(provider, config),
-        *left_at_home(context.config, files),
+        *unshipped_notice(context.config, files),
         *config.notices,
         *filter(None, [reply.warning, provider.unapplied_changes()]),
     ]

@@ -13,16 +13,12 @@ from clustertool.api.resume import resume
 from clustertool.api.status import advice_for, sweep_status
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.plan import Metric, SweepPlan
-from clustertool.model.sweeps import (
-    UNFINISHED,
-    SweepRecord,
-    TrialState,
-)
+from clustertool.model.sweeps import UNFINISHED, SweepRecord, TrialState
 from clustertool.nodes.trial_files import Fetched, LogChunk
 from clustertool.providers.base import Provider
 from clustertool.providers.save_results import folder_here
 from clustertool.results.advice import Advice
-from clustertool.results.curves import Curve, Stretch
+from clustertool.results.curves import AttemptRows, Curve
 from clustertool.results.ranking import Results, flatten
 from clustertool.results.status import SweepStatus, SweepUpdate
 from clustertool.results.warnings import ranking_warnings
@@ -234,7 +230,7 @@ class Sweep:
             problems = metrics.read_again(self._provider, self._record(), self._tried)
             self.notices += [f"A log could not be read again: {text}" for text in problems]
 
-    def read_trial(self, trial: str | None, metric: Metric | None) -> tuple[str, list[Stretch]]:
+    def read_trial(self, trial: str | None, metric: Metric | None) -> tuple[str, list[AttemptRows]]:
         """What would be read of a trial: by default, of the best that has started."""
         from clustertool.api import metrics
 

@@ -12,14 +12,14 @@ from clustertool.model.space import Setting, Space, constants_of
 
 
 @dataclass(frozen=True)
-class Inventory:
+class ParameterSet:
     listed: list[Setting]
-    parameters: dict[str, Parameter]
+    by_name: dict[str, Parameter]
     replaced: tuple[Parameter, ...] = ()  # by winners, which keep their nesting and their marks
 
     @property
     def names(self) -> list[str]:
-        return Space(self.listed, {name: [] for name in self.parameters}).names
+        return Space(self.listed, {name: [] for name in self.by_name}).names
 
     @property
     def paths(self) -> dict[str, tuple[str, ...]]:
@@ -31,21 +31,23 @@ class Inventory:
 
     @property
     def _all(self) -> tuple[Parameter, ...]:
-        return (*self.replaced, *self.parameters.values())
+        return (*self.replaced, *self.by_name.values())
 
-    def starting_from(self, winners: list[Setting], inherited: Setting, repeated: str) -> Inventory:
+    def starting_from(
+        self, winners: list[Setting], inherited: Setting, repeated: str
+    ) -> ParameterSet:
         """Put `winners` in place of our settings, and keep what they leave open."""
-        if repeated in self.parameters:
+        if repeated in self.by_name:
             winners = [{n: v for n, v in winner.items() if n != repeated} for winner in winners]
         taken = set(Space(winners, {}).names)
         constants = {
             name: Parameter(Item("", "--best-of", name), Choice((value,)), (name,))
             for name, value in {**inherited, **constants_of(self.listed)}.items()
         }
-        kept = {n: p for n, p in {**constants, **self.parameters}.items() if n not in taken}
-        return Inventory(winners, kept, tuple(p for n, p in self.parameters.items() if n in taken))
+        kept = {n: p for n, p in {**constants, **self.by_name}.items() if n not in taken}
+        return ParameterSet(winners, kept, tuple(p for n, p in self.by_name.items() if n in taken))
 
-    def changed(self, changes: dict[str, Parameter], removals: Collection[str]) -> Inventory:
+    def changed(self, changes: dict[str, Parameter], removals: Collection[str]) -> ParameterSet:
         """To set or remove a group of nested parameters does so with all that it holds."""
         paths = self.paths
         groups = {
@@ -59,24 +61,24 @@ class Inventory:
             in_group = any(".".join(path[:n]) in gone for n in range(1, len(path)))
             return name not in gone and not in_group and not name.startswith(within)
 
-        parameters = {name: p for name, p in self.parameters.items() if stays(name)}
+        parameters = {name: p for name, p in self.by_name.items() if stays(name)}
         for name, change in changes.items():
             group = max((g for g in groups if name.startswith(f"{g}.")), key=len, default="")
             path = (*groups[group], name[len(group) + 1 :]) if group else (name,)
-            if old := self.parameters.get(name):
+            if old := self.by_name.get(name):
                 change = replace(change, mark=change.mark or old.mark)
                 path = old.path
             parameters[name] = replace(change, path=path)
         listed = [
             {n: v for n, v in s.items() if stays(n) and n not in changes} for s in self.listed
         ]
-        return Inventory(listed, parameters, self.replaced)
+        return ParameterSet(listed, parameters, self.replaced)
 
     def check(self) -> None:
         """No name has two sources, and none is both a value and a group."""
         in_trials = set(Space(self.listed, {}).names)
-        paths = {(name,) for name in in_trials} | {p.path for p in self.parameters.values()}
-        for name, parameter in self.parameters.items():
+        paths = {(name,) for name in in_trials} | {p.path for p in self.by_name.values()}
+        for name, parameter in self.by_name.items():
             if name in in_trials:
                 raise parameter.item.error(f"`{name}` is in `trials` too. Keep one.")
             for n in range(1, len(parameter.path)):

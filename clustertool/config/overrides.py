@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from clustertool.config import sweep_functions
 from clustertool.config.item import Item
 from clustertool.config.search import check_count
-from clustertool.config.sweep_functions import WHERE, Sweep, Term, gathered, size_of
+from clustertool.config.sweep_functions import WHERE, SweptValues, Term, size_of, within_limit
 from clustertool.errors import InputError
 from clustertool.model.space import MAX_DEPTH
 
@@ -50,7 +50,9 @@ def read_overrides(text: str, is_whole_grid: bool = False) -> Overrides:
         if key.startswith("~"):
             overrides.removals[name] = assignment
         else:
-            changes[key] = gathered((_term(value, name, 0) for value in _split(values, ",")), count)
+            changes[key] = within_limit(
+                (_term(value, name, 0) for value in _split(values, ",")), count
+            )
             count += sum(map(size_of, changes[key]))
     if is_whole_grid:  # before the values of its ranges are made
         sizes = (sum(map(size_of, terms)) or 1 for terms in changes.values())
@@ -103,7 +105,7 @@ def _term(text: str, name: str, depth: int) -> Term:
 
 def _element(text: str, name: str, depth: int) -> Item:
     term = _term(text, name, depth + 1)
-    if isinstance(term, Sweep):
+    if isinstance(term, SweptValues):
         raise InputError(f"{WHERE}: `{text.strip()}` is a sweep, so it cannot be part of a value.")
     return term
 
@@ -112,7 +114,7 @@ def _call(function: str, arguments: str, name: str, depth: int) -> Term:
     written = _split(arguments, ",") if arguments.strip() else []
     keys = [_NAMED.fullmatch(argument.strip()) for argument in written]
     pairs = zip(keys, written, strict=True)
-    terms = gathered(_term(key[2] if key else text, name, depth + 1) for key, text in pairs)
+    terms = within_limit(_term(key[2] if key else text, name, depth + 1) for key, text in pairs)
     positional = [term for key, term in zip(keys, terms, strict=True) if not key]
     named = {key[1]: term for key, term in zip(keys, terms, strict=True) if key}
     return sweep_functions.call(function, positional, named, name)

@@ -31,7 +31,7 @@ _ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
 _PRINTERS = ("print", "info", "write", "log")
 
 
-class Call(Struct, frozen=True):
+class PythonCall(Struct, frozen=True):
     """How a command starts Python."""
 
     python: str
@@ -39,13 +39,13 @@ class Call(Struct, frozen=True):
     is_module: bool = False
 
 
-class Needs(Struct, frozen=True):
+class ScriptImports(Struct, frozen=True):
     sources: dict[str, bytes]  # the script and the modules of the workdir that it imports
     required: dict[str, str]  # by package: the file that imports it
     possible: dict[str, str]  # imported only in a function, which may never be called
 
 
-def python_call(command: str) -> Call | None:
+def python_call(command: str) -> PythonCall | None:
     """None if there is none, or if the command itself may choose another environment."""
     words = shlex.shlex(command.replace("\\\n", " ").replace("\n", "\n;"), None, True, True)
     words.whitespace_split = True
@@ -66,12 +66,12 @@ def python_call(command: str) -> Call | None:
             for before, word in zip(["", *arguments], arguments, strict=False):
                 is_module = before == "-m" and not word.startswith("torch.distributed.")
                 if (is_module or word.endswith(".py")) and "{{" not in word and "$" not in word:
-                    return Call(python, word, is_module)
-            return Call(python)
+                    return PythonCall(python, word, is_module)
+            return PythonCall(python)
     return None
 
 
-def find_script(call: Call, files: Collection[str]) -> str | None:
+def find_script(call: PythonCall, files: Collection[str]) -> str | None:
     """Among the workdir's files. The command may `cd` first, so the path's end is enough."""
     stem = call.script.replace(".", "/")
     names = [f"{stem}.py", f"{stem}/__main__.py"] if call.is_module else [call.script]
@@ -118,10 +118,12 @@ def source_of(path: Path) -> bytes:
     return b""
 
 
-def needs_of(script: str, root: Path, files: Collection[str], most: int = MAX_MODULES) -> Needs:
+def imports_of(
+    script: str, root: Path, files: Collection[str], most: int = MAX_MODULES
+) -> ScriptImports:
     """Any name that the workdir may supply is taken as its own: scripts add to `sys.path`."""
     own = {part for file in files if file.endswith(".py") for part in file[:-3].split("/")}
-    needs, waiting = Needs({}, {}, {}), [script]
+    needs, waiting = ScriptImports({}, {}, {}), [script]
     while waiting and len(needs.sources) < most:
         if (file := waiting.pop(0)) in needs.sources:
             continue

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from clustertool.config.hydra import defaults as hydra_defaults
 from clustertool.config.hydra.programs import entry_point
-from clustertool.config.script import calls_of, literal, needs_of, parsed, source_of
+from clustertool.config.script import calls_of, imports_of, literal, parsed, source_of
 
 MAX_MODULES = 25  # the nearest ones; a model library beside the script has hundreds
 MAX_NESTING = 4  # of dataclasses
@@ -27,7 +27,7 @@ _TRAINER_ARGUMENTS = re.compile(r"\w*TrainingArguments|(SFT|DPO|GRPO|KTO|ORPO|Re
 _NOT_PARAMETERS = ("self", "cls")
 
 
-class Option(Struct, frozen=True):
+class ScriptOption(Struct, frozen=True):
     flag: str  # `--lr`, Hydra's `model.lr`, or the name of a positional argument
     default: object = None
     is_required: bool = False
@@ -40,16 +40,16 @@ class Option(Struct, frozen=True):
         return self.flag.lstrip("-").replace("-", "_").rpartition(".")[2].lower()
 
 
-class Interface(Struct, frozen=True):
-    options: list[Option] = []
+class ScriptInterface(Struct, frozen=True):
+    options: list[ScriptOption] = []
     sources: dict[str, bytes] = {}  # the script first
     words: list[str] = []  # what must follow the script: a subcommand, or its config file
     is_hydra: bool = False
     is_trainer: bool = False  # it takes Hugging Face's `TrainingArguments`
 
 
-def interface_of(script: str, root: Path, files: Collection[str]) -> Interface:
-    sources = needs_of(script, root, files, MAX_MODULES).sources
+def interface_of(script: str, root: Path, files: Collection[str]) -> ScriptInterface:
+    sources = imports_of(script, root, files, MAX_MODULES).sources
     trees = {file: parsed(source) for file, source in sources.items()}
     # An imported script's options are for running it by itself, unless ours only hands over to it.
     libraries = [file for file in trees if file == script or b"__main__" not in sources[file]]
@@ -78,18 +78,18 @@ class _Reader:
             if isinstance(node, ast.ClassDef | ast.FunctionDef)
         }
 
-    def read(self, chosen: list[str]) -> Interface:
+    def read(self, chosen: list[str]) -> ScriptInterface:
         for file in chosen:
             if b"hydra" in self._sources[file] and (entry := entry_point(self._trees[file])):
                 return self._hydra(file, entry)
-        options: dict[str, Option] = {}
+        options: dict[str, ScriptOption] = {}
         for tree in (self._trees[file] for file in chosen):
             for option in (*_declared(tree), *self._from_calls(tree), *_constants(tree)):
                 options.setdefault(option.flag, option)
         found = list(options.values())
-        return Interface(found, self._sources, self._words, is_trainer=self._is_trainer)
+        return ScriptInterface(found, self._sources, self._words, is_trainer=self._is_trainer)
 
-    def _hydra(self, file: str, entry: ast.expr) -> Interface:
+    def _hydra(self, file: str, entry: ast.expr) -> ScriptInterface:
         given = _arguments(entry, "config_path", "config_name")
         path = _last_text(given.get("config_path"), self._trees[file])
         name = _last_text(given.get("config_name"), self._trees[file])
@@ -118,12 +118,12 @@ class _Reader:
             is_set_in_code = re.search(rf"\.{re.escape(key.rpartition('.')[2])} *=[^=]", text)
             return values[key] == hydra_defaults.MANDATORY and not is_set_in_code
 
-        options = [Option(key, values[key], is_required(key), joiner="=") for key in values]
+        options = [ScriptOption(key, values[key], is_required(key), joiner="=") for key in values]
         if not name and folder != (self._root / file).parent:
-            options.append(Option("--config-name", is_required=True))
-        return Interface(options, sources, is_hydra=True)
+            options.append(ScriptOption("--config-name", is_required=True))
+        return ScriptInterface(options, sources, is_hydra=True)
 
-    def _from_calls(self, tree: ast.Module) -> Iterator[Option]:
+    def _from_calls(self, tree: ast.Module) -> Iterator[ScriptOption]:
         imported = {
             alias.asname or alias.name: f"{node.module}.{alias.name}"
             for node in ast.walk(tree)
@@ -148,12 +148,12 @@ class _Reader:
                     if key in given_classes:
                         yield from _as_flags(self._fields(given_classes[key], f"{group}.", 0), name)
                 if "model_class" not in given_classes:
-                    yield Option("--config", is_required=True)
-                yield Option("--ckpt_path")
+                    yield ScriptOption("--config", is_required=True)
+                yield ScriptOption("--ckpt_path")
             elif name.endswith("DEFINE_config_file") and node.args:
                 yield from self._config_file(node)
 
-    def _decorated(self, function: ast.FunctionDef, is_typer: bool) -> Iterator[Option]:
+    def _decorated(self, function: ast.FunctionDef, is_typer: bool) -> Iterator[ScriptOption]:
         for decorator in map(ast.unparse, function.decorator_list):
             if is_typer and re.match(r"\w+\.command\(", decorator):
                 yield from _as_flags(self._parameters(function, "", 0), "typer")
@@ -161,7 +161,7 @@ class _Reader:
                 for config in filter(None, (one.annotation for one in function.args.args[:1])):
                     yield from _as_flags(self._fields(config, "", 0), decorator)
 
-    def _config_file(self, call: ast.Call) -> Iterator[Option]:
+    def _config_file(self, call: ast.Call) -> Iterator[ScriptOption]:
         """Of ml_collections: a Python file whose fields become flags."""
         given = _arguments(call, "name", "default")
         flag, default = f"--{literal(call.args[0])}", literal(given.get("default"))
@@ -173,17 +173,17 @@ class _Reader:
         usual = [file for file in beside if Path(file).stem in ("default", "base")]
         file = default if isinstance(default, str) else next(iter(usual or beside), "")
         if not file:
-            yield Option(flag, is_required=True, joiner="=")
+            yield ScriptOption(flag, is_required=True, joiner="=")
             return
         self._words += [f"{flag}={file}"] * (file != default)
-        yield Option(flag, file, joiner="=")
+        yield ScriptOption(flag, file, joiner="=")
         for node in ast.walk(parsed(source_of(self._root / file.partition(":")[0]))):
             if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Attribute):
                 owner, _, key = ast.unparse(node.targets[0]).partition(".")
                 if owner in ("config", "cfg", "c"):
-                    yield Option(f"{flag}.{key}", literal(node.value), joiner="=")
+                    yield ScriptOption(f"{flag}.{key}", literal(node.value), joiner="=")
 
-    def _fields(self, target: ast.expr, prefix: str, depth: int) -> Iterator[Option]:
+    def _fields(self, target: ast.expr, prefix: str, depth: int) -> Iterator[ScriptOption]:
         """Of the class or function that `target` names. Their flags have no dashes yet."""
         name = _name_of(target.func if isinstance(target, ast.Call) else target)
         node = self._defined.get(name) if depth <= MAX_NESTING else None
@@ -200,12 +200,14 @@ class _Reader:
         is_own = isinstance(node, ast.ClassDef) and name not in map(_name_of, node.bases)
         if _TRAINER_ARGUMENTS.fullmatch(name) and not is_own:
             self._is_trainer = True
-            yield Option("learning_rate", 5e-5)
-            yield Option("per_device_train_batch_size", 8)
-            yield Option("output_dir", is_required=True)
-            yield Option("resume_from_checkpoint")
+            yield ScriptOption("learning_rate", 5e-5)
+            yield ScriptOption("per_device_train_batch_size", 8)
+            yield ScriptOption("output_dir", is_required=True)
+            yield ScriptOption("resume_from_checkpoint")
 
-    def _parameters(self, function: ast.FunctionDef, prefix: str, depth: int) -> Iterator[Option]:
+    def _parameters(
+        self, function: ast.FunctionDef, prefix: str, depth: int
+    ) -> Iterator[ScriptOption]:
         given = function.args
         defaults = [*[None] * (len(given.args) - len(given.defaults)), *given.defaults]
         pairs = zip([*given.args, *given.kwonlyargs], [*defaults, *given.kw_defaults], strict=False)
@@ -215,7 +217,7 @@ class _Reader:
 
     def _field(
         self, key: str, kind: ast.expr | None, default: ast.expr | None, depth: int
-    ) -> Iterator[Option]:
+    ) -> Iterator[ScriptOption]:
         if kind and (inner := list(self._fields(kind, f"{key}.", depth + 1))):
             is_given = isinstance(default, ast.Call) and bool(default.args or default.keywords)
             yield from (replace(one, is_required=one.is_required and not is_given) for one in inner)
@@ -226,10 +228,10 @@ class _Reader:
             is_required = not given.keys() & {"default", "default_factory", "init"}
             default = given.get("default")
         value = literal(default)
-        yield Option(key, value, is_required, isinstance(value, bool))
+        yield ScriptOption(key, value, is_required, isinstance(value, bool))
 
 
-def _as_flags(fields: Iterator[Option], library: str) -> Iterator[Option]:
+def _as_flags(fields: Iterator[ScriptOption], library: str) -> Iterator[ScriptOption]:
     has_dashes = library.startswith(("tyro", "typer"))
     for field in fields:
         if library.startswith(("typer", "jsonargparse")) and field.is_required:
@@ -239,7 +241,7 @@ def _as_flags(fields: Iterator[Option], library: str) -> Iterator[Option]:
             yield replace(field, flag=f"--{flag}", is_switch=field.is_switch and has_dashes)
 
 
-def _declared(tree: ast.Module) -> Iterator[Option]:
+def _declared(tree: ast.Module) -> Iterator[ScriptOption]:
     """Those of argparse, optparse, click and absl."""
     marks = calls_of(tree, ("mark_flag_as_required", "mark_flags_as_required"))
     marked = {literal(n) for call in marks for n in ast.walk(call) if isinstance(n, ast.Constant)}
@@ -249,7 +251,7 @@ def _declared(tree: ast.Module) -> Iterator[Option]:
         flags = [text for word in call.args if isinstance(text := literal(word), str)]
         is_required = values.get("required") is True
         if function == "add_subparsers":
-            yield Option("a subcommand", is_required=True, joiner="")
+            yield ScriptOption("a subcommand", is_required=True, joiner="")
         elif flags and function in ("add_argument", "add_option", "option", "argument"):
             flag = next((flag for flag in flags if flag.startswith("--")), flags[0])
             action = ast.unparse(given["action"]) if "action" in given else ""
@@ -257,23 +259,25 @@ def _declared(tree: ast.Module) -> Iterator[Option]:
                 re.search("true|false|const|count|Boolean", action) or "is_flag" in given
             )
             if flag.startswith("-"):
-                yield Option(flag, values.get("default"), is_required, is_switch)
+                yield ScriptOption(flag, values.get("default"), is_required, is_switch)
             else:
                 is_optional = "nargs" in given and values["nargs"] in ("?", "*", None)
-                yield Option(flag, values.get("default"), not is_optional, joiner="")
+                yield ScriptOption(flag, values.get("default"), not is_optional, joiner="")
         elif flags and function.startswith("DEFINE_") and function != "DEFINE_config_file":
             default = literal(_arguments(call, "name", "default").get("default"))
             is_required |= flags[0] in marked and default is None
-            yield Option(f"--{flags[0]}", default, is_required, joiner="=")
+            yield ScriptOption(f"--{flags[0]}", default, is_required, joiner="=")
 
 
-def _constants(tree: ast.Module) -> Iterator[Option]:
+def _constants(tree: ast.Module) -> Iterator[ScriptOption]:
     """As in nanoGPT and its forks, where a file that is `exec`ed sets them from `--name=value`."""
     for place, node in enumerate(tree.body):
         if isinstance(node, ast.Expr) and re.match(r"exec\(open\(.*config", ast.unparse(node)):
             for earlier in tree.body[:place]:
                 if isinstance(earlier, ast.Assign) and isinstance(earlier.targets[0], ast.Name):
-                    yield Option(f"--{earlier.targets[0].id}", literal(earlier.value), joiner="=")
+                    yield ScriptOption(
+                        f"--{earlier.targets[0].id}", literal(earlier.value), joiner="="
+                    )
 
 
 def _arguments(call: ast.expr, *names: str) -> dict[str, ast.expr]:

@@ -40,7 +40,7 @@ def read_method(root: Item, is_wandb: bool) -> SearchMethod:
     )
 
 
-def divide(
+def split_drawn_and_listed(
     root: Item, method: SearchMethod, parameters: dict[str, Parameter]
 ) -> tuple[SearchMethod, dict[str, list[Value]]]:
     """The method with what it draws, and the axes that are tried in full."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from clustertool.config import gang, recovery, search, table, wandb_file
-from clustertool.config.all_parameters import Inventory
+from clustertool.config.all_parameters import ParameterSet
 from clustertool.config.cluster_file import read_name
 from clustertool.config.command import read_command
 from clustertool.config.document import from_python, read_yaml
@@ -25,7 +25,7 @@ from clustertool.errors import InputError, nearest, suggest
 from clustertool.model.command.args_json import ParameterFormats
 from clustertool.model.command.arguments import truth_of, words_of
 from clustertool.model.command.template import (
-    HANDOVER_BUILT_INS,
+    FORMAT_BUILT_INS,
     NODE_BUILT_INS,
     TRIAL_BUILT_INS,
     WORD_LISTS,
@@ -100,38 +100,38 @@ def read_sweep(
 
     method = search.read_method(root, is_wandb)
     root, tables = _with_tables(root, source, reader.notices)
-    inventory = Inventory(
+    parameters = ParameterSet(
         reader.listed(root.get("trials")), reader.parameters(root.get("parameters").entries())
     )
     if winners is not None:
-        inventory = inventory.starting_from(
+        parameters = parameters.starting_from(
             winners, inherited or {}, root.get("repeat_over").text()
         )
         method = SearchMethod(run_cap=method.run_cap if flags.trials else 0)  # in full, all of them
-    elif inventory.listed and method.name != "grid":
+    elif parameters.listed and method.name != "grid":
         raise root.get("trials").error(
             f"`trials` lists settings, and `{method.name}` draws its own. For a count: `run_cap`."
         )
     is_whole_grid = method.name == "grid" and not method.run_cap
-    changes, known = read_overrides(overrides, is_whole_grid), inventory.names
-    inventory = inventory.changed(reader.parameters(changes.changes), changes.removals)
-    inventory.check()
-    if len(inventory.names) > MAX_PARAMETERS:
+    changes, known = read_overrides(overrides, is_whole_grid), parameters.names
+    parameters = parameters.changed(reader.parameters(changes.changes), changes.removals)
+    parameters.check()
+    if len(parameters.names) > MAX_PARAMETERS:
         raise root.error(f"there are more than {MAX_PARAMETERS:,} parameters. Put some in a file.")
-    method, axes = search.divide(root, method, inventory.parameters)
-    space = search.capped(root, method, Space(inventory.listed, axes))
+    method, axes = search.split_drawn_and_listed(root, method, parameters.by_name)
+    space = search.capped(root, method, Space(parameters.listed, axes))
     if method.distributions:
         method = structs.replace(method, bases=tuple(space.combinations()))
 
-    handover = ParameterFormats(is_wandb, inventory.paths)
+    formats = ParameterFormats(is_wandb, parameters.paths)
     passed_on = {n: word for n, word in changes.removals.items() if not _covers(n, known)}
-    together = gang.read_gang(root, is_forced=flags.nodes is not None)
-    plan = _plan(root, inventory.names, method, handover, together)
-    plan = _for_hydra(plan, inventory, passed_on)
-    _check_complete(root, plan, inventory)
-    _check_forms(root, plan, inventory)
+    gang_plan = gang.read_gang(root, is_forced=flags.nodes is not None)
+    plan = _plan(root, parameters.names, method, formats, gang_plan)
+    plan = _for_hydra(plan, parameters, passed_on)
+    _check_complete(root, plan, parameters)
+    _check_forms(root, plan, parameters)
     _check_size(root, method, space)
-    notices = [*reader.notices, *_unused(plan, inventory, known)]
+    notices = [*reader.notices, *_unused(plan, parameters, known)]
     program = written.get("program").text()
     program = program if program in plan.command.text else ""
     name = read_name(named) if named else stem
@@ -144,8 +144,8 @@ def for_workdir(config: SweepConfig, workdir: Path) -> SweepConfig:
     commands = [command.text for command in (plan.command, plan.resuming.command) if command]
     if plan.command.marks or plan.command.removals:  # only Hydra takes these
         commands = [text.replace("{{overrides}}", "{{args_append_hydra}}") for text in commands]
-    handover = structs.replace(plan.handover, hydra=hydra_programs(commands, workdir))
-    return structs.replace(config, plan=structs.replace(plan, handover=handover))
+    formats = structs.replace(plan.formats, hydra=hydra_programs(commands, workdir))
+    return structs.replace(config, plan=structs.replace(plan, formats=formats))
 
 
 def read_metric(source: SweepSource) -> Metric | None:
@@ -224,45 +224,45 @@ def _covers(name: str, known: list[str]) -> bool:
     return any(other == name or other.startswith(f"{name}.") for other in known)
 
 
-def _for_hydra(plan: SweepPlan, inventory: Inventory, removals: dict[str, str]) -> SweepPlan:
+def _for_hydra(plan: SweepPlan, parameters: ParameterSet, removals: dict[str, str]) -> SweepPlan:
     """`+`, `++` and `~` speak of the script's own configuration, so they must reach it."""
     if "overrides" not in plan.names:
         for name in removals:
             raise InputError(
-                f"--set: there is no `{name}` to remove. {suggest(name, inventory.names)}"
+                f"--set: there is no `{name}` to remove. {suggest(name, parameters.names)}"
             )
         return plan
 
     def marked(command: Command) -> Command:
-        return structs.replace(command, marks=inventory.marks, removals=tuple(removals.values()))
+        return structs.replace(command, marks=parameters.marks, removals=tuple(removals.values()))
 
     resumed = plan.resuming.command
     resuming = structs.replace(plan.resuming, command=resumed and marked(resumed))
     return structs.replace(plan, command=marked(plan.command), resuming=resuming)
 
 
-def _unused(plan: SweepPlan, inventory: Inventory, known: list[str]) -> Iterator[str]:
+def _unused(plan: SweepPlan, parameters: ParameterSet, known: list[str]) -> Iterator[str]:
     used = plan.names
-    if (used - set(inventory.names)) & _TAKE_ALL:
+    if (used - set(parameters.names)) & _TAKE_ALL:
         return
-    for name in (name for name in inventory.names if name not in used):
-        is_slip = name not in known and not inventory.parameters[name].mark
+    for name in (name for name in parameters.names if name not in used):
+        is_slip = name not in known and not parameters.by_name[name].mark
         if is_slip and (near := nearest(name, known)):
             raise InputError(f"--set: nothing uses `{name}`. Did you mean `{near}`?")
-        if not plan.handover.is_wandb:  # where `wandb.config` has it
+        if not plan.formats.is_wandb:  # where `wandb.config` has it
             yield f"The command does not use {{{{{name}}}}}; it is only in $CLUSTERTOOL_PARAMS."
 
 
-def _check_forms(root: Item, plan: SweepPlan, inventory: Inventory) -> None:
+def _check_forms(root: Item, plan: SweepPlan, parameters: ParameterSet) -> None:
     """Every value suits the `?` or `...` that passes it."""
     for place in (plan.resuming.command or plan.command).placeholders:
-        is_all = place.name == "flags" and place.name not in inventory.names
+        is_all = place.name == "flags" and place.name not in parameters.names
         for name in (
-            inventory.names if is_all else [place.name] * bool(place.is_list or place.switch)
+            parameters.names if is_all else [place.name] * bool(place.is_list or place.switch)
         ):
-            values = [setting[name] for setting in inventory.listed if name in setting]
+            values = [setting[name] for setting in parameters.listed if name in setting]
             item, drawn = root.get("trials"), None
-            if parameter := inventory.parameters.get(name):
+            if parameter := parameters.by_name.get(name):
                 item, drawn = parameter.item, parameter.distribution
                 values += drawn.values if isinstance(drawn, Choice) else ()
             if place.switch and drawn and not isinstance(drawn, Choice):
@@ -284,11 +284,11 @@ def _plan(
     root: Item,
     names: list[str],
     method: SearchMethod,
-    handover: ParameterFormats,
-    together: Gang | None,
+    formats: ParameterFormats,
+    gang_plan: Gang | None,
 ) -> SweepPlan:
-    built_ins = (*WORD_LISTS, *HANDOVER_BUILT_INS, *TRIAL_BUILT_INS, *NODE_BUILT_INS)
-    built_ins += ("hostfile",) * bool(together)
+    built_ins = (*WORD_LISTS, *FORMAT_BUILT_INS, *TRIAL_BUILT_INS, *NODE_BUILT_INS)
+    built_ins += ("hostfile",) * bool(gang_plan)
     root.get("command").argument()
     command, resuming = recovery.read_commands(root, names, built_ins)
     for value in root.get("env").entries().values():
@@ -313,8 +313,8 @@ def _plan(
         gpus=root.get("gpus").integer(1, most=1024),
         max_parallel=root.get("max_parallel").integer(least=1),
         method=method,
-        handover=handover,
-        gang=together,
+        formats=formats,
+        gang=gang_plan,
         tty=root.get("tty").boolean(),
     )
 
@@ -367,9 +367,9 @@ def _check_size(root: Item, method: SearchMethod, space: Space) -> None:
         )
 
 
-def _check_complete(root: Item, plan: SweepPlan, inventory: Inventory) -> None:
+def _check_complete(root: Item, plan: SweepPlan, parameters: ParameterSet) -> None:
     """Every listed setting gives what the command needs."""
-    needed = (plan.names & set(inventory.names)) - inventory.parameters.keys()
-    for member, setting in zip(root.get("trials").members(), inventory.listed, strict=False):
+    needed = (plan.names & set(parameters.names)) - parameters.by_name.keys()
+    for member, setting in zip(root.get("trials").members(), parameters.listed, strict=False):
         for name in sorted(needed - setting.keys()):
             raise member.error(f"this setting lacks `{name}`, which the command uses. Add it.")

@@ -42,21 +42,21 @@ class _Range:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SweptValues:
     values: tuple[Item, ...] | _Range = ()
     bounds: tuple[float, float] | None = None  # of an interval, which has no `values`
     is_log: bool = False
     is_integer: bool = False
 
 
-Term = Item | Sweep
+Term = Item | SweptValues
 
 
 class _MisuseError(Exception):
     """Its text follows the function's name."""
 
 
-def gathered(terms: Iterable[Term], others: int = 0) -> list[Term]:
+def within_limit(terms: Iterable[Term], others: int = 0) -> list[Term]:
     """Stops as soon as they hold too many values, with the `others` that there are already."""
     taken = []
     for term in terms:
@@ -68,7 +68,7 @@ def gathered(terms: Iterable[Term], others: int = 0) -> list[Term]:
 
 
 def size_of(term: Term) -> int:
-    return len(term.values) if isinstance(term, Sweep) else 1
+    return len(term.values) if isinstance(term, SweptValues) else 1
 
 
 def is_function(word: str, name: str) -> bool:
@@ -112,9 +112,11 @@ def as_parameter(terms: list[Term], name: str) -> Item:
 def _values(*terms: Term) -> tuple[Item, ...]:
     if not terms:
         raise _MisuseError("has no values")
-    if any(isinstance(term, Sweep) and term.bounds for term in terms):
+    if any(isinstance(term, SweptValues) and term.bounds for term in terms):
         raise _MisuseError("cannot take an interval")
-    return tuple(v for term in terms for v in (term.values if isinstance(term, Sweep) else [term]))
+    return tuple(
+        v for term in terms for v in (term.values if isinstance(term, SweptValues) else [term])
+    )
 
 
 def _number(term: Term) -> int | float:
@@ -128,11 +130,11 @@ def _item(value: object) -> Item:
     return from_python(value, WHERE)
 
 
-def _choice(*terms: Term) -> Sweep:
-    return Sweep(_values(*terms))
+def _choice(*terms: Term) -> SweptValues:
+    return SweptValues(_values(*terms))
 
 
-def _range(start: Term, stop: Term | None = None, step: Term | None = None) -> Sweep:
+def _range(start: Term, stop: Term | None = None, step: Term | None = None) -> SweptValues:
     ends = (0, _number(start)) if stop is None else (_number(start), _number(stop))
     numbers = (*ends, 1 if step is None else _number(step))
     kind = int if all(isinstance(number, int) for number in numbers) else float
@@ -142,18 +144,18 @@ def _range(start: Term, stop: Term | None = None, step: Term | None = None) -> S
         raise _MisuseError("has no values: it leaves out its end, and needs a step towards it")
     if count > MAX_TRIALS:
         raise _MisuseError(f"has more than {MAX_TRIALS:,} values")
-    return Sweep(_Range(first, stride, count, kind))
+    return SweptValues(_Range(first, stride, count, kind))
 
 
-def _interval(start: Term, end: Term) -> Sweep:
+def _interval(start: Term, end: Term) -> SweptValues:
     if _number(start) >= _number(end):
         raise _MisuseError("must start below its end")
-    return Sweep(bounds=(_number(start), _number(end)))
+    return SweptValues(bounds=(_number(start), _number(end)))
 
 
-def _tag(*terms: Term, sweep: Term | None = None) -> Sweep:
+def _tag(*terms: Term, sweep: Term | None = None) -> SweptValues:
     *tags, last = [*terms] if sweep is None and terms else [*terms, sweep]
-    if not isinstance(last, Sweep):
+    if not isinstance(last, SweptValues):
         raise _MisuseError("ends with a sweep")
     return replace(last, is_log=any(isinstance(tag, Item) and tag.value == "log" for tag in tags))
 
@@ -164,7 +166,7 @@ def _reordered(order: Callable[[list[Item]], list[Item]], *given: Term | None) -
         if not isinstance(only.value, list):
             return only
         return _item([member.typed() for member in order(only.value)])
-    return Sweep(tuple(order([*_values(*terms)])))
+    return SweptValues(tuple(order([*_values(*terms)])))
 
 
 def _sort(
@@ -198,13 +200,13 @@ def _cast(convert: Callable[[Any], object], *given: Term, value: Term | None = N
     terms = [*given] if value is None else [*given, value]
     if len(terms) == 1 and isinstance(only := terms[0], Item):
         return _item(deeply(only.typed()))
-    if len(terms) == 1 and isinstance(sweep := terms[0], Sweep) and sweep.bounds:
+    if len(terms) == 1 and isinstance(sweep := terms[0], SweptValues) and sweep.bounds:
         if convert is int:
             low, high = map(int, sweep.bounds)
             return replace(sweep, bounds=(low, high), is_integer=True)
         if convert is float:
             return replace(sweep, is_integer=False)
-    return Sweep(tuple(_item(deeply(item.typed())) for item in _values(*terms)))
+    return SweptValues(tuple(_item(deeply(item.typed())) for item in _values(*terms)))
 
 
 def _as_bool(value: object) -> bool:

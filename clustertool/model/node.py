@@ -9,8 +9,7 @@ import re
 from msgspec import Struct
 
 from clustertool.model.ssh_target import Target
-from clustertool.model.visible_gpus import Gpu as Gpu
-from clustertool.model.visible_gpus import visible
+from clustertool.model.visible_gpus import Gpu, visible
 
 MAX_BLOCKER_CHARACTERS = 100
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from clustertool.model.command.args_json import ParameterFormats
 from clustertool.model.command.bash_syntax import PLACEHOLDER
@@ -83,7 +83,7 @@ class Metric(Struct, frozen=True):
 
 
 class SweepPlan(Struct, frozen=True):
-    """How every trial of a sweep is run and judged."""
+    """How every trial of a sweep is run and ranked."""
 
     command: Command
     metric: Metric | None = None
@@ -101,7 +101,7 @@ class SweepPlan(Struct, frozen=True):
     repeat_over: str = ""
     gpus: int = 1
     max_parallel: int = 0
-    handover: ParameterFormats = ParameterFormats()
+    formats: ParameterFormats = field(default=ParameterFormats(), name="handover")
     gang: Gang | None = None
     tty: bool = False
 
@@ -111,13 +111,13 @@ class SweepPlan(Struct, frozen=True):
 
     def scripts(self, setting: Setting) -> tuple[str, str, dict[str, str]]:
         """For bash: a fresh start, a resumption, and the variables that both read."""
-        prologue, variables = self.handover.prologue(setting, self.names - setting.keys())
-        given = texts(setting), typed(setting), self.handover.hydra
+        prologue, variables = self.formats.prologue(setting, self.names - setting.keys())
+        given = texts(setting), typed(setting), self.formats.hydra
         fresh, values = self.command.script(*given)
         resumed, more = (self.resuming.command or self.command).script(*given)
         return prologue + fresh, prologue + resumed, {**variables, **values, **more}
 
     def command_line(self, setting: Setting, built_ins: Mapping[str, str]) -> str:
         """For people to read."""
-        known = {**self.handover.built_ins(setting, self.command.names), **built_ins}
-        return self.command.filled(texts(setting), known, typed(setting), self.handover.hydra)
+        known = {**self.formats.built_ins(setting, self.command.names), **built_ins}
+        return self.command.filled(texts(setting), known, typed(setting), self.formats.hydra)

@@ -200,10 +200,10 @@ class Trial(Struct):
     fence: int = 0  # raised when an attempt may still be writing, so the next gets a new folder
     first_fence: int = 0  # the folders before it are of code that was replaced
     reason: str = ""
-    barren_losses: int = 0  # since its last new checkpoint
+    losses_since_save: int = field(default=0, name="barren_losses")
     stalls: int = 0
     slices: int = 0
-    barren_slices: int = 0
+    slices_since_save: int = field(default=0, name="barren_slices")
     refunds: int = 0  # failures that were put down to a node
     seconds: float = 0  # counted against `timeout`
     rejected: tuple[str, ...] = ()  # for each crash on resuming, the stamp that it blames, if any
@@ -211,16 +211,16 @@ class Trial(Struct):
     last_node: str = ""
     home: str = ""  # the node that last had its checkpoints, or may have
     avoid: str = ""  # the node on which it has just crashed on resuming
-    rungs: tuple[float | None, ...] = ()  # its setting's value at each that it was judged at
+    rungs: tuple[float | None, ...] = ()  # its setting's value at each that it has reached
 
-    def forgive(self) -> None:
-        self.failures = self.losses = self.barren_losses = self.refunds = 0
-        self.stalls = self.slices = self.barren_slices = 0
+    def reset_counts(self) -> None:
+        self.failures = self.losses = self.losses_since_save = self.refunds = 0
+        self.stalls = self.slices = self.slices_since_save = 0
         self.seconds, self.rejected, self.avoid = 0, (), ""
 
     def start_over(self) -> None:
         """In a new folder, so that it finds none of its checkpoints and replaces no file."""
-        self.forgive()
+        self.reset_counts()
         self.fence = self.first_fence = self.fence + 1
         self.has_reported, self.last_node, self.home, self.rungs = False, "", "", ()
 

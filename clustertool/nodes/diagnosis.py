@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.config.script import Call, Needs
+from clustertool.config.script import PythonCall, ScriptImports
 from clustertool.errors import LoginError, NodeError, UnreachableError
 from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.host_ranges import fold
@@ -36,8 +36,8 @@ _ON_PYPI = {  # where it is not the name that is imported
 class Expected(Struct, frozen=True):
     config: ClusterConfig
     disks: dict[str, str]
-    call: Call | None
-    needs: Needs
+    call: PythonCall | None
+    needs: ScriptImports
     code_bytes: int
     pending: str  # what has not run yet and may install what is missing, such as "`setup`"
     links: dict[str, str] = {}  # of the workdir: where each leads on the nodes

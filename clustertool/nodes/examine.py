@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Mapping
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.config.script import Call, Needs
+from clustertool.config.script import PythonCall, ScriptImports
 from clustertool.nodes.agent import PYTHONS
 from clustertool.nodes.scripts import run_script, script
 from clustertool.ssh.commands import remote_path
@@ -24,8 +24,8 @@ def questions(
     config: ClusterConfig,
     disks: Mapping[str, str],
     workdir: str,
-    call: Call | None,
-    needs: Needs,
+    call: PythonCall | None,
+    needs: ScriptImports,
     links: Mapping[str, str],
 ) -> str:
     """`disks` are the folders that trials will write in, by the name that their facts get."""
@@ -52,7 +52,7 @@ def questions(
     return script("examine.sh", **values) + "\n".join(lines)
 
 
-def _trial_python(call: Call | None) -> str:
+def _trial_python(call: PythonCall | None) -> str:
     if call and call.python.startswith("~/"):
         return f"trial_python {remote_path(call.python)}"
     if call:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from clustertool.model.plan import Metric
 from clustertool.model.text import counted, number, plain
 from clustertool.report.table import table
-from clustertool.results.curves import Stretch, series_of
+from clustertool.results.curves import AttemptRows, series_of
 from clustertool.results.ranking import TrialResult
 from clustertool.results.series import full_name, shown_names
 from clustertool.results.series_choice import candidates_of, ranked_in, tier_of
@@ -31,27 +31,27 @@ SHOWN_VALUES = 10
 class MetricsPreview:
     """What a trial with this output would show."""
 
-    def __init__(self, stretches: list[Stretch], metric: Metric | None) -> None:
-        self._metric, self._is_one_attempt = metric, len(stretches) == 1
-        tally = MetricSummary.of(row for stretch in stretches for row in stretch.rows)
+    def __init__(self, by_attempt: list[AttemptRows], metric: Metric | None) -> None:
+        self._metric, self._is_one_attempt = metric, len(by_attempt) == 1
+        summary = MetricSummary.of(row for reported in by_attempt for row in reported.rows)
         result, own = TrialResult.blank(), metric.name if metric else ""
         result = replace(
-            result, metric=own, candidates=candidates_of([tally], metric) if metric else ()
+            result, metric=own, candidates=candidates_of([summary], metric) if metric else ()
         )
         self._result = ranked_in(result, tier_of([result]))
-        curve = series_of(result, stretches)
+        curve = series_of(result, by_attempt)
         names = [
             (series, name)
-            for series, all_its in shown_names(tally.found(), every=True).items()
+            for series, all_its in shown_names(summary.found(), every=True).items()
             for name in all_its
             if name != own and name not in COUNTERS
         ]
         if len(self._result.series) == 1:
             (chosen,) = self._result.series
-            order = list(tally.series)
+            order = list(summary.series)
             place = sum(order.index(series) < order.index(chosen) for series, _ in names)
             names.insert(place, (chosen, own))
-        readings = {name: curve.readings(s, tally.source(s)) for s, name in names}
+        readings = {name: curve.readings(s, summary.source(s)) for s, name in names}
         self._series = {name: found for name, found in readings.items() if found}
 
     @property

@@ -39,9 +39,10 @@ from clustertool.model.text import (
 from clustertool.report.account import cost_line
 from clustertool.report.hints import pasteable
 from clustertool.report.redaction import redacted
-from clustertool.results.curves import COUNTERS, Curve
+from clustertool.results.curves import Curve
 from clustertool.results.ranking import Results, TrialResult
 from clustertool.results.series import full_name
+from clustertool.results.summary import COUNTERS
 
 MAX_CURVE_NAMES = 16
 OTHER_COLUMNS = 2
@@ -114,18 +115,18 @@ def page_data(inputs: PageInputs, curves: Iterable[Curve]) -> Json:
 
 
 def thinned(values: list[float], most: int) -> list[int]:
-    """The places to keep: both ends, and each stretch's high and low, so no spike is lost."""
+    """The places to keep: both ends, and each bucket's high and low, so no spike is lost."""
     if len(values) <= most:
         return list(range(len(values)))
     size = math.ceil(len(values) / ((most - 2) // 2))
     kept = {0, len(values) - 1}
     for start in range(0, len(values), size):
-        stretch = values[start : start + size]
-        if math.isfinite(sum(stretch)):
-            kept |= {start + stretch.index(min(stretch)), start + stretch.index(max(stretch))}
+        bucket = values[start : start + size]
+        if math.isfinite(sum(bucket)):
+            kept |= {start + bucket.index(min(bucket)), start + bucket.index(max(bucket))}
         else:  # keep the gap, and a value beside it
             kept |= {
-                start + i for i in {math.isfinite(v): i for i, v in enumerate(stretch)}.values()
+                start + i for i in {math.isfinite(v): i for i, v in enumerate(bucket)}.values()
             }
     return sorted(kept)
 

@@ -13,7 +13,8 @@ from clustertool.model.plan import SweepPlan
 from clustertool.model.space import constants_of
 from clustertool.model.sweeps import TrialState
 from clustertool.model.text import clipped, plain, value_text
-from clustertool.results.curves import COUNTERS, Curve
+from clustertool.results.curves import Curve
+from clustertool.results.summary import COUNTERS
 from clustertool.results.warnings import no_winner_text
 
 MAX_PANELS = 4

@@ -12,11 +12,11 @@ from clustertool.model.space import Setting
 from clustertool.model.sweeps import RAN_WELL, RESUMABLE, JournalEntry, TrialState
 from clustertool.model.text import clipped, counted, duration, indented, number, paragraph, plain
 from clustertool.report.table import table
-from clustertool.results.advice import Advice, Then
-from clustertool.results.curves import COUNTERS
+from clustertool.results.advice import Advice, NextStep
 from clustertool.results.ranking import Results, TrialResult
 from clustertool.results.series import MARK, full_name
 from clustertool.results.status import SweepStatus
+from clustertool.results.summary import COUNTERS
 
 MAX_VALUE_WIDTH = 40
 OTHER_METRICS = 3
@@ -119,7 +119,7 @@ def _more(results: Results, count: int) -> str:
 
 def histories(sweep: str, results: Iterable[TrialResult], every: bool = False) -> str:
     """Where each attempt ran, what it resumed from and why it ended."""
-    told = [result for result in results if result.history and (every or _has_a_story(result))]
+    told = [result for result in results if result.history and (every or _had_trouble(result))]
     lines = []
     for result in told[:SHOWN_HISTORIES]:
         lines.append(f"trial {result.trial}, {'waiting' if result.is_waiting else result.state}:")
@@ -235,16 +235,16 @@ def advice_lines(status: SweepStatus, advice: Sequence[Advice], submission: str 
     resume = f"fab resume --name {status.address}"
     again = submission or "run the sweep again"
     steps = {
-        Then.RESUME: resume,
-        Then.NEW_CODE: f"{resume} --new-code",
-        Then.SUBMIT: again,
-        Then.SUBMIT_AND_RESUME: f"{again} --detach && {resume}"
+        NextStep.RESUME: resume,
+        NextStep.NEW_CODE: f"{resume} --new-code",
+        NextStep.SUBMIT: again,
+        NextStep.SUBMIT_AND_RESUME: f"{again} --detach && {resume}"
         if submission
         else f"{again}, and then: {resume}",
     }
     if status.paused:
         replacing = f"{again} --replace" if submission else f"{again}, with --replace"
-        steps |= dict.fromkeys((Then.SUBMIT, Then.SUBMIT_AND_RESUME), replacing)
+        steps |= dict.fromkeys((NextStep.SUBMIT, NextStep.SUBMIT_AND_RESUME), replacing)
     lines = []
     for one in advice:
         more = f" and {len(one.trials) - 1:,} more" * (len(one.trials) > 1)
@@ -264,7 +264,7 @@ def next_steps(
         lines.append(f"The sweep is paused, because {status.paused}:")
         lines += [failure_detail(status.address, result) for result in failed[:1]]
         lines += advice_lines(status, advice, submission)
-        is_offered = any(one.then is Then.RESUME for one in advice)
+        is_offered = any(one.then is NextStep.RESUME for one in advice)
         lines += [f"To try the next trials as they are: fab resume {name}"] * (not is_offered)
     elif status.finishing:
         lines += ["`on_finish` cannot run now:", *map(indented, status.waiting_for)]
@@ -274,7 +274,7 @@ def next_steps(
         lines.append(f"They stay queued. To go on: fab resume {name}. To stop: fab cancel {name}")
     elif again := sum(status.counts.get(state, 0) for state in RESUMABLE):
         lines += advice_lines(status, advice, submission)
-        is_offered = any(one.then is Then.RESUME for one in advice)
+        is_offered = any(one.then is NextStep.RESUME for one in advice)
         lines += [f"To run {counted(again, 'trial')} again: fab resume {name}"] * (not is_offered)
     if status.hook_failures:
         lines += map(indented, status.hook_failures)
@@ -292,7 +292,7 @@ def next_steps(
     return "\n".join(lines)
 
 
-def _has_a_story(result: TrialResult) -> bool:
+def _had_trouble(result: TrialResult) -> bool:
     first = result.history[0]
     is_plain = result.state in (*RAN_WELL, TrialState.RUNNING, TrialState.CANCELLED)
     return result.attempts > 1 or not is_plain or bool(first.notes)

@@ -11,11 +11,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from clustertool.model.sweeps import Attempt, Pulse
-from clustertool.results.lineage import detours
+from clustertool.results.lineage import superseded_attempts
 from clustertool.results.ranking import TrialResult
 from clustertool.results.series import MARK, Found, base_of, full_name, shown_names
-from clustertool.results.summary import COUNTERS as COUNTERS
-from clustertool.results.summary import PRINTED, MetricValue, Row, place_of, sources_among
+from clustertool.results.summary import COUNTERS, PRINTED, MetricValue, Row, place_of, sources_among
 
 
 class Curve(Struct, frozen=True):
@@ -52,7 +51,7 @@ class Curve(Struct, frozen=True):
         return readings
 
 
-class Stretch(Struct):
+class AttemptRows(Struct):
     """What one attempt reported."""
 
     rows: list[Row]
@@ -60,9 +59,13 @@ class Stretch(Struct):
     seconds: float | None = None
 
 
-def stretches_of(attempts: list[Attempt], rows_of: Callable[[Attempt], list[Row]]) -> list[Stretch]:
-    aside = detours(attempts)
-    return [Stretch([] if a.number in aside else rows_of(a), a.pulse, a.seconds) for a in attempts]
+def rows_by_attempt(
+    attempts: list[Attempt], rows_of: Callable[[Attempt], list[Row]]
+) -> list[AttemptRows]:
+    aside = superseded_attempts(attempts)
+    return [
+        AttemptRows([] if a.number in aside else rows_of(a), a.pulse, a.seconds) for a in attempts
+    ]
 
 
 class _Point(Struct):
@@ -72,10 +75,10 @@ class _Point(Struct):
     values: dict[str, float]  # less the counters
 
 
-def curve_of(result: TrialResult, stretches: list[Stretch], every: bool = False) -> Curve:
+def curve_of(result: TrialResult, by_attempt: list[AttemptRows], every: bool = False) -> Curve:
     """Under the sweep's metric it has the series that ranks. `every` keeps the lesser ones too."""
-    points = series_of(result, stretches).points
-    found = _found(row for stretch in stretches for row in stretch.rows)
+    points = series_of(result, by_attempt).points
+    found = _found(row for reported in by_attempt for row in reported.rows)
     if not any(MARK in name for name in found) and not (
         result and result.series[:1] not in ((), (result.metric,))
     ):
@@ -97,25 +100,25 @@ def curve_of(result: TrialResult, stretches: list[Stretch], every: bool = False)
     return Curve(result, [(seconds, values) for seconds, values in renamed if values])
 
 
-def series_of(result: TrialResult, stretches: list[Stretch]) -> Curve:
+def series_of(result: TrialResult, by_attempt: list[AttemptRows]) -> Curve:
     """One curve from all attempts, by series. Where one went over old ground, its values count."""
     points: list[_Point] = []
     elapsed = 0.0
-    for stretch in stretches:
-        pulse, new = stretch.pulse, _points_of(stretch, elapsed)
-        if new or (pulse and stretch is stretches[-1]):
+    for reported in by_attempt:
+        pulse, new = reported.pulse, _points_of(reported, elapsed)
+        if new or (pulse and reported is by_attempt[-1]):
             # With no pulse, its node went before it could say whether it had resumed.
             is_fresh = pulse and not pulse.stamp
             points = [] if is_fresh else _before(points, new, pulse.saved_at if pulse else math.inf)
             points += new
-        elapsed += stretch.seconds or 0
+        elapsed += reported.seconds or 0
     return Curve(result, [(point.seconds, point.counters | point.values) for point in points])
 
 
-def _points_of(stretch: Stretch, elapsed: float) -> list[_Point]:
+def _points_of(reported: AttemptRows, elapsed: float) -> list[_Point]:
     """A line such as `Epoch 3` dates the lines after it."""
-    began = stretch.pulse.began if stretch.pulse else 0
-    rows = _joined(stretch.rows)
+    began = reported.pulse.began if reported.pulse else 0
+    rows = _joined(reported.rows)
     chosen = _sources(rows)
     printed: dict[str, float] = {}
     points = []

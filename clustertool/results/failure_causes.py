@@ -11,7 +11,7 @@ from enum import Enum
 from msgspec import Struct
 
 
-class Kind(str, Enum):
+class FailureKind(str, Enum):
     UNKNOWN_FLAG = "unknown_flag"
     BAD_VALUE = "bad_value"
     MISSING_FLAG = "missing_flag"
@@ -39,8 +39,8 @@ class Kind(str, Enum):
     UNKNOWN = "unknown"
 
 
-class Cause(Struct, frozen=True):
-    kind: Kind
+class FailureCause(Struct, frozen=True):
+    kind: FailureKind
     subject: str = ""  # the flag, module, path or variable; for a bug, its file and line
 
 
@@ -53,56 +53,110 @@ _FLAG = r"(-[\w.-]+(?:/-[\w.-]+)*)"
 # The first that fits decides. Its first group that matched is the subject.
 _SIGNS = (
     # argparse, HfArgumentParser, jsonargparse, tyro, click, typer, absl and fire
-    (Kind.UNKNOWN_FLAG, r"(?:[Uu]nrecognized (?:arguments|options)|Could not consume arg): (.+)"),
-    (Kind.UNKNOWN_FLAG, r"not used by the HfArgumentParser: (.+)|ambiguous option: (\S+)"),
-    (Kind.UNKNOWN_FLAG, rf"[Nn]o such option:? '?{_FLAG}|unexpected extra argument\S* \((.+)\)"),
-    (Kind.UNKNOWN_FLAG, rf"Unknown command line flag {_QUOTED}|Unknown config key: (\S+)"),
-    (Kind.MISSING_FLAG, r"(?:arguments are required|for the required argument): (.+)"),
-    (Kind.MISSING_FLAG, rf"Missing (?:option|argument) {_QUOTED}|Missing from \S+\s+(\S+)"),
-    (Kind.MISSING_FLAG, rf"Flag {_FLAG} must have a value|Missing mandatory value: (\S+)"),
-    (Kind.MISSING_FLAG, rf"You must specify {_QUOTED}"),
-    (Kind.MISSING_FILE, rf"(?:Path|File|Directory) {_QUOTED} does not exist|can't open {_QUOTED}"),
-    (Kind.BAD_VALUE, rf"error: argument {_FLAG}|Invalid value for '{_FLAG}|Error parsing {_FLAG}"),
-    (Kind.BAD_VALUE, rf"Option '{_FLAG}' (?:does not take|requires)|parsing error: flag {_FLAG}"),
-    # Hydra
-    (Kind.UNKNOWN_KEY, rf"Could not override {_QUOTED}"),
-    (Kind.BAD_VALUE, rf"In '.*': Could not find {_QUOTED}|An item is already at {_QUOTED}"),
-    (Kind.BAD_VALUE, r"Ambiguous value for argument '([^=]+)|hydra\.cc/\S*override_grammar"),
-    (Kind.MISSING_MODULE, r"No module named '?([\w.]+)|Error locating target '(\w+)"),
-    (Kind.MISSING_MODULE, r"ImportError:[\s\S]*?pip install (?:-\S+ )*['\"]?([A-Za-z][\w-]*)"),
-    (Kind.WRONG_VERSION, r"cannot import name '\w+' from '(\w+)[\w.]*' \(\S*-packages/"),
-    (Kind.WRONG_VERSION, r"-packages/(\w+)/\S*: undefined symbol|module '(numpy)' has no attr"),
-    (Kind.MISSING_LIBRARY, r"([\w.+-]+): cannot open shared object file"),
-    (Kind.GPU_MEMORY, r"(?:CUDA|HIP|MPS backend)(?: error:)? out of memory|_STATUS_ALLOC_FAILED"),
-    (Kind.GPU_MEMORY, r"RESOURCE_EXHAUSTED|ResourceExhaustedError|OutOfMemoryError"),
-    (Kind.MEMORY, r"MemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc"),
-    (Kind.MEMORY, r"by signal: Killed|exitcode: -9\b|signal SIGKILL|line \d+: +\d+ Killed"),
-    (Kind.DISK, r"No space left on device|Disk quota exceeded"),
-    (Kind.TOO_FEW_GPUS, r"invalid device ordinal|But your machine only has|Duplicate GPU detected"),
-    (Kind.NO_GPU, r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|driver .* is too old"),
-    (Kind.NO_GPU, r"No supported gpu backend|torch\.cuda\.is_available\(\) is False"),
-    (Kind.NO_LAUNCHER, r"^clustertool: (.*`launcher: torchrun`.*)"),  # our own stop, with its fix
-    (Kind.NO_LAUNCHER, r"(?:variable |KeyError: ')(?:LOCAL_RANK|RANK|WORLD_SIZE)(?:'| expected)"),
-    (Kind.MISSING_VARIABLE, r"\bos(?:\.py\"|>\"), line .*\n(?:.*\n)?KeyError: '(\w+)'"),
-    (Kind.MISSING_VARIABLE, r"(\w+): unbound variable|Environment variable '(\w+)' not found"),
-    (Kind.NO_TERMINAL, r"Inappropriate ioctl|/dev/tty'?: No such dev|address: '/dev/tty|_curses\."),
-    (Kind.ASKS, r"EOFError: EOF when reading a line|bdb\.BdbQuit"),
-    (Kind.WEIGHTS_ONLY, r"Unsupported global: GLOBAL "),
-    (Kind.WANDB_LOGIN, r"No API key configured|api_key not configured"),
-    (Kind.NO_NETWORK, r"failure in name resolution|Name or service not known|Network is unreach"),
-    (Kind.NO_NETWORK, r"We couldn't connect to|Failed to resolve '"),
-    (Kind.MISSING_PROGRAM, rf"(\S+): (?:command )?not found$|env: {_QUOTED}: {_ABSENT}"),
-    (Kind.MISSING_PROGRAM, rf"raise child_exception_type.*\n.*{_ABSENT}: {_QUOTED}"),
-    (Kind.NOT_EXECUTABLE, r"line \d+: (\S+): (?:Permission denied|cannot execute|.*bad interp)"),
-    (Kind.MISSING_FOLDER, r"Parent directory (.+) does not exist|non-existent directory: '(.+)'"),
     (
-        Kind.MISSING_FILE,
+        FailureKind.UNKNOWN_FLAG,
+        r"(?:[Uu]nrecognized (?:arguments|options)|Could not consume arg): (.+)",
+    ),
+    (FailureKind.UNKNOWN_FLAG, r"not used by the HfArgumentParser: (.+)|ambiguous option: (\S+)"),
+    (
+        FailureKind.UNKNOWN_FLAG,
+        rf"[Nn]o such option:? '?{_FLAG}|unexpected extra argument\S* \((.+)\)",
+    ),
+    (FailureKind.UNKNOWN_FLAG, rf"Unknown command line flag {_QUOTED}|Unknown config key: (\S+)"),
+    (FailureKind.MISSING_FLAG, r"(?:arguments are required|for the required argument): (.+)"),
+    (FailureKind.MISSING_FLAG, rf"Missing (?:option|argument) {_QUOTED}|Missing from \S+\s+(\S+)"),
+    (FailureKind.MISSING_FLAG, rf"Flag {_FLAG} must have a value|Missing mandatory value: (\S+)"),
+    (FailureKind.MISSING_FLAG, rf"You must specify {_QUOTED}"),
+    (
+        FailureKind.MISSING_FILE,
+        rf"(?:Path|File|Directory) {_QUOTED} does not exist|can't open {_QUOTED}",
+    ),
+    (
+        FailureKind.BAD_VALUE,
+        rf"error: argument {_FLAG}|Invalid value for '{_FLAG}|Error parsing {_FLAG}",
+    ),
+    (
+        FailureKind.BAD_VALUE,
+        rf"Option '{_FLAG}' (?:does not take|requires)|parsing error: flag {_FLAG}",
+    ),
+    # Hydra
+    (FailureKind.UNKNOWN_KEY, rf"Could not override {_QUOTED}"),
+    (FailureKind.BAD_VALUE, rf"In '.*': Could not find {_QUOTED}|An item is already at {_QUOTED}"),
+    (FailureKind.BAD_VALUE, r"Ambiguous value for argument '([^=]+)|hydra\.cc/\S*override_grammar"),
+    (FailureKind.MISSING_MODULE, r"No module named '?([\w.]+)|Error locating target '(\w+)"),
+    (
+        FailureKind.MISSING_MODULE,
+        r"ImportError:[\s\S]*?pip install (?:-\S+ )*['\"]?([A-Za-z][\w-]*)",
+    ),
+    (FailureKind.WRONG_VERSION, r"cannot import name '\w+' from '(\w+)[\w.]*' \(\S*-packages/"),
+    (
+        FailureKind.WRONG_VERSION,
+        r"-packages/(\w+)/\S*: undefined symbol|module '(numpy)' has no attr",
+    ),
+    (FailureKind.MISSING_LIBRARY, r"([\w.+-]+): cannot open shared object file"),
+    (
+        FailureKind.GPU_MEMORY,
+        r"(?:CUDA|HIP|MPS backend)(?: error:)? out of memory|_STATUS_ALLOC_FAILED",
+    ),
+    (FailureKind.GPU_MEMORY, r"RESOURCE_EXHAUSTED|ResourceExhaustedError|OutOfMemoryError"),
+    (
+        FailureKind.MEMORY,
+        r"MemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc",
+    ),
+    (FailureKind.MEMORY, r"by signal: Killed|exitcode: -9\b|signal SIGKILL|line \d+: +\d+ Killed"),
+    (FailureKind.DISK, r"No space left on device|Disk quota exceeded"),
+    (
+        FailureKind.TOO_FEW_GPUS,
+        r"invalid device ordinal|But your machine only has|Duplicate GPU detected",
+    ),
+    (
+        FailureKind.NO_GPU,
+        r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|driver .* is too old",
+    ),
+    (FailureKind.NO_GPU, r"No supported gpu backend|torch\.cuda\.is_available\(\) is False"),
+    (
+        FailureKind.NO_LAUNCHER,
+        r"^clustertool: (.*`launcher: torchrun`.*)",
+    ),  # our own stop, with its fix
+    (
+        FailureKind.NO_LAUNCHER,
+        r"(?:variable |KeyError: ')(?:LOCAL_RANK|RANK|WORLD_SIZE)(?:'| expected)",
+    ),
+    (FailureKind.MISSING_VARIABLE, r"\bos(?:\.py\"|>\"), line .*\n(?:.*\n)?KeyError: '(\w+)'"),
+    (
+        FailureKind.MISSING_VARIABLE,
+        r"(\w+): unbound variable|Environment variable '(\w+)' not found",
+    ),
+    (
+        FailureKind.NO_TERMINAL,
+        r"Inappropriate ioctl|/dev/tty'?: No such dev|address: '/dev/tty|_curses\.",
+    ),
+    (FailureKind.ASKS, r"EOFError: EOF when reading a line|bdb\.BdbQuit"),
+    (FailureKind.WEIGHTS_ONLY, r"Unsupported global: GLOBAL "),
+    (FailureKind.WANDB_LOGIN, r"No API key configured|api_key not configured"),
+    (
+        FailureKind.NO_NETWORK,
+        r"failure in name resolution|Name or service not known|Network is unreach",
+    ),
+    (FailureKind.NO_NETWORK, r"We couldn't connect to|Failed to resolve '"),
+    (FailureKind.MISSING_PROGRAM, rf"(\S+): (?:command )?not found$|env: {_QUOTED}: {_ABSENT}"),
+    (FailureKind.MISSING_PROGRAM, rf"raise child_exception_type.*\n.*{_ABSENT}: {_QUOTED}"),
+    (
+        FailureKind.NOT_EXECUTABLE,
+        r"line \d+: (\S+): (?:Permission denied|cannot execute|.*bad interp)",
+    ),
+    (
+        FailureKind.MISSING_FOLDER,
+        r"Parent directory (.+) does not exist|non-existent directory: '(.+)'",
+    ),
+    (
+        FailureKind.MISSING_FILE,
         rf"(?:{_ABSENT}|No such file|can't open file):? {_QUOTED}|{_QUOTED}: {_ABSENT}",
     ),
-    (Kind.MISSING_FILE, rf"([^\s:]+): {_ABSENT}$|FileNotFoundError: (\S+) not found"),
-    (Kind.MISSING_FILE, rf"FileNotFoundError(?::.*?{_QUOTED})?|Dataset not found"),
+    (FailureKind.MISSING_FILE, rf"([^\s:]+): {_ABSENT}$|FileNotFoundError: (\S+) not found"),
+    (FailureKind.MISSING_FILE, rf"FileNotFoundError(?::.*?{_QUOTED})?|Dataset not found"),
     # A script's own check, in its last words.
-    (Kind.MISSING_FILE, rf"{_PATH}.* {_LACKING}.*\s*\Z|{_LACKING}.*?{_PATH}.*\s*\Z"),
+    (FailureKind.MISSING_FILE, rf"{_PATH}.* {_LACKING}.*\s*\Z|{_LACKING}.*?{_PATH}.*\s*\Z"),
 )
 _WRITES = re.compile(
     r"""save|to_csv|mkdir|FileHandler|_open\(\)|open\(.*[,=].*['"][wax]b?\+?['"]"""
@@ -113,23 +167,23 @@ _TRACEBACK = "Traceback (most recent call last)"
 _KILLED = 128 + 9
 
 
-def cause_of(tail: str, status: int | None = 1) -> Cause:
+def cause_of(tail: str, status: int | None = 1) -> FailureCause:
     text = "\n".join(line.rstrip() for line in _DECORATION.sub("", tail).splitlines())
     if status == _KILLED:  # whatever it printed last, it did not end itself
-        return Cause(Kind.MEMORY)
+        return FailureCause(FailureKind.MEMORY)
     # What it printed before its last traceback, it outlived.
     before, _, last = text.rpartition(_TRACEBACK)
     if re.search(r"stty: .*\s*\Z", before):  # but for this, whose output it then lacked
-        return Cause(Kind.NO_TERMINAL)
+        return FailureCause(FailureKind.NO_TERMINAL)
     frames = _FRAME.findall(last)
     cause = _by_signs(last) or (_by_signs(before) if "direct cause" in before else None)
     if cause or not frames:
-        return cause or Cause(Kind.UNKNOWN)
+        return cause or FailureCause(FailureKind.UNKNOWN)
     own = [frame for frame in frames if not re.search(r"-packages/|/lib/python", frame[0])]
-    return Cause(Kind.BUG, ":".join(own[-1]) if own else "")
+    return FailureCause(FailureKind.BUG, ":".join(own[-1]) if own else "")
 
 
-def _by_signs(text: str) -> Cause | None:
+def _by_signs(text: str) -> FailureCause | None:
     # Not a warning, nor the source that a traceback quotes, which may hold any words.
     said = re.sub(r"(?m)^.*(Warning|WARNING)\b.*$", "", text)
     said = re.sub(r'(?m)^(  File ".*)\n    (?!raise child_exception_type).*', r"\1", said)
@@ -137,9 +191,11 @@ def _by_signs(text: str) -> Cause | None:
     for kind, sign in _SIGNS:
         if match := re.search(sign, said, re.MULTILINE):
             subject = next(filter(None, match.groups()), "").strip()
-            if kind is Kind.MISSING_FILE and subject and _is_written(text):
-                return Cause(Kind.MISSING_FOLDER, subject.rpartition("/")[0] or subject)
-            return Cause(kind, subject)
+            if kind is FailureKind.MISSING_FILE and subject and _is_written(text):
+                return FailureCause(
+                    FailureKind.MISSING_FOLDER, subject.rpartition("/")[0] or subject
+                )
+            return FailureCause(kind, subject)
     return None
 
 

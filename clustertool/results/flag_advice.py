@@ -10,7 +10,7 @@ from clustertool.model.command.arguments import truth_of, words_of
 from clustertool.model.command.template import WORD_LISTS
 from clustertool.model.plan import SweepPlan
 from clustertool.model.space import Setting, Value
-from clustertool.results.failure_causes import Cause, Kind
+from clustertool.results.failure_causes import FailureCause, FailureKind
 
 _TAKES_NO_VALUE = re.compile(r"ignored explicit argument|does not take a value")
 _PASSED = re.compile(r"""(?<!\S)(-[\w.-]+)[= ]+["']?\{\{ *([\w./@-]+) *\}\}["']?(?!\S)""")
@@ -18,20 +18,20 @@ _SYNONYMS = {"lr": "learning_rate", "learning_rate": "lr", "bs": "batch_size"}
 
 
 def flag_advice(
-    cause: Cause, tail: str, plan: SweepPlan, setting: Setting, known: Collection[str]
+    cause: FailureCause, tail: str, plan: SweepPlan, setting: Setting, known: Collection[str]
 ) -> str:
     """`known` are the script's flags or keys, as far as its source shows them."""
     subject = cause.subject
-    if cause.kind is Kind.MISSING_FLAG:
+    if cause.kind is FailureKind.MISSING_FLAG:
         return f"The script needs {subject}. Add it to `command`."
-    if cause.kind is Kind.UNKNOWN_KEY:
+    if cause.kind is FailureKind.UNKNOWN_KEY:
         return (
             f"The script's Hydra config has no key `{subject}`.{_meant(subject, known)} "
             "Use one of its keys in `command`, or as the parameter's name."
         )
     if forms := _other_forms(cause, tail, plan, setting):
         return " ".join(forms)
-    if cause.kind is Kind.BAD_VALUE:
+    if cause.kind is FailureKind.BAD_VALUE:
         what = f"the value of {subject}" if subject else "an override"
         return f"The script refused {what}. Correct it in `parameters` or `command`."
     words = re.findall(r"[^\s,'\[\]]+", subject) or [subject]
@@ -52,7 +52,7 @@ def _meant(wrong: str, known: Collection[str]) -> str:
     return f" Did you mean `{near}`?" if near else ""
 
 
-def _other_forms(cause: Cause, tail: str, plan: SweepPlan, setting: Setting) -> list[str]:
+def _other_forms(cause: FailureCause, tail: str, plan: SweepPlan, setting: Setting) -> list[str]:
     """For each refused parameter that should be several words, or a flag without a value."""
     command, forms = plan.command, []
     passed = {
@@ -64,12 +64,12 @@ def _other_forms(cause: Cause, tail: str, plan: SweepPlan, setting: Setting) -> 
     for name, (flag, written) in passed.items():
         if not (value := setting.get(name)):
             continue
-        is_refused = cause.kind is Kind.BAD_VALUE and flag in cause.subject.split("/")
-        is_stray = cause.kind is Kind.UNKNOWN_FLAG and "-" not in cause.subject
+        is_refused = cause.kind is FailureKind.BAD_VALUE and flag in cause.subject.split("/")
+        is_stray = cause.kind is FailureKind.UNKNOWN_FLAG and "-" not in cause.subject
         is_stray &= value.text.lower() in re.findall(r"\w+", cause.subject.lower())
         is_switch = is_stray or (is_refused and _TAKES_NO_VALUE.search(tail))
         if is_switch and truth_of(value.text) is not None and _may_be_switch(flag, tail):
-            if plan.handover.is_wandb:
+            if plan.formats.is_wandb:
                 return [f"{flag} takes no value. Use ${{args_no_boolean_flags}} in `command`."]
             forms.append(f"{flag} takes no value: {_edit(written, _switch(name, flag, tail))}.")
         elif (
@@ -81,7 +81,7 @@ def _other_forms(cause: Cause, tail: str, plan: SweepPlan, setting: Setting) -> 
             forms.append(f"For {flag} to get a word for each member, {edit}.")
             if len(words_of(value.text, value.typed)) < 2 and not isinstance(value.typed, list):
                 forms.append(f"Write each value as a list, as in `{name}: [[1, 2], [3, 4]]`.")
-            forms += ["For a W&B file, give the command with --command."] * plan.handover.is_wandb
+            forms += ["For a W&B file, give the command with --command."] * plan.formats.is_wandb
     return forms
 
 

@@ -15,7 +15,7 @@ def by_trial(attempts: Iterable[Attempt]) -> dict[str, list[Attempt]]:
     return grouped
 
 
-def detours(attempts: Sequence[Attempt]) -> set[int]:
+def superseded_attempts(attempts: Sequence[Attempt]) -> set[int]:
     """The numbers of those that began afresh elsewhere, before the trial came home to its save.
 
     With no shared folder, a checkpoint stays on the node that wrote it.

@@ -13,9 +13,15 @@ from msgspec import Struct
 from clustertool.model.plan import Metric
 from clustertool.model.space import Setting, constants_of, texts, typed
 from clustertool.model.sweeps import RAN_WELL, Attempt, Pulse, SlurmJob, Trial, TrialState
-from clustertool.results.lineage import detours
+from clustertool.results.lineage import superseded_attempts
 from clustertool.results.series import full_name
-from clustertool.results.series_choice import Candidate, alike, candidates_of, ranked_in, tier_of
+from clustertool.results.series_choice import (
+    Candidate,
+    candidates_of,
+    ranked_alike,
+    ranked_in,
+    tier_of,
+)
 from clustertool.results.summary import MetricSummary, MetricValue, fields_of, last_values_of
 from clustertool.results.warnings import (
     choice_text,
@@ -114,17 +120,19 @@ def result_of(
     metric: Metric | None,
 ) -> TrialResult:
     """From its attempts, in order."""
-    tallies: list[MetricSummary] = []  # since it last started afresh
+    summaries: list[MetricSummary] = []  # since it last started afresh
     history = []
-    aside = detours([attempt for attempt, _ in attempts]) if attempts[2:] else set()
+    aside = superseded_attempts([attempt for attempt, _ in attempts]) if attempts[2:] else set()
     line = [attempt for attempt, _ in attempts if attempt.number not in aside]
-    for attempt, tally in attempts:
+    for attempt, summary in attempts:
         pulse = attempt.pulse or Pulse()
-        has_part = tally.series or tally.drafts or (attempt.pulse and attempt is attempts[-1][0])
+        has_part = (
+            summary.series or summary.drafts or (attempt.pulse and attempt is attempts[-1][0])
+        )
         if has_part and attempt.number not in aside:
             if attempt.pulse and not pulse.stamp:
-                tallies = []
-            tallies.append(tally)
+                summaries = []
+            summaries.append(summary)
         seconds = None if attempt.seconds is None else round(attempt.seconds, 3)
         outcome = attempt.outcome or ("waiting" if attempt.is_waiting else "running")
         history.append(
@@ -141,15 +149,15 @@ def result_of(
         )
     last = attempts[-1][0] if attempts else None
     is_running = trial.state is TrialState.RUNNING
-    unread = next((tally.unread for _, tally in attempts if tally.unread), "")
-    metrics, kinds = last_values_of(tallies), []
+    unread = next((summary.unread for _, summary in attempts if summary.unread), "")
+    metrics, kinds = last_values_of(summaries), []
     candidates: tuple[Candidate, ...] = ()
-    if metric and any(tally.is_stale(metric) for tally in tallies):
+    if metric and any(summary.is_stale(metric) for summary in summaries):
         metrics.pop(metric.name, None)  # what the old pattern matched must not pass for it
         unread = "the sweep's `metric` has changed, and its log has not been read again"
     elif metric:
-        candidates = candidates_of(tallies, metric)
-        kinds = [kind for tally in tallies for kind in tally.kinds(metric.name)]
+        candidates = candidates_of(summaries, metric)
+        kinds = [kind for summary in summaries for kind in summary.kinds(metric.name)]
     result = TrialResult(
         trial=trial.id,
         setting=setting,
@@ -235,7 +243,7 @@ class Results(Sequence[TrialResult]):
         self.address = address or sweep  # what `--name` takes for this version
         self.metric = metric
         self.repeat_over = repeat_over
-        trials = alike(trials)
+        trials = ranked_alike(trials)
         self._no_winner = no_winner_text(self.address, metric, trials)
 
         def rank(result: TrialResult) -> tuple[bool, bool, float]:
@@ -324,14 +332,16 @@ class Results(Sequence[TrialResult]):
     def best_per(self, parameter: str) -> dict[str, TrialResult]:
         """The best trial for each value of the parameter that has a winner, by the value's text."""
         leaders = self._leaders_per(parameter).items()
-        return {value: best for value, best in leaders if not self._doubt_of(best, parameter)}
+        return {value: best for value, best in leaders if not self._why_no_winner(best, parameter)}
 
     def no_winner_per(self, parameter: str) -> str:
         """Why one of the parameter's values has no winner, though it has results. Else empty."""
-        found = (self._doubt_of(best, parameter) for best in self._leaders_per(parameter).values())
+        found = (
+            self._why_no_winner(best, parameter) for best in self._leaders_per(parameter).values()
+        )
         return self.no_winner or next(filter(None, found), "")
 
-    def _doubt_of(self, leader: TrialResult, parameter: str) -> str:
+    def _why_no_winner(self, leader: TrialResult, parameter: str) -> str:
         group, among = self.group_of(leader), f"{parameter}={leader.setting[parameter].text}"
         leaders = group.trials if group else [leader]
         return crashed_leader_text(self.address, self.metric, leaders, among)

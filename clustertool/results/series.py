@@ -54,7 +54,7 @@ class Tier(enum.IntEnum):
         return self in (Tier.TRAIN, Tier.NAMED_MEAN, Tier.MEANS, Tier.BATCHES)
 
 
-class Option(NamedTuple):
+class SeriesOption(NamedTuple):
     series: str
     tier: Tier
     is_worded: bool = False  # as in `kl loss`, which yields to a plain `loss`
@@ -94,13 +94,13 @@ def by_base(names: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
-def options_for(name: str, found: Found, borrows: bool = True) -> list[Option]:
+def options_for(name: str, found: Found, borrows: bool = True) -> list[SeriesOption]:
     """The series that may rank under that name, best first. With `borrows`, other names' too."""
     if MARK in name:
         exact = name.removesuffix(MARK + PLAIN)
-        return [Option(exact, Tier.PLAIN)] if exact in found else []
+        return [SeriesOption(exact, Tier.PLAIN)] if exact in found else []
     if "wandb" in found.get(name, ()):  # the script itself has said what goes by that name
-        return [Option(name, Tier.PLAIN)]
+        return [SeriesOption(name, Tier.PLAIN)]
     own = [series for series in found if base_of(series) == name]
     options = [option for series in own if (option := _option(series))]
     if own[1:] and name in found and _is_a_remark(name, options, found):
@@ -114,7 +114,7 @@ def options_for(name: str, found: Found, borrows: bool = True) -> list[Option]:
     return sorted(options, key=_preference)
 
 
-def contenders(options: list[Option], tier: Tier | None) -> list[str]:
+def contenders(options: list[SeriesOption], tier: Tier | None) -> list[str]:
     """Of one trial, in the sweep's tier. More than one means that nothing tells which to take."""
     within = [option for option in options if option.tier is tier]
     found = [option.series for option in within if option.is_worded == within[0].is_worded]
@@ -128,7 +128,7 @@ def contenders(options: list[Option], tier: Tier | None) -> list[str]:
     return found
 
 
-def tier_among(trials: Iterable[list[Option]]) -> Tier | None:
+def tier_among(trials: Iterable[list[SeriesOption]]) -> Tier | None:
     firsts = [options[0] for options in trials if options]
     return min(firsts, key=_preference).tier if firsts else None
 
@@ -158,7 +158,7 @@ def _label_of(series: str) -> _Label:
 
 
 @functools.lru_cache(maxsize=4096)
-def _option(series: str) -> Option | None:
+def _option(series: str) -> SeriesOption | None:
     split, word, form = _label_of(series)
     if form == "settings":
         return None
@@ -168,10 +168,10 @@ def _option(series: str) -> Option | None:
         tier, word = Tier[_tier_name(split)], word or form
     else:
         tier = Tier[(form or split or PLAIN).upper()]
-    return Option(series, tier, word not in ("", *_RIVALS))
+    return SeriesOption(series, tier, word not in ("", *_RIVALS))
 
 
-def _borrowed(name: str, series: str, has_own: bool) -> Option | None:
+def _borrowed(name: str, series: str, has_own: bool) -> SeriesOption | None:
     """`Test Loss` for `loss`; and for `eval/reward`, a `reward` under the heading `eval/`."""
     base, label = base_of(series), _label_of(series)
     if base == name or label.form:
@@ -179,19 +179,21 @@ def _borrowed(name: str, series: str, has_own: bool) -> Option | None:
     if not has_own and len(name) > len(base) + 1 and name.endswith(base):
         heading, mark = name[: -len(base) - 1].lower(), name[-len(base) - 1]
         is_its = heading == label.word or (not label.word and _split_of(heading) == label.split)
-        return Option(series, Tier.PLAIN) if mark in "/_ ." and is_its else None
+        return SeriesOption(series, Tier.PLAIN) if mark in "/_ ." and is_its else None
     if not has_own and base.lower() == f"best {name.lower()}" and not label.word:
-        return Option(series, Tier.BEST)
+        return SeriesOption(series, Tier.BEST)
     lead = base.lower().endswith(f" {name.lower()}") and _LEADING_WORDS.fullmatch(
         base[: -len(name)]
     )
     split = lead and (_split_of(lead[1] or "") or label.split)
     is_a_mean = lead and (has_own or "train" not in lead[0].lower())
     if is_a_mean and split not in _EVALUATION and not label.word:
-        return Option(series, Tier.NAMED_MEAN)
+        return SeriesOption(series, Tier.NAMED_MEAN)
     if not split or split not in _EVALUATION:
         return None
-    return Option(series, Tier[f"NAMED_{_tier_name(split)}"], label.word not in ("", *_RIVALS))
+    return SeriesOption(
+        series, Tier[f"NAMED_{_tier_name(split)}"], label.word not in ("", *_RIVALS)
+    )
 
 
 def _split_of(word: str) -> str | None:
@@ -204,7 +206,7 @@ def _tier_name(split: str) -> str:
     return "VAL" if split == "dev" else split.upper()
 
 
-def _is_a_remark(name: str, options: list[Option], found: Found) -> bool:
+def _is_a_remark(name: str, options: list[SeriesOption], found: Found) -> bool:
     """A bar beside lines that sum up training, or one value before training began."""
     order, sources = list(found), found[name]
     training = [o.series for o in options if o.tier.is_of_training and not o.is_worded]
@@ -217,7 +219,7 @@ def _is_a_remark(name: str, options: list[Option], found: Found) -> bool:
     )
 
 
-def _came_before_training(option: Option, options: list[Option], found: Found) -> bool:
+def _came_before_training(option: SeriesOption, options: list[SeriesOption], found: Found) -> bool:
     """One evaluation before all other lines, such as a sanity check, is of the untrained model."""
     sources = found[option.series]
     if option.tier >= Tier.BEST_EVALUATED or list(sources) != ["line"] or sources["line"][0] > 1:
@@ -231,7 +233,7 @@ def _came_before_training(option: Option, options: list[Option], found: Found) -
     return bool(later) and all(later)
 
 
-def _preference(option: Option) -> tuple[int, bool, Tier]:
+def _preference(option: SeriesOption) -> tuple[int, bool, Tier]:
     tier = option.tier
     return (
         (tier > Tier.BEST_EVALUATED) + (tier >= Tier.BEST) + (tier is Tier.WANDB),

@@ -10,7 +10,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from clustertool.model.plan import Metric
-from clustertool.results.series import Option, Tier, contenders, full_name, options_for, tier_among
+from clustertool.results.series import (
+    SeriesOption,
+    Tier,
+    contenders,
+    full_name,
+    options_for,
+    tier_among,
+)
 from clustertool.results.summary import MetricSummary, MetricValue, best_of, closing_nulls, found_in
 
 if TYPE_CHECKING:
@@ -20,7 +27,7 @@ if TYPE_CHECKING:
 class Candidate(Struct, frozen=True):
     """A series that the metric's name may stand for, in one trial."""
 
-    option: Option
+    option: SeriesOption
     last: float
     reading: MetricValue | None  # None while a bar has only a draft of it
     nulls: int = 0  # the closing ones that void it
@@ -30,15 +37,15 @@ class Candidate(Struct, frozen=True):
         return self.option.series
 
 
-def candidates_of(tallies: list[MetricSummary], metric: Metric) -> tuple[Candidate, ...]:
+def candidates_of(summaries: list[MetricSummary], metric: Metric) -> tuple[Candidate, ...]:
     """From a trial's attempts since it last started afresh."""
-    latest = {name: value for tally in tallies for name, value in tally.latest().items()}
+    latest = {name: value for summary in summaries for name, value in summary.latest().items()}
     # What the first release has ranked stays as it is.
-    borrows = not (metric.pattern or any(tally.kinds(metric.name) for tally in tallies))
+    borrows = not (metric.pattern or any(summary.kinds(metric.name) for summary in summaries))
     found = []
-    for option in options_for(metric.name, found_in(tallies), borrows):
-        reading = _reading(tallies, metric, option.series)
-        if nulls := closing_nulls(tallies, option.series):
+    for option in options_for(metric.name, found_in(summaries), borrows):
+        reading = _reading(summaries, metric, option.series)
+        if nulls := closing_nulls(summaries, option.series):
             found.append(
                 Candidate(option, math.nan, reading and replace(reading, value=math.nan), nulls)
             )
@@ -51,7 +58,7 @@ def tier_of(trials: Iterable[TrialResult]) -> Tier | None:
     return tier_among([one.option for one in trial.candidates[:1]] for trial in trials)
 
 
-def alike(trials: Sequence[TrialResult]) -> list[TrialResult]:
+def ranked_alike(trials: Sequence[TrialResult]) -> list[TrialResult]:
     """One that never got to evaluation has no value, and does not compete with its training's."""
     tier = tier_of(trial for trial in trials if not trial.kinds)
     return [ranked_in(trial, tier) if tier else trial for trial in trials]
@@ -75,12 +82,12 @@ def ranked_in(result: TrialResult, tier: Tier | None) -> TrialResult:
     return replace(result, metrics=metrics, reading=chosen and chosen.reading, series=names)
 
 
-def _reading(tallies: list[MetricSummary], metric: Metric, series: str) -> MetricValue | None:
+def _reading(summaries: list[MetricSummary], metric: Metric, series: str) -> MetricValue | None:
     readings, before = [], 0
-    for tally in tallies:
-        if reading := tally.reading(metric, series):
+    for summary in summaries:
+        if reading := summary.reading(metric, series):
             readings.append(replace(reading, report=before + reading.report))
-            before += tally.count(series)
+            before += summary.count(series)
     if not readings:
         return None
     return best_of(readings, metric) if metric.rank_by == "best" else readings[-1]

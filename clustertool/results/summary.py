@@ -91,9 +91,9 @@ class MetricSummary(Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> MetricSummary:
-        tally = cls()
-        tally.add(rows)
-        return tally
+        summary = cls()
+        summary.add(rows)
+        return summary
 
     @classmethod
     def decode(cls, text: str) -> MetricSummary | None:
@@ -195,33 +195,33 @@ class MetricSummary(Struct, omit_defaults=True):
         return other.last if is_early else first.last
 
 
-def found_in(tallies: list[MetricSummary]) -> Found:
+def found_in(summaries: list[MetricSummary]) -> Found:
     """Of attempts that went on from each other. A bar's draft counts, though with no value yet."""
     found: dict[str, dict[str, tuple[int, float]]] = {}
-    for tally in tallies:
-        for name, by_source in tally.series.items():
+    for summary in summaries:
+        for name, by_source in summary.series.items():
             known = found.setdefault(name, {})
             for source, series in by_source.items():
                 known[source] = known.get(source, (0, 0))[0] + series.last.report, series.last.value
-        for name, value in tally.drafts.items():
+        for name, value in summary.drafts.items():
             found.setdefault(name, {"bar": (0, value)})
     return found
 
 
-def last_values_of(tallies: list[MetricSummary]) -> dict[str, float]:
-    latest = {name: value for tally in tallies for name, value in tally.latest().items()}
-    if any(tally.nulls for tally in tallies):
-        latest |= {name: math.nan for name in latest if closing_nulls(tallies, name)}
+def last_values_of(summaries: list[MetricSummary]) -> dict[str, float]:
+    latest = {name: value for summary in summaries for name, value in summary.latest().items()}
+    if any(summary.nulls for summary in summaries):
+        latest |= {name: math.nan for name in latest if closing_nulls(summaries, name)}
     if not any(MARK in name for name in latest):
         return latest
-    shown = shown_names(found_in(tallies))
+    shown = shown_names(found_in(summaries))
     return {name: latest[series] for series, names in shown.items() for name in names}
 
 
-def closing_nulls(tallies: list[MetricSummary], series: str) -> int:
+def closing_nulls(summaries: list[MetricSummary], series: str) -> int:
     """How many void its value; 0 if it has had as many between two values, or before the first."""
     names = {base_of(series), base_of(series) + _split_label(series)}
-    return max(_closing_nulls(tallies, name) for name in names)
+    return max(_closing_nulls(summaries, name) for name in names)
 
 
 def _split_label(series: str) -> str:
@@ -229,12 +229,12 @@ def _split_label(series: str) -> str:
     return MARK + label if label else ""
 
 
-def _closing_nulls(tallies: list[MetricSummary], name: str) -> int:
+def _closing_nulls(summaries: list[MetricSummary], name: str) -> int:
     longest = closing = 0
-    for tally in tallies:
-        earlier, last = tally.nulls.get(name, (0, 0))
+    for summary in summaries:
+        earlier, last = summary.nulls.get(name, (0, 0))
         has_values = any(
-            name in (base_of(one), base_of(one) + _split_label(one)) for one in tally.series
+            name in (base_of(one), base_of(one) + _split_label(one)) for one in summary.series
         )
         longest, closing = max(longest, earlier), last if has_values else max(closing, last)
     return closing if closing >= VOIDING_NULLS and closing > longest else 0

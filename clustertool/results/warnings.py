@@ -12,7 +12,7 @@ from clustertool.errors import nearest
 from clustertool.model.plan import Metric
 from clustertool.model.sweeps import RAN_WELL, TrialState
 from clustertool.results.series import Tier, base_of, full_name, is_main
-from clustertool.results.series_choice import alike
+from clustertool.results.series_choice import ranked_alike
 from clustertool.results.summary import COUNTERS, SOURCE_TEXT
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def ranking_warnings(
     """By their kind, so that one who follows a sweep can say each once."""
     if not metric:
         return {}
-    found, trials = {}, alike(trials)
+    found, trials = {}, ranked_alike(trials)
     if undecided := no_winner_text(sweep, metric, trials):
         found["no winner"] = undecided
     lacking = [trial for trial in trials if metric.name not in trial.metrics and not trial.series]
@@ -109,7 +109,7 @@ def no_winner_text(sweep: str, metric: Metric | None, trials: Sequence[TrialResu
         )
     if not metric:
         return ""
-    compared = [trial for trial in alike(trials) if trial.state in RAN_WELL]
+    compared = [trial for trial in ranked_alike(trials) if trial.state in RAN_WELL]
     if tied := next((trial for trial in compared if trial.series[1:]), None):
         return f"{sweep} has no winner, because " + undecided_text(
             metric.name, tied, f"in trial {tied.trial}", choosing_command(sweep, tied.series[0])

@@ -15,29 +15,29 @@ from clustertool.model.sweeps import (
     TrialState,
 )
 from clustertool.scheduler import events as e
-from clustertool.scheduler.search_updates import reconsider
+from clustertool.scheduler.search_updates import apply_resubmission
 from clustertool.scheduler.state import SweepState
 from clustertool.scheduler.transitions import Transitions
 
 
-def obey(
-    ledger: Transitions, event: e.SweepSubmitted | e.Resumed | e.Cancelled | e.NodesKilled
+def apply_command(
+    transitions: Transitions, event: e.SweepSubmitted | e.Resumed | e.Cancelled | e.NodesKilled
 ) -> None:
     match event:
         case e.SweepSubmitted():
-            _submit(ledger, event)
+            _submit(transitions, event)
         case e.Resumed():
-            _resume(ledger, event)
+            _resume(transitions, event)
         case e.Cancelled():
-            _cancel(ledger, event)
+            _cancel(transitions, event)
         case e.NodesKilled():
-            _kill(ledger, event)
+            _kill(transitions, event)
 
 
-def _submit(ledger: Transitions, event: e.SweepSubmitted) -> None:
+def _submit(transitions: Transitions, event: e.SweepSubmitted) -> None:
     record = event.sweep
-    sweep = ledger.scheduler.sweeps.setdefault(record.name, SweepState(record))
-    known, sweep.takes_jobs = sweep.record, ledger.scheduler.takes_jobs
+    sweep = transitions.scheduler.sweeps.setdefault(record.name, SweepState(record))
+    known, sweep.takes_jobs = sweep.record, transitions.scheduler.takes_jobs
     has_new_hooks = record.plan.finish.hooks != known.plan.finish.hooks
     former = known.plan
     known.plan, known.hosts, known.submitted = record.plan, record.hosts, record.submitted
@@ -46,19 +46,19 @@ def _submit(ledger: Transitions, event: e.SweepSubmitted) -> None:
     has_more = record.search.undrawn > known.search.undrawn
     if not sweep.is_unfinished and (has_more or set(event.trials) - sweep.trials.keys()):
         known.held = ()  # a hold is on the trials that were waiting at the time
-    reconsider(ledger, sweep, former, record.search.undrawn, event.trials)
-    ledger.record(known)
+    apply_resubmission(transitions, sweep, former, record.search.undrawn, event.trials)
+    transitions.record(known)
     for trial_id in event.trials:
         trial = sweep.trials.get(trial_id)
         if trial is None:
-            ledger.add_trial(sweep, trial_id)
+            transitions.add_trial(sweep, trial_id)
         elif trial.reason == REASON_TEXT[StopReason.SHUTDOWN]:
-            ledger.move(trial, TrialState.QUEUED, "")
-    _reopen(ledger, sweep, has_new_hooks)
+            transitions.move(trial, TrialState.QUEUED, "")
+    _reopen(transitions, sweep, has_new_hooks)
 
 
-def _resume(ledger: Transitions, event: e.Resumed) -> None:
-    sweep = ledger.scheduler.sweeps[event.sweep]
+def _resume(transitions: Transitions, event: e.Resumed) -> None:
+    sweep = transitions.scheduler.sweeps[event.sweep]
     record = sweep.record
     has_worked = any(trial.state in RAN_WELL for trial in sweep.trials.values())
     record.held, record.paused = (), ""
@@ -68,34 +68,34 @@ def _resume(ledger: Transitions, event: e.Resumed) -> None:
         sweep.proven.clear()
     if event.trials is None:
         record.search.withheld = None
-    ledger.record(record)
+    transitions.record(record)
     # Those that never ran go first: the others may only fail again.
     afresh = set(event.afresh)
     for trial in sorted(_chosen(sweep, event.trials), key=lambda t: t.attempts > 0):
         if trial.id in afresh and trial.state in (*RESUMABLE, *FINAL):
             trial.start_over()
-            ledger.move(trial, TrialState.QUEUED, "")
+            transitions.move(trial, TrialState.QUEUED, "")
         elif trial.state in RESUMABLE:
-            trial.forgive()
-            ledger.move(trial, TrialState.QUEUED, "")
-    _reopen(ledger, sweep, has_new_hooks=False)
+            trial.reset_counts()
+            transitions.move(trial, TrialState.QUEUED, "")
+    _reopen(transitions, sweep, has_new_hooks=False)
 
 
-def _reopen(ledger: Transitions, sweep: SweepState, has_new_hooks: bool) -> None:
+def _reopen(transitions: Transitions, sweep: SweepState, has_new_hooks: bool) -> None:
     record, ending = sweep.record, sweep.record.ending
     record.streaks = {}
-    sweep.came_at_turn, sweep.gathering = ledger.scheduler.turns, ()
-    for node in ledger.scheduler.nodes.values():
+    sweep.came_at_turn, sweep.reserved_nodes = transitions.scheduler.turns, ()
+    for node in transitions.scheduler.nodes.values():
         node.inspected_at = -math.inf
         node.prepared.pop(record.name, None)
-    if ledger.has_requeued or sweep.undrawn or has_new_hooks:
+    if transitions.has_requeued or sweep.undrawn or has_new_hooks:
         ending.stage, ending.failures, ending.shuts_down = SweepStage.TRIALS, {}, False
     elif ending.failures and ending.stage is SweepStage.OVER:  # only those run again
         ending.stage, ending.shuts_down = SweepStage.TRIALS, False
 
 
-def _cancel(ledger: Transitions, event: e.Cancelled) -> None:
-    for sweep in ledger.scheduler.sweeps.values():
+def _cancel(transitions: Transitions, event: e.Cancelled) -> None:
+    for sweep in transitions.scheduler.sweeps.values():
         record, ending = sweep.record, sweep.record.ending
         if event.sweep not in (None, record.name):
             continue
@@ -108,25 +108,25 @@ def _cancel(ledger: Transitions, event: e.Cancelled) -> None:
                 record.search.withheld = event.reason
         for trial in _chosen(sweep, event.trials):
             if trial.state is TrialState.QUEUED:
-                ledger.move(trial, TrialState.CANCELLED, REASON_TEXT[event.reason])
+                transitions.move(trial, TrialState.CANCELLED, REASON_TEXT[event.reason])
             elif trial.state is TrialState.RUNNING:
-                ledger.stop(sweep.running[trial.id], event.reason)
+                transitions.stop(sweep.running[trial.id], event.reason)
         if not sweep.waiting:
             record.paused, record.held, record.early_failures = "", (), {}
-            ledger.record(record)
+            transitions.record(record)
 
 
-def _kill(ledger: Transitions, event: e.NodesKilled) -> None:
-    for sweep in ledger.scheduler.sweeps.values():
+def _kill(transitions: Transitions, event: e.NodesKilled) -> None:
+    for sweep in transitions.scheduler.sweeps.values():
         if not event.signalled and sweep.is_unfinished:
             sweep.record.held = tuple(dict.fromkeys([*sweep.record.held, *event.nodes]))
-            ledger.record(sweep.record)
+            transitions.record(sweep.record)
         for attempt in [a for a in sweep.running.values() if set(a.nodes) & set(event.nodes)]:
             if not event.signalled and not attempt.stopping:
                 attempt.stopping = StopReason.KILLED
-                ledger.record(attempt)
+                transitions.record(attempt)
             elif event.signalled and attempt.stopping:
-                ledger.stop(attempt, attempt.stopping)
+                transitions.stop(attempt, attempt.stopping)
 
 
 def _chosen(sweep: SweepState, ids: list[str] | None) -> list[Trial]:

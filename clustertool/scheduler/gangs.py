@@ -1,6 +1,6 @@
 """Which nodes a trial on several of them gets, and when.
 
-They seldom come free at once. So when it is such a sweep's turn, its nodes are kept for it: they
+They seldom come free at once. So when it is such a sweep's turn, its nodes are reserved: they
 finish what they run, and take nothing new.
 """
 
@@ -8,99 +8,113 @@ from __future__ import annotations
 
 from clustertool.model.readiness import CONNECTING
 from clustertool.model.sweeps import Trial
-from clustertool.scheduler.placement import gather, may_serve
+from clustertool.scheduler.placement import may_serve, pick_slots
 from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
 from clustertool.scheduler.transitions import Transitions
 
 
-def keep_nodes(ledger: Transitions, waiting: list[SweepState]) -> set[str]:
-    """Before other trials are placed: serve the gangs that are due. Returns the kept nodes."""
-    kept: set[str] = set()
+def reserve_nodes(transitions: Transitions, waiting: list[SweepState]) -> set[str]:
+    """Before other trials are placed: serve the gangs that are due. Returns the reserved nodes."""
+    reserved: set[str] = set()
     gangs = [sweep for sweep in waiting if sweep.gang]
     for sweep in sorted(gangs, key=lambda sweep: (sweep.slots_held, sweep.waits_since)):
-        former, sweep.gathering, sweep.lacks_setting = sweep.gathering, (), False
-        while former or _is_due(ledger, sweep, waiting):
-            if not _place(ledger, sweep, kept, former, may_wait=True):
+        former, sweep.reserved_nodes, sweep.lacks_setting = sweep.reserved_nodes, (), False
+        while former or _is_due(transitions, sweep, waiting):
+            if not _place(transitions, sweep, reserved, former, may_wait=True):
                 break
             former = ()
-    return kept
+    return reserved
 
 
-def use_leftovers(ledger: Transitions, waiting: list[SweepState], kept: set[str]) -> None:
+def use_leftovers(transitions: Transitions, waiting: list[SweepState], reserved: set[str]) -> None:
     """After them: gangs may have what nobody else has taken."""
     for sweep in waiting:
-        while sweep.gang and not sweep.gathering and _place(ledger, sweep, kept, (), False):
+        while (
+            sweep.gang
+            and not sweep.reserved_nodes
+            and _place(transitions, sweep, reserved, (), False)
+        ):
             pass
 
 
-def _is_due(ledger: Transitions, sweep: SweepState, waiting: list[SweepState]) -> bool:
+def _is_due(transitions: Transitions, sweep: SweepState, waiting: list[SweepState]) -> bool:
     assert sweep.gang
     nodes = [
-        node for node in ledger.scheduler.nodes.values() if ledger.scheduler.can_serve(node, sweep)
+        node
+        for node in transitions.scheduler.nodes.values()
+        if transitions.scheduler.can_serve(node, sweep)
     ]
     rivals = [
         other
         for other in waiting
         if other is not sweep
         and not other.is_at_limit
-        and any(_could_use(ledger, other, node) for node in nodes)
+        and any(_could_use(transitions, other, node) for node in nodes)
     ]
     if sweep.running:  # one more only from a sweep that would still have as much
         more = sweep.slots_held + sweep.slots_held // len(sweep.running)
         return any(other.slots_held >= more for other in rivals)
-    # A gang that was before it has kept its nodes already.
+    # A gang that was before it has reserved its nodes already.
     idle = (other for other in rivals if not (other.running or other.gang))
     return not any(other.waits_since <= sweep.waits_since for other in idle)
 
 
-def _could_use(ledger: Transitions, sweep: SweepState, node: NodeState) -> bool:
-    scheduler = ledger.scheduler
-    is_willing = may_serve(scheduler, sweep, node, ledger.now) and scheduler.can_serve(node, sweep)
+def _could_use(transitions: Transitions, sweep: SweepState, node: NodeState) -> bool:
+    scheduler = transitions.scheduler
+    is_willing = may_serve(scheduler, sweep, node, transitions.now) and scheduler.can_serve(
+        node, sweep
+    )
     return is_willing and bool(_slots_for(sweep, node, node.unblocked_slots(), leads=False))
 
 
 def _place(
-    ledger: Transitions, sweep: SweepState, kept: set[str], former: tuple[str, ...], may_wait: bool
+    transitions: Transitions,
+    sweep: SweepState,
+    reserved: set[str],
+    former: tuple[str, ...],
+    may_wait: bool,
 ) -> bool:
-    """Start a trial, and return True. Or else keep nodes for one."""
+    """Start a trial, and return True. Or else reserve nodes for one."""
     if not sweep.waiting or sweep.is_at_limit:
         return False
     trial = sweep.trials[next(iter(sweep.queue))] if sweep.queue else None
-    nodes = _choose(ledger, sweep, trial, kept, former)
-    slots = [_free_slots(ledger, sweep, node, not rank) for rank, node in enumerate(nodes)]
+    nodes = _choose(transitions, sweep, trial, reserved, former)
+    slots = [_free_slots(transitions, sweep, node, not rank) for rank, node in enumerate(nodes)]
     is_free = bool(nodes) and all(slots)
-    if is_free and trial and not sweep.awaits_review:
-        ledger.start(sweep, trial, list(zip(nodes, slots, strict=True)))
+    if is_free and trial and not sweep.awaits_target_check:
+        transitions.start(sweep, trial, list(zip(nodes, slots, strict=True)))
         return True
     if is_free or may_wait:
-        sweep.gathering = tuple(node.name for node in nodes)
+        sweep.reserved_nodes = tuple(node.name for node in nodes)
         sweep.lacks_setting = is_free and not trial
-        kept.update(sweep.gathering)
+        reserved.update(sweep.reserved_nodes)
     return False
 
 
 def _choose(
-    ledger: Transitions,
+    transitions: Transitions,
     sweep: SweepState,
     trial: Trial | None,
-    kept: set[str],
+    reserved: set[str],
     former: tuple[str, ...],
 ) -> list[NodeState]:
     """The lead first. None at all if too few could serve, even once our own trials have ended."""
     assert sweep.gang
-    scheduler, avoid = ledger.scheduler, trial.avoid if trial else ""
+    scheduler, avoid = transitions.scheduler, trial.avoid if trial else ""
 
     def wait_for(node: NodeState) -> tuple[bool, ...]:
-        is_busy = not _free_slots(ledger, sweep, node, leads=False)
+        is_busy = not _free_slots(transitions, sweep, node, leads=False)
         return is_busy, node.name == avoid, node.name not in former, bool(node.attempts)
 
     pool = [
-        n for n in scheduler.nodes.values() if n.name not in kept and _could_use(ledger, sweep, n)
+        n
+        for n in scheduler.nodes.values()
+        if n.name not in reserved and _could_use(transitions, sweep, n)
     ]
     pool.sort(key=lambda node: (*wait_for(node), node.is_spare))
     leads = [node for node in pool if _may_lead(scheduler, sweep, node)]
     home = scheduler.nodes.get(trial.home) if trial and not sweep.record.shared else None
-    if home and scheduler.may_come_to_serve(home, sweep, ledger.now):
+    if home and scheduler.may_serve_soon(home, sweep, transitions.now):
         leads = [node for node in leads if node is home]  # only it has the checkpoints
     if not leads or len(pool) < sweep.gang.nodes:
         return []
@@ -122,9 +136,11 @@ def _may_lead(scheduler: SchedulerState, sweep: SweepState, node: NodeState) -> 
     return bool(is_fit) and (node.has_gpus or not wants_gpus)
 
 
-def _free_slots(ledger: Transitions, sweep: SweepState, node: NodeState, leads: bool) -> list[int]:
-    is_ready = node.prepared.get(sweep.record.name) == "" and not node.kept
-    return _slots_for(sweep, node, node.free_slots(ledger.now), leads) if is_ready else []
+def _free_slots(
+    transitions: Transitions, sweep: SweepState, node: NodeState, leads: bool
+) -> list[int]:
+    is_ready = node.prepared.get(sweep.record.name) == "" and not node.reserved
+    return _slots_for(sweep, node, node.free_slots(transitions.now), leads) if is_ready else []
 
 
 def _slots_for(sweep: SweepState, node: NodeState, free: list[int], leads: bool) -> list[int]:
@@ -134,5 +150,5 @@ def _slots_for(sweep: SweepState, node: NodeState, free: list[int], leads: bool)
         return free if len(free) == len(node.slots or ()) else []
     if gang and gang.is_served and not leads:
         width = max(1, min(width, node.gpu_count()))
-    slots = gather(node, free, width)
+    slots = pick_slots(node, free, width)
     return slots if len(slots) == width else []

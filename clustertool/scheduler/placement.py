@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from clustertool.model.sweeps import Trial
-from clustertool.scheduler.node_health import is_on_probation
+from clustertool.scheduler.node_health import is_due_for_retry
 from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
 
 SUSPECT_LOSSES = 2
 
 
 def may_serve(scheduler: SchedulerState, sweep: SweepState, node: NodeState, now: float) -> bool:
-    if not sweep.wants(node.name) or scheduler.stands_back(node, sweep, or_may=True):
+    if not sweep.wants(node.name) or scheduler.yields_to_gpu_nodes(node, sweep, or_may=True):
         return False
     if node.is_too_small(sweep):
         return False
-    return not sweep.has_set_aside(node.name) or is_on_probation(scheduler, sweep, node, now)
+    return not sweep.has_set_aside(node.name) or is_due_for_retry(scheduler, sweep, node, now)
 
 
-def gather(node: NodeState, free: list[int], width: int) -> list[int]:
+def pick_slots(node: NodeState, free: list[int], width: int) -> list[int]:
     """Up to `width` of the free slots, each on a GPU of its own, the least shared first."""
     if width == 1:
         return free[:1]
@@ -28,7 +28,7 @@ def gather(node: NodeState, free: list[int], width: int) -> list[int]:
     return sorted(slots[0] for slots in sorted(by_gpu.values(), key=len, reverse=True)[:width])
 
 
-def can_gather(node: NodeState, width: int) -> bool:
+def has_enough_gpus(node: NodeState, width: int) -> bool:
     """Once our own trials there have ended. Someone else's process may never end."""
     return len({slot.gpu for slot in node.slots or () if not slot.blocker}) >= width
 
@@ -45,7 +45,7 @@ def _fits(
 ) -> bool:
     if trial.home and trial.home != node.name and not sweep.record.shared:
         home = scheduler.nodes.get(trial.home)
-        if home and scheduler.may_come_to_serve(home, sweep, now):
+        if home and scheduler.may_serve_soon(home, sweep, now):
             return False  # it waits for the node that has its checkpoints
     if sweep.has_set_aside(node.name) and trial.id in sweep.record.streaks[node.name].failures:
         return False
@@ -53,7 +53,7 @@ def _fits(
         others = (other for other in scheduler.nodes.values() if other is not node)
         if any(scheduler.can_serve(other, sweep) and other.has_room() for other in others):
             return False
-    # Of two that keep going down with their node, one may be innocent.
+    # Of two that keep going down with their node, only one may be the cause.
     return trial.losses < SUSPECT_LOSSES or not any(
         scheduler.sweeps[attempt.sweep].trials[attempt.trial].losses >= SUSPECT_LOSSES
         for attempt in node.attempts.values()

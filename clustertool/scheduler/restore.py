@@ -44,7 +44,7 @@ class RecordedAttempt(Struct, frozen=True):
     pulse: Pulse | None
 
 
-def is_unsettled(trial: Trial) -> bool:
+def may_be_outdated(trial: Trial) -> bool:
     """A shutdown cancels by the store alone, which may not have known that the trial was done."""
     return trial.state in (TrialState.QUEUED, TrialState.RUNNING) or _was_shut_down(trial)
 
@@ -59,7 +59,9 @@ def setting_of(method: SearchMethod, trial: str, params: dict[str, Any]) -> Sett
     return None
 
 
-def take_draw(ledger: Transitions, sweep: SweepState, recorded: RecordedAttempt) -> Setting | None:
+def take_draw(
+    transitions: Transitions, sweep: SweepState, recorded: RecordedAttempt
+) -> Setting | None:
     """Add its trial, if the search drew that since, and has not reached its count."""
     search = sweep.record.search
     if recorded.trial in sweep.trials or not search.undrawn:
@@ -67,26 +69,26 @@ def take_draw(ledger: Transitions, sweep: SweepState, recorded: RecordedAttempt)
     setting = setting_of(sweep.record.plan.method, recorded.trial, recorded.params)
     if setting:
         search.undrawn -= 1
-        ledger.record(sweep.record)
-        ledger.add_trial(sweep, recorded.trial)
+        transitions.record(sweep.record)
+        transitions.add_trial(sweep, recorded.trial)
         if search.withheld:
             reason = REASON_TEXT[search.withheld]
-            ledger.move(sweep.trials[recorded.trial], TrialState.CANCELLED, reason)
+            transitions.move(sweep.trials[recorded.trial], TrialState.CANCELLED, reason)
     return setting
 
 
-def take_attempt(ledger: Transitions, recorded: RecordedAttempt, end: AttemptEnd) -> None:
-    """Judge it as if its node had just told of its `end`, unless the store has gone past it."""
-    scheduler, sweep = ledger.scheduler, ledger.scheduler.sweeps[recorded.sweep]
+def take_attempt(transitions: Transitions, recorded: RecordedAttempt, end: AttemptEnd) -> None:
+    """Count it as if its node had just told of its `end`, unless the store has gone past it."""
+    scheduler, sweep = transitions.scheduler, transitions.scheduler.sweeps[recorded.sweep]
     trial = sweep.trials.get(recorded.trial)
-    if not trial or not is_unsettled(trial) or recorded.number < trial.attempts:
+    if not trial or not may_be_outdated(trial) or recorded.number < trial.attempts:
         return
     attempt = scheduler.attempts.get(f"{recorded.sweep}.{recorded.trial}.{recorded.number}")
     was_shut_down = _was_shut_down(trial)
     if was_shut_down:
-        ledger.move(trial, TrialState.QUEUED, "")
+        transitions.move(trial, TrialState.QUEUED, "")
         if attempt and not attempt.end and trial.attempts == attempt.number:
-            _take_back(ledger, sweep, trial, attempt)
+            _take_back(transitions, sweep, trial, attempt)
     if not attempt:
         attempt = Attempt(
             sweep=recorded.sweep,
@@ -96,36 +98,38 @@ def take_attempt(ledger: Transitions, recorded: RecordedAttempt, end: AttemptEnd
             folder=folder_of(sweep.record, recorded.trial, recorded.fence),
             fence=recorded.fence,
             code=sweep.record.code,
-            started=recorded.pulse.began if recorded.pulse else ledger.now,
+            started=recorded.pulse.began if recorded.pulse else transitions.now,
         )
-        _begin(ledger, sweep, trial, attempt)
+        _begin(transitions, sweep, trial, attempt)
     taken = sweep.running.get(trial.id)
     taken = taken if taken and taken.number == recorded.number else None
     if taken:
         taken.pulse = recorded.pulse or taken.pulse
-        ledger.close(taken, taken.node, end)
+        transitions.close(taken, taken.node, end)
     if was_shut_down and trial.state is TrialState.QUEUED:
-        ledger.move(trial, TrialState.CANCELLED, _SHUT_DOWN)
+        transitions.move(trial, TrialState.CANCELLED, _SHUT_DOWN)
 
 
-def _begin(ledger: Transitions, sweep: SweepState, trial: Trial, attempt: Attempt) -> None:
-    node = ledger.scheduler.nodes.setdefault(attempt.node, NodeState(attempt.node, ledger.now))
+def _begin(transitions: Transitions, sweep: SweepState, trial: Trial, attempt: Attempt) -> None:
+    node = transitions.scheduler.nodes.setdefault(
+        attempt.node, NodeState(attempt.node, transitions.now)
+    )
     if trial.attempts < attempt.number:
         # It has ended, so it shares its folder with nothing, whatever the store feared.
         fence, trial.fence = trial.fence, min(trial.fence, attempt.fence)
         if earlier := sweep.running.get(trial.id):
             lost = AttemptEnd(lost="a later attempt had begun already", is_blameless=True)
-            ledger.close(earlier, earlier.node, lost)
-        if not ledger.adopt(node, attempt):
+            transitions.close(earlier, earlier.node, lost)
+        if not transitions.adopt(node, attempt):
             trial.fence = max(trial.fence, fence)
 
 
-def _take_back(ledger: Transitions, sweep: SweepState, trial: Trial, attempt: Attempt) -> None:
+def _take_back(transitions: Transitions, sweep: SweepState, trial: Trial, attempt: Attempt) -> None:
     """It was given up only because no supervisor was there to hear its end."""
     attempt.abandoned, attempt.stopping = False, None
     trial.fence = attempt.fence
-    ledger.scheduler.add(attempt)
-    ledger.move(trial, TrialState.RUNNING, "")
+    transitions.scheduler.add(attempt)
+    transitions.move(trial, TrialState.RUNNING, "")
 
 
 def _was_shut_down(trial: Trial) -> bool:

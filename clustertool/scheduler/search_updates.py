@@ -1,4 +1,4 @@
-"""What a review of a sweep's results does to its trials: it draws them, prunes them, or ends."""
+"""Apply a search's decisions to its sweep: add trials, prune them, or end it."""
 
 from __future__ import annotations
 
@@ -14,47 +14,53 @@ NOT_NEEDED = "not run, as the target was reached"
 RAN_OUT = "its parameters have no other settings"
 
 
-def heed(ledger: Transitions, review: e.SearchUpdated) -> None:
-    """The review is a little behind: a trial may have ended, or the sweep been cancelled."""
-    sweep = ledger.scheduler.sweeps[review.sweep]
+def apply_search_update(transitions: Transitions, update: e.SearchUpdated) -> None:
+    """The update is a little behind: a trial may have ended, or the sweep been cancelled."""
+    sweep = transitions.scheduler.sweeps[update.sweep]
     record, search = sweep.record, sweep.record.search
-    sweep.reviewed = max(sweep.reviewed, review.successes)
-    for trial_id in review.drawn:
+    sweep.checked_successes = max(sweep.checked_successes, update.successes)
+    for trial_id in update.drawn:
         if sweep.undrawn and trial_id not in sweep.trials:
             search.undrawn -= 1
-            ledger.add_trial(sweep, trial_id)
-    for trial_id, values in review.rungs.items():
-        if judged := sweep.trials.get(trial_id):  # not a draw that was past the cap, or too late
-            judged.rungs = values
-            ledger.record(judged)
-    for trial_id, why in review.pruned.items():
+            transitions.add_trial(sweep, trial_id)
+    for trial_id, values in update.rungs.items():
+        if trial_at_rung := sweep.trials.get(
+            trial_id
+        ):  # not a draw that was past the cap, or too late
+            trial_at_rung.rungs = values
+            transitions.record(trial_at_rung)
+    for trial_id, why in update.pruned.items():
         attempt = sweep.running.get(trial_id)
         if attempt and attempt.stopping in (None, StopReason.MOVED):
-            ledger.stop(attempt, StopReason.PRUNED, why)
+            transitions.stop(attempt, StopReason.PRUNED, why)
         elif trial_id in sweep.queue:
             reason = f"{REASON_TEXT[StopReason.PRUNED]}: {why}"
-            ledger.move(sweep.trials[trial_id], TrialState.PRUNED, reason)
-    if review.target:
-        needed = set(review.needed)
+            transitions.move(sweep.trials[trial_id], TrialState.PRUNED, reason)
+    if update.target:
+        needed = set(update.needed)
         for trial in [sweep.trials[trial] for trial in sweep.queue if trial not in needed]:
             if not trial.attempts:
-                ledger.move(trial, TrialState.PRUNED, NOT_NEEDED)
-        search.undrawn, search.ended, search.reached = 0, review.target, record.plan.metric
-    elif review.is_exhausted and sweep.undrawn:
+                transitions.move(trial, TrialState.PRUNED, NOT_NEEDED)
+        search.undrawn, search.ended, search.reached = 0, update.target, record.plan.metric
+    elif update.is_exhausted and sweep.undrawn:
         search.undrawn, search.ended = 0, RAN_OUT
-    if review.problem and sweep.is_unfinished:
-        record.paused = review.problem
-    if review.drawn or review.target or review.is_exhausted or review.problem:
-        ledger.record(record)
+    if update.problem and sweep.is_unfinished:
+        record.paused = update.problem
+    if update.drawn or update.target or update.is_exhausted or update.problem:
+        transitions.record(record)
 
 
-def reconsider(
-    ledger: Transitions, sweep: SweepState, former: SweepPlan, undrawn: int, submitted: list[str]
+def apply_resubmission(
+    transitions: Transitions,
+    sweep: SweepState,
+    former: SweepPlan,
+    undrawn: int,
+    submitted: list[str],
 ) -> None:
     """The sweep is submitted again. What was decided by rules that are gone is undone."""
     plan, search = sweep.record.plan, sweep.record.search
-    if _measure(former) != _measure(plan):
-        forget_rungs(ledger, sweep)
+    if _pruning_keys(former) != _pruning_keys(plan):
+        forget_rungs(transitions, sweep)
     has_same_bases = former.method.bases == plan.method.bases
     # More repeats make another mean, which may miss the target.
     has_same_trials = has_same_bases and sweep.trials.keys() >= set(submitted)
@@ -62,7 +68,7 @@ def reconsider(
     for trial in filter(None, map(sweep.trials.get, submitted)):
         is_upheld = is_settled or (plan.method.halving and trial.reason != NOT_NEEDED)
         if trial.state is TrialState.PRUNED and not is_upheld:
-            ledger.move(trial, TrialState.QUEUED, "")
+            transitions.move(trial, TrialState.QUEUED, "")
     if search.withheld is StopReason.SHUTDOWN or undrawn > search.undrawn:
         search.withheld = None
     has_run_out = search.ended == RAN_OUT and has_same_bases
@@ -71,12 +77,12 @@ def reconsider(
     sweep.successes += 1  # nothing starts until the target is looked at again
 
 
-def forget_rungs(ledger: Transitions, sweep: SweepState) -> None:
-    """The next reviews find them again in the curves."""
+def forget_rungs(transitions: Transitions, sweep: SweepState) -> None:
+    """The next updates find them again in the curves."""
     for trial in sweep.trials.values():
         if trial.rungs:
             trial.rungs = ()
-            ledger.record(trial)
+            transitions.record(trial)
 
 
 def drawn_for(method: SearchMethod, known: dict[str, Setting]) -> dict[str, Setting]:
@@ -89,7 +95,7 @@ def drawn_for(method: SearchMethod, known: dict[str, Setting]) -> dict[str, Sett
     }
 
 
-def _measure(plan: SweepPlan) -> object:
+def _pruning_keys(plan: SweepPlan) -> object:
     metric = plan.metric
     return metric and (
         metric.name,

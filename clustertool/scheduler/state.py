@@ -23,14 +23,14 @@ class SweepState:
     running: dict[str, Attempt] = field(default_factory=dict)  # by trial
     next_position: int = 0
     proven: set[str] = field(default_factory=set)  # nodes on which a trial has run well
-    kept: set[tuple[str, int]] = field(default_factory=set)  # trials to come: node, first slot
+    reserved: set[tuple[str, int]] = field(default_factory=set)  # trials to come: node, first slot
     last_turn: int = 0
     came_at_turn: int = 0
-    gathering: tuple[str, ...] = ()  # the nodes that are kept for its next gang
+    reserved_nodes: tuple[str, ...] = ()  # for its next gang
     lacks_setting: bool = False  # they are all free
     # Any success may have reached the target, and so may one from before this supervisor.
     successes: int = 1
-    reviewed: int = 0  # of those
+    checked_successes: int = 0  # of those
     takes_jobs: bool = False  # Slurm finds a trial's GPUs and nodes, so it takes one slot here
 
     @property
@@ -57,7 +57,7 @@ class SweepState:
     @property
     def slots_held(self) -> int:
         if not self.gang:
-            return (len(self.running) + len(self.kept)) * self.width
+            return (len(self.running) + len(self.reserved)) * self.width
         return sum(len(place.slots) for one in self.running.values() for place in one.places)
 
     @property
@@ -65,9 +65,11 @@ class SweepState:
         return max(self.last_turn, self.came_at_turn)
 
     @property
-    def awaits_review(self) -> bool:
+    def awaits_target_check(self) -> bool:
         metric = self.record.plan.metric
-        return bool(metric and metric.target is not None) and self.reviewed < self.successes
+        return (
+            bool(metric and metric.target is not None) and self.checked_successes < self.successes
+        )
 
     @property
     def is_at_limit(self) -> bool:
@@ -78,11 +80,11 @@ class SweepState:
         """Trials for which slots are standing free."""
         if self.gang:
             return min(self.undrawn, self.lacks_setting and not self.queue)
-        ready = len(self.queue) if self.awaits_review or self.width > 1 else 0
-        return max(0, min(self.undrawn, len(self.kept) - ready))
+        ready = len(self.queue) if self.awaits_target_check or self.width > 1 else 0
+        return max(0, min(self.undrawn, len(self.reserved) - ready))
 
     @property
-    def is_suspect(self) -> bool:
+    def fails_from_the_start(self) -> bool:
         """Its first trials failed alike. Nothing more starts until the running ones tell."""
         failures = self.record.early_failures or {}
         return 0 < self.record.plan.pause_after <= len(failures)
@@ -95,7 +97,7 @@ class SweepState:
         return (record.hosts is None or node in record.hosts) and node not in record.held
 
     def wants(self, node: str) -> bool:
-        is_open = not self.record.paused and not self.is_suspect
+        is_open = not self.record.paused and not self.fails_from_the_start
         return bool(self.waiting) and self.allows(node) and is_open
 
 
@@ -121,7 +123,9 @@ class NodeState:
     inspecting: bool = False
     attempts: dict[str, Attempt] = field(default_factory=dict)  # open ones, abandoned too
     prepared: dict[str, str | None] = field(default_factory=dict)  # problem; None if under way
-    kept: list[tuple[str, int]] = field(default_factory=list)  # as in a sweep's: sweep, first slot
+    reserved: list[tuple[str, int]] = field(
+        default_factory=list
+    )  # as in a sweep's: sweep, first slot
 
     @property
     def connected(self) -> bool:
@@ -159,9 +163,9 @@ class NodeState:
     def free_slots(self, now: float) -> list[int]:
         known = self.slots if now - self.inspected_at <= INSPECTION_VALID_S else None
         free = [slot for slot in self.unused_slots() if known and not known[slot].blocker]
-        return [slot for slot in free if known and not self.is_in_doubt(known[slot])]
+        return [slot for slot in free if known and not self.needs_inspection(known[slot])]
 
-    def is_in_doubt(self, slot: Slot) -> bool:
+    def needs_inspection(self, slot: Slot) -> bool:
         """Its GPU's use was taken for an attempt's that has since ended. It may be another's."""
         return any(key not in self.attempts for key in slot.presumes)
 
@@ -215,7 +219,7 @@ class SchedulerState:
             del self.nodes[attempt.places[place].node].attempts[attempt.key]
         return left
 
-    def stands_back(self, node: NodeState, sweep: SweepState, or_may: bool = False) -> bool:
+    def yields_to_gpu_nodes(self, node: NodeState, sweep: SweepState, or_may: bool = False) -> bool:
         """A spare node leaves the trials to nodes with GPUs, or to those that `or_may` have any.
 
         So does any node without one, for a gang whose nodes must be alike.
@@ -234,21 +238,21 @@ class SchedulerState:
     def can_serve(self, node: NodeState, sweep: SweepState) -> bool:
         return not node.obstacle and self._is_fit(node, sweep)
 
-    def may_come_to_serve(self, node: NodeState, sweep: SweepState, now: float) -> bool:
+    def may_serve_soon(self, node: NodeState, sweep: SweepState, now: float) -> bool:
         """It serves the sweep, or is only away for a moment."""
         is_gone = node.awaited or node.needs_user or node.notice or self.is_lost(node, now)
         return not is_gone and self._is_fit(node, sweep)
 
     def _is_fit(self, node: NodeState, sweep: SweepState) -> bool:
         is_barred = sweep.has_set_aside(node.name) or node.prepared.get(sweep.record.name)
-        has_slots = node.slots != [] and not self.stands_back(node, sweep, or_may=True)
+        has_slots = node.slots != [] and not self.yields_to_gpu_nodes(node, sweep, or_may=True)
         is_out = node.removed or is_barred or node.is_too_small(sweep)
         return sweep.allows(node.name) and has_slots and not is_out
 
     def master(self) -> NodeState | None:
         return next((n for n in self.nodes.values() if n.is_master and not n.removed), None)
 
-    def has_witness(self) -> bool:
+    def network_works(self) -> bool:
         """Some answer shows that our own network works."""
         nodes = [node for node in self.nodes.values() if not (node.removed or node.awaited)]
         remote = [node for node in nodes if not node.is_own_machine]

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from clustertool.model.readiness import CONNECTING, SETTING_UP
 from clustertool.model.sweeps import AttemptEnd, StopReason, SweepStage
 from clustertool.scheduler import events as e
-from clustertool.scheduler.commands import obey
-from clustertool.scheduler.fair_share import release, share_out
-from clustertool.scheduler.gangs import keep_nodes, use_leftovers
+from clustertool.scheduler.commands import apply_command
+from clustertool.scheduler.fair_share import assign_slots, release_reserved
+from clustertool.scheduler.gangs import reserve_nodes, use_leftovers
 from clustertool.scheduler.placement import may_serve
 from clustertool.scheduler.retries import AT_ONCE_S
-from clustertool.scheduler.search_updates import forget_rungs, heed
+from clustertool.scheduler.search_updates import apply_search_update, forget_rungs
 from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
 from clustertool.scheduler.transitions import Transitions
 
@@ -25,12 +25,12 @@ INSPECT_FULL_S = 5.0  # a full node too, so that a freed slot never waits for a 
 
 def step(scheduler: SchedulerState, event: e.Event, now: float) -> e.StepResult:
     """Apply the event to the scheduler's state."""
-    turn = _Step(scheduler, now)
-    nodes = turn.apply(event)
+    current = _Step(scheduler, now)
+    nodes = current.apply(event)
     if not (scheduler.is_retired or scheduler.is_reconciling):
-        turn.fill(scheduler.nodes.values() if turn.has_requeued else nodes)
-        turn.finish_sweeps()
-    return turn.outcome
+        current.fill(scheduler.nodes.values() if current.has_requeued else nodes)
+        current.finish_sweeps()
+    return current.outcome
 
 
 class _Step(Transitions):
@@ -67,14 +67,14 @@ class _Step(Transitions):
             case e.HooksRan():
                 self._hooks_ran(event)
             case e.SearchUpdated():
-                heed(self, event)
+                apply_search_update(self, event)
                 self.has_requeued = False  # what it drew is for the slots that were kept
-                kept = sorted(self.scheduler.sweeps[event.sweep].kept)
-                return [nodes[name] for name in dict.fromkeys(name for name, _ in kept)]
+                reserved = sorted(self.scheduler.sweeps[event.sweep].reserved)
+                return [nodes[name] for name in dict.fromkeys(name for name, _ in reserved)]
             case e.Remeasured():
                 forget_rungs(self, self.scheduler.sweeps[event.sweep])
             case e.SweepSubmitted() | e.Cancelled() | e.Resumed() | e.NodesKilled():
-                obey(self, event)
+                apply_command(self, event)
             case _:
                 if event.node not in nodes:
                     return []
@@ -85,10 +85,10 @@ class _Step(Transitions):
     def fill(self, nodes: Iterable[NodeState]) -> None:
         """Start what can start, and ask for what is needed before more can."""
         waiting = [sweep for sweep in self.scheduler.sweeps.values() if sweep.waiting]
-        is_any_kept = any(sweep.kept for sweep in self.scheduler.sweeps.values())
-        kept = keep_nodes(self, waiting)
-        for node in nodes if waiting or is_any_kept else ():
-            keepers = release(self.scheduler, node) if node.kept else []
+        is_any_reserved = any(sweep.reserved for sweep in self.scheduler.sweeps.values())
+        reserved = reserve_nodes(self, waiting)
+        for node in nodes if waiting or is_any_reserved else ():
+            reserved_for = release_reserved(self.scheduler, node) if node.reserved else []
             if node.obstacle or node.removed:
                 continue
             # At its limit, a sweep has no business on an idle node.
@@ -99,16 +99,16 @@ class _Step(Transitions):
             age = self.now - node.inspected_at
             free = node.free_slots(self.now)
             self._prepare(node, sweeps if free or node.attempts else [])
-            if free and node.name not in kept:
+            if free and node.name not in reserved:
                 ready = [s for s in sweeps if node.prepared[s.record.name] == "" and not s.gang]
-                share_out(self, node, free, ready, keepers)
+                assign_slots(self, node, free, ready, reserved_for)
             is_full = node.slots is not None and not node.unused_slots()
             is_due = age >= (INSPECT_FULL_S if is_full else INSPECT_EVERY_S)
-            is_due = is_due or (age > 0 and any(map(node.is_in_doubt, node.slots or ())))
+            is_due = is_due or (age > 0 and any(map(node.needs_inspection, node.slots or ())))
             if is_due and not node.inspecting:
                 node.inspecting = True
                 self.act(e.Inspect(node.name))
-        use_leftovers(self, waiting, kept)
+        use_leftovers(self, waiting, reserved)
 
     def finish_sweeps(self) -> None:
         for sweep in self.scheduler.sweeps.values():
@@ -165,7 +165,7 @@ class _Step(Transitions):
                     node.prepared[event.sweep] = event.problem
 
     def _connect(self, node: NodeState, event: e.NodeConnected) -> None:
-        had_witness = self.scheduler.has_witness()
+        had_network = self.scheduler.network_works()
         node.silent_since, node.inspecting, node.awaited = None, False, False
         node.has_gpus, node.is_spare = event.has_gpus, event.is_spare
         node.is_master, node.is_own_machine = event.is_master, event.is_own_machine
@@ -181,8 +181,8 @@ class _Step(Transitions):
                 node.strays.add(key)
                 self.act(e.Discard(node.name, key))
         for attempt in node.attempts.values():
-            self.remind(attempt, node.name)
-        if not had_witness:  # it may be our own network that was down: the others get their time
+            self.resend_action(attempt, node.name)
+        if not had_network:  # it may be our own network that was down: the others get their time
             for other in self.scheduler.nodes.values():
                 other.silent_since = None if other.connected else self.now
 
@@ -229,7 +229,7 @@ class _Step(Transitions):
         for attempt in list(old.attempts.values()) if old else ():
             self.close(attempt, event.node, end if len(attempt.places) == 1 else among_others)
         if old:
-            release(self.scheduler, old)
+            release_reserved(self.scheduler, old)
         node = NodeState(event.node, self.now, event.problem, event.needs_user, awaited=True)
         node.attempts = old.attempts if old else {}  # gangs whose part there had finished
         self.scheduler.nodes[event.node] = node
@@ -240,9 +240,9 @@ class _Step(Transitions):
 
     def _tick(self) -> None:
         scheduler, nodes = self.scheduler, self.scheduler.nodes.values()
-        has_witness, has_storage = scheduler.has_witness(), scheduler.has_storage()
+        network_works, has_storage = scheduler.network_works(), scheduler.has_storage()
         for node in nodes:
-            is_cut_off = has_witness and scheduler.is_lost(node, self.now)
+            is_cut_off = network_works and scheduler.is_lost(node, self.now)
             if is_cut_off or (has_storage and scheduler.is_hung(node, self.now)):
                 self.abandon(node, node.attempts.values())
             elif node.hung_since is not None:  # it cannot write an end record
@@ -258,6 +258,6 @@ class _Step(Transitions):
             lasting = [a for a in begun if self.now - a.started > AT_ONCE_S]
             sweep.proven |= {name for attempt in lasting for name in attempt.nodes}
             if sweep.record.early_failures is not None and lasting:
-                self.end_probation(sweep)
+                self.end_early_failure_check(sweep)
             if sweep.is_unfinished:
-                self.review_nodes(sweep)
+                self.set_aside_faulty_nodes(sweep)

@@ -1,4 +1,4 @@
-"""One step's changes to trials and attempts: they begin, stop, end and are judged here."""
+"""One step's changes to trials and attempts: they begin, stop and end here."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from clustertool.model.sweeps import (
 )
 from clustertool.scheduler import events as e
 from clustertool.scheduler import node_health
-from clustertool.scheduler.retries import failure_signature, is_own_failure, judge
+from clustertool.scheduler.retries import failure_signature, is_own_failure, next_state
 from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
 
 
@@ -135,17 +135,17 @@ class Transitions:
         self.record(attempt)
         for place, name in enumerate(attempt.nodes) if is_inviting else ():
             if place and self.scheduler.nodes[name].connected:
-                self.remind(attempt, name)
+                self.resend_action(attempt, name)
         for text in news:
-            self._tell(attempt, attempt.hosts[0], text)
+            self._add_to_journal(attempt, attempt.hosts[0], text)
 
     def take_job(self, attempt: Attempt, job: SlurmJob) -> None:
         if job.id and not (attempt.job and attempt.job.id == job.id):
-            self._tell(attempt, attempt.node, f"submitted as job {job.id}")
+            self._add_to_journal(attempt, attempt.node, f"submitted as job {job.id}")
         attempt.job = job
         self.record(attempt)
 
-    def remind(self, attempt: Attempt, node: str) -> None:
+    def resend_action(self, attempt: Attempt, node: str) -> None:
         """Tell the node what it should be doing about the attempt."""
         place = attempt.nodes.index(node)
         if not attempt.runs_at(place):
@@ -205,11 +205,11 @@ class Transitions:
             self._give_up(attempt, replace(end, survivors=True, node=node))
             self._stop_everywhere(attempt)
 
-    def review_nodes(self, sweep: SweepState) -> None:
+    def set_aside_faulty_nodes(self, sweep: SweepState) -> None:
         """Set aside each node that is to blame, and give back what it cost."""
         record = sweep.record
         for name in [
-            n for n in record.streaks if node_health.is_convicted(self.scheduler, sweep, n)
+            n for n in record.streaks if node_health.is_at_fault(self.scheduler, sweep, n)
         ]:
             streak = record.streaks[name]
             for trial in (sweep.trials[trial] for trial in streak.owed):
@@ -220,7 +220,7 @@ class Transitions:
             streak.owed, streak.aside_at = [], self.now
             self.record(record)
 
-    def end_probation(self, sweep: SweepState) -> None:
+    def end_early_failure_check(self, sweep: SweepState) -> None:
         sweep.record.early_failures = None
         self.record(sweep.record)
 
@@ -230,7 +230,7 @@ class Transitions:
         self.move(trial, TrialState.RUNNING, "", "" if attempt.is_waiting else attempt.node)
         self.record(attempt)
 
-    def _tell(self, attempt: Attempt, node: str, text: str) -> None:
+    def _add_to_journal(self, attempt: Attempt, node: str, text: str) -> None:
         if not attempt.abandoned:
             state = TrialState.RUNNING
             self.record(
@@ -262,7 +262,7 @@ class Transitions:
         attempt.seconds = end.seconds or (max(0, last_seen - attempt.started) if has_run else 0)
         if end.fault and node and not end.origin:  # or it would fail one trial after another
             node.prepared[attempt.sweep] = end.fault
-        state, reason = judge(trial, attempt, end, record.plan)
+        state, reason = next_state(trial, attempt, end, record.plan)
         attempt.outcome = reason or str(state)
         self.move(trial, state, reason, attempt.hosts[0])
         failed = is_own_failure(attempt, end)
@@ -278,15 +278,14 @@ class Transitions:
             node_health.note_failure(sweep, blamed, trial, failure_signature(end))
             self.record(trial, record)
         if record.early_failures is not None:
-            self._watch_first_trials(sweep, trial, end if failed else None)
-        self.review_nodes(sweep)
+            self._check_early_failures(sweep, trial, end if failed else None)
+        self.set_aside_faulty_nodes(sweep)
         if state is TrialState.KILLED and not sweep.is_unfinished:
-            record.ending.stage = (
-                SweepStage.OVER
-            )  # whoever killed it is there, and may want it back
+            # No hooks: whoever killed it is there, and may want it back.
+            record.ending.stage = SweepStage.OVER
             self.record(record)
 
-    def _watch_first_trials(
+    def _check_early_failures(
         self, sweep: SweepState, trial: Trial, failure: AttemptEnd | None
     ) -> None:
         record = sweep.record
@@ -294,11 +293,11 @@ class Transitions:
         if failure:
             failures[trial.id] = failure_signature(failure)
         if sweep.proven or len(set(failures.values())) > 1:
-            self.end_probation(sweep)
+            self.end_early_failure_check(sweep)
             return
         record.early_failures = failures
-        if sweep.is_suspect and not sweep.running and sweep.waiting:
+        if sweep.fails_from_the_start and not sweep.running and sweep.waiting:
             record.paused = f"its first {len(failures)} trials all failed in the same way"
-        elif sweep.is_suspect and not sweep.running:
+        elif sweep.fails_from_the_start and not sweep.running:
             record.early_failures = {}  # there is no queue to save
         self.record(record)

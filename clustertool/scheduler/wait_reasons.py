@@ -30,11 +30,11 @@ def wait_status(
     if sweep.record.ending.stage is SweepStage.HOOKS:
         return _progress_of_hooks(scheduler, now)
     obstacles: dict[str, list[str]] = {}
-    hopes = 0
+    usable = 0
     for node in scheduler.nodes.values() if sweep.waiting and not sweep.record.paused else ():
         if not node.removed and node.name in (sweep.record.hosts or scheduler.nodes):
             obstacle, passing = _obstacle(scheduler, sweep, node, now)
-            hopes += passing
+            usable += passing
             if obstacle == SETTING_UP and doing and doing.get(node.name):
                 obstacle += f" ({doing[node.name]})"
             if obstacle:
@@ -47,7 +47,7 @@ def wait_status(
                 if node.name not in obstacles.setdefault(node.obstacle, []):
                     obstacles[node.obstacle].append(node.name)
     # While others answer, the trials of a lost one are about to be queued again.
-    alone, unstored = not scheduler.has_witness(), not scheduler.has_storage()
+    alone, unstored = not scheduler.network_works(), not scheduler.has_storage()
     unwatched = sum(
         (node.needs_user and not node.connected)
         or (alone and scheduler.is_lost(node, now))
@@ -56,14 +56,14 @@ def wait_status(
     )
     idle = len(sweep.running) == unwatched
     needed = sweep.gang.nodes if sweep.gang else 1
-    stuck = sweep.is_unfinished and idle and hopes < needed
+    stuck = sweep.is_unfinished and idle and usable < needed
     if not stuck:
         obstacles = {k: v for k, v in obstacles.items() if not k.startswith(_NO_USE)}
     waiting_for = [f"{fold(names)}: {text}" for text, names in obstacles.items()]
     if needed > 1 and sweep.waiting and not (sweep.running or sweep.record.paused):
-        if hopes < needed:
-            waiting_for.append(f"{needed} nodes at once: only {hopes} can serve")
-        elif busy := [name for name in sweep.gathering if scheduler.nodes[name].attempts]:
+        if usable < needed:
+            waiting_for.append(f"{needed} nodes at once: only {usable} can serve")
+        elif busy := [name for name in sweep.reserved_nodes if scheduler.nodes[name].attempts]:
             waiting_for.append(f"{fold(busy)}: trials to end, for {needed} nodes at once")
     return WaitStatus(sweep.record.paused, waiting_for, stuck)
 
@@ -100,7 +100,7 @@ def _obstacle(
         return f"set aside, as it fails every trial. To try it: {_resume(scheduler, name)}", False
     if problem := node.prepared.get(name):
         return problem, False
-    if node.slots == [] or scheduler.stands_back(node, sweep):
+    if node.slots == [] or scheduler.yields_to_gpu_nodes(node, sweep):
         is_odd = node.slots != [] and not node.is_spare
         return "has no GPU, while other nodes have some" if is_odd else "has no slots", False
     if node.is_too_small(sweep):
@@ -109,6 +109,6 @@ def _obstacle(
     blockers = [(node.slots or [])[index].blocker for index in node.unused_slots()]
     if name in node.prepared and node.prepared[name] is None and sweep.record.plan.before:
         return "running `before`", True
-    if sweep.width > 1 and any(keeper == name for keeper, _ in node.kept):
+    if sweep.width > 1 and any(owner == name for owner, _ in node.reserved):
         blockers.append(f"gathering {sweep.width} GPUs for a trial")
     return "; ".join(dict.fromkeys(filter(None, blockers))), True

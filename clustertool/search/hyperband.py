@@ -14,7 +14,7 @@ class Band:
         self._share = 1.0 / halving.eta  # divided first, as in W&B: it decides the rounding
         self._scores: list[float] = []
 
-    def remember(self, score: float) -> None:
+    def add(self, score: float) -> None:
         bisect.insort(self._scores, score)
 
     @property

@@ -9,7 +9,9 @@ import optuna
 
 from clustertool.model.search_method import EarlyStopping
 
-RIVALS = 300  # a verdict reads every rival, so a rung keeps only its latest: 1 to 2 times this
+KEPT_SCORES = (
+    300  # a decision reads every score, so a rung keeps only its latest: 1 to 2 times this
+)
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -19,11 +21,11 @@ class Rung:
 
     def __init__(self, halving: EarlyStopping) -> None:
         self.eta = max(2, round(halving.eta))
-        self._latest = collections.deque[float](maxlen=RIVALS)
+        self._latest = collections.deque[float](maxlen=KEPT_SCORES)
         self._study: optuna.Study | None = None
 
-    def remember(self, score: float) -> None:
-        """One that was judged before."""
+    def add(self, score: float) -> None:
+        """Of a setting that reached the rung earlier."""
         self._latest.append(score)
         self._study = None
 
@@ -36,7 +38,7 @@ class Rung:
                 _arrive(self._study, earlier)
         number, is_pruned = _arrive(self._study, score)
         self._latest.append(score)
-        if number >= 2 * RIVALS:
+        if number >= 2 * KEPT_SCORES:
             self._study = None
         return not is_pruned and math.isfinite(score)
 

@@ -25,7 +25,7 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
 
 
-class Finding(Struct, frozen=True):
+class Observation(Struct, frozen=True):
     """What is known of a drawn setting. Lower is better."""
 
     point: Setting  # only the drawn parameters
@@ -62,16 +62,16 @@ def random_points(method: SearchMethod) -> Iterator[Setting]:
             yield {name: point[name] for name in method.distributions}
 
 
-def is_modelled(method: SearchMethod, findings: Collection[Finding]) -> bool:
-    telling = (f for f in findings if f.score is not None or f.rungs)
-    has_evidence = len(list(itertools.islice(telling, LEAST_EVIDENCE))) == LEAST_EVIDENCE
-    return method.name == "bayes" and len(findings) >= FIRST_AT_RANDOM and has_evidence
+def is_modelled(method: SearchMethod, observations: Collection[Observation]) -> bool:
+    scored = (f for f in observations if f.score is not None or f.rungs)
+    has_evidence = len(list(itertools.islice(scored, LEAST_EVIDENCE))) == LEAST_EVIDENCE
+    return method.name == "bayes" and len(observations) >= FIRST_AT_RANDOM and has_evidence
 
 
-def suggestions(method: SearchMethod, findings: list[Finding]) -> Iterator[Setting]:
+def suggestions(method: SearchMethod, observations: list[Observation]) -> Iterator[Setting]:
     """A few from a tree-structured Parzen estimator. In a small space, they may be old ones."""
     sampler = optuna.samplers.TPESampler(
-        seed=_seed(method, len(findings)),
+        seed=_seed(method, len(observations)),
         n_startup_trials=0,
         multivariate=True,
         constant_liar=True,  # it keeps away from the settings that are running
@@ -81,9 +81,11 @@ def suggestions(method: SearchMethod, findings: list[Finding]) -> Iterator[Setti
         name: CategoricalDistribution(_options(d)) if isinstance(d, Choice) else _UNIT
         for name, d in sorted(method.distributions.items())
     }
-    older = [finding for finding in findings[:-LATEST_KEPT] if finding.score is not None]
-    best = sorted(older, key=lambda finding: finding.score or 0)[:BEST_KEPT]
-    study.add_trials(_as_trial(method, space, f) for f in [*best, *findings[-LATEST_KEPT:]])
+    older = [
+        observation for observation in observations[:-LATEST_KEPT] if observation.score is not None
+    ]
+    best = sorted(older, key=lambda observation: observation.score or 0)[:BEST_KEPT]
+    study.add_trials(_as_trial(method, space, f) for f in [*best, *observations[-LATEST_KEPT:]])
     for _ in range(TRIES):
         params = study.ask(space).params
         yield {
@@ -95,22 +97,22 @@ def suggestions(method: SearchMethod, findings: list[Finding]) -> Iterator[Setti
 
 
 def _as_trial(
-    method: SearchMethod, space: dict[str, BaseDistribution], finding: Finding
+    method: SearchMethod, space: dict[str, BaseDistribution], observation: Observation
 ) -> FrozenTrial:
     params = {
-        name: finding.point[name].text
+        name: observation.point[name].text
         if isinstance(d, Choice)
-        else place_of(d, finding.point[name])
+        else place_of(d, observation.point[name])
         for name, d in method.distributions.items()
     }
     # Not FAIL, which the sampler ignores: it would go back to where the program crashes.
-    state = TrialState.PRUNED if finding.score is None else TrialState.COMPLETE
+    state = TrialState.PRUNED if observation.score is None else TrialState.COMPLETE
     return create_trial(
-        state=TrialState.RUNNING if finding.is_pending else state,
+        state=TrialState.RUNNING if observation.is_pending else state,
         params=params,
         distributions=space,
-        value=None if finding.is_pending else finding.score,
-        intermediate_values=dict(enumerate(finding.rungs)),
+        value=None if observation.is_pending else observation.score,
+        intermediate_values=dict(enumerate(observation.rungs)),
     )
 
 

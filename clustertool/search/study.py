@@ -21,9 +21,9 @@ from clustertool.search.hyperband import Band
 
 if TYPE_CHECKING:
     from clustertool.search.pruner import Rung
-    from clustertool.search.samplers import Finding
+    from clustertool.search.samplers import Observation
 
-MOST_DRAWS = {"random": 500, "bayes": 8}  # at a time, so that verdicts do not wait behind them
+MOST_DRAWS = {"random": 500, "bayes": 8}  # at a time, so that pruning does not wait behind them
 _ENDED_BY_ITSELF = (
     TrialState.SUCCEEDED,
     TrialState.FAILED,
@@ -33,13 +33,13 @@ _ENDED_BY_ITSELF = (
 
 
 @dataclass
-class _Candidate:
+class _SettingState:
     """A setting, with its trial for each value of `repeat_over`."""
 
     setting: Setting
     trials: dict[str, Trial] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)  # of those that succeeded
-    doubted: set[str] = field(default_factory=set)  # those whose scores may be owed to a crash
+    crashed: set[str] = field(default_factory=set)  # those whose scores may be owed to a crash
     rungs: tuple[float | None, ...] = ()
     pruned: str = ""  # why
 
@@ -59,37 +59,37 @@ class Study:
     def __init__(self, plan: SweepPlan) -> None:
         self._plan, self._method = plan, plan.method
         self._sign = -1 if plan.metric and plan.metric.goal == "maximize" else 1
-        self._candidates: dict[str, _Candidate] = {}
-        self._by_trial: dict[str, _Candidate] = {}
-        self._changed: dict[str, _Candidate] = {}
-        self._incomplete: dict[str, _Candidate] = {}  # they may lack a repeat
+        self._candidates: dict[str, _SettingState] = {}
+        self._by_trial: dict[str, _SettingState] = {}
+        self._changed: dict[str, _SettingState] = {}
+        self._incomplete: dict[str, _SettingState] = {}  # they may lack a repeat
         self._rungs: dict[int, Rung] = {}
         self._bands: dict[int, Band] = {}  # in place of those, by W&B's rule
         self._points: Iterator[Setting] | None = None
         self._has_reached_target = False
 
-    def see(
-        self, trial: Trial, setting: Setting, score: float | None, is_doubted: bool = False
+    def observe(
+        self, trial: Trial, setting: Setting, score: float | None, has_crash: bool = False
     ) -> None:
         """A trial is new or has changed. Lower scores are better."""
         key = self._key(setting)
-        candidate = self._candidates.setdefault(key, _Candidate(setting))
+        candidate = self._candidates.setdefault(key, _SettingState(setting))
         self._by_trial[trial.id] = self._changed[key] = candidate
         if self._method.distributions and trial.id not in candidate.trials:
             self._incomplete[key] = candidate
         candidate.trials[trial.id] = trial
         candidate.scores.pop(trial.id, None)
-        candidate.doubted.discard(trial.id)
-        if is_doubted:
-            candidate.doubted.add(trial.id)
+        candidate.crashed.discard(trial.id)
+        if has_crash:
+            candidate.crashed.add(trial.id)
         if score is not None and trial.state is TrialState.SUCCEEDED:
             candidate.scores[trial.id] = score
         if trial.state is TrialState.PRUNED and trial.reason != NOT_NEEDED:
             candidate.pruned = candidate.pruned or f"like its repeat {trial.id}"
         for level in range(len(candidate.rungs), len(trial.rungs)):
             is_wandb = self._method.halving and self._method.halving.is_wandb
-            rivals = self._band(level) if is_wandb else self._rung(level)
-            rivals.remember(self._score_of(trial.rungs[level]))
+            rung = self._band(level) if is_wandb else self._rung(level)
+            rung.add(self._score_of(trial.rungs[level]))
         candidate.rungs = max(candidate.rungs, trial.rungs, key=len)
 
     def has_rungs_ahead(self, trial: str) -> bool:
@@ -98,25 +98,25 @@ class Study:
             return False
         return halving.is_wandb or not candidate.pruned  # W&B counts all that a run reported
 
-    def review(self, review: SearchUpdated, curves: dict[str, list[float]], wanted: int) -> None:
-        """Fill in the review. `curves` are the metric's reports, by trial, where there are new."""
+    def decide(self, update: SearchUpdated, curves: dict[str, list[float]], wanted: int) -> None:
+        """Fill in the update. `curves` are the metric's reports, by trial, where there are new."""
         changed, self._changed = self._changed.values(), {}
-        self._judge(review, curves)
-        self._look_for_target(review, changed)
+        self._prune(update, curves)
+        self._look_for_target(update, changed)
         if wanted and not self._has_reached_target:
-            self._draw(review, wanted)
+            self._draw(update, wanted)
         for candidate in (c for c in changed if c.pruned and self._method.halving):
-            review.pruned |= dict.fromkeys(_unfinished(candidate), candidate.pruned)
+            update.pruned |= dict.fromkeys(_unfinished(candidate), candidate.pruned)
 
-    def _judge(self, review: SearchUpdated, curves: dict[str, list[float]]) -> None:
+    def _prune(self, update: SearchUpdated, curves: dict[str, list[float]]) -> None:
         halving, metric = self._method.halving, self._plan.metric
         if not (halving and metric):
             return
         if halving.is_wandb:
-            self._judge_as_wandb(review, curves, halving, metric.name)
+            self._prune_as_wandb(update, curves, halving, metric.name)
             return
         for level, count in enumerate(halving.rungs):
-            arrivals: dict[int, tuple[_Candidate, list[float]]] = {}
+            arrivals: dict[int, tuple[_SettingState, list[float]]] = {}
             for trial, curve in curves.items():
                 candidate = self._by_trial[trial]
                 if len(candidate.rungs) == level and len(curve) >= count and not candidate.pruned:
@@ -128,7 +128,7 @@ class Study:
             for score, candidate in sorted(means, key=lambda pair: pair[0]):
                 value = self._sign * score
                 candidate.rungs += (value if math.isfinite(value) else None,)
-                review.rungs |= dict.fromkeys(candidate.trials, candidate.rungs)
+                update.rungs |= dict.fromkeys(candidate.trials, candidate.rungs)
                 rung = self._rung(level)
                 if not rung.admits(score) and candidate.may_be_pruned and _unfinished(candidate):
                     shown = f"{value:.6g}" if math.isfinite(value) else "not finite"
@@ -136,30 +136,30 @@ class Study:
                         f"{metric.name} was {shown} at report {count}, "
                         f"not in the best 1/{rung.eta} so far"
                     )
-                    review.pruned |= dict.fromkeys(_unfinished(candidate), candidate.pruned)
+                    update.pruned |= dict.fromkeys(_unfinished(candidate), candidate.pruned)
 
-    def _judge_as_wandb(
+    def _prune_as_wandb(
         self,
-        review: SearchUpdated,
+        update: SearchUpdated,
         curves: dict[str, list[float]],
         halving: EarlyStopping,
         metric: str,
     ) -> None:
-        """All arrivals count before any is judged, and each is judged at its latest rung only."""
-        histories: dict[int, tuple[_Candidate, list[list[float]]]] = {}
+        """All arrivals count before any is pruned, and each is compared at its latest rung only."""
+        histories: dict[int, tuple[_SettingState, list[list[float]]]] = {}
         for trial, curve in curves.items():
             candidate = self._by_trial[trial]
             _, repeats = histories.setdefault(id(candidate), (candidate, []))
             repeats.append([self._sign * value for value in curve if math.isfinite(value)])
-        arrivals: dict[int, tuple[_Candidate, float]] = {}
+        arrivals: dict[int, tuple[_SettingState, float]] = {}
         for key, (candidate, repeats) in histories.items():
             for count in halving.rungs[len(candidate.rungs) :]:
                 if not (there := [scores for scores in repeats if len(scores) >= count]):
                     break
                 score = sum(scores[count - 1] / len(there) for scores in there)
-                self._band(len(candidate.rungs)).remember(score)
+                self._band(len(candidate.rungs)).add(score)
                 candidate.rungs += (self._sign * score,)
-                review.rungs |= dict.fromkeys(candidate.trials, candidate.rungs)
+                update.rungs |= dict.fromkeys(candidate.trials, candidate.rungs)
                 best = sum(min(scores) / len(there) for scores in there)
                 arrivals[key] = candidate, score if halving.strict else best
         for candidate, score in arrivals.values():
@@ -170,21 +170,21 @@ class Study:
                     f"{metric} was {self._sign * score:.6g} at report {halving.rungs[level]}, "
                     f"not in the best 1/{halving.eta:g} so far"
                 )
-                review.pruned |= dict.fromkeys(_unfinished(candidate), candidate.pruned)
+                update.pruned |= dict.fromkeys(_unfinished(candidate), candidate.pruned)
 
-    def _look_for_target(self, review: SearchUpdated, changed: Iterable[_Candidate]) -> None:
+    def _look_for_target(self, update: SearchUpdated, changed: Iterable[_SettingState]) -> None:
         metric = self._plan.metric
         if not metric or metric.target is None or self._has_reached_target:
             return
-        for candidate in (c for c in changed if metric.allow_crashes or not c.doubted):
+        for candidate in (c for c in changed if metric.allow_crashes or not c.crashed):
             is_whole = len(candidate.scores) >= max(len(candidate.trials), len(self._method.bases))
             score = candidate.score
             if is_whole and score is not None and score <= self._sign * metric.target:
                 first, *others = candidate.trials
                 who = f"trial {first}" + " and its repeats" * bool(others)
                 value = f"{metric.name} = {self._sign * score:.6g}"
-                review.target = f"{who} reached the target of {metric.target:g}, with {value}"
-                review.needed = [
+                update.target = f"{who} reached the target of {metric.target:g}, with {value}"
+                update.needed = [
                     trial
                     for other in self._candidates.values()
                     if any(trial.attempts for trial in other.trials.values())
@@ -193,66 +193,66 @@ class Study:
                 self._has_reached_target = True
                 return
 
-    def _draw(self, review: SearchUpdated, wanted: int) -> None:
+    def _draw(self, update: SearchUpdated, wanted: int) -> None:
         method = self._method
         for _ in range(MOST_DRAWS[method.name]):
             candidate = self._next_incomplete() or self._new_candidate()
             if not candidate:
-                review.is_exhausted = True
+                update.is_exhausted = True
                 return
             for trial, setting in self._lacking(candidate).items():
-                review.drawn[trial] = setting
-                candidate.trials[trial] = Trial(review.sweep, trial, 0)
+                update.drawn[trial] = setting
+                candidate.trials[trial] = Trial(update.sweep, trial, 0)
                 if candidate.pruned and method.halving:
-                    review.pruned[trial] = candidate.pruned
-            if len(review.drawn) >= wanted:
+                    update.pruned[trial] = candidate.pruned
+            if len(update.drawn) >= wanted:
                 return
 
-    def _next_incomplete(self) -> _Candidate | None:
+    def _next_incomplete(self) -> _SettingState | None:
         while self._incomplete:
             _, candidate = self._incomplete.popitem()
             if self._lacking(candidate):
                 return candidate
         return None
 
-    def _lacking(self, candidate: _Candidate) -> dict[str, Setting]:
+    def _lacking(self, candidate: _SettingState) -> dict[str, Setting]:
         settings = (self._point(candidate) | base for base in self._method.bases)
         return {t: one for one in settings if (t := trial_id(one)) not in candidate.trials}
 
-    def _new_candidate(self) -> _Candidate | None:
+    def _new_candidate(self) -> _SettingState | None:
         from clustertool.search import samplers
 
         method = self._method
-        findings = self._findings() if method.name == "bayes" else []
+        observations = self._observations() if method.name == "bayes" else []
         self._points = self._points or samplers.random_points(method)
         sources = [self._points]
-        if samplers.is_modelled(method, findings):
-            sources.insert(0, samplers.suggestions(method, findings))
+        if samplers.is_modelled(method, observations):
+            sources.insert(0, samplers.suggestions(method, observations))
         for point in (point for source in sources for point in source):
             setting = point | method.bases[0]
             if (key := self._key(setting)) not in self._candidates:
-                return self._candidates.setdefault(key, _Candidate(setting))
+                return self._candidates.setdefault(key, _SettingState(setting))
         return None
 
-    def _findings(self) -> list[Finding]:
-        from clustertool.search.samplers import Finding
+    def _observations(self) -> list[Observation]:
+        from clustertool.search.samplers import Observation
 
-        def finding(candidate: _Candidate) -> Finding:
+        def observation(candidate: _SettingState) -> Observation:
             point, trials = self._point(candidate), candidate.trials.values()
             score, rungs = candidate.score, tuple(map(self._score_of, candidate.rungs))
-            # Before `pruned`: a verdict may have come too late to stop any of them.
+            # Before `pruned`: the decision may have come too late to stop any of them.
             if all(trial.state in _ENDED_BY_ITSELF for trial in trials):
                 if score is None or len(candidate.scores) == len(trials):
-                    return Finding(point, score)
+                    return Observation(point, score)
                 # The mean of the repeats that survived flatters it, so it ranks as if pruned last.
-                return Finding(point, rungs=(*rungs, score))
+                return Observation(point, rungs=(*rungs, score))
             if candidate.pruned:
-                return Finding(point, rungs=rungs)
-            return Finding(point, is_pending=True)
+                return Observation(point, rungs=rungs)
+            return Observation(point, is_pending=True)
 
-        return [finding(candidate) for candidate in self._candidates.values()]
+        return [observation(candidate) for candidate in self._candidates.values()]
 
-    def _point(self, candidate: _Candidate) -> Setting:
+    def _point(self, candidate: _SettingState) -> Setting:
         return {name: candidate.setting[name] for name in self._method.distributions}
 
     def _key(self, setting: Setting) -> str:
@@ -274,6 +274,6 @@ class Study:
         return self._rungs[level]
 
 
-def _unfinished(candidate: _Candidate) -> list[str]:
+def _unfinished(candidate: _SettingState) -> list[str]:
     states = (TrialState.QUEUED, TrialState.RUNNING)
     return [trial.id for trial in candidate.trials.values() if trial.state in states]

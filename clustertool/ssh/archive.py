@@ -24,7 +24,7 @@ BLOCK_BYTES = 4096
 def extract(stream: IO[bytes], folder: Path, only: Collection[str] | None = None) -> list[Path]:
     """Nothing is written, and no link points, outside `folder`, or its folders named in `only`."""
     written = []
-    root, room = folder.resolve(), _Room()
+    root, room = folder.resolve(), _DiskSpace()
     with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 18) as archive:
         for member in archive:
             try:
@@ -50,7 +50,7 @@ def _make_private(folder: Path) -> None:
     folder.mkdir(0o700, parents=True, exist_ok=True)
 
 
-class _Room:
+class _DiskSpace:
     """A copy stops short of a full disk, on which the store could not be saved."""
 
     def __init__(self) -> None:

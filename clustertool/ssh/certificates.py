@@ -17,7 +17,7 @@ from clustertool.ssh.settings import Settings
 SUFFIX = "-cert-v01@openssh.com"
 
 
-class Certified(paramiko.PKey):
+class CertifiedKey(paramiko.PKey):
     """Shows the certificate, and signs with its key."""
 
     def __init__(self, key: paramiko.PKey, certificate: bytes) -> None:
@@ -53,7 +53,7 @@ def with_certificates(key: paramiko.PKey, certificates: list[bytes]) -> Iterator
     if isinstance(key, paramiko.AgentKey) and key.name.endswith(SUFFIX):
         # Or paramiko would name the bare key to the agent, which may lack it.
         key.inner_key = None  # type: ignore[attr-defined]
-        yield Certified(key, key.blob)
+        yield CertifiedKey(key, key.blob)
         return
-    yield from (Certified(key, one) for one in certificates if is_for(one, key.asbytes()))
+    yield from (CertifiedKey(key, one) for one in certificates if is_for(one, key.asbytes()))
     yield key

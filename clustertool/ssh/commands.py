@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 from clustertool.errors import NodeError
 from clustertool.ssh.link import Link
-from clustertool.ssh.session import START_S, Cutter, DeadlineError, Session, new_marker
+from clustertool.ssh.session import START_S, DeadlineError, MarkerFinder, Session, new_marker
 
 STOP_WAIT_S = 2.5
 STDERR_WAIT_S = 60.0
@@ -50,7 +50,7 @@ def run_command(
 ) -> int:
     """Returns the exit status. `on_output` gets "stdout" or "stderr", and the bytes."""
     marker, printed = new_marker()
-    stdout, stderr = Cutter(marker), Cutter(marker)
+    stdout, stderr = MarkerFinder(marker), MarkerFinder(marker)
     stderr_ended = threading.Event()
 
     def on_stderr(chunk: bytes) -> None:

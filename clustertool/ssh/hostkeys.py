@@ -15,7 +15,7 @@ import paramiko
 from msgspec import Struct
 
 from clustertool.errors import LoginError
-from clustertool.ssh.settings import Settings, fits
+from clustertool.ssh.settings import Settings, matches_wildcard
 
 
 class KnownKey(Struct, frozen=True):
@@ -101,5 +101,5 @@ def _names(hosts: str, name: str) -> bool:
         except (ValueError, binascii.Error):
             return False
         return hmac.digest(salt, name.encode(), "sha1") == digest
-    matching = [p for p in hosts.lower().split(",") if fits(p.removeprefix("!"), name)]
+    matching = [p for p in hosts.lower().split(",") if matches_wildcard(p.removeprefix("!"), name)]
     return bool(matching) and not any(pattern.startswith("!") for pattern in matching)

@@ -21,7 +21,7 @@ from clustertool.errors import LoginError
 from clustertool.ssh.certificates import SUFFIX, is_for, read_certificates, with_certificates
 from clustertool.ssh.penalties import penalises
 from clustertool.ssh.settings import Settings
-from clustertool.util.trace import conceal
+from clustertool.util.trace import hide_secrets_of
 
 AGENT_TIMEOUT_S = 60  # an agent may ask the user to confirm
 PROMPT_TRIES = 3
@@ -54,7 +54,7 @@ class Keyring:
         self._lock = threading.Lock()  # one prompt at a time, and one for all hosts
         self._keys: dict[tuple[str, int], paramiko.PKey] = {}
         self._prompts: dict[str, int] = {}
-        conceal(self)
+        hide_secrets_of(self)
 
     def secret_values(self) -> list[str]:
         held = (self.secrets, self.credentials.passphrases, self.credentials.passwords)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from clustertool.errors import LoginError
 from clustertool.model.ssh_target import Target
-from clustertool.ssh.settings import Settings, fits, own_settings, parse_settings
+from clustertool.ssh.settings import Settings, matches_wildcard, own_settings, parse_settings
 
 TIMEOUT_S = 30
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -25,7 +25,7 @@ _LEFT_AS_IT_IS = re.compile(rf"[a-z]([a-z0-9.-]*[a-z0-9])?|({_OCTET}\.){{3}}{_OC
 
 
 @dataclass
-class _Kin:
+class _SimilarHosts:
     lock: threading.Lock = field(default_factory=threading.Lock)
     first: tuple[str, str] | None = None  # a host, and its listing
     are_alike: bool | None = None
@@ -37,7 +37,7 @@ class Resolver:
         self._settings: dict[Target, Settings] = {}
         self._listings: dict[Target, str] = {}
         self._patterns: dict[str | None, list[str] | None] = {}  # by configuration file
-        self._kin: dict[tuple[Target, tuple[str, ...]], _Kin] = {}
+        self._similar: dict[tuple[Target, tuple[str, ...]], _SimilarHosts] = {}
 
     def settings(self, target: Target) -> Settings:
         if target.known_hosts:
@@ -54,24 +54,26 @@ class Resolver:
                 self._patterns[target.config] = host_patterns(list(map(_text_of, files)))
         patterns = self._patterns[target.config]
         if patterns is not None and _LEFT_AS_IT_IS.fullmatch(target.host):
-            matched = tuple(pattern for pattern in patterns if fits(pattern, target.host))
-            kin = self._kin.setdefault((replace(target, host=""), matched), _Kin())
-            with kin.lock:
-                if kin.are_alike is None:
-                    return self._compare(kin, target)
-            if kin.first and kin.are_alike:
-                return kin.first[1].replace(kin.first[0], target.host)
+            matched = tuple(
+                pattern for pattern in patterns if matches_wildcard(pattern, target.host)
+            )
+            similar = self._similar.setdefault((replace(target, host=""), matched), _SimilarHosts())
+            with similar.lock:
+                if similar.are_alike is None:
+                    return self._compare(similar, target)
+            if similar.first and similar.are_alike:
+                return similar.first[1].replace(similar.first[0], target.host)
         return self._own_listing(target)
 
-    def _compare(self, kin: _Kin, target: Target) -> str:
+    def _compare(self, similar: _SimilarHosts, target: Target) -> str:
         try:
             listing = self._own_listing(target)
         except LoginError:
-            kin.are_alike = False
+            similar.are_alike = False
             raise
-        if kin.first and kin.first[0] != target.host:
-            kin.are_alike = listing == kin.first[1].replace(kin.first[0], target.host)
-        kin.first = kin.first or (target.host, listing)
+        if similar.first and similar.first[0] != target.host:
+            similar.are_alike = listing == similar.first[1].replace(similar.first[0], target.host)
+        similar.first = similar.first or (target.host, listing)
         return listing
 
     def _own_listing(self, target: Target) -> str:

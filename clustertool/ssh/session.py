@@ -34,7 +34,7 @@ class DeadlineError(NodeError):
     pass
 
 
-class Cutter:
+class MarkerFinder:
     """Finds a marker in a stream that arrives in pieces."""
 
     def __init__(self, marker: bytes) -> None:
@@ -90,7 +90,7 @@ class Session(io.RawIOBase):
         try:
             # In braces, so that bash has read all of it before the script reads its input.
             self.write(f"{{ printf '{printed}'; printf '{printed}' >&2\n{script}\nexit; }}\n")
-            start = Cutter(marker)
+            start = MarkerFinder(marker)
             while not start.found:
                 chunk = self.receive()
                 if not chunk:
@@ -228,7 +228,7 @@ class Session(io.RawIOBase):
 
     def _drain_stderr(self, marker: bytes) -> None:
         """Both streams share one window: unread errors would stop the output too."""
-        start = Cutter(marker)
+        start = MarkerFinder(marker)
         while not self.closed:
             try:
                 chunk = self._channel.recv_stderr(CHUNK_BYTES)

@@ -55,7 +55,7 @@ def own_settings(target: Target) -> Settings:
     )
 
 
-def fits(pattern: str, name: str) -> bool:
+def matches_wildcard(pattern: str, name: str) -> bool:
     """By OpenSSH's wildcards."""
     if "*" not in pattern and "?" not in pattern:
         return pattern == name

@@ -78,7 +78,7 @@ class Deployment(Struct, kw_only=True):
         return OriginRecord(origin, self.takeovers, str(state.path), names)
 
 
-class _Versioned(Struct):
+class _Format(Struct):
     format: int
 
 
@@ -165,7 +165,7 @@ def read_stored(path: Path, kind: type[T]) -> T | None:
     """A JSON file of the state, which carries its `format`."""
     try:
         data = path.read_bytes()
-        if msgspec.json.decode(data, type=_Versioned).format > FORMAT:
+        if msgspec.json.decode(data, type=_Format).format > FORMAT:
             raise newer_format(path)
         return msgspec.json.decode(data, type=kind)
     except FileNotFoundError:

@@ -13,7 +13,7 @@ from clustertool.model.plan import Metric
 from clustertool.model.space import Setting
 from clustertool.model.sweep_names import address_of
 from clustertool.model.sweeps import Attempt, SweepRecord, Trial, TrialState
-from clustertool.results.curves import Curve, Stretch, curve_of, series_of, stretches_of
+from clustertool.results.curves import AttemptRows, Curve, curve_of, rows_by_attempt, series_of
 from clustertool.results.ranking import Results, TrialResult, result_of
 from clustertool.results.series import MARK, base_of, options_for
 from clustertool.results.series_choice import Candidate, ranked_in, tier_of
@@ -24,29 +24,29 @@ from clustertool.store.schema import TO_THE_END, Database
 _READ_FOR_NOTHING = ("", "(?!)")  # a name and a pattern that no metric has
 
 
-class _Judging(msgspec.Struct):
+class _RankingKeys(msgspec.Struct):
     """The part of a plan that ranks, which is quick to decode whatever the rest holds."""
 
     metric: Metric | None = None
     repeat_over: str = ""
 
 
-class _Judged(msgspec.Struct):
-    plan: _Judging
+class _SweepRanking(msgspec.Struct):
+    plan: _RankingKeys
 
 
-class Measurements(Database):
+class MetricStore(Database):
     def add_points(self, key: str, sent: list[tuple[int, dict[str, Any]]], offset: int) -> None:
         """Each row comes with its offset, since a lost attempt's may come from two nodes."""
         query = "SELECT metrics, points_read FROM attempts WHERE key = ? AND points_read < ?"
         for known, read in self._db.execute(query, (key, offset)).fetchall():
             rows = [row for after, row in sent if after > read]
-            tally = self._tally(key, known)
-            tally.add(rows)
+            summary = self._summary_of(key, known)
+            summary.add(rows)
             self._append(key, [row for row in rows if not row.get("draft")])
             self._db.execute(
                 f"UPDATE attempts SET metrics = ?, points_read = ?, {TO_THE_END} WHERE key = ?",
-                (tally.encode(), offset, key),
+                (summary.encode(), offset, key),
             )
 
     def points_read(self, key: str) -> int:
@@ -71,19 +71,21 @@ class Measurements(Database):
         return self._all(Attempt, query, sweep, trial)
 
     def curve(self, sweep: str, result: TrialResult) -> Curve:
-        return curve_of(result, self._stretches(sweep, result.trial))
+        return curve_of(result, self._rows_by_attempt(sweep, result.trial))
 
     def reports(self, sweep: str, result: TrialResult) -> list[float]:
         """Of the series that ranks it."""
-        curve = series_of(result, self._stretches(sweep, result.trial))
+        curve = series_of(result, self._rows_by_attempt(sweep, result.trial))
         return curve.series(result.series[0], None)[1]
 
-    def _stretches(self, sweep: str, trial: str) -> list[Stretch]:
-        return stretches_of(self.attempts(sweep, trial), lambda attempt: self.points(attempt.key))
+    def _rows_by_attempt(self, sweep: str, trial: str) -> list[AttemptRows]:
+        return rows_by_attempt(
+            self.attempts(sweep, trial), lambda attempt: self.points(attempt.key)
+        )
 
     def stale(self, sweep: str) -> tuple[list[Attempt], list[Attempt]]:
         """Of those that are over: whose logs were read for another metric, whose events not yet."""
-        metric = self._judging(sweep).metric
+        metric = self._ranking_keys(sweep).metric
         query = (
             "SELECT record, metrics FROM attempts WHERE sweep = ?"
             " AND (instr(metrics, 'read_as') OR instr(metrics, 'unread'))"
@@ -92,9 +94,9 @@ class Measurements(Database):
         for record, known in self._db.execute(query, (sweep,)).fetchall():
             attempt = msgspec.json.decode(record, type=Attempt)
             if attempt.end or attempt.abandoned:
-                tally = self._tally(attempt.key, known)
-                logs += [attempt] * tally.is_stale(metric)
-                events += [attempt] * bool(tally.unread)
+                summary = self._summary_of(attempt.key, known)
+                logs += [attempt] * summary.is_stale(metric)
+                events += [attempt] * bool(summary.unread)
         return logs, events
 
     def results(
@@ -118,12 +120,14 @@ class Measurements(Database):
             " ORDER BY s.rowid, a.number",
             list(given.values()),
         )
-        decode, metric = msgspec.json.decode, self._judging(sweep).metric
+        decode, metric = msgspec.json.decode, self._ranking_keys(sweep).metric
         found = []
         by_trial = itertools.groupby(rows, key=lambda row: row[:2])
         for (record, setting), group in itertools.islice(by_trial, limit):
             stored = [(decode(a, type=Attempt), known) for *_, a, known in group if a]
-            attempts = [(attempt, self._tally(attempt.key, known)) for attempt, known in stored]
+            attempts = [
+                (attempt, self._summary_of(attempt.key, known)) for attempt, known in stored
+            ]
             one = decode(record, type=Trial), decode(setting, type=Setting)
             result = result_of(*one, attempts, metric)
             if metric and attempts[1:] and result.state is not TrialState.RUNNING:
@@ -133,8 +137,8 @@ class Measurements(Database):
         return found
 
     def ranking(self, sweep: str) -> Results:
-        judging, trials = self._judging(sweep), self.results(sweep)
-        return Results(sweep, judging.metric, trials, judging.repeat_over, self.address(sweep))
+        keys, trials = self._ranking_keys(sweep), self.results(sweep)
+        return Results(sweep, keys.metric, trials, keys.repeat_over, self.address(sweep))
 
     def sweeps(self) -> list[SweepRecord]:
         """The latest last."""
@@ -160,42 +164,42 @@ class Measurements(Database):
 
         if not any(map(is_open, result.candidates)):
             return result
-        curve = series_of(result, self._stretches(sweep, result.trial))
+        curve = series_of(result, self._rows_by_attempt(sweep, result.trial))
         result = replace(result, candidates=tuple(map(joined, result.candidates)))
         return ranked_in(result, tier_of([result]))
 
-    def _judging(self, sweep: str) -> _Judging:
-        found = self._all(_Judged, "SELECT record FROM sweeps WHERE name = ?", sweep)
-        return found[0].plan if found else _Judging()
+    def _ranking_keys(self, sweep: str) -> _RankingKeys:
+        found = self._all(_SweepRanking, "SELECT record FROM sweeps WHERE name = ?", sweep)
+        return found[0].plan if found else _RankingKeys()
 
     def _note_metric(self, sweep: SweepRecord) -> None:
         """Before it changes, the attempts so far are marked with what they were read for."""
         old, new = (
             (base_of(metric.name), metric.pattern) if metric else ("", "")
-            for metric in (self._judging(sweep.name).metric, sweep.plan.metric)
+            for metric in (self._ranking_keys(sweep.name).metric, sweep.plan.metric)
         )
         query = "SELECT key, metrics FROM attempts WHERE sweep = ?"
         for key, known in self._db.execute(query, (sweep.name,)).fetchall() if old != new else ():
-            tally = self._tally(key, known)
-            self._put_tally(key, replace(tally, read_as=tally.read_as or old))
+            summary = self._summary_of(key, known)
+            self._put_summary(key, replace(summary, read_as=summary.read_as or old))
 
     def _note_merged_series(self, sweep: str, metric: Metric) -> None:
         """Mark the attempts in which the first release took several series for one."""
         name = base_of(metric.name)
         query = "SELECT key, metrics FROM attempts WHERE sweep = ?"
         for key, known in self._db.execute(query, (sweep,)).fetchall():
-            tally = self._tally(key, known)
-            kinds = tally.kinds(name)
-            has_others = MARK in metric.name or options_for(name, tally.found())[1:]
+            summary = self._summary_of(key, known)
+            kinds = summary.kinds(name)
+            has_others = MARK in metric.name or options_for(name, summary.found())[1:]
             if kinds and (has_others or mixed_text(name, kinds)):
-                self._put_tally(key, replace(tally, read_as=_READ_FOR_NOTHING))
+                self._put_summary(key, replace(summary, read_as=_READ_FOR_NOTHING))
 
-    def _tally(self, key: str, stored: str) -> MetricSummary:
+    def _summary_of(self, key: str, stored: str) -> MetricSummary:
         return MetricSummary.decode(stored) or MetricSummary.of(self.points(key))
 
-    def _put_tally(self, key: str, tally: MetricSummary) -> None:
+    def _put_summary(self, key: str, summary: MetricSummary) -> None:
         query = f"UPDATE attempts SET metrics = ?, {TO_THE_END} WHERE key = ?"
-        self._db.execute(query, (tally.encode(), key))
+        self._db.execute(query, (summary.encode(), key))
 
     def _append(self, key: str, rows: list[Row]) -> None:
         if rows:  # in the standard library's JSON, which keeps NaN

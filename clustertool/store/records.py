@@ -26,11 +26,11 @@ from clustertool.results.summary import MetricSummary
 from clustertool.scheduler.events import Change
 from clustertool.scheduler.state import SchedulerState
 from clustertool.store.cluster_state import StateFolder
-from clustertool.store.metrics import Measurements
+from clustertool.store.metrics import MetricStore
 from clustertool.store.schema import TO_THE_END, check_not_lost, explained
 
 
-class Store(Measurements):
+class Store(MetricStore):
     def record(self, changes: Iterable[Change]) -> None:
         for change in changes:
             text = _encode(_without_secret(change))
@@ -76,10 +76,10 @@ class Store(Measurements):
         query = "SELECT metrics FROM attempts WHERE key = ?"
         for key, text in rows.items():
             for (known,) in self._db.execute(query, (key,)).fetchall():
-                batch, read_as = json.loads(text), self._tally(key, known).read_as
+                batch, read_as = json.loads(text), self._summary_of(key, known).read_as
                 self._append(key, batch)
                 read_as = None if "line" in batch[0]["replaces"] else read_as
-                self._put_tally(key, replace(MetricSummary.of(self.points(key)), read_as=read_as))
+                self._put_summary(key, replace(MetricSummary.of(self.points(key)), read_as=read_as))
 
     def mark_reached(self, node: str) -> None:
         """Something of ours may run there, until `mark_cleaned`."""

@@ -36,13 +36,13 @@ class _Source(msgspec.Struct, frozen=True, omit_defaults=True):
         return (self.cluster, self.sweep) == (other.cluster, other.sweep)
 
 
-class _Pulse(msgspec.Struct):
+class _StoredPulse(msgspec.Struct):
     began: float = 0
 
 
 class _Result(msgspec.Struct):
     seconds: float = 0
-    pulse: _Pulse = msgspec.field(default_factory=_Pulse)
+    pulse: _StoredPulse = msgspec.field(default_factory=_StoredPulse)
 
 
 def sweep_folder(root: Path, sweep: SweepRecord, attempts: Sequence[Attempt], claims: bool) -> Path:
@@ -115,7 +115,7 @@ def _first_of_run(attempts: Sequence[Attempt]) -> Attempt:
 
 
 def _choose(usual: Path, suffix: str, source: _Source, is_free: Callable[[Path], bool]) -> Path:
-    """`is_free` judges a folder that names no source."""
+    """`is_free` decides for a folder that names no source."""
     apart = usual.with_name(f"{usual.name}@{suffix}")
     if apart.exists():  # it stays the one, since the store points at its logs
         return apart

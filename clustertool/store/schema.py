@@ -100,7 +100,7 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, msgspec.DecodeError, json.JSONDecodeError) as error:
-        # Those are the disk's troubles, such as being full, and pass when it is mended.
+        # Those are the disk's troubles, such as being full, and pass when it is fixed.
         is_passing = isinstance(error, sqlite3.OperationalError)
         if is_passing and not str(error).startswith(_SIGNS_OF_DAMAGE):
             raise ClusterToolError(f"Cannot use the store {path}: {error}") from None

@@ -13,7 +13,7 @@ from clustertool.model.sweeps import AttemptEnd
 from clustertool.nodes import tensorboard_events
 from clustertool.nodes.agent import Agent, stream_here
 from clustertool.nodes.protocol import PastAttempt, ReadPastAttempts, SweepQuery
-from clustertool.scheduler.restore import is_unsettled, take_attempt, take_draw
+from clustertool.scheduler.restore import may_be_outdated, take_attempt, take_draw
 from clustertool.scheduler.state import SweepState
 from clustertool.scheduler.transitions import Transitions
 from clustertool.store.records import Store
@@ -39,17 +39,17 @@ def take_in_past_attempts(store: Store, read: Reader, is_over: bool) -> None:
     # In the order in which they began. If the count has no room for all, those that ended stay.
     by_trial.sort(key=lambda its: min((a.pulse.began for a in its if a.pulse), default=now))
     for attempts in by_trial:
-        ledger, last = Transitions(scheduler, now), attempts[-1]
-        if setting := take_draw(ledger, scheduler.sweeps[last.sweep], last):
+        transitions, last = Transitions(scheduler, now), attempts[-1]
+        if setting := take_draw(transitions, scheduler.sweeps[last.sweep], last):
             store.add_settings(last.sweep, {last.trial: setting})
-        store.record(ledger.outcome.changes)
+        store.record(transitions.outcome.changes)
         for recorded in attempts:
-            ledger, end = Transitions(scheduler, now), recorded.end
+            transitions, end = Transitions(scheduler, now), recorded.end
             if not end and (is_over or recorded is not last):
                 end = AttemptEnd(lost="it left no result", is_blameless=True)
             if end:
-                take_attempt(ledger, recorded, end)
-                store.record(ledger.outcome.changes)
+                take_attempt(transitions, recorded, end)
+                store.record(transitions.outcome.changes)
             if end and (rows := recorded.rows):  # those that the store has are passed over
                 key = f"{last.sweep}.{last.trial}.{recorded.number}"
                 with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
@@ -81,14 +81,14 @@ def reader_on(agent: Agent) -> Reader:
 
 def _may_lack(sweep: SweepState) -> bool:
     record = sweep.record
-    is_open = record.search.undrawn or any(map(is_unsettled, sweep.trials.values()))
+    is_open = record.search.undrawn or any(map(may_be_outdated, sweep.trials.values()))
     return bool(record.shared and not record.files_deleted and is_open)
 
 
 def _question(sweep: SweepState) -> SweepQuery:
     record = sweep.record
     # Of the others all attempts are read, since even one that has ended may lack its last reports.
-    settled = [trial.id for trial in sweep.trials.values() if not is_unsettled(trial)]
+    settled = [trial.id for trial in sweep.trials.values() if not may_be_outdated(trial)]
     folder = f"{record.storage}/sweeps/{record.name}"
     return SweepQuery(record.name, folder, settled)
 

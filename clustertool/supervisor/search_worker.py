@@ -62,7 +62,7 @@ class SearchWorker:
                 ended.get(trial.id) if is_scored and trial.state is TrialState.SUCCEEDED else None
             )
             score = ranked_in(result, self._tier).score(metric) if result else None
-            study.see(trial, setting, score, is_doubted=bool(result and result.doubted_crash))
+            study.observe(trial, setting, score, has_crash=bool(result and result.doubted_crash))
             if result or trial.rungs:
                 self._judged_in = self._judged_in or self._tier
             if trial.attempts and study.has_rungs_ahead(trial.id):
@@ -71,7 +71,7 @@ class SearchWorker:
         if self._judged_in and self._judged_in is not self._tier:
             return SearchUpdated(self._sweep, is_remeasured=True)
         review = SearchUpdated(self._sweep, successes)
-        study.review(review, curves, wanted)
+        study.decide(review, curves, wanted)
         if review.rungs:
             self._judged_in = self._tier
         return review
@@ -133,7 +133,7 @@ class SearchWorkers:
         worker, successes, wanted = self._by_sweep[name], sweep.successes, sweep.draws_wanted
         is_watched = sweep.running and _is_watched(sweep.record.plan)
         is_due = is_watched and time.monotonic() >= worker.due_at
-        if not worker.is_busy and (wanted or sweep.awaits_review or is_due):
+        if not worker.is_busy and (wanted or sweep.awaits_target_check or is_due):
             worker.is_busy = True
             in_thread(lambda: self._post(worker, self._review(worker, name, successes, wanted)))
 

@@ -10,8 +10,6 @@ import secrets
 import time
 from pathlib import Path
 
-from clustertool.util.home import state_home as state_home
-
 
 def damaged_copy_path(path: Path) -> Path:
     """Where a damaged file is kept."""

@@ -50,17 +50,17 @@ _LOOKS_SECRET = [
 ]
 
 
-class Holder(Protocol):
+class SecretHolder(Protocol):
     def secret_values(self) -> Iterable[str]: ...
 
 
-_holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+_holders: weakref.WeakSet[SecretHolder] = weakref.WeakSet()
 _sinks: list[Callable[[str], None]] = []
 _followed: list[tuple[socket.socket, threading.Thread]] = []
 _lock = threading.RLock()
 
 
-def conceal(holder: Holder) -> None:
+def hide_secrets_of(holder: SecretHolder) -> None:
     """For as long as it lives, its secrets are in no line."""
     with _lock:
         _holders.add(holder)

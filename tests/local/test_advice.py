@@ -36,7 +36,7 @@ def test_pasting_each_step_brings_a_paused_sweep_to_its_end(project):
     assert (cluster.sweep("b").results().ok, cluster.sweep("b@1").status().unfinished) == (True, 0)
 
 
-def test_a_flag_refused_on_resuming_is_mended_in_resume_args(project):
+def test_a_flag_refused_on_resuming_is_fixed_in_resume_args(project):
     project.write(
         "t.py",
         PARSER + "import os\n"

@@ -188,7 +188,7 @@ def test_retries_and_resume_rerun_only_the_failures(project):
     assert attempts() == [(1, "succeeded", 1), (2, "succeeded", 2), (3, "succeeded", 3)]
 
 
-def test_first_trials_that_fail_alike_pause_the_sweep_until_it_is_mended(project):
+def test_first_trials_that_fail_alike_pause_the_sweep_until_it_is_fixed(project):
     project.write("train.py", "import timmm")
     project.write(
         "grid-search.yaml",

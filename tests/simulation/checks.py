@@ -7,8 +7,8 @@ import math
 import zipfile
 
 from clustertool.model.sweeps import SweepStage
-from clustertool.results.curves import curve_of, stretches_of
-from clustertool.scheduler.retries import MAX_BARREN_LOSSES
+from clustertool.results.curves import curve_of, rows_by_attempt
+from clustertool.scheduler.retries import MAX_LOSSES_SINCE_SAVE
 from tests.support.lab.trainee import digest_after
 
 SWEEP = "s"
@@ -170,7 +170,7 @@ class Checks:
     def _judge_curve(self, result, job):
         disk = self._world.disk
         attempts = disk.attempts(SWEEP, result.trial)
-        stretches = stretches_of(attempts, lambda attempt: disk.points(attempt.key))
+        stretches = rows_by_attempt(attempts, lambda attempt: disk.points(attempt.key))
         steps, digests = curve_of(result, stretches).series("digest", "step")
         require(steps == sorted(set(steps)), "no doubled steps", result.trial, steps)
         right = [digest_after(job.seed, step) for step in steps]
@@ -188,7 +188,7 @@ class Checks:
             return result.state == "succeeded"
         if result.reason.startswith("lost"):
             self._world.tally["trials failed, of those: lost too often"] += 1
-            return result.attempts >= MAX_BARREN_LOSSES
+            return result.attempts >= MAX_LOSSES_SINCE_SAVE
         on_broken = [m for m in self._world.machines.values() if m.is_broken]
         has_met_it = on_broken and any(a.node == on_broken[0].name for a in result.history)
         crashes = job.mishap == "crashes" and (job.is_always or not self._world.plan.retries)

@@ -122,7 +122,7 @@ def bug(owner, name, breaks):
     return plant
 
 
-@bug(transitions, "judge", breaks="one writer a folder")
+@bug(transitions, "next_state", breaks="one writer a folder")
 def a_moved_trial_keeps_its_folder(real, trial, attempt, end, plan):
     return real(trial, attempt, replace(end, survivors=False), plan)
 
@@ -163,14 +163,14 @@ def a_silent_node_is_lost_at_once(real, scheduler, node, now):
     return real(scheduler, node, now + scheduler.node_lost_s)
 
 
-@bug(SchedulerState, "has_witness", breaks="unreachable is not dead")
+@bug(SchedulerState, "network_works", breaks="unreachable is not dead")
 def our_own_network_is_never_suspected(real, scheduler):
     return True
 
 
 @bug(retries, "_after_loss", breaks="the right end")
 def one_loss_fails_a_trial(real, trial, *rest):
-    trial.barren_losses += retries.MAX_BARREN_LOSSES
+    trial.losses_since_save += retries.MAX_LOSSES_SINCE_SAVE
     return real(trial, *rest)
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from clustertool.results.failure_causes import Cause, Kind, cause_of
+from clustertool.results.failure_causes import FailureCause, FailureKind, cause_of
 from tests.support.advice import PARSER
 from tests.support.helpers import ROOT
 
@@ -79,7 +79,7 @@ def missing(path, source="open(path)"):
     ],
 )
 def test_the_causes_in_other_programs_words(tail, kind, subject):
-    assert cause_of(tail) == Cause(Kind(kind), subject)
+    assert cause_of(tail) == FailureCause(FailureKind(kind), subject)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ import pytest
 from agent.gang.failure import joint_end
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
-from clustertool.model.node import Gpu, NodeStatus, Slot
+from clustertool.model.node import NodeStatus, Slot
 from clustertool.model.sweeps import AttemptEnd
+from clustertool.model.visible_gpus import Gpu
 from clustertool.scheduler import events as e
 from clustertool.scheduler.gang_fit import misfit
 from clustertool.scheduler.wait_reasons import wait_status

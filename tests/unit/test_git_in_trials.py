@@ -12,7 +12,7 @@ from agent.transfer import repository
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.nodes.ship.file_kinds import holds_a_secret
 from clustertool.nodes.ship.repositories import descriptions, without_credentials
-from clustertool.nodes.ship.workdir import left_at_home, list_workdir
+from clustertool.nodes.ship.workdir import list_workdir, unshipped_notice
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="compares with git")
 
@@ -198,7 +198,7 @@ def test_tracked_source_and_settings_are_shipped_and_the_rest_is_listed(project)
     entries = list_workdir(config)
     files = {entry.path for entry in entries if entry.kind == "file"}
     assert files == {*shipped, ".gitignore", "fabfile.py", "waiter.py"}
-    (notice,) = left_at_home(config, entries)
+    (notice,) = unshipped_notice(config, entries)
     assert notice.splitlines()[1:-1] == [f"  {name}" for name in left]
 
 
@@ -209,7 +209,7 @@ def test_code_that_stays_home_is_listed_before_the_data_that_does(project):
     sh("git init -q; git add -A")
     project.write(".gitignore", "data/\n")
     config = ClusterConfig("a", "local", str(project.folder))
-    (notice,) = left_at_home(config, list_workdir(config))
+    (notice,) = unshipped_notice(config, list_workdir(config))
     assert notice.splitlines()[1] == "  pkg/data/db.py"
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 from clustertool.errors import NodeError, UnreachableError
-from clustertool.model.node import Gpu, Inspection, Instance, Node
+from clustertool.model.node import Inspection, Instance, Node
+from clustertool.model.visible_gpus import Gpu
 from clustertool.nodes.set_up_outcomes import SetUpFailure, SetUpOutcomes
 from clustertool.providers.cloud.fleet import health
 from clustertool.providers.cloud.instance import CloudInstance

@@ -150,7 +150,7 @@ def test_a_crash_that_nothing_can_have_handled_fails_the_trial(launch, code):
 
 
 @pytest.mark.parametrize("code", DOUBTS)
-def test_one_that_may_have_been_handled_is_a_doubt(launch, code):
+def test_one_that_may_have_been_handled_is_only_noted(launch, code):
     status, crash, doubt, log = launch(code)
     assert (status, crash) == (0, None), log
     assert doubt in ("ValueError at launch.py, line 4", "ValueError at t.py, line 2")
@@ -202,7 +202,7 @@ def ranking(*trials, **keys):
     return Results("s", Metric("loss", **keys), results)
 
 
-def test_a_trial_in_doubt_does_not_win_unasked():
+def test_a_trial_with_a_crashed_part_does_not_win_unasked():
     results = ranking((0.2, ""), (0.1, "ValueError at t.py, line 2"))
     assert results.best is None
     assert "t.py, line 2" in results.no_winner

@@ -7,7 +7,7 @@ import pytest
 from clustertool.api.init.files import plan_files, write_new
 from clustertool.api.init.guess import guess_script
 from clustertool.config.cluster_file import find_cluster, read_cluster
-from clustertool.config.script import Call, find_script, needs_of, python_call, source_files
+from clustertool.config.script import PythonCall, find_script, imports_of, python_call, source_files
 from clustertool.config.sweep_file import read_sweep
 from clustertool.providers import PROVIDERS
 from clustertool.store.cluster_state import StateFolder
@@ -87,11 +87,14 @@ def test_the_metric_is_a_validation_one_under_the_name_that_nodes_will_read(proj
 @pytest.mark.parametrize(
     ("command", "call"),
     [
-        ("A=1 python3 -u 'my t.py' --lr {{lr}} | tee x", Call("python3", "my t.py")),
-        ("cd src && /opt/bin/python -m pkg.train a.py", Call("/opt/bin/python", "pkg.train", True)),
-        ("echo hi\ntorchrun --nproc-per-node 2 \\\n t.py", Call("", "t.py")),
-        ("python -m torch.distributed.run t.py", Call("python", "t.py")),
-        ("python {{model}}.py", Call("python")),
+        ("A=1 python3 -u 'my t.py' --lr {{lr}} | tee x", PythonCall("python3", "my t.py")),
+        (
+            "cd src && /opt/bin/python -m pkg.train a.py",
+            PythonCall("/opt/bin/python", "pkg.train", True),
+        ),
+        ("echo hi\ntorchrun --nproc-per-node 2 \\\n t.py", PythonCall("", "t.py")),
+        ("python -m torch.distributed.run t.py", PythonCall("python", "t.py")),
+        ("python {{model}}.py", PythonCall("python")),
         ("source v/bin/activate; python t.py", None),
         ("PYTHONPATH=/lib python t.py", None),
         ("uv run python t.py", None),
@@ -113,7 +116,9 @@ def test_imports_are_followed_through_the_workdir_but_not_into_try_or_if(project
     }
     for name, text in sources.items():
         project.write(name, text)
-    needs = needs_of(find_script(Call("python", "./t.py"), sources), project.folder, sources)
+    needs = imports_of(
+        find_script(PythonCall("python", "./t.py"), sources), project.folder, sources
+    )
     assert sorted(needs.required) == ["einops", "fire", "os", "torch", "yaml"]
     assert (needs.required["einops"], needs.possible) == ("pkg/blocks.py", {"late": "src/t.py"})
 

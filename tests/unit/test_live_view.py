@@ -10,9 +10,10 @@ from rich.cells import cell_len
 from agent.processes.activity import machine_use
 from clustertool import TrialState
 from clustertool.model.cost import Cost
-from clustertool.model.node import Gpu, NodeStatus
+from clustertool.model.node import NodeStatus
 from clustertool.model.plan import Metric
 from clustertool.model.space import Value
+from clustertool.model.visible_gpus import Gpu
 from clustertool.report.live_frame import frame
 from clustertool.results.eta import Forecast, forecast_of
 from clustertool.results.ranking import Results, TrialResult

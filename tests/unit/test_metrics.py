@@ -14,7 +14,7 @@ from agent.metrics.tails import CsvTail, EventTail
 from clustertool.api.metrics import read_file
 from clustertool.model.plan import Metric
 from clustertool.nodes.tensorboard_events import rows_of
-from clustertool.results.curves import Stretch, curve_of
+from clustertool.results.curves import AttemptRows, curve_of
 from clustertool.results.summary import MetricSummary
 from tests.support.helpers import ROOT
 from tests.support.metrics import DIP, assert_it_keeps_the_dip_and_the_end, points
@@ -25,7 +25,7 @@ TOP_1 = "val/top 1.acc"
 
 
 def series(rows, name, counter="epoch"):
-    curve = curve_of(None, [Stretch(rows)])
+    curve = curve_of(None, [AttemptRows(rows)])
     return [(values.get(counter), values[name]) for _, values in curve.points if name in values]
 
 
@@ -78,8 +78,8 @@ def test_a_recording_gives_the_values_that_its_library_held(file, name, counter,
     ],
 )
 def test_a_bars_meter_is_no_metric(folder, names):
-    tally = MetricSummary.of(points((DATA / folder / "output.log").read_bytes()))
-    assert tally.last_values().keys() == {"epoch", *names}
+    summary = MetricSummary.of(points((DATA / folder / "output.log").read_bytes()))
+    assert summary.last_values().keys() == {"epoch", *names}
 
 
 @pytest.mark.parametrize("log", sorted(DATA.glob("*/output.log")), ids=lambda log: log.parent.name)
@@ -142,8 +142,8 @@ def test_a_bar_that_is_broken_off_does_not_pass_an_old_value_for_a_new_one():
 def test_a_bar_shows_in_the_last_values_before_it_is_a_point():
     printed = OutputPoints(MetricReader("loss"))
     rows = printed.rows_in(b"Epoch 1: 50%|x| 1/2 [00:01<00:01, 1.0it/s, loss=0.5]\r")
-    tally = MetricSummary.of(printed.points_of(rows, 0) + printed.draft(0))
-    assert (tally.last_values(), tally.count("loss")) == ({"epoch": 1, "loss": 0.5}, 0)
+    summary = MetricSummary.of(printed.points_of(rows, 0) + printed.draft(0))
+    assert (summary.last_values(), summary.count("loss")) == ({"epoch": 1, "loss": 0.5}, 0)
 
 
 def test_a_name_from_several_sources_is_taken_from_one():

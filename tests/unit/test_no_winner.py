@@ -31,7 +31,7 @@ def test_mixed_code_has_no_best_and_no_order(repeat_over):
 
 
 @pytest.mark.parametrize("repeat_over", ["", "seed"])
-def test_a_trial_in_doubt_is_not_the_best_for_its_value(repeat_over):
+def test_a_trial_with_a_crashed_part_is_not_the_best_for_its_value(repeat_over):
     def trials(*rows):
         return [
             replace(result(name, "succeeded", setting, acc=acc), doubted_crash=crash)

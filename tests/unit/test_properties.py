@@ -25,7 +25,7 @@ from clustertool.config.sweep_file import read_sweep
 from clustertool.model.host_ranges import expand, fold, names_in
 from clustertool.model.space import texts
 from clustertool.nodes.protocol import PROTOCOL, ExecCommand, RunCommand, Serve
-from clustertool.ssh.session import Cutter
+from clustertool.ssh.session import MarkerFinder
 from tests.support.agent_requests import on_the_wire
 from tests.support.helpers import ROOT
 
@@ -195,7 +195,7 @@ def test_any_other_output_is_read_alike_however_it_is_cut(text, cuts):
 def test_the_marker_is_found_after_any_login_noise(noise, talk, cuts):
     marker = b"\x1e0123456789abcdef"
     noise += marker[: len(noise) % len(marker)]
-    cutter, stream = Cutter(marker), noise + marker + talk
+    cutter, stream = MarkerFinder(marker), noise + marker + talk
     before = b"".join(map(cutter.before, pieces(stream, [cut % len(stream) for cut in cuts])))
     assert (before, cutter.after) == (noise, talk)
 

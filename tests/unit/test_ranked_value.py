@@ -11,7 +11,7 @@ from agent.metrics.parser import MAX_JSON_BYTES, MetricReader
 from agent.metrics.points import ROWS_AT_FULL_RATE
 from clustertool.model.plan import Metric
 from clustertool.report.metrics import MetricsPreview
-from clustertool.results.curves import Stretch
+from clustertool.results.curves import AttemptRows
 from clustertool.results.series import base_of, contenders, options_for, tier_among
 from clustertool.results.summary import MetricSummary
 from tests.support.metrics import points
@@ -19,7 +19,7 @@ from tests.support.metrics import points
 
 def preview(log, name, size=1 << 16, **keys):
     rows = points(log, base_of(name), keys.get("pattern", ""), size)
-    return MetricsPreview([Stretch(rows)], Metric(name, "maximize", **keys))
+    return MetricsPreview([AttemptRows(rows)], Metric(name, "maximize", **keys))
 
 
 def own(log, name, **keys):
@@ -769,8 +769,8 @@ def test_a_line_of_json_is_read_up_to_its_limit_and_past_it_leaves_no_old_value(
 
 def test_values_that_were_held_back_keep_their_own_epoch():
     log = TRAINING + TESTING + TRAINING.replace("[1]", "[2]") + "f1=0.5\n"
-    tally = MetricSummary.of(points(log, "acc1"))
-    assert [tally.reading(Metric(name)).at for name in ("acc1", "f1")] == [
+    summary = MetricSummary.of(points(log, "acc1"))
+    assert [summary.reading(Metric(name)).at for name in ("acc1", "f1")] == [
         {"epoch": 1},
         {"epoch": 2},
     ]

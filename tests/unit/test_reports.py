@@ -10,7 +10,7 @@ from clustertool.config.sweep_file import read_sweep
 from clustertool.model.plan import Metric
 from clustertool.report.plot import curves_figure
 from clustertool.report.sweeps import latest_metrics, ranking
-from clustertool.results.curves import Curve, Stretch, curve_of
+from clustertool.results.curves import AttemptRows, Curve, curve_of
 from clustertool.results.export import results_csv
 from clustertool.results.ranking import Results
 from clustertool.results.summary import MetricValue
@@ -50,7 +50,7 @@ def test_the_plot_has_a_panel_a_loss_and_a_labelled_line_a_trial():
         # The step restarts in each epoch, so it cannot be the axis.
         rows = [{"epoch": n, "step": 0, "loss": lr / n, "val_loss": n, "acc": 1} for n in (1, 2)]
         trial = result("t", params={"lr": lr, "opt": "a", "tag": f"${lr}^$"})
-        return curve_of(trial, [Stretch([{"seconds": 0, "values": row} for row in rows])])
+        return curve_of(trial, [AttemptRows([{"seconds": 0, "values": row} for row in rows])])
 
     figure = curves_figure("s", [curve(1), curve(2)], read_sweep({"command": "x"}).plan)
     figure.savefig(io.BytesIO())

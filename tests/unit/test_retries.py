@@ -5,7 +5,7 @@ import pytest
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
 from clustertool.model.sweeps import AttemptEnd, Pulse, StopReason
-from clustertool.results.curves import Stretch, curve_of
+from clustertool.results.curves import AttemptRows, curve_of
 from clustertool.scheduler import events as e
 from tests.support.scheduler_rig import OK, Rig, failure
 
@@ -135,7 +135,7 @@ def test_a_notice_closes_the_node_and_its_loss_is_no_trials_fault():
 
 def joined(*attempts):
     stretches = [
-        Stretch([{"seconds": n, "values": row} for n, row in enumerate(rows)], pulse, 10)
+        AttemptRows([{"seconds": n, "values": row} for n, row in enumerate(rows)], pulse, 10)
         for pulse, rows in attempts
     ]
     return [values for _, values in curve_of(None, stretches).points]

@@ -36,7 +36,7 @@ def test_unlike_or_late_failures_do_not_pause(ends):
     assert (rig.paused(), rig.counts()["running"]) == (False, 1)
 
 
-def test_one_first_trial_that_runs_well_clears_the_suspicion():
+def test_one_first_trial_that_runs_well_prevents_the_pause():
     rig = Rig(a=2)
     rig.submit(10)
     for n in (1, 2, 3):

@@ -80,7 +80,7 @@ def test_the_model_takes_a_value_that_was_rounded_to_zero_and_keeps_off_an_impos
     method = SearchMethod("bayes", space, 20)
     points = list(itertools.islice(samplers.random_points(method), 12))
     assert 0 in {point["n"].typed for point in points}
-    findings = [samplers.Finding(point, point["n"].typed) for point in points]
+    findings = [samplers.Observation(point, point["n"].typed) for point in points]
     assert {point["c"].text for point in samplers.suggestions(method, findings)} == {"a"}
 
 
@@ -323,7 +323,7 @@ def findings_of(rig):
     return rig._search_workers._by_sweep["s"]._study._findings()
 
 
-def test_bayes_takes_the_result_of_a_trial_that_finished_before_its_verdict_came(searcher):
+def test_bayes_takes_the_result_of_a_trial_that_finished_before_it_could_be_pruned(searcher):
     rig = searcher(a=1)
     rig.search(method="bayes", run_cap=5, parameters=X, early_terminate=HALVING)
     rig.play(lambda x: 1, epochs=2, trials=1)
@@ -357,7 +357,7 @@ def test_repeats_that_blew_up_do_not_pause_the_search(searcher):
 
 
 def test_a_rung_keeps_its_standard_when_it_forgets_old_rivals(monkeypatch):
-    monkeypatch.setattr(pruner, "RIVALS", 20)
+    monkeypatch.setattr(pruner, "KEPT_SCORES", 20)
     rung = pruner.Rung(EarlyStopping((1,), eta=2.6))
     verdicts = [(n * 7 % 10, rung.admits(n * 7 % 10)) for n in range(200)]
     assert {score for score, goes_on in verdicts[20:] if not goes_on} >= set(range(4, 10))
@@ -391,7 +391,7 @@ def test_more_repeats_put_a_reached_target_to_the_test_again(searcher, keys):
 
 
 @pytest.mark.parametrize(("allows", "succeeded"), [(False, 3), (True, 1)])
-def test_a_trial_in_doubt_does_not_reach_the_target(searcher, allows, succeeded):
+def test_a_trial_with_a_crashed_part_does_not_reach_the_target(searcher, allows, succeeded):
     rig = searcher(a=1)
     metric = LOSS | {"target": 1, "allow_crashes": allows}
     rig.search(metric=metric, parameters={"x": [0, 5, 1, 7]})

@@ -9,7 +9,7 @@ from clustertool.model.plan import Metric
 from clustertool.model.space import Value
 from clustertool.model.sweeps import TrialState
 from clustertool.report.sweeps import ranking
-from clustertool.results.curves import Stretch, curve_of
+from clustertool.results.curves import AttemptRows, curve_of
 from clustertool.results.eta import forecast_of
 from clustertool.results.export import results_json
 from clustertool.results.ranking import Results, TrialResult
@@ -22,7 +22,7 @@ ACC = Metric("acc", "maximize")
 
 def trial(name, *attempts, state="succeeded"):
     """Each attempt is a log, or a tally."""
-    tallies = [
+    summaries = [
         MetricSummary.of(points(one, "acc")) if isinstance(one, str) else one for one in attempts
     ]
     result = replace(
@@ -30,9 +30,9 @@ def trial(name, *attempts, state="succeeded"):
         trial=name,
         state=TrialState(state),
         metric="acc",
-        metrics=last_values_of(tallies),
-        candidates=candidates_of(tallies, ACC),
-        kinds=tuple(kind for tally in tallies for kind in tally.kinds("acc")),
+        metrics=last_values_of(summaries),
+        candidates=candidates_of(summaries, ACC),
+        kinds=tuple(kind for summary in summaries for kind in summary.kinds("acc")),
     )
     return ranked_in(result, tier_of([result]))
 
@@ -59,7 +59,7 @@ def test_evaluation_ranks_and_a_trial_that_never_got_to_it_has_no_value():
         {"acc::val": 0.6, "acc::train": 0.7},
     )
     curves = [
-        curve_of(result, [Stretch(points(log, "acc"))])
+        curve_of(result, [AttemptRows(points(log, "acc"))])
         for result, log in ((results[0], both(0.7, 0.6)), (results[2], "Train: acc: 1\n"))
     ]
     assert [curve.series("acc", None)[1] for curve in curves] == [[0.6], []]

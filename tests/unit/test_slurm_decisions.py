@@ -24,7 +24,7 @@ from clustertool.report.live_frame import frame
 from clustertool.results.ranking import TrialResult
 from clustertool.results.status import ClusterView, SweepStatus, SweepView
 from clustertool.scheduler import events as e
-from clustertool.scheduler.retries import judge
+from clustertool.scheduler.retries import next_state
 from tests.support.scheduler_rig import Rig, failure
 
 # Recorded from Slurm 22.05.8. Names, partitions, the rows after job 17 and POLICY are written.
@@ -142,8 +142,8 @@ def test_what_a_jobs_end_means(state, output, end, asked, becomes, words, is_fen
     request = asked and {"reason": asked, "detail": ""}
     verdict = msgspec.convert(verdict_of(Job("7", state), output, end, request), AttemptEnd)
     trial = Trial("s", "t", 0)
-    next_state, reason = judge(trial, attempt(), verdict, read_sweep({"command": "x"}).plan)
-    assert (str(next_state), bool(trial.fence)) == (becomes, is_fenced)
+    after, reason = next_state(trial, attempt(), verdict, read_sweep({"command": "x"}).plan)
+    assert (str(after), bool(trial.fence)) == (becomes, is_fenced)
     assert words in reason
 
 
@@ -156,7 +156,7 @@ def test_preemption_counts_as_a_slice_but_needs_no_new_checkpoint():
     def ends(cause, **keys):
         trial, plan = Trial("s", "t", 0), read_sweep({"command": "x", **keys}).plan
         end = AttemptEnd(stopped=True, cause=cause)
-        return [str(judge(trial, attempt(), end, plan)[0]) for _ in range(3)]
+        return [str(next_state(trial, attempt(), end, plan)[0]) for _ in range(3)]
 
     assert ends(StopReason.SLICED)[:2] == ["queued", "failed"]
     assert ends(StopReason.PREEMPTED) == ["queued"] * 3

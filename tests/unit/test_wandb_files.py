@@ -182,7 +182,7 @@ def test_set_reaches_into_nested_parameters(read):
             "parameters:\n  opt:\n    parameters: {lr: {min: 0.1, max: 1}, b.1: {value: 2}}",
             overrides,
         )
-        return config.plan.handover.nested(next(config.space.combinations()))
+        return config.plan.formats.nested(next(config.space.combinations()))
 
     assert tree("opt.lr=3 opt.wd=0 x.y=1") == {"opt": {"lr": 3, "b.1": 2, "wd": 0}, "x.y": 1}
     assert tree("opt=sgd") == {"opt": "sgd"}
@@ -198,7 +198,7 @@ def test_the_best_of_a_search_runs_in_full_from_the_same_file(project):
     )
     config = read_sweep("s.yaml", winners=[{"opt.lr": Value("0.5", 0.5)}])
     (setting,) = config.space.combinations()
-    assert config.plan.handover.nested(setting) == {"opt": {"lr": 0.5}, "epochs": 9}
+    assert config.plan.formats.nested(setting) == {"opt": {"lr": 0.5}, "epochs": 9}
     assert (config.plan.method.name, config.plan.method.halving) == ("grid", None)
 
 

@@ -13,7 +13,7 @@ from clustertool import InputError
 from clustertool.config.cluster_file import ClusterConfig, read_cluster
 from clustertool.nodes.provision import files_read_by
 from clustertool.nodes.ship.workdir import list_workdir
-from clustertool.ssh.session import Cutter
+from clustertool.ssh.session import MarkerFinder
 
 
 def shipped(folder, *kinds):
@@ -82,7 +82,7 @@ def test_set_up_runs_again_when_what_it_installs_changes(line, read):
 @given(st.text("\x1eab", max_size=12), st.integers(1, 5))
 def test_a_marker_is_found_however_the_stream_is_cut(noise, size):
     stream = noise.encode() + b"\x1eabc" + b"rest"
-    cutter = Cutter(b"\x1eabc")
+    cutter = MarkerFinder(b"\x1eabc")
     before = b"".join(cutter.before(stream[n : n + size]) for n in range(0, len(stream), size))
     assert (before, cutter.after) == (noise.encode(), b"rest")
 

@@ -22,7 +22,7 @@ from clustertool.config.hosts import read_hosts
 from clustertool.config.item import Item
 from clustertool.config.providers import CAPABILITIES, provider_for_flags
 from clustertool.config.script import source_files
-from clustertool.config.script_options import Interface
+from clustertool.config.script_options import ScriptInterface
 from clustertool.errors import InputError
 from clustertool.nodes.ship.workdir import list_workdir
 from clustertool.providers import provider_class
@@ -141,7 +141,7 @@ def _cluster_text(file: Path, provider: str, hosts: str | None, region: str | No
     )
 
 
-def _data_left_home(folder: Path, interface: Interface) -> list[str]:
+def _data_left_home(folder: Path, interface: ScriptInterface) -> list[str]:
     with contextlib.suppress(InputError):  # too large to ship, which `doctor` will say
         entries = list_workdir(built_in_cluster("local", folder))
         return guess_data(folder, interface, {e.path for e in entries if e.kind != "folder"})

@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from clustertool.api.init.guess import guess_metric, runs_in_its_folder, wrappers_of
 from clustertool.config.script import parsed, source_of
-from clustertool.config.script_options import Interface, Option, interface_of
-from clustertool.config.shell_script import Inlet, Wrapper, wrapper_of
+from clustertool.config.script_options import ScriptInterface, ScriptOption, interface_of
+from clustertool.config.shell_script import ValueSource, Wrapper, wrapper_of
 from clustertool.model.text import plain
 
 _SWEPT = {  # the names of an option, and the factors by which its default is varied
@@ -36,7 +36,7 @@ _TRAINER_DATA = ("dataset_name", "task_name", "train_file", "train_dir")
 class FirstSweep(Struct, frozen=True):
     text: str
     to_edit: dict[str, str]  # by key: what the user must fill in
-    interface: Interface
+    interface: ScriptInterface
 
 
 def scalar(text: str) -> str:
@@ -49,7 +49,7 @@ def first_sweep(folder: Path, script: str | None, files: Collection[str]) -> Fir
     is_shell = bool(script and _is_shell(folder / script))
     wrapper = wrapper_of(source_of(folder / script), files) if script and is_shell else None
     program = wrapper.script if wrapper else None if is_shell else script
-    interface = interface_of(program, folder, {*files, program}) if program else Interface()
+    interface = interface_of(program, folder, {*files, program}) if program else ScriptInterface()
     draft = _Draft(interface, wrapper)
     draft.fill()
     start = (
@@ -130,7 +130,7 @@ def _from_its_folder(script: str, start: list[str]) -> list[str]:
 class _Draft:
     """The command's arguments, and the parameters that they pass."""
 
-    def __init__(self, interface: Interface, wrapper: Wrapper | None) -> None:
+    def __init__(self, interface: ScriptInterface, wrapper: Wrapper | None) -> None:
         self.variables: list[str] = []
         self.words: list[str] = []
         self.parameters: dict[str, str] = {}
@@ -142,7 +142,7 @@ class _Draft:
         self._unknown: list[str] = []  # what the shell script needs
         options = {option.flag: option for option in interface.options}
         for flag, inlet in self._inlets.items():
-            option = options.get(flag) or Option(flag, joiner=" " if flag[0] == "-" else "=")
+            option = options.get(flag) or ScriptOption(flag, joiner=" " if flag[0] == "-" else "=")
             options[flag] = replace(option, default=inlet.default, is_required=False)
         self.options = sorted(options.values(), key=_remoteness)
         self._open = list(self.options)  # not given yet
@@ -191,14 +191,16 @@ class _Draft:
 
     def resume_args(self) -> str:
         found = (one for one in self._named(_RESUME) if one.joiner)
-        option = next(found, Option("ckpt_path", joiner="=") if self._interface.is_hydra else None)
-        option = option or Option("--resume")
+        option = next(
+            found, ScriptOption("ckpt_path", joiner="=") if self._interface.is_hydra else None
+        )
+        option = option or ScriptOption("--resume")
         is_switch = option.is_switch or isinstance(option.default, bool)
         if is_switch:
             return option.flag if option.is_switch else f"{option.flag}{option.joiner}True"
         return f"{option.flag}{option.joiner}{{{{checkpoint}}}}"
 
-    def _named(self, names: str | re.Pattern[str]) -> list[Option]:
+    def _named(self, names: str | re.Pattern[str]) -> list[ScriptOption]:
         plain = (option for option in self._open if re.fullmatch(r"[\w./@-]+", option.flag))
         return [option for option in plain if re.fullmatch(names, option.name)]
 
@@ -214,9 +216,9 @@ class _Draft:
             self.parameters[name] = ", ".join(dict.fromkeys(texts))
             return
 
-    def _give(self, option: Option, value: str) -> bool:
+    def _give(self, option: ScriptOption, value: str) -> bool:
         """False if no value can reach it."""
-        variable = self._inlets.get(option.flag, Inlet("", "")).variable
+        variable = self._inlets.get(option.flag, ValueSource("", "")).variable
         if variable.isdigit():
             self._numbered[int(variable)] = value
         elif variable:
@@ -248,7 +250,7 @@ class _Draft:
                 self._unknown.append(f"the variable {name} ({flag})")
 
 
-def _remoteness(option: Option) -> tuple[bool, int]:
+def _remoteness(option: ScriptOption) -> tuple[bool, int]:
     """`optimizer.lr` is likelier to be the one than `scheduler.warmup.lr` or `eval.batch_size`."""
     groups = option.flag.rpartition(".")[0]
     return bool(re.search(r"sched|val|test", groups)), groups.count(".") + bool(groups)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from clustertool.api.metrics import read_file
 from clustertool.config.script import calls_of, literal, parsed, sample_output, source_of
-from clustertool.config.script_options import Interface
+from clustertool.config.script_options import ScriptInterface
 from clustertool.config.shell_script import wrapper_of
 from clustertool.model.plan import Metric
 from clustertool.results.series import base_of
@@ -69,7 +69,7 @@ def _most_run(folder: Path, files: Collection[str]) -> str:
     return next(usual, b"").decode()
 
 
-def runs_in_its_folder(folder: Path, script: str, interface: Interface) -> bool:
+def runs_in_its_folder(folder: Path, script: str, interface: ScriptInterface) -> bool:
     """Whether it names data, such as `../data`, that is found only from there."""
     sources = interface.sources.values()
     if interface.is_hydra or any(b"__file__" in source for source in sources):
@@ -91,7 +91,7 @@ def wrappers_of(script: str, folder: Path, files: Collection[str]) -> list[str]:
     ]
 
 
-def guess_metric(interface: Interface) -> Metric | None:
+def guess_metric(interface: ScriptInterface) -> Metric | None:
     defaults = {option.flag: option.default for option in interface.options}
     if interface.is_trainer:
         name = str(defaults.get("--metric_for_best_model") or "loss").removeprefix("eval_")
@@ -156,7 +156,7 @@ def _is_an_option(test: ast.expr) -> bool:
     return bool(re.fullmatch(r"(args|opts?|cfg|config|FLAGS)\.\w+", ast.unparse(test)))
 
 
-def _data_paths(interface: Interface) -> set[str]:
+def _data_paths(interface: ScriptInterface) -> set[str]:
     texts = [option.default for option in interface.options]
     for tree in map(parsed, interface.sources.values()):
         texts += [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
@@ -165,7 +165,7 @@ def _data_paths(interface: Interface) -> set[str]:
     return {match[0] for match in matches if match}
 
 
-def guess_data(folder: Path, interface: Interface, shipped: Collection[str]) -> list[str]:
+def guess_data(folder: Path, interface: ScriptInterface, shipped: Collection[str]) -> list[str]:
     """Folders of data that the script names and that are here, but would not be shipped."""
     script = next(iter(interface.sources), "")
     start = posixpath.dirname(script) if runs_in_its_folder(folder, script, interface) else ""

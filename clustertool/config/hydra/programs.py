@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from clustertool.config.script import needs_of, parsed, source_files, source_of
+from clustertool.config.script import imports_of, parsed, source_files, source_of
 from clustertool.model.command.bash_syntax import simple_commands, unquoted
 from clustertool.model.command.hydra_quoting import OVERRIDE, is_filled
 
@@ -28,7 +28,7 @@ _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 
 def hydra_programs(commands: Iterable[str], workdir: Path) -> tuple[str, ...]:
     """The words that name them. Only programs that get a `key=value` of ours are looked at."""
-    project = _Project(workdir)
+    project = _ProgramFinder(workdir)
     found: list[str] = []
     for words in (words for text in commands for words in simple_commands(text)):
         texts = [word[0] for word in words]
@@ -56,7 +56,7 @@ def entry_point(tree: ast.Module) -> ast.expr | None:
     return None
 
 
-class _Project:
+class _ProgramFinder:
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -109,7 +109,7 @@ class _Project:
             return True
         if _READS_ARGUMENTS.search(source):
             return b"hydra" in source and bool(re.search(rb"\bcompose\([^)]*overrides", source))
-        modules = needs_of(file, self._root, set(self._files)).sources.values()
+        modules = imports_of(file, self._root, set(self._files)).sources.values()
         return any(b"hydra" in module and entry_point(parsed(module)) for module in modules)
 
     @functools.cached_property

@@ -20,7 +20,7 @@ from clustertool.model.command.bash_syntax import ANY_PLACEHOLDER
 
 NODE_BUILT_INS = ("node", "role", "rank", "hosts")
 TRIAL_BUILT_INS = ("trial", "trial_dir", "checkpoint_dir", "sweep_dir")
-HANDOVER_BUILT_INS = ("args_json", "args_json_file", "interpreter")
+FORMAT_BUILT_INS = ("args_json", "args_json_file", "interpreter")
 WORD_LISTS = {  # words for every parameter, each name with this prefix
     **dict.fromkeys(("args", "args_no_equals", "args_no_boolean_flags", "flags"), "--"),
     "overrides": "",

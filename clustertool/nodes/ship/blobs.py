@@ -22,7 +22,7 @@ SMALL_BYTES = 1 << 20
 _RESULTS = (b"trial,state,attempts,node,", b'[\n  {\n    "trial": ', b"#    trial    ")
 
 
-class Frozen(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class FrozenFile(msgspec.Struct, array_like=True, frozen=True, gc=False):
     listed: str  # the version that the user's file had
     blob: str
     size: int
@@ -38,12 +38,12 @@ class Blobs:
 
     def freeze(
         self, root: Path, files: list[Entry], index: Path, copy: bool = True
-    ) -> dict[str, Frozen]:
+    ) -> dict[str, FrozenFile]:
         """By path. What the `index` has seen is not read again. Without `copy`, it only names."""
         self._folder.mkdir(parents=True, exist_ok=True)
         known = {}
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            known = msgspec.msgpack.decode(index.read_bytes(), type=dict[str, Frozen])
+            known = msgspec.msgpack.decode(index.read_bytes(), type=dict[str, FrozenFile])
         present = set(os.listdir(self._folder)) if copy else None
         frozen, fresh = {}, set()
         settled_ns = time.time_ns() - SETTLED_NS
@@ -71,7 +71,7 @@ class Blobs:
             if path.name not in names:
                 path.unlink()
 
-    def _freeze(self, path: str, listed: str, present: set[str] | None) -> Frozen:
+    def _freeze(self, path: str, listed: str, present: set[str] | None) -> FrozenFile:
         draft = f"{self._folder}/draft"
         try:
             with open(path, "rb") as file:
@@ -94,7 +94,7 @@ class Blobs:
             ) from None
         if present is not None:
             present.add(name)
-        return Frozen(listed, name, size, head.startswith(_RESULTS))
+        return FrozenFile(listed, name, size, head.startswith(_RESULTS))
 
 
 def _has(present: set[str] | None, name: str) -> bool:

@@ -32,13 +32,13 @@ _MAKES_NOTEBOOK_NAME = re.compile(r"""(\}|%s|\+ *['"]|with_suffix\(['"])[\w-]*\.
 _IMPORTS_NOTEBOOKS = re.compile(r"\b(import_ipynb|importnb|ipynb\.fs|nbimporter)\b")
 
 
-def is_litter(path: str) -> bool:
+def is_temporary(path: str) -> bool:
     """What editors and other tools leave behind, in code or in data."""
     return bool(_LITTER.search(path))
 
 
 def may_be_code(path: str) -> bool:
-    return not (is_litter(path) or path.endswith(_LOGS))
+    return not (is_temporary(path) or path.endswith(_LOGS))
 
 
 def is_aside(path: str) -> bool:

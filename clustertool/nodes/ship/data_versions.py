@@ -12,7 +12,7 @@ from clustertool.config.cluster_file import ClusterConfig, DataFolder
 from clustertool.errors import NodeError
 from clustertool.model.sweeps import DataEntry
 from clustertool.nodes.ship.blobs import Blobs
-from clustertool.nodes.ship.code_files import is_litter
+from clustertool.nodes.ship.code_files import is_temporary
 from clustertool.nodes.ship.key_check import MAX_DATA_FILE_BYTES, check_data
 from clustertool.nodes.ship.mirror import Reader, from_files
 from clustertool.nodes.ship.snapshots import digest
@@ -25,7 +25,9 @@ _Listing = tuple[list[Entry], str]
 
 
 def version_of(entries: list[Entry], file: str) -> str:
-    return digest([[entry for entry in entries if not is_litter(entry.path + _slash(entry))], file])
+    return digest(
+        [[entry for entry in entries if not is_temporary(entry.path + _slash(entry))], file]
+    )
 
 
 def list_without_keys(data: DataFolder, config: ClusterConfig) -> tuple[Path, str, list[Entry]]:

@@ -17,7 +17,7 @@ import msgspec
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError
 from clustertool.nodes.ship.key_formats import LONGEST_KEY_BYTES, key_by_name, key_in
-from clustertool.nodes.ship.tracked import Tracked
+from clustertool.nodes.ship.tracked import TrackedFiles
 from clustertool.store.cluster_state import StateFolder
 from clustertool.util.files import write_atomically
 
@@ -93,7 +93,7 @@ def _is_listed(path: str, patterns: tuple[str, ...]) -> bool:
 
 def _less_fixtures(root: Path, found: Found) -> Found:
     """By where a file really lies: `tests/key` may be a link to `~/.ssh/id_rsa`."""
-    tracked, real_root = Tracked(str(root)), os.path.realpath(root)
+    tracked, real_root = TrackedFiles(str(root)), os.path.realpath(root)
 
     def is_fixture(path: str) -> bool:
         real = os.path.realpath(root / path)

@@ -31,7 +31,7 @@ _Indexed = tuple[str, int, str, int, str]  # path, mode, object, stage; clean, c
 _Tag = tuple[str, str, int, int]  # name, commit, commits since; when it was annotated, if it was
 
 
-class Description(msgspec.Struct):
+class RepositoryDescription(msgspec.Struct):
     algorithm: str
     files: dict[str, str]  # by their paths in `.git`
     index: list[_Indexed]
@@ -66,7 +66,7 @@ def without_credentials(url: str) -> str:
     return f"{scheme}{separator}{user}{'@' * bool(user)}{re.split(r'[?#]', place)[0]}"
 
 
-def _describe(folder: Path, shipped: set[str]) -> Description:
+def _describe(folder: Path, shipped: set[str]) -> RepositoryDescription:
     place = git(
         folder, "rev-parse", "--show-object-format", "--git-path", "info/exclude", "--show-prefix"
     )
@@ -83,7 +83,7 @@ def _describe(folder: Path, shipped: set[str]) -> Description:
         "info/exclude": "".join(f"{line}\n" for line in ignored),
     }
     index = _index(folder, prefix, shipped)
-    described = Description(
+    described = RepositoryDescription(
         algorithm, files, index, head, refs={branch: head} if branch and head else {}
     )
     committed = _add_commit(described, folder, prefix) if head else {}
@@ -109,7 +109,7 @@ def _index(folder: Path, prefix: str, shipped: set[str]) -> list[_Indexed]:
     return index
 
 
-def _add_commit(described: Description, folder: Path, prefix: str) -> dict[str, str]:
+def _add_commit(described: RepositoryDescription, folder: Path, prefix: str) -> dict[str, str]:
     """Only the trees of the shipped folder. Returns the objects of its files, by path."""
     tree = git_if_it_can(folder, "rev-parse", "-q", "--verify", f"{described.head}:{prefix}")
     described.tree = tree or git(folder, "hash-object", "-t", "tree", "--stdin").strip()
@@ -125,7 +125,7 @@ def _add_commit(described: Description, folder: Path, prefix: str) -> dict[str, 
 
 
 def _add_old_versions(
-    described: Description, folder: Path, committed: dict[str, str], shipped: set[str]
+    described: RepositoryDescription, folder: Path, committed: dict[str, str], shipped: set[str]
 ) -> None:
     """What `git diff` compares with. That of a deleted file is sent only if it is source."""
     clean = {(path, name) for path, _, name, _, state in described.index if state == "clean"}
@@ -236,6 +236,6 @@ def _lines(names: Iterable[str]) -> bytes:
     return "".join(f"{name}\n" for name in names).encode()
 
 
-def _encode(described: Description) -> bytes:
+def _encode(described: RepositoryDescription) -> bytes:
     """Not by msgspec, which refuses the name of a file that is not UTF-8."""
     return json.dumps(msgspec.to_builtins(described), separators=(",", ":")).encode()

@@ -17,7 +17,7 @@ from clustertool.config.text import read_text
 from clustertool.errors import InputError
 from clustertool.model.sweep_versions import VERBS
 from clustertool.model.sweeps import Code
-from clustertool.nodes.ship.blobs import Blobs, Frozen
+from clustertool.nodes.ship.blobs import Blobs, FrozenFile
 from clustertool.nodes.ship.code_files import is_aside, may_be_code, notebook_version, used_of
 from clustertool.nodes.ship.repositories import descriptions
 from clustertool.nodes.ship.workdir import OPTIONAL_LINK, Entry, identity_of
@@ -157,7 +157,7 @@ class Snapshots:
             for path in used_of(aside, command, files, read)
         }
 
-    def _is_ours(self, path: str, copy: Frozen) -> bool:
+    def _is_ours(self, path: str, copy: FrozenFile) -> bool:
         """A cluster file, a sweep file, or what `get-hosts` wrote."""
         if not path.endswith(_YAML):
             return path.rpartition("/")[2] in _HOST_FILES

@@ -14,7 +14,7 @@ from clustertool.nodes.ship.file_kinds import (
 from clustertool.nodes.ship.git import tracked_in
 
 
-class Tracked:
+class TrackedFiles:
     """Of the repository that holds a folder. git is asked only once something there is ignored."""
 
     def __init__(self, folder: str) -> None:

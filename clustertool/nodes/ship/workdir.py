@@ -17,7 +17,7 @@ from clustertool.model.text import size_text
 from clustertool.nodes.ship.file_kinds import is_source
 from clustertool.nodes.ship.git import top_of, tracked_in
 from clustertool.nodes.ship.key_check import check_workdir
-from clustertool.nodes.ship.tracked import Tracked
+from clustertool.nodes.ship.tracked import TrackedFiles
 from clustertool.store.cluster_state import RESULTS_FOLDER
 from clustertool.util.home import state_home
 
@@ -74,7 +74,7 @@ def repositories_in(root: Path, entries: list[Entry]) -> list[str]:
     return [""] * bool(top_of(root)) + inner
 
 
-def left_at_home(config: ClusterConfig, entries: list[Entry]) -> list[str]:
+def unshipped_notice(config: ClusterConfig, entries: list[Entry]) -> list[str]:
     """A notice, if files that git tracks are not shipped."""
     root, shipped = Path(config.workdir), {entry.path for entry in entries}
     apart = tuple(f"{path}/" for path in _apart(config))
@@ -152,7 +152,9 @@ class _Walk:
     def entries(self, rules: _Rules | None) -> Iterator[Entry]:
         """`rules` is None for data, of which nothing is left out."""
         try:
-            yield from self._entries_in(self._root, rules, (self._real_root,), Tracked(self._root))
+            yield from self._entries_in(
+                self._root, rules, (self._real_root,), TrackedFiles(self._root)
+            )
         except OSError as error:
             raise InputError(
                 f"{error.filename}: cannot be shipped: {error.strerror}. Name it in .gitignore."
@@ -163,7 +165,7 @@ class _Walk:
         folder: str,
         rules: _Rules | None,
         above: tuple[str, ...],
-        tracked: Tracked,
+        tracked: TrackedFiles,
         is_in_ignored: bool = False,
     ) -> Iterator[Entry]:
         """`above` are the real paths of this folder, last, and of those that led to it."""
@@ -172,7 +174,7 @@ class _Walk:
         if rules is not None and ".gitignore" in found:
             rules = rules + _rules_in(Path(folder), ".gitignore")
         if ".git" in found:
-            tracked = Tracked(folder)
+            tracked = TrackedFiles(folder)
         real_folder, start = os.path.join(above[-1], ""), len(self._root)
         for base_name in sorted(found):
             item, is_link = found[base_name], found[base_name].is_symlink()
@@ -202,7 +204,7 @@ class _Walk:
                 yield _file_entry(name, item.stat())
 
     def _ignored_link(
-        self, link: str, real: str, above: tuple[str, ...], is_wanted: bool, tracked: Tracked
+        self, link: str, real: str, above: tuple[str, ...], is_wanted: bool, tracked: TrackedFiles
     ) -> str:
         """Its kind, or nothing if it stays home. `is_wanted` if git would not ignore it."""
         target = self._kept_target(link, real, False, above)
@@ -229,7 +231,7 @@ def _apart(config: ClusterConfig) -> set[str]:
     return {os.path.realpath(path) for path in apart}
 
 
-def _is_needed(item: os.DirEntry[str], tracked: Tracked) -> bool:
+def _is_needed(item: os.DirEntry[str], tracked: TrackedFiles) -> bool:
     """Although it is ignored."""
     is_file = item.is_file()
     return tracked.has(item.path) and (tracked.is_shipped(item.path) if is_file else item.is_dir())
@@ -249,8 +251,8 @@ def _file_entry(name: str, status: os.stat_result) -> Entry:
 def _is_ignored(path: str, is_folder: bool, rules: _Rules) -> bool:
     for base, spec, may_match in reversed(rules):  # the nearest file decides
         name = path[len(base) :] + "/" * is_folder
-        if may_match.search(name) and (verdict := spec.check_file(name).include) is not None:
-            return verdict
+        if may_match.search(name) and (is_ignored := spec.check_file(name).include) is not None:
+            return is_ignored
     return False
 
 

@@ -21,7 +21,7 @@ from clustertool.model.readiness import Readiness
 from clustertool.model.ssh_target import Target
 from clustertool.model.sweeps import Code
 from clustertool.nodes.selection import Hosts, select
-from clustertool.nodes.ship.workdir import left_at_home, outside_links
+from clustertool.nodes.ship.workdir import outside_links, unshipped_notice
 from clustertool.providers.base import OnReadiness, Provider
 from clustertool.providers.cloud import attach, collect, cost, doctor
 from clustertool.providers.cloud.base import Cloud
@@ -68,7 +68,7 @@ class CloudProvider(Provider):
             files=len(files),
             bytes=sum(file.size for file in files),
             usd_per_hour=made.usd_per_hour,
-            notes=[*made.notes, *links, *left_at_home(self.context.config, entries)],
+            notes=[*made.notes, *links, *unshipped_notice(self.context.config, entries)],
             obstacle=made.obstacle,
         )
 

@@ -11,7 +11,7 @@ from clustertool.model.node import Node
 from clustertool.model.outcomes import LaunchPlan
 from clustertool.model.readiness import Readiness
 from clustertool.model.sweeps import Code
-from clustertool.nodes.ship.workdir import left_at_home
+from clustertool.nodes.ship.workdir import unshipped_notice
 from clustertool.providers.base import OnReadiness
 from clustertool.providers.context import POLL_S, Context
 from clustertool.providers.hosts.base import HostSet
@@ -34,7 +34,7 @@ def plan_launch(provider: HostSet, workers: int | None) -> LaunchPlan:
     with context.store() as store:
         moved = sum(not set(attempt.nodes).isdisjoint(removed) for attempt in store.running())
     added = [name for name in wanted if name not in present]
-    size, notes = sum(file.size for file in files), left_at_home(context.config, entries)
+    size, notes = sum(file.size for file in files), unshipped_notice(context.config, entries)
     return LaunchPlan(wanted, added, removed, moved, len(files), size, notes=notes)
 
 

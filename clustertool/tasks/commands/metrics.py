@@ -39,7 +39,7 @@ def metrics(
     """Show which metrics would be read from a file or from a trial's log."""
     from clustertool.api.metrics import read_file
     from clustertool.report.metrics import MetricsPreview
-    from clustertool.results.curves import Stretch
+    from clustertool.results.curves import AttemptRows
     from clustertool.results.export import results_json, to_json
 
     if from_ is not None:
@@ -47,7 +47,7 @@ def metrics(
             raise InputError("--from reads a file. It takes no --name, --trial or --apply.")
         path = Path(required("from", from_, "train.log")).expanduser()
         chosen = _metric(None, sweep, metric, pattern)
-        stretches = [Stretch(read_file(path, chosen))]
+        by_attempt = [AttemptRows(read_file(path, chosen))]
     elif apply:
         if trial:
             raise InputError("--apply is for the whole sweep. Leave out --trial.")
@@ -68,9 +68,9 @@ def metrics(
     else:
         submitted = run.sweep(name)
         chosen = _metric(submitted.metric, sweep, metric, pattern)
-        trial, stretches = submitted.read_trial(trial, chosen)
+        trial, by_attempt = submitted.read_trial(trial, chosen)
         note(f"Trial {trial} of {submitted.name}:")
-    preview = MetricsPreview(stretches, chosen)
+    preview = MetricsPreview(by_attempt, chosen)
     if text := to_json(preview.records()) if json else preview.text():
         print(text, flush=True)
     for warning in preview.warnings():

@@ -43,8 +43,8 @@ def results(
         print(results_csv(found) if csv else results_json(found) + "\n", end="")
     else:
         print_ranking(found)
-    if story := not (csv or json) and histories(found.address, found, every=bool(trial)):
-        tell("\n" + story)
+    if attempts_text := not (csv or json) and histories(found.address, found, every=bool(trial)):
+        tell("\n" + attempts_text)
     if plot:
         note(f"Loss curves: {sweep.plot()}")
     return True

@@ -133,7 +133,7 @@ def _can_redraw(out: TextIO) -> bool:
 def _console(out: TextIO) -> Console:
     from rich.console import Console
 
-    return Console(file=out, markup=False, emoji=False, highlight=False)  # it heeds NO_COLOR
+    return Console(file=out, markup=False, emoji=False, highlight=False)  # it respects NO_COLOR
 
 
 def _rendered(view: ClusterView, console: Console, rows: int, footer: str) -> Text:
