@@ -12,6 +12,7 @@ from fabric import Task
 
 from clustertool import tasks
 from clustertool.config.file_keys import CLUSTER, SWEEP, WANDB, Key
+from clustertool.config.providers import CLOUDS
 
 PAGE = """\
 # Reference
@@ -86,7 +87,7 @@ def table(listed: tuple[Key, ...]) -> str:
     for _, group in itertools.groupby(listed, lambda key: key[1:]):
         key, *_ = alike = list(group)
         paths = ", ".join(f"`{one.path}`" for one in alike)
-        only = f" ({', '.join(key.providers.split())} only)" if key.providers else ""
+        only = f" ({', '.join(key.taken_by(CLOUDS))} only)" if key.providers else ""
         default = f"`{key.default}` " if key.default else ""
         lines.append(f"| {paths}{only} | {key.type} | {default}| {key.about} |")
     return "\n".join(lines)

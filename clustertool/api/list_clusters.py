@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from clustertool.config.cluster_file import ClusterConfig
+from clustertool.config.providers import provider_names
 from clustertool.errors import DamagedStateError
 from clustertool.model.outcomes import ClusterList
-from clustertool.providers import PROVIDERS, provider_class
+from clustertool.providers import provider_class
 from clustertool.store.cluster_state import Deployment, StateFolder, known_clusters
 
 
@@ -18,7 +19,7 @@ def list_clusters(config: ClusterConfig, region: str | None, all_regions: bool) 
                 known.setdefault(deployment.config.provider, {})[state] = deployment
         except DamagedStateError as error:
             problems.append(error.summary)
-    for name in PROVIDERS:
+    for name in provider_names():
         found = provider_class(name).list_clusters(known.get(name, {}), config, region, all_regions)
         clusters += found.clusters
         regions += found.regions

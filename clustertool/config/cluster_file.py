@@ -13,15 +13,15 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from clustertool.config import cloud
-from clustertool.config.cloud import CloudOptions, Limits, Machines
+from clustertool.config import aws, cloud
+from clustertool.config.cloud import CloudOptions, CloudSyntax, Limits, Machines
 from clustertool.config.command import read_command
 from clustertool.config.document import read_yaml
 from clustertool.config.file_keys import cluster_keys, providers_by_path
 from clustertool.config.hosts import MAX_SLOTS, Host, read_hosts
 from clustertool.config.hosts_file import read_hosts_file
 from clustertool.config.item import Item
-from clustertool.config.providers import CAPABILITIES
+from clustertool.config.providers import CLOUDS, capabilities_of, provider_names
 from clustertool.config.slurm import SlurmOptions, read_slurm
 from clustertool.errors import InputError
 from clustertool.model.capabilities import Capabilities
@@ -29,8 +29,6 @@ from clustertool.model.command.template import NODE_BUILT_INS, Command
 
 MAX_LOCAL_WORKERS = 256
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
-
-_PYTORCH_IMAGE = "[ ! -e /opt/pytorch/bin/activate ] || source /opt/pytorch/bin/activate"
 
 
 class Role(Struct, frozen=True):
@@ -101,7 +99,7 @@ class ClusterConfig(Struct, frozen=True):
 
     @property
     def capabilities(self) -> Capabilities:
-        return CAPABILITIES[self.provider]
+        return capabilities_of(self.provider)
 
     @property
     def supervisor(self) -> Literal["here", "master"]:
@@ -160,25 +158,25 @@ def cluster_to_attach(name: str, region: str | None, file: Path) -> ClusterConfi
     """Enough to find a cluster on `aws` whose file is not here yet."""
     flags = {"name": name, "region": region or ""}
     named, place = (Item(v, "the command line", f"--{flag}") for flag, v in flags.items())
-    options = CloudOptions(region=cloud.read_region(place))
+    options = CloudOptions(region=aws.read_region(place))
     return ClusterConfig(read_name(named), "aws", str(file.parent), str(file), cloud=options)
 
 
 def read_cluster(path: Path) -> ClusterConfig:
     root, folder = read_yaml(path), path.parent
-    root.with_keys(*cluster_keys())
+    root.with_keys(*dict.fromkeys([*cluster_keys(), *CLOUDS]))
     name = read_name(root.require("name", "lab"))
-    provider = root.require("provider", "local").choice(tuple(CAPABILITIES), "")
+    provider = root.require("provider", "local").choice(provider_names(), "")
     master = root.get("master").with_keys(*cluster_keys("master"))
     workers = root.get("workers").with_keys(*cluster_keys("workers"))
     shared = root.get("shared").with_keys(*cluster_keys("shared"))
     _refuse_foreign_keys(root, provider)
-    aws = cloud.read_aws(root.get("aws")) if provider == "aws" else None
+    syntax = CLOUDS.get(provider, CloudSyntax())
+    options = syntax.read_options(root.get(provider)) if provider in CLOUDS else None
     slurm = read_slurm(root.get("slurm")) if provider == "slurm" else None
     hosts = _hosts(root, folder) if provider == "ssh" else ()
-    most_workers = cloud.MAX_WORKERS if aws else MAX_LOCAL_WORKERS
-    if aws:
-        cloud.refuse_credentials(root)
+    most_workers = cloud.MAX_WORKERS if options else MAX_LOCAL_WORKERS
+    syntax.check_root(root)
     workdir = root.get("workdir").path(folder) if root.get("workdir") else folder
     if not workdir.is_dir():
         raise root.get("workdir").wrong("a folder")
@@ -188,19 +186,19 @@ def read_cluster(path: Path) -> ClusterConfig:
         workdir=str(workdir),
         file=str(path),
         hosts=(_login_node(root, slurm),) if slurm else hosts,
-        worker_count=workers.get("count").integer(1 if aws else 2, most=most_workers),
-        master=_role(master),
-        workers=_role(workers),
+        worker_count=workers.get("count").integer(1 if options else 2, most=most_workers),
+        master=_role(master, syntax),
+        workers=_role(workers, syntax),
         slots=root.get("slots").optional_integer(MAX_SLOTS),
         ssh=_ssh(root.get("ssh"), folder),
         shared=_shared(shared, folder, provider),
         nfs=_export(shared.get("nfs")),
-        file_system=cloud.read_efs(shared.get("efs")) if aws and not shared.get("nfs") else None,
-        cloud=aws,
+        file_system=syntax.read_file_system(shared) if options and not shared.get("nfs") else None,
+        cloud=options,
         limits=cloud.read_limits(root.get("limits")),
         max_workdir_mb=root.get("max_workdir_mb").integer(500, least=1),
         data=_data(root.get("data"), folder),
-        activate=root.get("activate").text(_PYTORCH_IMAGE if aws else "").strip(),
+        activate=root.get("activate").text(syntax.activate).strip(),
         setup=_setup(root.get("setup")),
         env=root.get("env").environment(),
         secrets=tuple(item.variable_name(item.text()) for item in root.get("secrets").members()),
@@ -219,7 +217,7 @@ def read_name(item: Item) -> str:
 
 
 def _refuse_foreign_keys(root: Item, provider: str) -> None:
-    for key, providers in providers_by_path().items():
+    for key, providers in providers_by_path(CLOUDS).items():
         item = functools.reduce(Item.get, key.split("."), root)
         if item and provider not in providers:
             raise item.error(f"`{item.key}` has no meaning on `{provider}`. Remove it.")
@@ -248,9 +246,9 @@ def _setup(item: Item) -> tuple[Command, ...]:
     return tuple(read_command(line, (), NODE_BUILT_INS) for line in item.members() if line)
 
 
-def _role(item: Item) -> Role:
+def _role(item: Item, syntax: CloudSyntax) -> Role:
     slots = item.get("slots").optional_integer(MAX_SLOTS)
-    return Role(slots, _setup(item.get("setup")), cloud.read_machines(item))
+    return Role(slots, _setup(item.get("setup")), cloud.read_machines(item, syntax))
 
 
 def _ssh(item: Item, folder: Path) -> SshOptions:
@@ -267,7 +265,7 @@ def _ssh(item: Item, folder: Path) -> SshOptions:
 def _shared(item: Item, folder: Path, provider: str) -> str | None:
     if item.get("nfs") and item.get("efs"):
         raise item.error("`shared.nfs` and `shared.efs` are both given. Keep one of them.")
-    if provider == "aws" and not item.get("path"):
+    if provider in CLOUDS and not item.get("path"):
         return "~/shared"
     if not item:
         return None
@@ -276,7 +274,7 @@ def _shared(item: Item, folder: Path, provider: str) -> str | None:
         return str(path.path(folder, must_exist=False))
     place = _node_path(path, path.text())
     is_home_or_above = re.fullmatch(r"~|/+|/root|/home(/[^/]+)?", place)
-    if (provider == "aws" or item.get("nfs")) and (is_home_or_above or "\n" in place):
+    if (provider in CLOUDS or item.get("nfs")) and (is_home_or_above or "\n" in place):
         raise path.wrong("a folder to mount on, such as ~/shared or /mnt/shared")
     return place
 

@@ -6,6 +6,7 @@ The readers accept only what is listed here, and `make docs` writes docs/referen
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 from typing import NamedTuple
 
 
@@ -15,6 +16,11 @@ class Key(NamedTuple):
     about: str
     default: str = ""  # as a file would give it; `about` explains any that cannot be written
     providers: str = ""  # those that take it, if not all that take its section
+
+    def taken_by(self, clouds: Collection[str]) -> list[str]:
+        """`cloud` in `providers` stands for each of `clouds`."""
+        named = self.providers.split()
+        return [one for name in named for one in (clouds if name == "cloud" else [name])]
 
 
 @functools.cache
@@ -37,13 +43,13 @@ def _directly_under(section: str, table: tuple[Key, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for parent, _, name in split if parent == section))
 
 
-def providers_by_path() -> dict[str, list[str]]:
+def providers_by_path(clouds: Collection[str]) -> dict[str, list[str]]:
     """The cluster keys that only some providers take. A key may have a row for each."""
     found: dict[str, list[str]] = {}
     for key in CLUSTER:
         if key.providers:
-            found.setdefault(key.path, []).extend(key.providers.split())
-    return found
+            found.setdefault(key.path, []).extend(key.taken_by(clouds))
+    return found | {name: [name] for name in clouds}
 
 
 # fmt: off
@@ -52,13 +58,13 @@ _ROLE = (
     Key("setup", "list", "Runs after the common `setup`."),
     Key("instance_types", "list",
         "Any of these will do; by default `m7i.large`, `m6i.large`, `m5.large` or their Arm forms.",
-        providers="aws"),
-    Key("market", "text", "`spot` or `on-demand`.", "spot", "aws"),
-    Key("max_price", "dollars", "The most to pay for a spot instance per hour.", providers="aws"),
+        providers="cloud"),
+    Key("market", "text", "`spot` or `on-demand`.", "spot", "cloud"),
+    Key("max_price", "dollars", "The most to pay for a spot instance per hour.", providers="cloud"),
     Key("on_demand_fallback", "boolean",
-        "Rent on demand when there is no spot capacity, and keep that instance.", "false", "aws"),
+        "Rent on demand when there is no spot capacity, and keep that instance.", "false", "cloud"),
     Key("disk_gb", "integer",
-        "The encrypted root disk; by default 100, or 30 more than the image.", providers="aws"),
+        "The encrypted root disk; by default 100, or 30 more than the image.", providers="cloud"),
 )
 
 CLUSTER = (
@@ -71,7 +77,7 @@ CLUSTER = (
     Key("hosts.gpus", "list", "The GPU numbers to use on it."),
     Key("hosts_file", "path", "A host file, in place of `hosts`.", providers="ssh"),
     Key("slots", "integer",
-        "Trials at once on a node; by default one per GPU, or 1.", providers="local ssh aws"),
+        "Trials at once on a node; by default one per GPU, or 1.", providers="local ssh cloud"),
 
     Key("workdir", "path", "The code to ship.", "."),
     Key("max_workdir_mb", "integer", "A larger workdir is refused.", "500"),
@@ -85,22 +91,22 @@ CLUSTER = (
 
     Key("shared", "mapping", "Storage for trials' files and uploaded data."),
     Key("shared.path", "text", "Its path on the nodes; on `aws`, `~/shared` by default."),
-    Key("shared.nfs", "text", "An export to mount there.", providers="ssh aws"),
+    Key("shared.nfs", "text", "An export to mount there.", providers="ssh cloud"),
     Key("shared.efs", "text", "`create`, or the id of your file system.", "create", "aws"),
 
-    Key("master", "mapping", "Settings for the master.", providers="local ssh aws"),
-    Key("workers", "mapping", "Settings for the other nodes.", providers="local ssh aws"),
+    Key("master", "mapping", "Settings for the master.", providers="local ssh cloud"),
+    Key("workers", "mapping", "Settings for the other nodes.", providers="local ssh cloud"),
     Key("workers.count", "integer", "How many to start.", "2", "local"),
-    Key("workers.count", "integer", "How many to rent.", "1", "aws"),
+    Key("workers.count", "integer", "How many to rent.", "1", "cloud"),
     *(k._replace(path=f"{role}.{k.path}") for k in _ROLE for role in ("master", "workers")),
 
-    Key("ssh", "mapping", "How to log in.", providers="ssh slurm aws"),
+    Key("ssh", "mapping", "How to log in.", providers="ssh slurm cloud"),
     Key("ssh.config", "path", "Replaces `~/.ssh/config`; on `aws`, for the bastion."),
     Key("ssh.user", "text", "The login name."),
     Key("ssh.key", "path", "A private key.", providers="ssh slurm"),
     Key("ssh.parallel", "integer", "How many hosts a command works on at once.", "256"),
 
-    Key("idle", "mapping", "What makes a node busy.", providers="local ssh aws"),
+    Key("idle", "mapping", "What makes a node busy.", providers="local ssh cloud"),
     Key("idle.ignore", "list", "Regular expressions for command lines that never count."),
     Key("idle.busy", "list", "Regular expressions for those that count even while asleep."),
     Key("idle.cpu_percent", "integer", "The use of a core at which any process counts.", "50"),
@@ -140,7 +146,7 @@ CLUSTER = (
     Key("aws.instance_profile", "text", "Your own, which is never changed or deleted."),
     Key("aws.worker_instance_profile", "text", "Your own, which is never changed or deleted."),
 
-    Key("limits", "mapping", "When the cluster shuts itself down.", providers="aws"),
+    Key("limits", "mapping", "When the cluster shuts itself down.", providers="cloud"),
     Key("limits.budget_usd", "dollars", "Before it spends this much."),
     Key("limits.idle_shutdown", "duration", "After this long idle, or `never`.", "1h"),
     Key("limits.max_lifetime", "duration", "This long after `launch`, whatever runs.", "never"),

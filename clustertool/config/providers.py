@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from clustertool.config import aws
+from clustertool.config.cloud import CloudSyntax
 from clustertool.config.item import Item
 from clustertool.errors import InputError
 from clustertool.model.capabilities import Capabilities
 
-CAPABILITIES = {
+# A line here registers a cloud. Its code is `PROVIDER` in providers/NAME/provider.py.
+CLOUDS: dict[str, CloudSyntax] = {"aws": aws.SYNTAX}
+
+_ANY_CLOUD = Capabilities(scales=True, rents_nodes=True, tags_resources=True, caches_data=True)
+_OTHERS = {
     "local": Capabilities(scales=True, on_this_machine=True),
     "ssh": Capabilities(uses_own_logins=True),
-    "aws": Capabilities(scales=True, rents_nodes=True, tags_resources=True, caches_data=True),
     "slurm": Capabilities(uses_own_logins=True, queues_jobs=True),
 }
 
@@ -19,11 +24,19 @@ def provider_for_flags(provider: str | None, hosts: str | None, region: str | No
     chosen = "ssh" if hosts else "aws" if region else "local"
     if provider is not None:
         flag = Item(provider, "the command line", "--provider", quoted=True)
-        chosen = flag.choice(tuple(CAPABILITIES), "")
-    with_hosts = [name for name, can in CAPABILITIES.items() if can.uses_own_logins]
-    with_region = [name for name, can in CAPABILITIES.items() if can.rents_nodes]
+        chosen = flag.choice(provider_names(), "")
+    with_hosts = [name for name in provider_names() if capabilities_of(name).uses_own_logins]
+    with_region = [name for name in provider_names() if capabilities_of(name).rents_nodes]
     for name, value, takers in (("hosts", hosts, with_hosts), ("region", region, with_region)):
         if value is not None and chosen not in takers:
             others = " and ".join(f"`{one}`" for one in takers)
             raise InputError(f"--{name} has no meaning on `{chosen}`. It is for {others}.")
     return chosen
+
+
+def provider_names() -> tuple[str, ...]:
+    return (*_OTHERS, *CLOUDS)
+
+
+def capabilities_of(provider: str) -> Capabilities:
+    return _ANY_CLOUD if provider in CLOUDS else _OTHERS[provider]

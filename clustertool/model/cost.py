@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-ASSUMED_PRICES = "Where AWS gave no price for EFS or data transfer, twice the US price counts."
+
+def assumed_prices_text(cloud: str, storage: str) -> str:
+    return f"Where {cloud} gave no price for {storage} or data transfer, twice the US price counts."
 
 
 class InstanceCost(Struct, frozen=True):

@@ -12,16 +12,17 @@ if TYPE_CHECKING:
     from clustertool.providers.base import Provider
     from clustertool.ssh.logins import Keyring
 
-PROVIDERS = {
+# Any other is a cloud, which config/providers.py lists and its folder provides.
+_CLASSES = {
     "local": "clustertool.providers.local.provider:LocalProvider",
     "ssh": "clustertool.providers.ssh:SshProvider",
-    "aws": "clustertool.providers.aws.provider:AwsProvider",
     "slurm": "clustertool.providers.slurm:SlurmProvider",
 }
 
 
 def provider_class(name: str) -> type[Provider]:
-    found: type[Provider] = pkgutil.resolve_name(PROVIDERS[name])
+    place = _CLASSES.get(name, f"clustertool.providers.{name}.provider:PROVIDER")
+    found: type[Provider] = pkgutil.resolve_name(place)
     return found
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from typing import TYPE_CHECKING
 
-from clustertool.model.cost import ASSUMED_PRICES
+from clustertool.model.cost import assumed_prices_text
 from clustertool.model.text import dollars, duration, plain
 from clustertool.report.table import table
 
@@ -32,10 +32,11 @@ def cost_line(cost: Cost | None) -> str:
 
 
 def parts_line(cost: Cost) -> str:
+    assumed = f" {assumed_prices_text('AWS', 'EFS')}" * cost.prices_assumed
     return (
         f"That is instances, disks and addresses, {dollars(cost.efs_traffic_usd)} of EFS traffic, "
         f"{dollars(cost.efs_storage_usd)} of EFS storage and {dollars(cost.transfer_usd)} of data "
-        f"transfer.{f' {ASSUMED_PRICES}' * cost.prices_assumed}"
+        f"transfer.{assumed}"
     )
 
 

@@ -67,10 +67,42 @@ def attempt(
     limit_s: float, work: Callable[[], T], stall_s: float = math.inf
 ) -> tuple[T | None, str]:
     """For a step that must not hold up those after it: its result, or else why there is none."""
+    result, error = _outcome(limit_s, "it", work, stall_s)
+    return result, _cause_of(error) if error else ""
+
+
+class BestEffort:
+    """A series of such steps, with a warning for each that fails."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self.last_error: Exception | None = None  # of the latest step
+
+    def within(
+        self,
+        seconds: float,
+        consequence: str,
+        work: Callable[[], T],
+        stall_s: float = math.inf,
+        what: object = "it",
+    ) -> T | None:
+        """None if it failed."""
+        result, self.last_error = _outcome(seconds, what, work, stall_s)
+        if self.last_error:
+            self.warn(consequence, self.last_error)
+        return result
+
+    def warn(self, consequence: str, error: Exception) -> None:
+        self.warnings.append(f"{consequence}: {_cause_of(error)}.")
+
+
+def _outcome(
+    seconds: float, what: object, work: Callable[[], T], stall_s: float
+) -> tuple[T | None, Exception | None]:
     try:
-        return within(limit_s, "it", work, stall_s), ""
-    except Exception as error:
-        return None, _cause_of(error)
+        return within(seconds, what, work, stall_s), None
+    except Exception as error:  # whatever it is, the rest must go on
+        return None, error
 
 
 def _cause_of(error: Exception) -> str:

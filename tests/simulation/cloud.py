@@ -165,7 +165,7 @@ class Office:
             region="r",
             identity=ClusterIdentity("sim", "1", "alice"),
             tags={},
-            vpc="v",
+            network="v",
             subnets=(Subnet("a", "a", False), Subnet("b", "b", False)),
             image="ubuntu",
             images={},

@@ -8,6 +8,7 @@ import pytest
 from clustertool import InputError
 from clustertool.config.cluster_file import read_cluster
 from clustertool.config.file_keys import CLUSTER, SWEEP, providers_by_path
+from clustertool.config.providers import CLOUDS
 from clustertool.config.sweep_file import read_sweep
 
 CLUSTERS = {
@@ -42,7 +43,7 @@ DISTRIBUTIONS = {
 def cluster_case(key):
     """A small file of a provider that takes the key."""
     section = key.path.partition(".")[0]
-    takers = key.providers.split() or providers_by_path().get(section, ["ssh"])
+    takers = key.taken_by(CLOUDS) or providers_by_path(CLOUDS).get(section, ["ssh"])
     provider = takers[0]
     file = {"name": "c", "provider": provider, **CLUSTERS[provider]}
     if key.path == "hosts_file":

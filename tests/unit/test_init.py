@@ -7,9 +7,9 @@ import pytest
 from clustertool.api.init.files import plan_files, write_new
 from clustertool.api.init.guess import guess_script
 from clustertool.config.cluster_file import find_cluster, read_cluster
+from clustertool.config.providers import provider_names
 from clustertool.config.script import PythonCall, find_script, imports_of, python_call, source_files
 from clustertool.config.sweep_file import read_sweep
-from clustertool.providers import PROVIDERS
 from clustertool.store.cluster_state import StateFolder
 from tests.support.init import PROGRAM, SCRIPT
 
@@ -20,7 +20,7 @@ def written(folder, provider=None, hosts=None, script=None):
     return start
 
 
-@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("provider", provider_names())
 def test_the_files_load_as_written_and_with_their_suggestions_taken(project, provider):
     project.write("train.py", SCRIPT)
     (project.folder / "fabfile.py").unlink()

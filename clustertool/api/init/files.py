@@ -16,11 +16,11 @@ from msgspec import Struct
 
 from clustertool.api.init.first_sweep import first_sweep, is_uv_project, scalar
 from clustertool.api.init.guess import guess_data, guess_script
-from clustertool.config.cloud import read_region
+from clustertool.config.aws import read_region
 from clustertool.config.cluster_file import built_in_cluster
 from clustertool.config.hosts import read_hosts
 from clustertool.config.item import Item
-from clustertool.config.providers import CAPABILITIES, provider_for_flags
+from clustertool.config.providers import capabilities_of, provider_for_flags
 from clustertool.config.script import source_files
 from clustertool.config.script_options import ScriptInterface
 from clustertool.errors import InputError
@@ -55,7 +55,7 @@ def plan_files(
     folder, chosen = cluster_file.parent, provider_for_flags(provider, hosts, region)
     if not folder.is_dir():
         raise InputError(f"--cluster: there is no folder {folder}.")
-    template, is_here = provider_class(chosen).template, CAPABILITIES[chosen].on_this_machine
+    template, is_here = provider_class(chosen).template, capabilities_of(chosen).on_this_machine
     sources = source_files(folder)
     path = guess_script(folder, sources) if script is None else _inside(folder, script)
     sweep_file = folder / "grid-search.yaml"
@@ -107,7 +107,7 @@ def _name(file: Path, provider: str) -> str:
     """Clusters of one name share their state, so it is this file's alone."""
     folder = file.parent.resolve()
     built_in = built_in_cluster("local", folder)
-    is_alike = CAPABILITIES[provider] == built_in.capabilities and file.name == "cluster.yaml"
+    is_alike = capabilities_of(provider) == built_in.capabilities and file.name == "cluster.yaml"
     if is_alike and StateFolder.of(built_in.name).read():
         return built_in.name  # whose nodes and sweeps the file would otherwise put out of reach
     stem = re.sub(r"[^A-Za-z0-9]+", "-", folder.name)[:30].strip("-") or provider
@@ -115,7 +115,7 @@ def _name(file: Path, provider: str) -> str:
 
 
 def _cluster_text(file: Path, provider: str, hosts: str | None, region: str | None) -> str:
-    folder, kind, can = file.parent, provider_class(provider), CAPABILITIES[provider]
+    folder, kind, can = file.parent, provider_class(provider), capabilities_of(provider)
     listed = list(kind.template.example_hosts)
     if hosts is not None:
         listed = re.findall(r"(?:\[[^\]]*\]|[^,\s])+", hosts)

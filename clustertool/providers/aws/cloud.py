@@ -42,6 +42,7 @@ class Aws(Cloud):
     )
     storage_usd_per_gb_month = 0.30
     max_secret_bytes = 6000  # 8 KB, once encoded
+    directory_region = "us-east-1"
     token_key = "ClientToken"
 
     quota_of = staticmethod(quotas.quota_of)
@@ -143,7 +144,9 @@ class Aws(Cloud):
 
     def ssh_sources(self, config: ClusterConfig, spec: ClusterSpec) -> dict[str, str]:
         assert config.cloud
-        return security_groups.ssh_sources(self.api, config.cloud, spec.vpc, self.caller().owner)
+        return security_groups.ssh_sources(
+            self.api, config.cloud, spec.network, self.caller().owner
+        )
 
     def admit_this_machine(self, identity: ClusterIdentity) -> bool:
         return security_groups.admit_this_machine(self.api, identity, self.caller().owner)

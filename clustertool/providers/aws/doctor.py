@@ -80,7 +80,7 @@ class Doctor:
     def _region(self) -> None:
         api = self._api
         try:
-            enabled = [one["RegionName"] for one in api.call("ec2:DescribeRegions")["Regions"]]
+            enabled = self._cloud.regions()
         except AwsError as error:
             if not (error.is_denial or error.aws_code in UNKNOWN_KEY):
                 raise

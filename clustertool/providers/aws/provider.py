@@ -36,3 +36,6 @@ class AwsProvider(CloudProvider):
         except BotoCoreError:
             chosen = None
         return chosen or "us-west-2"
+
+
+PROVIDER = AwsProvider

@@ -70,7 +70,7 @@ def resolve(
         region=api.region,
         identity=identity,
         tags=options.tags | {ORIGIN: origin_of(config).digest},
-        vpc=vpc,
+        network=vpc,
         subnets=tuple(subnets),
         image=options.image,
         images=images,

@@ -1,7 +1,8 @@
 """What a cloud has to provide. All else about a rented cluster is shared, in this package.
 
-To add one, subclass `Cloud` and `SecretStore` in a folder beside `aws/`. The methods that are not
-abstract are optional abilities.
+To add one, make a folder beside `aws/` with a `provider.py`, whose `PROVIDER` is a `CloudProvider`
+with your `Cloud` as its `cloud_type`. Then list the folder's name in `CLOUDS`, in
+config/providers.py. The methods of `Cloud` that are not abstract are optional abilities.
 """
 
 from __future__ import annotations
@@ -66,6 +67,7 @@ class Cloud(abc.ABC):
     terms: ClassVar[Terms]
     storage_usd_per_gb_month: ClassVar[float] = 0  # for when the region's price is unknown
     max_secret_bytes: ClassVar[float] = math.inf
+    directory_region: ClassVar[str | None] = None  # answers `regions` if the user has named none
     token_key: ClassVar[str] = "token"  # where a `StartRequest` holds its idempotency token
 
     def __init__(self, region: str | None, profile: str | None = None) -> None:

@@ -35,7 +35,8 @@ def list_clusters(
             places.add((cache.region, deployment.config.cloud.profile))
             known_ids.add(cache.identity.id)
     if all_regions:
-        first = cloud_type(region or next((r for r, _ in places if r), "us-east-1"), profile)
+        named = region or next((r for r, _ in places if r), cloud_type.directory_region)
+        first = cloud_type(named, profile)
         places = {(name, profile) for name in first.regions()}
     elif region:
         places = {(region, profile)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from clustertool.config.cloud import Limits, Machines
 from clustertool.nodes.ship.snapshots import digest
@@ -53,10 +53,10 @@ class ClusterSpec(Struct, frozen=True, kw_only=True):
     region: str
     identity: ClusterIdentity
     tags: dict[str, str]
-    vpc: str
+    network: str = field(default="", name="vpc")
     subnets: tuple[Subnet, ...]
     image: str  # as the file writes it
-    images: dict[str, Image]  # by architecture
+    images: dict[str, Image] = {}  # by architecture
     user: str
     master: RoleSpec
     workers: RoleSpec

@@ -19,7 +19,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clustertool.config.cloud import CloudOptions, read_image, read_region, read_type
+from clustertool.config.aws import read_image, read_region, read_type
+from clustertool.config.cloud import CloudOptions
 from clustertool.config.cluster_file import find_cluster
 from clustertool.config.item import Item
 from clustertool.errors import ClusterToolError, InputError

@@ -84,7 +84,7 @@ def check_admission(api: Api, config: ClusterConfig, spec: ClusterSpec) -> None:
     if not file_system or file_system == "create":
         return
     ours = {group["GroupId"] for group in security_groups.find_groups(api, spec.identity).values()}
-    ranges = [ipaddress.IPv4Network(text) for text in ranges_of(api, spec.vpc)]
+    ranges = [ipaddress.IPv4Network(text) for text in ranges_of(api, spec.network)]
     for target in mount_targets(api, file_system):
         ids = groups_of(api, target)
         if not ids or ours & set(ids):

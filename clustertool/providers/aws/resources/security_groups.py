@@ -129,13 +129,13 @@ def _ensure_group(api: Api, spec: ClusterSpec, part: str, description: str) -> d
             "ec2:CreateSecurityGroup",
             GroupName=name,
             Description=f"clustertool: {description}",
-            VpcId=spec.vpc,
+            VpcId=spec.network,
             TagSpecifications=tags,
         )
-        if group.get("VpcId", spec.vpc) != spec.vpc:
+        if group.get("VpcId", spec.network) != spec.network:
             raise ClusterToolError(
                 f"`{spec.identity.name}` was launched in {group['VpcId']}, but its file now names "
-                f"subnets of {spec.vpc}. Run fab shutdown first."
+                f"subnets of {spec.network}. Run fab shutdown first."
             )
         return group
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from clustertool.config.cloud import MAX_WORKERS
 from clustertool.errors import ClusterToolError, InputError
-from clustertool.model.cost import ASSUMED_PRICES
+from clustertool.model.cost import assumed_prices_text
 from clustertool.model.host_ranges import fold
 from clustertool.model.node import name_of, role_of
 from clustertool.model.text import dollars, duration
@@ -187,7 +187,8 @@ def _tariff_line(tariff: Tariff, terms: Terms) -> str:
         "sent between zones": 2 * tariff.between_zones,
     }
     listed = ", ".join(f"{dollars(usd)} {use}" for use, usd in uses.items() if usd)
-    return f"Each GB adds to the spend: {listed}.{f' {ASSUMED_PRICES}' * tariff.assumed}"
+    assumed = f" {assumed_prices_text(terms.cloud, terms.storage)}" * tariff.assumed
+    return f"Each GB adds to the spend: {listed}.{assumed}"
 
 
 def _check_budget(ledger: Ledger, rate: float | None) -> None:

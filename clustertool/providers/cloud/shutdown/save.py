@@ -21,7 +21,7 @@ from clustertool.supervisor.client import NotLaunchedError
 from clustertool.supervisor.hosting import protocol as h
 from clustertool.supervisor.hosting.protocol import NoMasterError
 from clustertool.supervisor.offline import cancel_the_rest
-from clustertool.util.deadline import attempt
+from clustertool.util.deadline import BestEffort, attempt
 from clustertool.util.progress import progress
 from clustertool.util.waiting import rounds
 
@@ -32,10 +32,10 @@ STOP_MARGIN_S = 60.0
 _NO_GRACE = "The trials get no grace period, since the master cannot stop them"
 
 
-class ResultSaver:
+class ResultSaver(BestEffort):
     def __init__(self, context: CloudContext, located: ShutdownTarget) -> None:
+        super().__init__()
         self.context = context
-        self.warnings: list[str] = []
         self.machines: list[CloudInstance] = []  # some may be too new for the listings
         self.master: Node | None = None  # once it has answered
         self.cancelled = 0
@@ -86,9 +86,8 @@ class ResultSaver:
         counted, _ = attempt(self._limit_s, self._count, self._silence_s)
         self.cancelled, grace_s = counted or (0, 0)
         patience_s = 2 * grace_s + STOP_MARGIN_S
-        answer, cause = attempt(patience_s + ANSWER_S, lambda: self._close(patience_s))
+        answer = self.within(patience_s + ANSWER_S, _NO_GRACE, lambda: self._close(patience_s))
         if not answer:
-            self.warnings.append(f"{_NO_GRACE}: {cause}.")
             return
         closed, self.master = answer
         self.machines += closed.machines
@@ -156,10 +155,7 @@ class ResultSaver:
         return closed, client.master()
 
     def _try(self, consequence: str, work: Callable[[], T]) -> T | None:
-        result, cause = attempt(self._limit_s, work, self._silence_s)
-        if cause:
-            self.warnings.append(f"{consequence}: {cause}.")
-        return result
+        return self.within(self._limit_s, consequence, work, self._silence_s)
 
 
 def _cause_in(problem: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,24 +12,15 @@ from clustertool.util import deadline
 T = TypeVar("T")
 
 
-class BestEffort:
-    """Each method returns what the work does, or None if it failed."""
+class ShutdownSteps(deadline.BestEffort):
+    """Any of its warnings keeps the storage."""
 
     def __init__(self, context: Context) -> None:
+        super().__init__()
         self._timeouts, self._folder = context.config.timeouts, context.state.path
-        self.warnings: list[str] = []  # any of them keeps the storage
         self.notes: list[str] = []
         self.is_state_hung = False  # it is then not waited for again
         self.is_state_damaged = False
-
-    def within(
-        self, seconds: float, failure: str, work: Callable[[], T], stall_s: float = math.inf
-    ) -> T | None:
-        try:
-            return deadline.within(seconds, "it", work, stall_s)
-        except Exception as error:  # whatever it is, the rest must go on
-            self._warn(failure, error)
-        return None
 
     def on_nodes(self, failure: str, work: Callable[[], T]) -> T | None:
         timeouts = self._timeouts
@@ -40,16 +30,13 @@ class BestEffort:
     def on_state(self, failure: str, work: Callable[[], T]) -> T | None:
         if self.is_state_hung:
             return None
-        try:
-            return deadline.within(self._timeouts.launch_s, self._folder, work, deadline.FILE_S)
-        except Exception as error:
-            self.is_state_hung = isinstance(error, deadline.HungError)
-            self._warn(failure, error)
-        return None
+        result = self.within(self._timeouts.launch_s, failure, work, deadline.FILE_S, self._folder)
+        self.is_state_hung = isinstance(self.last_error, deadline.HungError)
+        return result
 
-    def _warn(self, failure: str, error: Exception) -> None:
+    def warn(self, consequence: str, error: Exception) -> None:
         self.is_state_damaged |= isinstance(error, DamagedStateError)
-        self.warnings.append(failure_text(failure, error))
+        self.warnings.append(failure_text(consequence, error))
 
 
 def failure_text(failure: str, error: Exception) -> str:

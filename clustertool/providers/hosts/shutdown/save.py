@@ -11,7 +11,7 @@ from clustertool.model.node import Node
 from clustertool.providers.hosts.base import HostSet
 from clustertool.providers.hosts.clean import clean_nodes
 from clustertool.providers.hosts.rebuild_store import read_history, take_in
-from clustertool.providers.hosts.shutdown.best_effort import BestEffort
+from clustertool.providers.hosts.shutdown.best_effort import ShutdownSteps
 from clustertool.providers.hosts.shutdown.scope import Scope
 from clustertool.providers.save_results import save_results, tidy_state
 from clustertool.store.backup import back_up
@@ -25,7 +25,7 @@ class Saved(Struct, frozen=True):
     problems: dict[str, str] = {}  # of the deletion, by node
 
 
-def close_records(hosts: HostSet, steps: BestEffort, scope: Scope, nodes: list[Node]) -> None:
+def close_records(hosts: HostSet, steps: ShutdownSteps, scope: Scope, nodes: list[Node]) -> None:
     """The nodes are asked first, so that a trial that has finished unheard keeps its result."""
     context, known = hosts.context, scope.known
 
@@ -58,7 +58,7 @@ def close_records(hosts: HostSet, steps: BestEffort, scope: Scope, nodes: list[N
 
 def save_and_clean(
     hosts: HostSet,
-    steps: BestEffort,
+    steps: ShutdownSteps,
     scope: Scope,
     nodes: list[Node],
     output: Path,

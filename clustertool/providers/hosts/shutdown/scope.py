@@ -14,7 +14,7 @@ from clustertool.model.plan import DEFAULT_GRACE_S
 from clustertool.model.sweeps import SweepRecord
 from clustertool.providers.context import Context
 from clustertool.providers.hosts.resolve import listed_nodes
-from clustertool.providers.hosts.shutdown.best_effort import BestEffort
+from clustertool.providers.hosts.shutdown.best_effort import ShutdownSteps
 from clustertool.store.cluster_state import Deployment
 from clustertool.util import deadline
 from clustertool.util.progress import progress
@@ -51,7 +51,7 @@ class Scope(Struct, frozen=True, kw_only=True):
 
 
 def read_scope(
-    context: Context, steps: BestEffort, asked: Scope, lock: contextlib.ExitStack | None
+    context: Context, steps: ShutdownSteps, asked: Scope, lock: contextlib.ExitStack | None
 ) -> Scope:
     """It tries to enter the state's lock in `lock`. None means that the caller holds it."""
     state = context.state

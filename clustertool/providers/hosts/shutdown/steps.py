@@ -13,7 +13,7 @@ from clustertool.providers.context import Context
 from clustertool.providers.hosts.attach import attach
 from clustertool.providers.hosts.base import HostSet
 from clustertool.providers.hosts.discovery import find_clusters
-from clustertool.providers.hosts.shutdown.best_effort import BestEffort, failure_text
+from clustertool.providers.hosts.shutdown.best_effort import ShutdownSteps, failure_text
 from clustertool.providers.hosts.shutdown.leftovers import (
     find_leftovers,
     is_still_ours,
@@ -52,7 +52,7 @@ def _stop_and_save(
     hosts: HostSet, asked: Scope, lock: contextlib.ExitStack | None, output: Path
 ) -> tuple[ShutdownReport, str | None]:
     """Also returns the cluster's id, if its state is damaged and should now be rebuilt."""
-    context, steps = hosts.context, BestEffort(hosts.context)
+    context, steps = hosts.context, ShutdownSteps(hosts.context)
     scope = read_scope(context, steps, asked, lock)
     if scope.was_running and scope.unfinished:
         _cancel_trials(hosts, steps, scope.grace_s)
@@ -76,7 +76,7 @@ def _stop_and_save(
     return _report(hosts, steps, scope, stopped, saved, leftovers), to_rebuild
 
 
-def _cancel_trials(hosts: HostSet, steps: BestEffort, grace_s: float) -> None:
+def _cancel_trials(hosts: HostSet, steps: ShutdownSteps, grace_s: float) -> None:
     """Through the supervisor, which records how each one ends."""
     context = hosts.context
 
@@ -93,7 +93,7 @@ def _cancel_trials(hosts: HostSet, steps: BestEffort, grace_s: float) -> None:
         steps.notes.append(failure_text("The trials were stopped without the supervisor", error))
 
 
-def _mark_stopped(context: Context, steps: BestEffort, scope: Scope) -> None:
+def _mark_stopped(context: Context, steps: ShutdownSteps, scope: Scope) -> None:
     """From here on, no other command starts the supervisor again."""
     if known := scope.known:
         kept = replace(
@@ -107,7 +107,7 @@ def _mark_stopped(context: Context, steps: BestEffort, scope: Scope) -> None:
 
 def _report(
     hosts: HostSet,
-    steps: BestEffort,
+    steps: ShutdownSteps,
     scope: Scope,
     stopped: Stopped,
     saved: Saved,
@@ -133,7 +133,7 @@ def _report(
     )
 
 
-def _own_id(hosts: HostSet, steps: BestEffort, scope: Scope, stopped: Stopped) -> str | None:
+def _own_id(hosts: HostSet, steps: ShutdownSteps, scope: Scope, stopped: Stopped) -> str | None:
     """Only where there is no doubt, since rebuilding also takes the cluster over."""
     config = hosts.context.config
     if known := scope.known:
@@ -154,7 +154,7 @@ def _rebuild_and_save(
     hosts: HostSet, cluster_id: str, report: ShutdownReport, output: Path
 ) -> ShutdownReport:
     """All has stopped, but the state was damaged. What is rebuilt is not trusted to delete by."""
-    steps = BestEffort(hosts.context)
+    steps = ShutdownSteps(hosts.context)
     progress.begin("rebuilding the records")
     attached = steps.on_nodes("Could not rebuild the records", lambda: attach(hosts, cluster_id))
     if not attached:

@@ -1,0 +1,107 @@
+"""The parts of the cluster file that only `aws` has."""
+
+from __future__ import annotations
+
+import re
+
+from clustertool.config.cloud import (
+    CloudOptions,
+    CloudSyntax,
+    all_matching,
+    one_matching,
+    read_bastion,
+    read_networks,
+)
+from clustertool.config.file_keys import cluster_keys
+from clustertool.config.item import Item
+
+MAX_TAGS = 35  # AWS allows 50, and we need the rest
+IMAGE_ALIAS = re.compile(r"pytorch(-[0-9]+\.[0-9]+)?|ubuntu(-2[246]\.04)?|amazon-linux")
+
+_TYPE = (r"[a-z0-9-]+\.[a-z0-9-]+", "a type such as g5.xlarge")
+_TAG_TEXT = r"[\w .:/=+@-]"  # what all the services accept
+_CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_PYTORCH_IMAGE = "[ ! -e /opt/pytorch/bin/activate ] || source /opt/pytorch/bin/activate"
+
+
+def _options(item: Item) -> CloudOptions:
+    item.with_keys(*cluster_keys("aws"))
+    if item.get("ssh_from") and item.get("security_groups"):
+        raise item.get("ssh_from").error(
+            "`aws.ssh_from` has no effect on your own `aws.security_groups`. Remove one of them."
+        )
+    image = read_image(item.get("image"))
+    return CloudOptions(
+        region=read_region(item.get("region")),
+        profile=item.get("profile").text() or None,
+        zones=all_matching(item.get("zones"), r"[a-z0-9-]+", "a zone such as us-west-2a"),
+        subnets=all_matching(
+            item.get("subnets"), r"subnet-[0-9a-f]+", "an id such as subnet-0abc1234"
+        ),
+        image=image or CloudOptions().image,
+        ssh_from=read_networks(item.get("ssh_from")),
+        bastion=read_bastion(item.get("bastion")),
+        tags=_tags(item.get("tags")),
+        policies=all_matching(
+            item.get("policies"), r"[\w+=,.@:/-]+", "a policy's ARN, or AWS's name for it"
+        ),
+        key_pair=item.get("key_pair").text() or None,
+        security_groups=all_matching(
+            item.get("security_groups"), r"sg-[0-9a-f]+", "an id such as sg-0abc"
+        ),
+        instance_profile=item.get("instance_profile").text() or None,
+        worker_instance_profile=item.get("worker_instance_profile").text() or None,
+    )
+
+
+def read_region(item: Item) -> str | None:
+    return one_matching(item, r"[a-z]{2,4}(-[a-z]+)+-[0-9]+", "a region such as us-west-2")
+
+
+def read_image(item: Item) -> str | None:
+    images = "pytorch, ubuntu, amazon-linux, an id such as ami-0abc1234, or ssm:/NAME"
+    return one_matching(item, rf"{IMAGE_ALIAS.pattern}|ami-[0-9a-f]+|ssm:/\S+", images)
+
+
+def read_type(item: Item) -> str | None:
+    return one_matching(item, *_TYPE)
+
+
+def _file_system(shared: Item) -> str:
+    item = shared.get("efs")
+    return (
+        one_matching(item, r"create|fs-[0-9a-f]+", "`create`, or an id such as fs-0abc1234")
+        or "create"
+    )
+
+
+def _refuse_credentials(root: Item) -> None:
+    named = {item.text(): item for item in root.get("secrets").members()}
+    for name, item in (named | root.get("env").entries()).items():
+        if name in _CREDENTIALS:
+            raise item.error(
+                f"{name} is never copied to an instance. To let nodes use your buckets, list an "
+                "IAM policy under `aws.policies`. For another service's key, use another name."
+            )
+
+
+def _tags(item: Item) -> dict[str, str]:
+    if len(item.entries()) > MAX_TAGS:
+        raise item.error(f"`aws.tags` has more than {MAX_TAGS} tags. Remove some.")
+    for key, value in item.entries().items():
+        if key.lower().startswith(("aws:", "clustertool:")):
+            raise value.error(f"the tag `{key}` has a reserved prefix. Give it another name.")
+        if not re.fullmatch(f"{_TAG_TEXT}{{1,128}}", key):
+            raise value.error(f"AWS refuses the tag name `{key}`. Use letters, digits and _.:/=+-@")
+        if not re.fullmatch(f"{_TAG_TEXT}{{0,256}}", value.text()):
+            raise value.wrong("up to 256 letters, digits, spaces and _.:/=+-@")
+    return {key: value.text() for key, value in item.entries().items()}
+
+
+SYNTAX = CloudSyntax(
+    read_options=_options,
+    read_file_system=_file_system,
+    check_root=_refuse_credentials,
+    instance_type=_TYPE,
+    activate=_PYTORCH_IMAGE,
+)
