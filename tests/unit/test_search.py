@@ -320,7 +320,7 @@ def test_a_rung_is_no_news_for_a_repeat_that_the_cap_left_out(searcher):
 
 
 def findings_of(rig):
-    return rig._search_workers._by_sweep["s"]._study._findings()
+    return rig._search_workers._by_sweep["s"]._study._observations()
 
 
 def test_bayes_takes_the_result_of_a_trial_that_finished_before_it_could_be_pruned(searcher):
