@@ -19,7 +19,7 @@ from pathlib import Path
 from benchmarks.measure import megabytes, require
 from benchmarks.report import figure, say, table
 from clustertool.config.sweep_file import read_sweep
-from clustertool.model.node import Slot
+from clustertool.model.slots import Slot
 from clustertool.model.space import Value, trial_id
 from clustertool.model.sweeps import AttemptEnd, Code, SweepRecord, TrialState
 from clustertool.scheduler import events as e

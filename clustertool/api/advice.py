@@ -19,7 +19,7 @@ from clustertool.model.text import without_numbers
 from clustertool.nodes.ship.workdir import list_workdir
 from clustertool.results.advice import Advice, Adviser, from_the_workdir
 from clustertool.results.failure_causes import FailureCause, FailureKind, cause_of
-from clustertool.results.ranking import TrialResult
+from clustertool.results.trial_result import TrialResult
 
 MAX_CAUSES = 3
 

@@ -9,7 +9,8 @@ from clustertool.model.sweeps import (
     TrialState,
 )
 from clustertool.providers.context import Context
-from clustertool.results.ranking import Results, TrialResult
+from clustertool.results.ranking import Results
+from clustertool.results.trial_result import TrialResult
 
 
 def choose_sweep(context: Context, name: str | None) -> tuple[str, list[str]]:

@@ -10,7 +10,8 @@ from typing import Generic, TypeVar
 
 from clustertool.errors import ClusterToolError, LoginError, NodeError
 from clustertool.model.cost import Cost
-from clustertool.model.node import Inspection, Node, NodeStatus, statuses
+from clustertool.model.node import Inspection, Node, NodeStatus
+from clustertool.model.slots import statuses
 from clustertool.model.sweeps import TrialState
 from clustertool.nodes.group import NodeGroup
 from clustertool.providers.base import Provider

@@ -19,7 +19,7 @@ from clustertool.report.sweeps import stale_text
 from clustertool.results.curves import Curve
 from clustertool.results.ranking import Results
 from clustertool.util.files import write_atomically
-from clustertool.util.trace import masked
+from clustertool.util.masking import masked
 
 FILE_NAME = "report.html"
 TAIL_LINES = 20

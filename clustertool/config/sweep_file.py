@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,12 +17,18 @@ from clustertool.config.command import read_command
 from clustertool.config.document import from_python, read_yaml
 from clustertool.config.file_keys import sweep_keys
 from clustertool.config.hydra.programs import hydra_programs
-from clustertool.config.item import MAX_VARIABLE_BYTES, Item
+from clustertool.config.item import Item
+from clustertool.config.metric import metric_of
 from clustertool.config.overrides import read_overrides
 from clustertool.config.parameters import MAX_PARAMETERS, ParameterReader
-from clustertool.errors import InputError, nearest, suggest
+from clustertool.config.sweep_checks import (
+    check_complete,
+    check_forms,
+    check_size,
+    unused_parameters,
+)
+from clustertool.errors import InputError, suggest
 from clustertool.model.command.args_json import ParameterFormats
-from clustertool.model.command.arguments import truth_of, words_of
 from clustertool.model.command.template import (
     FORMAT_BUILT_INS,
     NODE_BUILT_INS,
@@ -32,17 +37,12 @@ from clustertool.model.command.template import (
     Command,
 )
 from clustertool.model.plan import DEFAULT_GRACE_S, Gang, Metric, SweepPlan
-from clustertool.model.search_method import Choice, SearchMethod
-from clustertool.model.space import Setting, Space, Value, texts
+from clustertool.model.search_method import SearchMethod
+from clustertool.model.space import Setting, Space
 
 SweepSource = str | os.PathLike[str] | Mapping[str, object]
 
-MAX_METRIC_CHARACTERS = 1_000
-MAX_SETTINGS_BYTES = 1_000_000_000
-MAX_WORDS = 1_000  # of one list, so that the command stays within Linux's limit on an argument
 
-
-_TAKE_ALL = {*WORD_LISTS, "args_json", "args_json_file"}
 _SCRIPT = re.compile(r"([\w.-]+)\.(?:py|sh)\b")
 _SIGNALS = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "KILL")
 
@@ -128,10 +128,10 @@ def read_sweep(
     gang_plan = gang.read_gang(root, is_forced=flags.nodes is not None)
     plan = _plan(root, parameters.names, method, formats, gang_plan)
     plan = _for_hydra(plan, parameters, passed_on)
-    _check_complete(root, plan, parameters)
-    _check_forms(root, plan, parameters)
-    _check_size(root, method, space)
-    notices = [*reader.notices, *_unused(plan, parameters, known)]
+    check_complete(root, plan, parameters)
+    check_forms(root, plan, parameters)
+    check_size(root, method, space)
+    notices = [*reader.notices, *unused_parameters(plan, parameters, known)]
     program = written.get("program").text()
     program = program if program in plan.command.text else ""
     name = read_name(named) if named else stem
@@ -152,7 +152,7 @@ def read_metric(source: SweepSource) -> Metric | None:
     """Of a file that may still lack what --trials or --command will give."""
     root, _ = _document(source, Flags())
     item = wandb_file.metric(root, []) if wandb_file.is_wandb(root) else root.get("metric")
-    return _metric(item)
+    return metric_of(item)
 
 
 def _document(source: SweepSource | None, flags: Flags) -> tuple[Item, str]:
@@ -241,45 +241,6 @@ def _for_hydra(plan: SweepPlan, parameters: ParameterSet, removals: dict[str, st
     return structs.replace(plan, command=marked(plan.command), resuming=resuming)
 
 
-def _unused(plan: SweepPlan, parameters: ParameterSet, known: list[str]) -> Iterator[str]:
-    used = plan.names
-    if (used - set(parameters.names)) & _TAKE_ALL:
-        return
-    for name in (name for name in parameters.names if name not in used):
-        is_slip = name not in known and not parameters.by_name[name].mark
-        if is_slip and (near := nearest(name, known)):
-            raise InputError(f"--set: nothing uses `{name}`. Did you mean `{near}`?")
-        if not plan.formats.is_wandb:  # where `wandb.config` has it
-            yield f"The command does not use {{{{{name}}}}}; it is only in $CLUSTERTOOL_PARAMS."
-
-
-def _check_forms(root: Item, plan: SweepPlan, parameters: ParameterSet) -> None:
-    """Every value suits the `?` or `...` that passes it."""
-    for place in (plan.resuming.command or plan.command).placeholders:
-        is_all = place.name == "flags" and place.name not in parameters.names
-        for name in (
-            parameters.names if is_all else [place.name] * bool(place.is_list or place.switch)
-        ):
-            values = [setting[name] for setting in parameters.listed if name in setting]
-            item, drawn = root.get("trials"), None
-            if parameter := parameters.by_name.get(name):
-                item, drawn = parameter.item, parameter.distribution
-                values += drawn.values if isinstance(drawn, Choice) else ()
-            if place.switch and drawn and not isinstance(drawn, Choice):
-                raise item.error(f"`{name}` turns a flag on or off. List [true, false] for it.")
-            for value in values:
-                if place.switch and truth_of(value.text) is None:
-                    raise item.error(
-                        f"`{name}` turns a flag on or off, so it cannot be `{value.text[:80]}`. "
-                        "Use true or false."
-                    )
-                is_spread = place.is_list or isinstance(value.typed, list)
-                if is_spread and len(words_of(value.text, value.typed)) > MAX_WORDS:
-                    raise item.error(
-                        f"a list of `{name}` has more than {MAX_WORDS:,} members. Put it in a file."
-                    )
-
-
 def _plan(
     root: Item,
     names: list[str],
@@ -298,7 +259,7 @@ def _plan(
     unprefixed = Item(re.sub("(?i)^SIG", "", signal.text("TERM")), signal.where, signal.key)
     return SweepPlan(
         command=command,
-        metric=_metric(root.get("metric")),
+        metric=metric_of(root.get("metric")),
         before=tuple(read_command(i, (), NODE_BUILT_INS) for i in root.get("before").members()),
         env=root.get("env").environment(),
         retries=root.get("retries").integer(most=1000),
@@ -317,59 +278,3 @@ def _plan(
         gang=gang_plan,
         tty=root.get("tty").boolean(),
     )
-
-
-def check_pattern(item: Item) -> None:
-    if item.pattern().groups != 1:
-        raise item.wrong(r"a regular expression with one group, such as 'loss: (\S+)'")
-
-
-def _metric(item: Item) -> Metric | None:
-    if not item:
-        return None
-    if not isinstance(item.value, dict):
-        raise item.wrong("a mapping, such as {name: val_loss, goal: minimize}")
-    item.with_keys(*sweep_keys("metric"))
-    name = item.require("name", "val_loss").text()
-    if len(name) > MAX_METRIC_CHARACTERS:
-        raise item.get("name").wrong(f"a name of up to {MAX_METRIC_CHARACTERS:,} characters")
-    # No default: a guess that is wrong would put the worst trial first without a word.
-    goal = item.require("goal", "minimize (or maximize)").choice(("minimize", "maximize"), "")
-    pattern = item.get("pattern")
-    if pattern:
-        check_pattern(pattern)
-    rank_by, target = item.get("rank_by").choice(("last", "best"), "last"), item.get("target")
-    aim, allows = target.number(0) if target else None, item.get("allow_crashes").boolean()
-    return Metric(name, goal, pattern.text(), rank_by, aim, allows)
-
-
-def _check_size(root: Item, method: SearchMethod, space: Space) -> None:
-    """A setting must fit in $CLUSTERTOOL_PARAMS, and a grid's settings in memory."""
-
-    def size(name: str, value: Value) -> int:
-        return len(json.dumps([name, value.text]))
-
-    drawn = {n: d.values for n, d in method.distributions.items() if isinstance(d, Choice)}
-    largest = sum(
-        size(name, max(values, key=lambda value: len(value.text.encode(errors="replace"))))
-        for name, values in {**space.axes, **drawn}.items()
-    ) + max((len(json.dumps(texts(setting))) for setting in space.listed), default=0)
-    item = root.get("parameters") or root.get("trials")
-    if largest > MAX_VARIABLE_BYTES:
-        raise item.error(
-            f"one setting has more than {MAX_VARIABLE_BYTES:,} bytes. Put long values in files, "
-            "and pass their paths."
-        )
-    if largest * space.size > MAX_SETTINGS_BYTES:
-        raise item.error(
-            f"{space.size:,} settings of up to {largest:,} bytes make more than "
-            f"{MAX_SETTINGS_BYTES // 10**9} GB. Move what is constant into `command`, or a file."
-        )
-
-
-def _check_complete(root: Item, plan: SweepPlan, parameters: ParameterSet) -> None:
-    """Every listed setting gives what the command needs."""
-    needed = (plan.names & set(parameters.names)) - parameters.by_name.keys()
-    for member, setting in zip(root.get("trials").members(), parameters.listed, strict=False):
-        for name in sorted(needed - setting.keys()):
-            raise member.error(f"this setting lacks `{name}`, which the command uses. Add it.")

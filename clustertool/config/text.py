@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 import select
@@ -15,11 +15,7 @@ from clustertool.errors import InputError
 MAX_FILE_BYTES = 4 << 20
 PIPE_PATIENCE_S = 60
 
-_MARKS = {  # UTF-32's first, since one of them begins with UTF-16's
-    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-32"),
-    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "UTF-16"),
-    codecs.BOM_UTF8: "UTF-8",
-}
+_MARKED = {"utf-8-sig": "UTF-8", "utf-16": "UTF-16", "utf-32": "UTF-32"}
 _LINE_END = re.compile(r"\r\n?|\n")
 
 
@@ -54,7 +50,7 @@ def decoded(
     data: bytes, name: str, unmarked: str = "UTF-8", advice: str = "Save the file as UTF-8."
 ) -> str:
     """With plain line ends. `unmarked` is the encoding of a file with no byte-order mark."""
-    marked = next((e for mark, e in _MARKS.items() if data.startswith(mark)), None)
+    marked = _MARKED.get(json.detect_encoding(data))  # its guesses without a mark are not taken
     encoding = marked or unmarked
     try:
         text = data.decode(encoding)

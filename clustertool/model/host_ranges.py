@@ -20,7 +20,7 @@ def names_in(text: str) -> list[str]:
     for word in re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", text):
         names += expand(word)
         if len(names) > MAX_HOSTS:
-            raise InputError(f"`{_clipped(text)}` names more than {MAX_HOSTS:,} hosts.")
+            raise InputError(f"`{_shown(text)}` names more than {MAX_HOSTS:,} hosts.")
     return names
 
 
@@ -30,9 +30,9 @@ def expand(pattern: str) -> list[str]:
     spans = [_spans(piece, pattern) for piece in pieces[1::2]]
     widest = (max(max(width, len(str(span[-1]))) for span, width in one) for one in spans)
     if sum(map(len, pieces[::2])) + sum(widest) > MAX_NAME_CHARACTERS:
-        raise InputError(f"`{_clipped(pattern)}` has more than {MAX_NAME_CHARACTERS} characters.")
+        raise InputError(f"`{_shown(pattern)}` has more than {MAX_NAME_CHARACTERS} characters.")
     if math.prod(sum(len(span) for span, _ in one) for one in spans) > MAX_HOSTS:
-        raise InputError(f"`{_clipped(pattern)}` names more than {MAX_HOSTS:,} hosts.")
+        raise InputError(f"`{_shown(pattern)}` names more than {MAX_HOSTS:,} hosts.")
     choices = [[piece] for piece in pieces]
     choices[1::2] = [[str(n).zfill(width) for span, width in one for n in span] for one in spans]
     return ["".join(parts) for parts in itertools.product(*choices)]
@@ -60,13 +60,13 @@ def _spans(ranges: str, pattern: str) -> list[tuple[range, int]]:
         match = re.fullmatch(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?", part)
         if not match or int(match[2] or match[1]) < int(match[1]):
             raise InputError(
-                f"`{_clipped(pattern)}` has a bad range. Write it like [1-4] or [01-08,12]."
+                f"`{_shown(pattern)}` has a bad range. Write it like [1-4] or [01-08,12]."
             )
         spans.append((range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])))
     return spans
 
 
-def _clipped(text: str) -> str:
+def _shown(text: str) -> str:
     return text if len(text) <= 80 else f"{text[:80]}…"
 
 

@@ -36,7 +36,8 @@ from clustertool.ssh.link import Link
 from clustertool.ssh.pool import Pool
 from clustertool.ssh.session import Session
 from clustertool.store.cluster_state import Deployment
-from clustertool.util.trace import masked, trace
+from clustertool.util.masking import masked
+from clustertool.util.trace import trace
 
 T = TypeVar("T")
 

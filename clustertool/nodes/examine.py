@@ -13,7 +13,7 @@ from clustertool.nodes.agent import PYTHONS
 from clustertool.nodes.scripts import run_script, script
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.link import Link
-from clustertool.util.trace import masked
+from clustertool.util.masking import masked
 
 PATIENCE_S = 90
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import ipaddress
 
-from clustertool.model.node import Inspection, Node, statuses
+from clustertool.model.node import Inspection, Node
+from clustertool.model.slots import statuses
 
 
 def private_address(node: Node, seen: Inspection) -> str:

@@ -34,7 +34,7 @@ from clustertool.nodes.ship.data_versions import DataVersions, Source
 from clustertool.nodes.ship.mirror import from_files, mirror, reporting
 from clustertool.nodes.ship.snapshots import Snapshots, digest
 from clustertool.store.cluster_state import Deployment, StateFolder
-from clustertool.util.trace import masked
+from clustertool.util.masking import masked
 
 MOUNTING = "mounting"
 

@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError
-from clustertool.model.node import Node, NodeStatus, statuses
+from clustertool.model.node import Node, NodeStatus
+from clustertool.model.slots import statuses
 from clustertool.model.sweeps import Attempt
 from clustertool.nodes.exec import ExecClient
 from clustertool.nodes.group import NodeGroup

@@ -17,10 +17,10 @@ from clustertool.model.sweeps import TrialState
 from clustertool.model.text import clipped, counted, dollars, duration, plain, short, value_text
 from clustertool.report.hints import pasteable
 from clustertool.report.sweeps import counts_text, quiet_text
-from clustertool.results.ranking import TrialResult
 from clustertool.results.series import full_name
 from clustertool.results.status import ClusterView, SweepView
 from clustertool.results.summary import COUNTERS
+from clustertool.results.trial_result import TrialResult
 
 BAR_WIDTH = 20
 METER_WIDTH = 8

@@ -12,7 +12,6 @@ from clustertool.model.plan import Metric
 from clustertool.model.text import counted, number, plain
 from clustertool.report.table import table
 from clustertool.results.curves import AttemptRows, series_of
-from clustertool.results.ranking import TrialResult
 from clustertool.results.series import full_name, shown_names
 from clustertool.results.series_choice import candidates_of, ranked_in, tier_of
 from clustertool.results.summary import (
@@ -23,6 +22,7 @@ from clustertool.results.summary import (
     best_of,
     fields_of,
 )
+from clustertool.results.trial_result import TrialResult
 from clustertool.results.warnings import chosen_text, undecided_text, unseen_text
 
 SHOWN_VALUES = 10

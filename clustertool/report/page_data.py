@@ -40,9 +40,10 @@ from clustertool.report.account import cost_line
 from clustertool.report.hints import pasteable
 from clustertool.report.redaction import redacted
 from clustertool.results.curves import Curve
-from clustertool.results.ranking import Results, TrialResult
+from clustertool.results.ranking import Results
 from clustertool.results.series import full_name
 from clustertool.results.summary import COUNTERS
+from clustertool.results.trial_result import TrialResult
 
 MAX_CURVE_NAMES = 16
 OTHER_COLUMNS = 2

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
-from clustertool.util.trace import HIDDEN, masked
+from clustertool.util.masking import HIDDEN, masked
 
 SHORTEST_VALUE = 6
 

@@ -17,7 +17,7 @@ from clustertool.errors import nearest
 from clustertool.model.plan import SweepPlan
 from clustertool.results.failure_causes import FailureCause, FailureKind
 from clustertool.results.flag_advice import flag_advice
-from clustertool.results.ranking import TrialResult
+from clustertool.results.trial_result import TrialResult
 
 
 class NextStep(str, Enum):

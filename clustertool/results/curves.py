@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from clustertool.model.sweeps import Attempt, Pulse
 from clustertool.results.lineage import superseded_attempts
-from clustertool.results.ranking import TrialResult
 from clustertool.results.series import MARK, Found, base_of, full_name, shown_names
 from clustertool.results.summary import COUNTERS, PRINTED, MetricValue, Row, place_of, sources_among
+from clustertool.results.trial_result import TrialResult
 
 
 class Curve(Struct, frozen=True):

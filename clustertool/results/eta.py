@@ -7,7 +7,8 @@ import statistics
 from msgspec import Struct
 
 from clustertool.model.sweeps import TrialState
-from clustertool.results.ranking import Group, Results, TrialResult
+from clustertool.results.ranking import Group, Results
+from clustertool.results.trial_result import TrialResult
 
 OVERDUE = 1.5  # times the longest trial so far; after that, nothing says when one will end
 

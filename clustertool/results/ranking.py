@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -12,86 +11,17 @@ from msgspec import Struct
 
 from clustertool.model.plan import Metric
 from clustertool.model.space import Setting, constants_of, texts, typed
-from clustertool.model.sweeps import RAN_WELL, Attempt, Pulse, SlurmJob, Trial, TrialState
-from clustertool.results.lineage import superseded_attempts
+from clustertool.model.sweeps import RAN_WELL, TrialState
 from clustertool.results.series import full_name
-from clustertool.results.series_choice import (
-    Candidate,
-    candidates_of,
-    ranked_alike,
-    ranked_in,
-    tier_of,
-)
-from clustertool.results.summary import MetricSummary, MetricValue, fields_of, last_values_of
+from clustertool.results.series_choice import ranked_alike
+from clustertool.results.summary import fields_of
+from clustertool.results.trial_result import TrialResult
 from clustertool.results.warnings import (
     choice_text,
     crashed_leader_text,
     no_winner_text,
     ranking_warnings,
 )
-
-
-class AttemptSummary(Struct, frozen=True):
-    number: int
-    node: str
-    seconds: float | None
-    checkpoint: str  # what it resumed from, within the trial's folder; empty for a fresh start
-    outcome: str  # why it ended, or "running"
-    notes: tuple[str, ...]
-    nodes: tuple[str, ...] = ()  # by rank; `node` is the first
-    job: str | None = None  # Slurm's id
-
-
-class TrialResult(Struct, frozen=True, kw_only=True):
-    trial: str
-    setting: Setting
-    state: TrialState
-    attempts: int
-    node: str | None
-    metrics: dict[str, float]  # the last values, across attempts that resumed
-    reason: str = ""
-    seconds: float | None = None
-    code: str | None = None
-    earlier_code: tuple[str, ...] = ()  # other versions, whose training it went on from
-    log_tail: str = ""
-    log_rank: int = 0  # whose log that is the end of
-    history: list[AttemptSummary] = []
-    quiet_since: float | None = None  # set while it runs and is unusually quiet
-    reading: MetricValue | None = None  # of the sweep's metric: its last or its best value
-    candidates: tuple[Candidate, ...] = ()  # the series that its name may stand for, best first
-    series: tuple[str, ...] = ()  # the one that ranks it; or several, if nothing tells which
-    metric: str = ""  # that name
-    kinds: tuple[str, ...] = ()  # of the lines that the first release read as one series
-    job: SlurmJob | None = None  # on Slurm, while it runs or waits
-    is_waiting: bool = False  # its state is `running`, but that job has not started
-    unread: str = ""  # why some of what it reported is not known
-    doubted_crash: str = ""  # it succeeded, but a part of it crashed, which may have gone unhandled
-
-    @classmethod
-    def blank(cls) -> TrialResult:
-        return cls(trial="", setting={}, state=TrialState.QUEUED, attempts=0, node=None, metrics={})
-
-    @property
-    def params(self) -> dict[str, Any]:
-        return typed(self.setting)
-
-    @property
-    def all_code(self) -> str:
-        """Each version that had a part in its value, in order."""
-        return "+".join([*self.earlier_code, self.code or ""])
-
-    def ranked(self, metric: Metric | None) -> MetricValue | None:
-        """The value that ranks it under its sweep's metric, and the step that this comes from."""
-        if not metric or metric.name not in self.metrics:
-            return None
-        return self.reading or MetricValue(self.metrics[metric.name])
-
-    def score(self, metric: Metric | None) -> float | None:
-        """Lower is better; None if the metric is missing or is not a finite number."""
-        reading = self.ranked(metric)
-        if not (metric and reading and math.isfinite(reading.value)):
-            return None
-        return reading.value if metric.goal == "minimize" else -reading.value
 
 
 class Group(Struct, frozen=True):
@@ -111,86 +41,6 @@ class Group(Struct, frozen=True):
     @property
     def is_complete(self) -> bool:
         return self.has_succeeded and self.count == len(self.trials)
-
-
-def result_of(
-    trial: Trial,
-    setting: Setting,
-    attempts: list[tuple[Attempt, MetricSummary]],
-    metric: Metric | None,
-) -> TrialResult:
-    """From its attempts, in order."""
-    summaries: list[MetricSummary] = []  # since it last started afresh
-    history = []
-    aside = superseded_attempts([attempt for attempt, _ in attempts]) if attempts[2:] else set()
-    line = [attempt for attempt, _ in attempts if attempt.number not in aside]
-    for attempt, summary in attempts:
-        pulse = attempt.pulse or Pulse()
-        has_part = (
-            summary.series or summary.drafts or (attempt.pulse and attempt is attempts[-1][0])
-        )
-        if has_part and attempt.number not in aside:
-            if attempt.pulse and not pulse.stamp:
-                summaries = []
-            summaries.append(summary)
-        seconds = None if attempt.seconds is None else round(attempt.seconds, 3)
-        outcome = attempt.outcome or ("waiting" if attempt.is_waiting else "running")
-        history.append(
-            AttemptSummary(
-                attempt.number,
-                attempt.hosts[0],
-                seconds,
-                pulse.checkpoint,
-                outcome,
-                pulse.notes,
-                tuple(attempt.hosts),
-                (attempt.job and attempt.job.id) or None,
-            )
-        )
-    last = attempts[-1][0] if attempts else None
-    is_running = trial.state is TrialState.RUNNING
-    unread = next((summary.unread for _, summary in attempts if summary.unread), "")
-    metrics, kinds = last_values_of(summaries), []
-    candidates: tuple[Candidate, ...] = ()
-    if metric and any(summary.is_stale(metric) for summary in summaries):
-        metrics.pop(metric.name, None)  # what the old pattern matched must not pass for it
-        unread = "the sweep's `metric` has changed, and its log has not been read again"
-    elif metric:
-        candidates = candidates_of(summaries, metric)
-        kinds = [kind for summary in summaries for kind in summary.kinds(metric.name)]
-    result = TrialResult(
-        trial=trial.id,
-        setting=setting,
-        state=trial.state,
-        attempts=trial.attempts,
-        node=last.hosts[0] if last and not last.is_waiting else None,
-        metrics=metrics,
-        reason=trial.reason,
-        log_rank=last.end.rank if last and last.end else 0,
-        seconds=round(sum(a.seconds or 0 for a in history), 3) if last and not is_running else None,
-        code=last.code.version if last else None,
-        earlier_code=_earlier_code(line) if line[1:] else (),
-        log_tail=last.end.tail if last and last.end else "",
-        history=history,
-        quiet_since=last.pulse.quiet_since if last and last.pulse and is_running else None,
-        candidates=candidates,
-        metric=metric.name if metric else "",
-        kinds=tuple(dict.fromkeys(kinds)),
-        job=last.job if last and is_running else None,
-        is_waiting=bool(last and is_running and last.is_waiting),
-        unread=unread,
-        doubted_crash=last.end.doubted_crash if last and last.end else "",
-    )
-    return ranked_in(result, tier_of([result]))
-
-
-def _earlier_code(attempts: list[Attempt]) -> tuple[str, ...]:
-    """An attempt had a part in the result if the next one resumed from a newer save than it did."""
-    begun = [(attempt.code.version, attempt.pulse.stamp) for attempt in attempts if attempt.pulse]
-    versions: list[str] = []
-    for (version, own_stamp), (_, stamp) in itertools.pairwise(begun):
-        versions = (versions + [version] * (stamp != own_stamp)) if stamp else []
-    return tuple(one for one in dict.fromkeys(versions) if one != attempts[-1].code.version)
 
 
 def _groups(ranked: list[TrialResult], metric: Metric | None, repeat_over: str) -> list[Group]:

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from clustertool.model.plan import Metric
 from clustertool.results.series import (
-    SeriesOption,
     Tier,
     contenders,
     full_name,
@@ -19,22 +16,7 @@ from clustertool.results.series import (
     tier_among,
 )
 from clustertool.results.summary import MetricSummary, MetricValue, best_of, closing_nulls, found_in
-
-if TYPE_CHECKING:
-    from clustertool.results.ranking import TrialResult
-
-
-class Candidate(Struct, frozen=True):
-    """A series that the metric's name may stand for, in one trial."""
-
-    option: SeriesOption
-    last: float
-    reading: MetricValue | None  # None while a bar has only a draft of it
-    nulls: int = 0  # the closing ones that void it
-
-    @property
-    def series(self) -> str:
-        return self.option.series
+from clustertool.results.trial_result import Candidate, TrialResult
 
 
 def candidates_of(summaries: list[MetricSummary], metric: Metric) -> tuple[Candidate, ...]:

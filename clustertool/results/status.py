@@ -15,7 +15,7 @@ from clustertool.model.sweeps import (
 )
 from clustertool.results.advice import Advice
 from clustertool.results.eta import Forecast
-from clustertool.results.ranking import TrialResult
+from clustertool.results.trial_result import TrialResult
 
 
 class SweepStatus(Struct, frozen=True):

@@ -133,9 +133,6 @@ class MetricSummary(Struct, omit_defaults=True):
             for name, by_source in self.series.items()
         }
 
-    def last_values(self) -> dict[str, float]:
-        return last_values_of([self])
-
     def latest(self) -> dict[str, float]:
         """By series, with what the bars show now."""
         values = {name: self._last(name).value for name in self.series}

@@ -6,7 +6,6 @@ import collections
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from clustertool.errors import nearest
 from clustertool.model.plan import Metric
@@ -14,9 +13,7 @@ from clustertool.model.sweeps import RAN_WELL, TrialState
 from clustertool.results.series import Tier, base_of, full_name, is_main
 from clustertool.results.series_choice import ranked_alike
 from clustertool.results.summary import COUNTERS, SOURCE_TEXT
-
-if TYPE_CHECKING:
-    from clustertool.results.ranking import TrialResult
+from clustertool.results.trial_result import TrialResult
 
 LISTED_NAMES = 20
 LISTED_KINDS = 5

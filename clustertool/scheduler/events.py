@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from clustertool.model.node import Slot
+from clustertool.model.slots import Slot
 from clustertool.model.space import Setting
 from clustertool.model.sweeps import (
     Attempt,

@@ -7,9 +7,9 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from clustertool.model.node import Slot
 from clustertool.model.plan import Gang
 from clustertool.model.readiness import CONNECTING
+from clustertool.model.slots import Slot
 from clustertool.model.sweeps import RAN_WELL, Attempt, SweepRecord, SweepStage, Trial, TrialState
 
 INSPECTION_VALID_S = 7.0  # nothing starts on the strength of an older one

@@ -14,10 +14,12 @@ from clustertool.model.space import Setting
 from clustertool.model.sweep_names import address_of
 from clustertool.model.sweeps import Attempt, SweepRecord, Trial, TrialState
 from clustertool.results.curves import AttemptRows, Curve, curve_of, rows_by_attempt, series_of
-from clustertool.results.ranking import Results, TrialResult, result_of
+from clustertool.results.from_attempts import result_of
+from clustertool.results.ranking import Results
 from clustertool.results.series import MARK, base_of, options_for
-from clustertool.results.series_choice import Candidate, ranked_in, tier_of
+from clustertool.results.series_choice import ranked_in, tier_of
 from clustertool.results.summary import MetricSummary, Row, best_of
+from clustertool.results.trial_result import Candidate, TrialResult
 from clustertool.results.warnings import mixed_text
 from clustertool.store.schema import TO_THE_END, Database
 

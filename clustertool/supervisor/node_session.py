@@ -12,7 +12,8 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError, LoginError, NodeError, UnreachableError
-from clustertool.model.node import Node, Slot, gpus_of, is_spare, slots_of
+from clustertool.model.node import Node
+from clustertool.model.slots import Slot, gpus_of, is_spare, slots_of
 from clustertool.model.sweeps import SweepRecord
 from clustertool.model.visible_gpus import Gpu
 from clustertool.nodes import tensorboard_events

@@ -12,9 +12,9 @@ from pathlib import Path
 from clustertool.errors import ClusterToolError
 from clustertool.model.plan import SweepPlan
 from clustertool.model.sweeps import TrialState
-from clustertool.results.ranking import TrialResult
 from clustertool.results.series import Tier
 from clustertool.results.series_choice import ranked_in, tier_of
+from clustertool.results.trial_result import TrialResult
 from clustertool.scheduler.events import SearchUpdated
 from clustertool.scheduler.state import SchedulerState, SweepState
 from clustertool.search.study import Study

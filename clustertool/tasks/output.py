@@ -31,7 +31,7 @@ def tell(text: str) -> None:
 
 
 def print_ranking(found: Results, limit: int | None = None) -> None:
-    from clustertool.report.sweeps import ranking
+    from clustertool.report.ranking import ranking
 
     width = shutil.get_terminal_size((0, 0)).columns if sys.stdout.isatty() else 0
     tell(ranking(found, limit, width))

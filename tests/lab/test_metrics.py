@@ -8,7 +8,7 @@ import pytest
 from agent.metrics.tails import EventTail
 from clustertool.api.metrics import read_file
 from clustertool.model.plan import Metric
-from clustertool.results.summary import MetricSummary
+from clustertool.results.summary import MetricSummary, last_values_of
 from tests.support.metrics import DIP, PAST_FULL_RATE, assert_it_keeps_the_dip_and_the_end
 
 
@@ -29,7 +29,7 @@ def test_folders_that_differ_only_in_a_split_are_series_of_one_tag(tmp_path):
     for folder, tag, value in logged:
         with SummaryWriter(tmp_path / folder) as writer:
             writer.add_scalar(tag, value, 5)
-    values = MetricSummary.of(read_file(tmp_path, None)).last_values()
+    values = last_values_of([MetricSummary.of(read_file(tmp_path, None))])
     assert values == {"step": 5, "loss": 2, "loss::eval": 2, "loss::train": 1, "acc": 3}
 
 
@@ -60,7 +60,7 @@ def test_series_that_share_a_tag_stay_apart_and_pictures_stay_on_the_node(tmp_pa
         writer = Writer(str(tmp_path / folder))
         writer.add_scalar("epoch_loss", value, 5)
         writer.close()
-    assert MetricSummary.of(read_file(tmp_path, None)).last_values() == pytest.approx(
+    assert last_values_of([MetricSummary.of(read_file(tmp_path, None))]) == pytest.approx(
         {"step": 5, "Loss/train": 0.1, "Loss/test": math.nan, "acc": 0.9}
         | {"train/epoch_loss": 0.3, "validation/epoch_loss": 0.4},
         nan_ok=True,

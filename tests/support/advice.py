@@ -11,7 +11,7 @@ from clustertool.api.advice import advise
 from clustertool.config.cluster_file import read_cluster
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.sweeps import AttemptEnd
-from clustertool.results.ranking import TrialResult
+from clustertool.results.trial_result import TrialResult
 
 PARSER = """
 import argparse

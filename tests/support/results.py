@@ -3,7 +3,7 @@
 from clustertool import TrialState
 from clustertool.model.plan import Metric
 from clustertool.model.space import Value
-from clustertool.results.ranking import TrialResult
+from clustertool.results.trial_result import TrialResult
 
 ACCURACY = Metric("acc", "maximize")
 

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from clustertool.config.sweep_file import read_sweep
-from clustertool.model.node import Instance, Node, Slot
+from clustertool.model.node import Instance, Node
+from clustertool.model.slots import Slot
 from clustertool.model.ssh_target import Target
 from clustertool.model.sweeps import AttemptEnd, Code, Pulse, SweepRecord
 from clustertool.scheduler import events as e

@@ -23,7 +23,8 @@ from agent.scope import Scope
 from agent.workspace import build
 from agent.workspace.template import finish_template
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.model.node import Inspection, Node, statuses
+from clustertool.model.node import Inspection, Node
+from clustertool.model.slots import statuses
 from clustertool.model.ssh_target import Target
 from clustertool.model.visible_gpus import Gpu
 from clustertool.nodes.hostfiles import private_address

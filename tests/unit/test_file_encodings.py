@@ -9,7 +9,7 @@ from clustertool.api.metrics import read_file
 from clustertool.config.cluster_file import read_cluster
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.space import texts, typed
-from clustertool.report.sweeps import ranking
+from clustertool.report.ranking import ranking
 from clustertool.results.ranking import Results
 
 CLUSTER = """\

@@ -7,7 +7,8 @@ import pytest
 from agent.gang.failure import joint_end
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
-from clustertool.model.node import NodeStatus, Slot
+from clustertool.model.node import NodeStatus
+from clustertool.model.slots import Slot
 from clustertool.model.sweeps import AttemptEnd
 from clustertool.model.visible_gpus import Gpu
 from clustertool.scheduler import events as e

@@ -8,7 +8,8 @@ from agent.gpus import amd
 from agent.processes.table import Process
 from agent.scope import Scope
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.model.node import Inspection, Node, Slot, slots_of, statuses
+from clustertool.model.node import Inspection, Node
+from clustertool.model.slots import Slot, slots_of, statuses
 from clustertool.model.ssh_target import Target
 from clustertool.providers import provider_for
 from clustertool.ssh.logins import Keyring

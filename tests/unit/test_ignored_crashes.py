@@ -13,7 +13,8 @@ from agent.scope import Scope
 from agent.shell import start_bash
 from clustertool.model.plan import Metric
 from clustertool.model.sweeps import TrialState
-from clustertool.results.ranking import Results, TrialResult
+from clustertool.results.ranking import Results
+from clustertool.results.trial_result import TrialResult
 
 FILES = {
     "t.py": "print('loss=0.1')\nraise ValueError('secret')",

@@ -16,8 +16,9 @@ from clustertool.model.space import Value
 from clustertool.model.visible_gpus import Gpu
 from clustertool.report.live_frame import frame
 from clustertool.results.eta import Forecast, forecast_of
-from clustertool.results.ranking import Results, TrialResult
+from clustertool.results.ranking import Results
 from clustertool.results.status import ClusterView, SweepStatus, SweepView
+from clustertool.results.trial_result import TrialResult
 from clustertool.tasks.terminal.live_view import _encodable, _rest_after
 
 LOSS = Metric("val/loss")

@@ -15,7 +15,7 @@ from clustertool.api.metrics import read_file
 from clustertool.model.plan import Metric
 from clustertool.nodes.tensorboard_events import rows_of
 from clustertool.results.curves import AttemptRows, curve_of
-from clustertool.results.summary import MetricSummary
+from clustertool.results.summary import MetricSummary, last_values_of
 from tests.support.helpers import ROOT
 from tests.support.metrics import DIP, assert_it_keeps_the_dip_and_the_end, points
 
@@ -79,7 +79,7 @@ def test_a_recording_gives_the_values_that_its_library_held(file, name, counter,
 )
 def test_a_bars_meter_is_no_metric(folder, names):
     summary = MetricSummary.of(points((DATA / folder / "output.log").read_bytes()))
-    assert summary.last_values().keys() == {"epoch", *names}
+    assert last_values_of([summary]).keys() == {"epoch", *names}
 
 
 @pytest.mark.parametrize("log", sorted(DATA.glob("*/output.log")), ids=lambda log: log.parent.name)
@@ -121,7 +121,7 @@ def test_a_running_trial_gives_what_the_preview_shows_however_its_output_is_cut(
     ],
 )
 def test_what_a_line_holds(line, name, values):
-    assert MetricSummary.of(points(line + "\n", name)).last_values() == values
+    assert last_values_of([MetricSummary.of(points(line + "\n", name))]) == values
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_a_bar_shows_in_the_last_values_before_it_is_a_point():
     printed = OutputPoints(MetricReader("loss"))
     rows = printed.rows_in(b"Epoch 1: 50%|x| 1/2 [00:01<00:01, 1.0it/s, loss=0.5]\r")
     summary = MetricSummary.of(printed.points_of(rows, 0) + printed.draft(0))
-    assert (summary.last_values(), summary.count("loss")) == ({"epoch": 1, "loss": 0.5}, 0)
+    assert (last_values_of([summary]), summary.count("loss")) == ({"epoch": 1, "loss": 0.5}, 0)
 
 
 def test_a_name_from_several_sources_is_taken_from_one():
@@ -159,10 +159,10 @@ def test_a_name_from_several_sources_is_taken_from_one():
     assert (reading.source, reading.place) == ("csv", "epoch 2, step 11")
     # At the end, it is the result, though a bar is closed or a file is flushed after it.
     summary = [row | {"seconds": 8} for row in points("val_loss=9\n")]
-    assert MetricSummary.of(summary + logged).last_values()["val_loss"] == 9
+    assert last_values_of([MetricSummary.of(summary + logged)])["val_loss"] == 9
     ended = points("".join(bar.format(n) for n in range(1, 6)) + "\nloss=7\n")
     timed = [row | {"seconds": n} for n, row in enumerate(ended)]
-    assert MetricSummary.of(timed).last_values()["loss"] == 7
+    assert last_values_of([MetricSummary.of(timed)])["loss"] == 7
 
 
 @pytest.mark.parametrize("name", ["train_loss", "val_loss"])

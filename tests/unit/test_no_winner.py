@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from clustertool import ClusterToolError
-from clustertool.report.sweeps import ranking
+from clustertool.report.ranking import ranking
 from clustertool.results.eta import forecast_of
 from clustertool.results.export import results_json
 from clustertool.results.ranking import Results

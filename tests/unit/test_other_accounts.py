@@ -18,7 +18,7 @@ from agent.workspace import own_folders
 from agent.workspace.own_folders import ForeignFolderError, Made, claim_folder, why_unsafe
 from clustertool.report.redaction import redacted, secrets_among
 from clustertool.ssh.archive import extract
-from clustertool.util.trace import masked
+from clustertool.util.masking import masked
 
 FOLDER = stat.S_IFDIR
 

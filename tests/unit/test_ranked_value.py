@@ -13,7 +13,7 @@ from clustertool.model.plan import Metric
 from clustertool.report.metrics import MetricsPreview
 from clustertool.results.curves import AttemptRows
 from clustertool.results.series import base_of, contenders, options_for, tier_among
-from clustertool.results.summary import MetricSummary
+from clustertool.results.summary import MetricSummary, last_values_of
 from tests.support.metrics import points
 
 
@@ -677,7 +677,7 @@ def test_a_trial_that_is_still_in_its_first_fold_does_not_choose_the_series():
 
 def test_a_count_for_each_epoch_and_a_place_in_the_source_are_no_values():
     log = lines("[INFO|fit.py:12] >> Steps per epoch = 61", "[INFO|fit.py:90] >> acc = 0.5")
-    assert MetricSummary.of(points(log, "acc")).last_values() == {"acc": 0.5}
+    assert last_values_of([MetricSummary.of(points(log, "acc"))]) == {"acc": 0.5}
 
 
 def test_a_batch_that_takes_two_lines_keeps_its_pass_in_a_flood():

@@ -14,7 +14,7 @@ from clustertool.config.sweep_file import read_sweep
 from clustertool.model.plan import Metric
 from clustertool.model.space import Value
 from clustertool.model.sweeps import Attempt, AttemptEnd, Code, Place, Pulse, SweepRecord, Trial
-from clustertool.report.sweeps import ranking
+from clustertool.report.ranking import ranking
 from clustertool.results.export import results_csv, results_json
 from clustertool.results.ranking import Results
 from clustertool.store.records import Store

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.plan import Metric
 from clustertool.report.plot import curves_figure
-from clustertool.report.sweeps import latest_metrics, ranking
+from clustertool.report.ranking import ranking
+from clustertool.report.sweeps import latest_metrics
 from clustertool.results.curves import AttemptRows, Curve, curve_of
 from clustertool.results.export import results_csv
 from clustertool.results.ranking import Results

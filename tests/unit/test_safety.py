@@ -12,7 +12,7 @@ from clustertool.model.sweeps import Pulse
 from clustertool.scheduler import events as e
 from clustertool.store import replica
 from clustertool.store.records import Store, opened
-from clustertool.util.trace import masked
+from clustertool.util.masking import masked
 from tests.support.scheduler_rig import Gangs, Rig
 
 

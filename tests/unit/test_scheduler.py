@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from clustertool.model.node import Slot
+from clustertool.model.slots import Slot
 from clustertool.model.sweeps import AttemptEnd
 from clustertool.scheduler import events as e
 from clustertool.scheduler.step import step

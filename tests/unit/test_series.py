@@ -8,13 +8,14 @@ from msgspec.structs import replace
 from clustertool.model.plan import Metric
 from clustertool.model.space import Value
 from clustertool.model.sweeps import TrialState
-from clustertool.report.sweeps import ranking
+from clustertool.report.ranking import ranking
 from clustertool.results.curves import AttemptRows, curve_of
 from clustertool.results.eta import forecast_of
 from clustertool.results.export import results_json
-from clustertool.results.ranking import Results, TrialResult
+from clustertool.results.ranking import Results
 from clustertool.results.series_choice import candidates_of, ranked_in, tier_of
 from clustertool.results.summary import MetricSummary, last_values_of
+from clustertool.results.trial_result import TrialResult
 from tests.support.metrics import points
 
 ACC = Metric("acc", "maximize")

@@ -19,10 +19,11 @@ from clustertool.config import (
     overrides,
     parameters,
     search,
-    sweep_file,
     table,
     text,
 )
+from clustertool.config.metric import MAX_METRIC_CHARACTERS
+from clustertool.config.sweep_checks import MAX_SETTINGS_BYTES
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.host_ranges import MAX_HOSTS, MAX_NAME_CHARACTERS, names_in
 from clustertool.model.space import MAX_DEPTH
@@ -210,9 +211,9 @@ def test_the_manual_states_these_limits():
         "Parameters": parameters.MAX_PARAMETERS,
         "parameter's value": parameters.MAX_VALUE_CHARACTERS,
         "One setting": item.MAX_VARIABLE_BYTES,
-        "All settings": f"{sweep_file.MAX_SETTINGS_BYTES // 10**9} GB",
+        "All settings": f"{MAX_SETTINGS_BYTES // 10**9} GB",
         "text of `--set`": overrides.MAX_CHARACTERS,
-        "`metric.name`": sweep_file.MAX_METRIC_CHARACTERS,
+        "`metric.name`": MAX_METRIC_CHARACTERS,
         "line of output": f"{parser.MAX_LINE_BYTES >> 10} KiB",
         "Metric names": parser.MAX_NAMES,
         "metric's name": parser.MAX_NAME_LENGTH,

@@ -21,8 +21,8 @@ from clustertool.model.sweeps import (
     TrialState,
 )
 from clustertool.report.live_frame import frame
-from clustertool.results.ranking import TrialResult
 from clustertool.results.status import ClusterView, SweepStatus, SweepView
+from clustertool.results.trial_result import TrialResult
 from clustertool.scheduler import events as e
 from clustertool.scheduler.retries import next_state
 from tests.support.scheduler_rig import Rig, failure

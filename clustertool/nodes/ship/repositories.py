@@ -17,7 +17,8 @@ import msgspec
 
 from clustertool.nodes.ship.file_kinds import holds_a_secret, is_named_like_a_secret, is_source
 from clustertool.nodes.ship.git import GitError, git, git_bytes, git_if_it_can, split_nuls
-from clustertool.nodes.ship.workdir import Entry, is_ignored_in, repositories_in
+from clustertool.nodes.ship.gitignore import is_ignored_in
+from clustertool.nodes.ship.workdir import Entry, repositories_in
 
 DESCRIPTION = ".git/clustertool.json"
 MAX_OLD_FILE_BYTES = 1 << 20

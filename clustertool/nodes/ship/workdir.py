@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 
@@ -16,31 +15,17 @@ from clustertool.errors import InputError
 from clustertool.model.text import size_text
 from clustertool.nodes.ship.file_kinds import is_source
 from clustertool.nodes.ship.git import top_of, tracked_in
+from clustertool.nodes.ship.gitignore import Rules, matches, rules_above, rules_in
 from clustertool.nodes.ship.key_check import check_workdir
 from clustertool.nodes.ship.tracked import TrackedFiles
 from clustertool.store.cluster_state import RESULTS_FOLDER
 from clustertool.util.home import state_home
-
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
-    from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 MAX_FILES = 200_000
 NEVER_SHIPPED = {".git", "__pycache__", RESULTS_FOLDER}
 # Such as `runs -> /scratch/runs` beside the rule `runs/`, which to git means only a real folder.
 OPTIONAL_LINK = "optional link"
 MAX_LISTED = 8
-
-
-class _Rule(NamedTuple):
-    """One ignore file."""
-
-    base: str  # its folder, with the last slash
-    spec: GitIgnoreSpec
-    may_match: re.Pattern[str]  # all its patterns as one, which rules out most paths quickly
-
-
-_Rules = list[_Rule]
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -55,7 +40,7 @@ def list_workdir(config: ClusterConfig) -> list[Entry]:
     root = Path(config.workdir)
     entries: list[Entry] = []
     walk = _Walk(root, _apart(config), (data.path for data in config.data))
-    for entry in walk.entries(_rules_above(root)):
+    for entry in walk.entries(rules_above(root)):
         entries.append(entry)
         if len(entries) > MAX_FILES:
             raise _too_much(root, f"more than {MAX_FILES:,} files", entries)
@@ -105,17 +90,6 @@ def outside_links(entries: Iterable[Entry]) -> dict[str, str]:
     return {e.path: e.version for e in entries if e.kind == "link" and os.path.isabs(e.version)}
 
 
-def is_ignored_in(root: Path, path: str) -> bool:
-    """For a file that need not exist."""
-    rules, place = _rules_above(root), root
-    for part in path.split("/"):
-        rules = rules + _rules_in(place, ".gitignore")
-        place /= part
-        if _is_ignored(str(place), place != root / path, rules):
-            return True
-    return False
-
-
 def list_data(source: Path) -> list[Entry]:
     """Everything, whatever .gitignore says. A single file is listed under its own name."""
     if source.is_file():
@@ -149,7 +123,7 @@ class _Walk:
         self._apart = apart or set()
         self._data_paths = [os.path.realpath(root / path) for path in data_paths]
 
-    def entries(self, rules: _Rules | None) -> Iterator[Entry]:
+    def entries(self, rules: Rules | None) -> Iterator[Entry]:
         """`rules` is None for data, of which nothing is left out."""
         try:
             yield from self._entries_in(
@@ -163,7 +137,7 @@ class _Walk:
     def _entries_in(
         self,
         folder: str,
-        rules: _Rules | None,
+        rules: Rules | None,
         above: tuple[str, ...],
         tracked: TrackedFiles,
         is_in_ignored: bool = False,
@@ -172,7 +146,7 @@ class _Walk:
         with os.scandir(folder) as listing:
             found = {item.name: item for item in listing}
         if rules is not None and ".gitignore" in found:
-            rules = rules + _rules_in(Path(folder), ".gitignore")
+            rules = rules + rules_in(Path(folder), ".gitignore")
         if ".git" in found:
             tracked = TrackedFiles(folder)
         real_folder, start = os.path.join(above[-1], ""), len(self._root)
@@ -184,9 +158,9 @@ class _Walk:
             if rules is not None:
                 if real in self._apart or item.name in NEVER_SHIPPED:
                     continue
-                is_ignored = is_in_ignored or _is_ignored(item.path, is_folder, rules)
+                is_ignored = is_in_ignored or matches(item.path, is_folder, rules)
                 if is_ignored and is_link:
-                    is_wanted = not (is_in_ignored or _is_ignored(item.path, False, rules))
+                    is_wanted = not (is_in_ignored or matches(item.path, False, rules))
                     kind = self._ignored_link(item.path, real, above, is_wanted, tracked)
                 if not kind or (is_ignored and not is_link and not _is_needed(item, tracked)):
                     continue
@@ -246,45 +220,6 @@ def _is_local_folder(item: os.DirEntry[str]) -> bool:
 
 def _file_entry(name: str, status: os.stat_result) -> Entry:
     return Entry(name, "file", file_version(status), status.st_size, bool(status.st_mode & 0o100))
-
-
-def _is_ignored(path: str, is_folder: bool, rules: _Rules) -> bool:
-    for base, spec, may_match in reversed(rules):  # the nearest file decides
-        name = path[len(base) :] + "/" * is_folder
-        if may_match.search(name) and (is_ignored := spec.check_file(name).include) is not None:
-            return is_ignored
-    return False
-
-
-def _rules_in(folder: Path, name: str) -> _Rules:
-    if not (folder / name).is_file():
-        return []
-    from pathspec import GitIgnoreSpec  # slow to import, and most commands list no files
-
-    patterns: list[GitIgnoreSpecPattern] = []
-    for line in (folder / name).read_text("utf-8-sig", "surrogateescape").splitlines():
-        try:
-            patterns += GitIgnoreSpec.from_lines([line], backend="simple").patterns
-        except ValueError:
-            continue  # git, too, passes over a pattern that it cannot read
-    texts = [pattern.regex.pattern for pattern in patterns if pattern.regex]
-    either = "|".join(f"(?:{text})" for text in texts)
-    may_match = re.compile(re.sub(r"\(\?P<\w+>", "(?:", either))  # a group's name may not repeat
-    return [_Rule(os.path.join(folder, ""), GitIgnoreSpec(patterns, backend="simple"), may_match)]
-
-
-def _rules_above(root: Path) -> _Rules:
-    """Those of the repository that holds `root`, unless they ignore `root` itself."""
-    top = top_of(root)
-    if top is None:
-        return []
-    rules, folder = _rules_in(top, ".git/info/exclude"), top
-    for part in root.relative_to(top).parts:
-        rules += _rules_in(folder, ".gitignore")
-        folder /= part
-        if _is_ignored(str(folder), True, rules):
-            return []
-    return rules
 
 
 def _too_much(root: Path, what: str, entries: list[Entry]) -> InputError:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from clustertool.providers.cloud.errors import NEW_RESOURCE_S, CloudError, Failure
-from clustertool.util.trace import HIDDEN, trace
+from clustertool.util.masking import HIDDEN
+from clustertool.util.trace import trace
 from clustertool.util.waiting import rounds
 
 T = TypeVar("T")

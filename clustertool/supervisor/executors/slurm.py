@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from clustertool.model.node import Node, Slot
+from clustertool.model.node import Node
+from clustertool.model.slots import Slot
 from clustertool.model.sweeps import Attempt
 from clustertool.nodes.protocol import AttemptSpec
 from clustertool.scheduler import events as e

@@ -92,7 +92,8 @@ def _metric(
     from msgspec.structs import replace
 
     from clustertool.config.item import Item
-    from clustertool.config.sweep_file import check_pattern, read_metric
+    from clustertool.config.metric import check_pattern
+    from clustertool.config.sweep_file import read_metric
     from clustertool.model.plan import Metric
 
     metric = own if file is None else read_metric(file)
