@@ -8,7 +8,6 @@ import pytest
 from clustertool import ClusterToolError, InputError, providers
 from clustertool.config.cloud import CloudSyntax
 from clustertool.config.providers import CLOUDS
-from clustertool.model.check import OK, Check
 from clustertool.providers.cloud.errors import Failure
 from tests.support.helpers import ROOT
 
@@ -56,7 +55,8 @@ def launch_until_the_master_is_requested(cluster):
 
 def test_it_is_planned_started_listed_costed_and_removed(region, project):
     cluster = load(project)
-    assert Check("credentials", OK, "alice@toy") in cluster.doctor()
+    found = {check.name: check.detail for check in cluster.doctor()}
+    assert (found["credentials"], found["prices"]) == ("alice@toy", "$0.70 an hour")
     plan = cluster.plan_launch()
     assert (plan.nodes, plan.usd_per_hour) == (
         ["master", "worker-1", "worker-2"],

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.model.check import Check
-from clustertool.providers.aws import doctor
 from clustertool.providers.aws.api import Api
 from clustertool.providers.aws.caller import AwsCaller, who_am_i
+from clustertool.providers.aws.doctor import AwsDoctor
 from clustertool.providers.aws.fleet import instances, prices, quotas
 from clustertool.providers.aws.fleet.gpu_drivers import missing_driver
 from clustertool.providers.aws.fleet.run_instances import RunInstances, launch_request
@@ -158,4 +158,4 @@ class Aws(Cloud):
     def examine(
         self, config: ClusterConfig, pool: Pool, find_ours: Callable[[], FoundCluster | None]
     ) -> list[Check]:
-        return doctor.Doctor(self, self.api, self.caller(), config, pool, find_ours).examine()
+        return AwsDoctor(self, self.api, self.caller(), config, pool, find_ours).examine()

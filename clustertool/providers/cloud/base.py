@@ -215,9 +215,9 @@ class Cloud(abc.ABC):
 
     def examine(
         self, config: ClusterConfig, pool: Pool, find_ours: Callable[[], FoundCluster | None]
-    ) -> list[Check]:
-        """For `doctor`, once the credentials are known to work. It must spend nothing."""
-        return []
+    ) -> list[Check] | None:
+        """`doctor`'s checks after the credentials, at no cost. None leaves them to checks.py."""
+        return None
 
     def find_clusters(self, name: str | None = None) -> list[FoundCluster]:
         listing = ClusterListing(self.region, name)
