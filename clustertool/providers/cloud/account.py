@@ -175,7 +175,8 @@ class Account:
 
     def disconnect(self) -> None:
         """The next call goes to the region that the file names now."""
-        self.__dict__.pop("cloud", None)
+        if "cloud" in self.__dict__ and self.cloud.region != self.options.region:
+            del self.cloud
 
     def forget_instances(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
