@@ -1,21 +1,29 @@
 PYTHON ?= python3
+PYTHONS ?= 3.10 3.13
 BIN := .venv/bin
+QUICK := tests/unit tests/local
+# $(call lanes,N): that many pytest processes, unless LANES is set. With ARGS, plain pytest.
+lanes = LANES=$(or $(LANES),$(if $(ARGS),,$1))
 
-.PHONY: demo test test-labs test-pythons test-boot labs simulate bench lint docs lock
+.PHONY: demo test test-labs test-pythons test-boot labs lab-packages simulate bench lint docs lock
 
 demo: .venv/installed
 	@$(BIN)/clustertool demo
 
-test: .venv/installed
-	@scripts/run-tests.sh quick $(ARGS)
+test: .venv/quick
+	@$(call lanes,2) scripts/run-tests.sh '$(QUICK)' $(ARGS)
 
 test-labs: labs
-	@scripts/run-tests.sh labs $(ARGS)
+	@$(call lanes,5) scripts/run-tests.sh 'tests/simulation tests/lab tests/aws' $(ARGS)
 
-test-pythons: .venv/installed
-	@scripts/test-pythons.sh $(ARGS)
+test-pythons: $(PYTHONS:%=test-python-%)
 
-labs: .venv/installed
+test-python-%: .venv/quick
+	@$(call lanes,2) scripts/test-python.sh $* '$(QUICK)' $(ARGS)
+
+labs: .venv/installed lab-packages
+
+lab-packages:
 	scripts/lab-packages.sh
 	scripts/guest-packages.sh
 	scripts/slurm-packages.sh
@@ -47,10 +55,10 @@ docs: .venv/installed
 lock:
 	scripts/lock.sh
 
-.venv/installed: requirements.lock pyproject.toml
-	@# Debian's Python comes without ensurepip, so its own pip may have to seed the environment.
-	$(PYTHON) -m venv .venv >/dev/null 2>&1 || { $(PYTHON) -m venv --without-pip .venv && \
-		$(PYTHON) -m pip --python $(BIN)/python install --quiet pip; }
-	$(BIN)/python -m pip install --quiet --requirement requirements.lock
-	$(BIN)/python -m pip install --quiet --no-deps --editable .
+.venv/quick: requirements.lock pyproject.toml
+	PYTHON=$(PYTHON) scripts/install.sh quick
 	touch $@
+
+.venv/installed: requirements.lock pyproject.toml
+	PYTHON=$(PYTHON) scripts/install.sh all
+	touch .venv/quick $@

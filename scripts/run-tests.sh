@@ -1,18 +1,13 @@
 #!/usr/bin/env bash
-# run-tests.sh quick|labs [options for pytest]
-# With no options, lanes run side by side (tests/support/lanes.py).
+# run-tests.sh 'FOLDER...' [options for pytest]
+# Runs the folders in $LANES pytest processes side by side (tests/support/lanes.py), with the Python
+# of $VENV. Then it lists the wall and CPU seconds of each file, the most CPU last.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-case ${1-} in
-quick) folders='tests/unit tests/local' lanes=2 ;;
-labs) folders='tests/simulation tests/lab tests/aws' lanes=3 ;;
-*) echo "usage: $0 quick|labs [options for pytest]" >&2 && exit 2 ;;
-esac
+folders=${1:?"usage: $0 'FOLDER...' [options for pytest]"}
 shift
-[ $# -eq 0 ] || lanes=1
-lanes=${LANES:-$lanes}
-pytest=("${VENV:-.venv}/bin/python" -m pytest -o "testpaths=$folders" --durations 10 "$@")
-[ "$lanes" -gt 1 ] || exec "${pytest[@]}"
+pytest=("${VENV:-.venv}/bin/python" -m pytest -o "testpaths=$folders" "$@")
+[ -n "${LANES:-}" ] || exec "${pytest[@]}"
 
 claims=$(mktemp -d)
 jobs=()
@@ -24,11 +19,11 @@ finish() {
 trap finish EXIT
 
 set -m # or jobs in the background would ignore SIGINT, which some tests send
-for lane in $(seq "$lanes"); do
+for lane in $(seq "$LANES"); do
     (
-        "${pytest[@]}" --lane="$lane" --claims="$claims" --no-header \
+        "${pytest[@]}" --lane="$lane" --claims="$claims" --no-header --durations 5 \
             -o console_output_style=times 2>&1 |
-            { trap '' INT && while IFS= read -r line; do echo "[$lane] $line"; done; }
+            { trap '' INT && while IFS= read -r line; do echo "[${LABEL:+$LABEL }$lane] $line"; done; }
     ) </dev/null &
     jobs+=($!)
 done
@@ -36,5 +31,10 @@ set +m
 
 status=0
 for job in "${jobs[@]}"; do wait "$job" || status=$?; done
+echo " wall s   CPU s  ${LABEL:-}"
+find "$claims" -type f -exec cat {} + | sort -k 2 -n | awk '
+    $1 >= 5 { print }
+    { split($3, path, "/"); wall[path[2]] += $1; cpu[path[2]] += $2 }
+    END { for (name in wall) printf "%7.1f %7.1f  all of tests/%s\n", wall[name], cpu[name], name }'
 [ $status = 0 ] && echo "All lanes passed in $SECONDS s." || echo "A lane failed: look for FAILED above."
 exit $status

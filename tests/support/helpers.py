@@ -31,10 +31,14 @@ print("score=1")
 
 def wait_until(condition, seconds=None):
     deadline = time.monotonic() + (seconds or PATIENCE_S)
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
-    return value
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
+        now = time.monotonic()
+        assert now < deadline, "the condition never held"
+        # One that is dear to ask is asked less often, and leaves the processor to what it awaits.
+        time.sleep(min(max(0.05, 10 * (now - asked)), 0.5))
 
 
 def states(sweep):

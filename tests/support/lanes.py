@@ -1,15 +1,18 @@
 """Lets several pytest processes, each in a lab of its own, share one run's tests.
 
 A lane takes the next file that no other has claimed, so the lanes end together however the
-durations change.
+durations change. It writes the file's seconds into the claim, for scripts/run-tests.sh to list.
 """
 
+import time
 from pathlib import Path
 
 import pytest
 
-# Rough seconds of a test by its fixture. They only put the long files first.
-SECONDS = {"cloud": 45, "lab": 10, "project": 2}
+from tests.support import cpu
+
+# Rough seconds of a test, which only put the long files first.
+SECONDS_BY_FOLDER = {"aws": 30, "lab": 5, "local": 3}
 
 
 def pytest_addoption(parser):
@@ -30,12 +33,16 @@ class Lane:
     def pytest_runtestloop(self, session):
         if session.testsfailed or self._config.getoption("collectonly"):
             return None  # pytest's own loop reports these
-        items = self._claimed(session.items)
-        item = next(items, None)
-        while item and not (session.shouldfail or session.shouldstop):
-            following = next(items, None)  # it decides which fixtures are torn down
-            item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
-            item = following
+        for claim, name, items in self._claimed(session.items):
+            began, used = time.monotonic(), cpu.used_s()
+            # What follows a test decides which fixtures are torn down: the session's stay.
+            for item, following in zip(items, [*items[1:], session], strict=True):
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+                if session.shouldfail or session.shouldstop:
+                    return True
+            claim.write_text(
+                f"{time.monotonic() - began:7.1f} {cpu.used_s() - used:7.1f}  {name}\n"
+            )
         return True
 
     @pytest.hookimpl(trylast=True)
@@ -46,18 +53,27 @@ class Lane:
             terminal.flush()
 
     def _claimed(self, items):
-        batches = {}
+        files = {}
         for item in items:
-            batches.setdefault(item.path, []).append(item)
-        order = sorted(batches, key=lambda key: sum(map(_seconds, batches[key])))
-        for path in reversed(order):
-            name = str(path.relative_to(self._config.rootpath)).replace("/", ":")
+            files.setdefault(item.path, []).append(item)
+        # Lab tests keep the processor busy and the stand-in's mostly wait, so each kind has its
+        # lanes until it runs out.
+        preferred = "lab" if self._config.getoption("lane") % 2 == 0 else "aws"
+
+        def urgency(path):
+            return path.parent.name == preferred, sum(map(_seconds, files[path]))
+
+        for path in sorted(files, key=urgency, reverse=True):
+            name = str(path.relative_to(self._config.rootpath))
+            claim = self._config.getoption("claims") / name.replace("/", ":")
             try:
-                (self._config.getoption("claims") / name).touch(exist_ok=False)
+                claim.touch(exist_ok=False)
             except FileExistsError:
                 continue
-            yield from batches[path]
+            yield claim, name, files[path]
 
 
 def _seconds(item):
-    return max(SECONDS.get(name, 0.1) for name in ["", *item.fixturenames])
+    if limit := item.get_closest_marker("timeout"):
+        return limit.args[0] / 10
+    return SECONDS_BY_FOLDER.get(item.path.parent.name, 0.1)

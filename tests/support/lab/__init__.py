@@ -14,6 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support import cpu
 from tests.support.helpers import ROOT, wait_until
 
 INSIDE = "LAB_IS_ISOLATED"
@@ -157,6 +158,7 @@ class Machine:
             # One that has powered itself off has lost its process 1, and perhaps its link.
             subprocess.run(["ip", "link", "delete", self._link], capture_output=True)
             if self._process.poll() is None:
+                cpu.count_before_power_off(Path(f"/proc/{self._init}/root/proc"))
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(int(self._init), signal.SIGKILL)
             self._process.wait()
