@@ -29,7 +29,7 @@ def kill_python(
             with context.store() as store:
                 if not (context.is_launched and store.unfinished()):
                     return False
-            context.hosting.client.tell(Kill(names, signalled))
+            context.hosting.client.ask(Kill(names, signalled))
         except (ClusterToolError, OSError) as error:
             troubles.append(NodeResult("supervisor", error=f"the nodes are not held: {error}"))
         return not troubles

@@ -106,7 +106,7 @@ def _tell(
     context = provider.context
     texts = {key: json.dumps(batch) for key, batch in batches.items()}
     try:
-        context.hosting.client.tell(r.ReadAgain(sweep.name, metric, texts))
+        context.hosting.client.ask(r.ReadAgain(sweep.name, metric, texts))
     except NotLaunchedError:
         if provider.nodes():
             raise

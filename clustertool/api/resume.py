@@ -52,7 +52,7 @@ def resume(
         afresh = [t.trial for t in old if t.state not in UNFINISHED]
         changed = code if new_code or code != record.code else None
         request = r.Resume(name, [chosen] if chosen else None, changed, afresh)
-        context.hosting.client.tell(request)
+        context.hosting.client.ask(request)
     is_older = not new_code and bool(code_changes(replace(record, code=code), today, file_changes))
     provider.log_in_where_needed()
     return Resumed(count + sum(t.state in FINAL for t in old), journal_start, is_older)

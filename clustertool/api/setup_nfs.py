@@ -22,7 +22,7 @@ def setup_nfs(provider: Provider, hosts: Hosts) -> list[NodeResult[Mount]]:
     mounted = [node for node, result in zip(nodes, results, strict=True) if result.value]
     problems = nfs.check_sharing(group, deployment, mounted)
     if context.is_launched and mounted:
-        context.hosting.client.tell(r.Configure())  # nodes that were refused trials are tried again
+        context.hosting.client.ask(r.Configure())  # nodes that were refused trials are tried again
     return [
         NodeResult(o.node, error=problems[o.node]) if o.node in problems else o for o in results
     ]

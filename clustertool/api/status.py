@@ -84,7 +84,7 @@ def sweep_status(context: Context, name: str, history: bool) -> SweepStatus:
     if not (status.goes_on or status.shuts_down):
         return _stored_status(context, name, True) if history else status
     try:
-        progress = context.hosting.client.ask(r.GetProgress(name), WaitStatus)
+        progress = context.hosting.client.ask(r.GetProgress(name))
     except NotLaunchedError as error:
         progress = WaitStatus("", [str(error)], stuck=True)
     except ClusterToolError:

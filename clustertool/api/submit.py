@@ -131,7 +131,7 @@ def submit(
         )
         output = str(Path(RESULTS_FOLDER).absolute())
         request = r.Submit(config.name, plan, code, settings, chosen, replace, output)
-        reply = context.hosting.client.ask(request, r.Submitted)
+        reply = context.hosting.client.ask(request)
     provider.log_in_where_needed()
     sweep = Sweep(provider, reply.name, journal_end)
     sweep.notices = [

@@ -191,7 +191,7 @@ class Sweep:
         chosen = self._find(trial)
         count = self._count(chosen, *UNFINISHED)
         if count:
-            self._context.hosting.client.tell(r.Cancel(self.name, [chosen] if chosen else None))
+            self._context.hosting.client.ask(r.Cancel(self.name, [chosen] if chosen else None))
             left = self._context.wait_until_stopped(
                 lambda attempt: attempt.sweep == self.name and chosen in (None, attempt.trial)
             )

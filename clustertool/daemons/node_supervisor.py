@@ -6,7 +6,7 @@ import functools
 import sys
 from pathlib import Path
 
-from clustertool.providers import bucket_version
+from clustertool.providers import bucket_version, open_bucket
 from clustertool.store.cluster_state import StateFolder
 from clustertool.supervisor.hosting.service import NodeService, Request
 from clustertool.supervisor.loop import Supervisor
@@ -16,7 +16,7 @@ from clustertool.supervisor.server import listen, set_up_process
 
 def main(state: StateFolder) -> None:
     set_up_process()
-    service = NodeService(state, functools.partial(Supervisor, state), bucket_version)
+    service = NodeService(state, functools.partial(Supervisor, state, open_bucket), bucket_version)
     listen(state.socket, Envelope[Request], service.answer, service.dispatch)
     service.run()
 

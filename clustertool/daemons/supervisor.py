@@ -11,6 +11,7 @@ from pathlib import Path
 
 from clustertool.daemons.auto_shutdown import start_closing
 from clustertool.errors import ClusterToolError
+from clustertool.providers import open_bucket
 from clustertool.store.cluster_state import StateFolder
 from clustertool.store.schema import check_not_lost, explained
 from clustertool.supervisor.client import supervisor_daemon
@@ -25,7 +26,7 @@ def main(state: StateFolder) -> None:
     set_up_process()
     check_not_lost(state.store)
     with explained(state.store):
-        supervisor = Supervisor(state, on_done=functools.partial(start_closing, state))
+        supervisor = Supervisor(state, open_bucket, on_done=functools.partial(start_closing, state))
         listen(state.socket, Envelope[Request], supervisor.handle, supervisor.dispatch)
         daemon.announce_ready()
         supervisor.run(should_end=daemon.is_orphaned)

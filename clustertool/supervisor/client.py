@@ -6,8 +6,6 @@ import os
 import socket
 from typing import Protocol, TypeVar
 
-import msgspec
-
 from clustertool.errors import ClusterToolError
 from clustertool.model.sweeps import StopReason
 from clustertool.nodes.exec import line_to
@@ -22,11 +20,12 @@ from clustertool.supervisor.protocol import (
     Cancel,
     Configure,
     Envelope,
+    Message,
     ReadAgain,
     Reply,
-    Request,
     Resume,
     Submit,
+    read_reply,
 )
 from clustertool.supervisor.versions import OtherVersionError, fingerprint, negotiate
 from clustertool.util.trace import follow_supervisor
@@ -47,16 +46,9 @@ def supervisor_daemon(state: StateFolder) -> Daemon:
 
 
 class Client(Protocol):
-    def tell(self, request: Request) -> None: ...
-    def ask(self, request: Request, answer: type[T]) -> T: ...
+    def ask(self, request: Message[T]) -> T: ...
     def connect(self) -> socket.socket:
         """A connection of its own, for an exec request or a trace."""
-
-
-def read_reply(reply: Reply, answer: type[T]) -> T:
-    if reply.error:
-        raise ClusterToolError(reply.error)
-    return msgspec.convert(reply.value, answer)
 
 
 class LocalClient:
@@ -66,10 +58,7 @@ class LocalClient:
         self._keyring = keyring
         self._secrets = secrets
 
-    def tell(self, request: Request) -> None:
-        self.ask(request, object)
-
-    def ask(self, request: Request, answer: type[T]) -> T:
+    def ask(self, request: Message[T]) -> T:
         """Every request is safe to repeat, so one that a dying supervisor dropped is sent again."""
         secrets = {name: os.environ[name] for name in self._secrets if name in os.environ}
         envelope = Envelope(PROTOCOL, request, self._keyring.credentials, secrets, this_process())
@@ -89,12 +78,12 @@ class LocalClient:
         # An earlier release made none.
         if is_change or (isinstance(request, Configure) and not self._state.backup.exists()):
             back_up(self._state)
-        return read_reply(reply, answer)
+        return read_reply(request, reply)
 
     def connect(self) -> socket.socket:
         return line_to(self._state.socket)
 
-    def _negotiate(self, envelope: Envelope[Request]) -> Reply:
+    def _negotiate(self, envelope: Envelope[Message[T]]) -> Reply:
         try:
             return negotiate(envelope, self._send)
         except OtherVersionError:

@@ -16,12 +16,14 @@ from concurrent.futures import Future
 import msgspec
 from msgspec.structs import replace
 
+from clustertool.errors import ClusterToolError
 from clustertool.model.readiness import Readiness
 from clustertool.model.space import Setting
 from clustertool.model.sweep_versions import place_in_family
 from clustertool.model.sweeps import SearchProgress, SweepRecord
 from clustertool.nodes.exec import ExecRequest
 from clustertool.nodes.protocol import Caller, Points
+from clustertool.nodes.ship.data_versions import Source
 from clustertool.scheduler import events as e
 from clustertool.scheduler.search_updates import drawn_for
 from clustertool.scheduler.step import step
@@ -61,12 +63,13 @@ class Supervisor:
     def __init__(
         self,
         state: StateFolder,
+        open_bucket: Callable[[str], Source],
         generation: int = 0,
         is_restored: bool = False,
         on_done: Callable[[Credentials, str], None] | None = None,
     ) -> None:
         """`is_restored`: the store is a copy, which may be behind what the nodes have done."""
-        self._state = state
+        self._state, self._open_bucket = state, open_bucket
         self._generation, self._is_restored, self._on_done = generation, is_restored, on_done
         self._is_retired = False
         self._trouble = ""
@@ -108,7 +111,7 @@ class Supervisor:
                 answers = [] if self._trouble else self._take_turn(batch)
             except (sqlite3.OperationalError, OSError) as error:
                 self._fall_back(error)
-                answers = [self._excuse(request) for request in requests]
+                answers = [self._answer_in_trouble(request) for request in requests]
             replies = [future for _, future in batch if isinstance(future, Future)]
             for future, answer in zip(replies, answers, strict=True):
                 future.set_result(answer)
@@ -120,7 +123,7 @@ class Supervisor:
                 answers.append(self._answer(source))
             elif isinstance(source, SearchWorker):
                 assert isinstance(content, e.SearchUpdated)
-                self._heed(source, content)
+                self._take_search_update(source, content)
             elif not isinstance(content, Future):
                 self._observe(source, content)
         is_tick = self._is_time("tick", TICK_S)
@@ -163,21 +166,18 @@ class Supervisor:
     def _fall_back(self, error: Exception) -> None:
         """What could not be recorded is not acted on. The nodes will say it all again."""
         if not self._trouble:
-            self._trouble = (
-                f"the supervisor cannot write in {self._state.path}: {error}. "
-                "Running trials go on, and the rest will once there is room."
-            )
-            log.warning("%s", self._trouble)
+            self._trouble = f"the supervisor cannot write in {self._state.path}: {error}"
+            log.warning("%s", r.cannot_write_text(self._trouble))
         with contextlib.suppress(sqlite3.Error):
             self._store.roll_back()
         if self._executor:
             self._executor.stop()
         self._due["recover"] = time.monotonic() + RECOVER_S
 
-    def _excuse(self, request: r.Request) -> r.Reply:
+    def _answer_in_trouble(self, request: r.Request) -> r.Reply:
         if isinstance(request, r.GetProgress):
-            return r.Reply(WaitStatus("", [self._trouble], stuck=True))
-        return r.Reply(error=f"Nothing was changed, because {self._trouble}")
+            return r.answer(request, WaitStatus("", [r.cannot_write_text(self._trouble)], True))
+        return r.refusal(r.CannotWriteError(self._trouble), self._trouble)
 
     def _recover(self) -> None:
         with tempfile.TemporaryFile(dir=self._state.path) as probe:
@@ -218,7 +218,7 @@ class Supervisor:
                 if ticket and ticket.setting:
                     self._keep_settings(ticket.sweep, {ticket.trial: ticket.setting})
 
-    def _heed(self, worker: SearchWorker, review: e.SearchUpdated) -> None:
+    def _take_search_update(self, worker: SearchWorker, review: e.SearchUpdated) -> None:
         if not self._search_workers.accepts(worker, review):
             return
         if review.is_remeasured:
@@ -257,20 +257,22 @@ class Supervisor:
                 session.retry_now()
         sweep = getattr(request, "sweep", None)
         if sweep and sweep not in self._scheduler.sweeps:
-            return r.Reply(error=f"The supervisor knows no sweep `{sweep}`.")
+            return r.refusal(ClusterToolError(f"The supervisor knows no sweep `{sweep}`."))
         match request:
             case r.Submit():
-                return r.Reply(self._submit(request))
+                return r.answer(request, self._submit(request))
             case r.GetProgress():
                 sessions = self._executor.sessions if self._executor else {}
                 doing = {
                     name: status.slow_step(session.stage) for name, session in sessions.items()
                 }
-                return r.Reply(
-                    wait_status(self._scheduler, request.sweep, self._clock.now(), doing)
+                return r.answer(
+                    request, wait_status(self._scheduler, request.sweep, self._clock.now(), doing)
                 )
             case r.GetNodes():
-                return r.Reply([self._readiness(node.name) for node in self._deployment.nodes])
+                return r.answer(
+                    request, [self._readiness(node.name) for node in self._deployment.nodes]
+                )
             case r.Membership():
                 self._take_membership(request)
             case r.Retire():
@@ -314,6 +316,7 @@ class Supervisor:
             deployment,
             self._pool,
             self._state,
+            self._open_bucket,
             self._pool.keyring.secrets,
             self._callers,
             self._store,

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from typing import Any, Generic, TypeVar
 
+import msgspec
 from msgspec import Struct, field
 
+from clustertool.errors import ClusterToolError
 from clustertool.model.node import Node
 from clustertool.model.plan import Metric, SweepPlan
+from clustertool.model.readiness import Readiness
 from clustertool.model.space import Setting
 from clustertool.model.sweeps import Code, StopReason
-from clustertool.nodes.protocol import Caller
+from clustertool.nodes.protocol import Caller, answer_type
 from clustertool.nodes.set_up_outcomes import SetUpFailure
+from clustertool.scheduler.wait_reasons import WaitStatus
 from clustertool.ssh.logins import Credentials
 from clustertool.store.cluster_state import Deployment
 
@@ -20,7 +24,17 @@ T = TypeVar("T")
 PROTOCOL = 3  # raised when an older `fab` or supervisor would misread the other; see `versions`
 
 
-class Configure(Struct, tag=True):
+class Message(Struct, Generic[T], tag=True):
+    """A request whose reply holds a T. Its class's name is its tag, which other releases read."""
+
+
+class Submitted(Struct):
+    name: str
+    added: int
+    warning: str = ""
+
+
+class Configure(Message[None]):
     """Read the deployment again, then connect to each node and set it up."""
 
     # On a master: the one to take, less its nodes, which only the master knows.
@@ -28,7 +42,7 @@ class Configure(Struct, tag=True):
     keeps_agents: bool = False  # on nodes that are ready, unless the cluster file has changed
 
 
-class Membership(Struct, tag=True, frozen=True):
+class Membership(Message[None]):
     """Where nodes come and go by themselves: the ones there are now."""
 
     nodes: list[Node]
@@ -38,11 +52,11 @@ class Membership(Struct, tag=True, frozen=True):
     reclaimed: frozenset[str] = frozenset()  # those that EC2 took back
 
 
-class Retire(Struct, tag=True):
+class Retire(Message[None]):
     """Start nothing more: another supervisor is about to take over."""
 
 
-class Submit(Struct, tag=True):
+class Submit(Message[Submitted]):
     family: str
     plan: SweepPlan
     code: Code
@@ -52,20 +66,20 @@ class Submit(Struct, tag=True):
     output: str = ""
 
 
-class Cancel(Struct, tag=True):
+class Cancel(Message[None]):
     sweep: str | None
     trials: list[str] | None = None
     reason: StopReason = StopReason.CANCELLED
 
 
-class Resume(Struct, tag=True):
+class Resume(Message[None]):
     sweep: str
     trials: list[str] | None
     code: Code | None
     afresh: list[str] = []
 
 
-class ReadAgain(Struct, tag=True):
+class ReadAgain(Message[None]):
     """Make this the sweep's metric, and take what some attempts' logs say of it."""
 
     sweep: str
@@ -73,16 +87,16 @@ class ReadAgain(Struct, tag=True):
     rows: dict[str, str]  # by attempt, in JSON that may hold NaN
 
 
-class Kill(Struct, tag=True):
+class Kill(Message[None]):
     nodes: list[str]
     signalled: bool
 
 
-class GetProgress(Struct, tag=True):
+class GetProgress(Message[WaitStatus]):
     sweep: str
 
 
-class GetNodes(Struct, tag=True):
+class GetNodes(Message[list[Readiness]]):
     pass
 
 
@@ -110,14 +124,36 @@ class Envelope(Struct, Generic[T]):
 
 
 class Reply(Struct):
-    value: Any = None
-    error: str = ""
+    value: Any = None  # with an error, any detail that its code calls for
+    error: str = ""  # for the user
+    code: str = ""  # of a ClusterToolError. The first release sent none.
 
 
-class Submitted(Struct):
-    name: str
-    added: int
-    warning: str = ""
+def answer(request: Message[T], value: T) -> Reply:
+    """The `request` is for mypy, which checks that this is the kind of value it asks for."""
+    return Reply(value)
+
+
+def refusal(error: ClusterToolError, detail: str | None = None) -> Reply:
+    return Reply(detail, str(error), error.code)
+
+
+def read_reply(request: Message[T], reply: Reply) -> T:
+    if reply.error:
+        raise ClusterToolError(reply.error)
+    kind: type[T] = answer_type(type(request))
+    return msgspec.convert(reply.value, kind)
+
+
+class CannotWriteError(ClusterToolError):
+    code = "cannot_write"
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"Nothing was changed, because {cannot_write_text(cause)}")
+
+
+def cannot_write_text(cause: str) -> str:
+    return f"{cause}. Running trials go on, and the rest will once there is room."
 
 
 class Workload(Struct, frozen=True):

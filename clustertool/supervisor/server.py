@@ -14,9 +14,10 @@ from typing import TypeVar
 
 import msgspec
 
+from clustertool.errors import ClusterToolError
 from clustertool.nodes.exec import ExecRequest
-from clustertool.supervisor.protocol import Reply
-from clustertool.supervisor.versions import fingerprint, refusal
+from clustertool.supervisor.protocol import Reply, refusal
+from clustertool.supervisor.versions import fingerprint, mismatch
 from clustertool.util.trace import send_to
 
 T = TypeVar("T")
@@ -50,8 +51,8 @@ def listen(
             if not line.endswith(b"\n"):
                 return
             head = msgspec.json.decode(line, type=_Versioned)
-            if why := refusal(head.protocol, head.fingerprint, own):
-                reply = Reply(error=why)
+            if error := mismatch(head.protocol, head.fingerprint, own):
+                reply = refusal(error)
             elif head.trace:
                 send_to(self.connection)
                 return
@@ -60,6 +61,8 @@ def listen(
                 return
             else:
                 reply = answer(msgspec.json.decode(line, type=kind))
+            if reply.error and not reply.code:  # or `fab` would take us for the first release
+                reply = refusal(ClusterToolError(reply.error))
             with contextlib.suppress(ConnectionError):
                 self.wfile.write(msgspec.json.encode(reply) + b"\n")
 

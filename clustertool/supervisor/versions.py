@@ -12,25 +12,28 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from clustertool.bundled import bundled, code_files
 from clustertool.errors import ClusterToolError
 from clustertool.supervisor.protocol import PROTOCOL, Envelope, Reply
 
-# Earlier protocols in which every request that brings no work still means what it does today.
-STILL_SPOKEN = (2,)
-# Other releases look for these very words.
-OTHER = "The supervisor is of another version."
-NEWER = "A newer clustertool runs this cluster. Upgrade this one."
+# The first release knows these two by their words, so those must stay as they are.
 
 
 class OtherVersionError(ClusterToolError):
     """It has done nothing, and may be replaced by one of ours."""
 
+    code = "other_version"
+
+    def __init__(self) -> None:
+        super().__init__("The supervisor is of another version.")
+
 
 class NewerVersionError(ClusterToolError):
-    pass
+    code = "newer_version"
+
+    def __init__(self) -> None:
+        super().__init__("A newer clustertool runs this cluster. Upgrade this one.")
 
 
 def fingerprint() -> str:
@@ -44,20 +47,20 @@ def fingerprint() -> str:
     return digest.hexdigest()[:12]
 
 
-def refusal(protocol: int, wanted: str, own: str) -> str:
+def mismatch(protocol: int, wanted: str, own: str) -> ClusterToolError | None:
     """The supervisor's side: why it does not serve a request, if it does not."""
     if protocol < PROTOCOL:
-        return NEWER
-    return OTHER if protocol > PROTOCOL or wanted not in ("", own) else ""
+        return NewerVersionError()
+    return OtherVersionError() if protocol > PROTOCOL or wanted not in ("", own) else None
 
 
 def negotiate(envelope: Envelope[Any], exchange: Callable[[bytes], bytes]) -> Reply:
     """`fab`'s side. An envelope with a fingerprint is for no other supervisor than ours."""
-    for protocol in (PROTOCOL, *(() if envelope.fingerprint else STILL_SPOKEN)):
-        line = msgspec.json.encode(replace(envelope, protocol=protocol)) + b"\n"
-        reply = msgspec.json.decode(exchange(line), type=Reply)
-        if reply.error == NEWER:
-            raise NewerVersionError(NEWER)
-        if not reply.error.startswith(OTHER):
-            return reply
-    raise OtherVersionError(OTHER)
+    reply = msgspec.json.decode(exchange(msgspec.json.encode(envelope) + b"\n"), type=Reply)
+    if reply.code == NewerVersionError.code:
+        raise NewerVersionError
+    # One that refuses without a code is not ours, and so has refused the fingerprint.
+    is_uncoded = reply.error and not reply.code
+    if reply.code == OtherVersionError.code or (is_uncoded and envelope.fingerprint):
+        raise OtherVersionError
+    return reply

@@ -181,7 +181,7 @@ class World:
 
     def start_supervisor(self, **options):
         self.say("the supervisor starts", options)
-        self.supervisor = control.Supervisor(self.disk, **options)
+        self.supervisor = control.Supervisor(self.disk, None, **options)
 
     def restore(self, disk):
         self.tally["master restored"] += 1

@@ -20,7 +20,7 @@ STOPPED = AttemptEnd(stopped=True, cause=StopReason.PRUNED)
 class Searcher(Rig):
     """It borrows the loop's own handling of submissions and reviews."""
 
-    _submit, _heed = loop.Supervisor._submit, loop.Supervisor._heed
+    _submit, _take_search_update = loop.Supervisor._submit, loop.Supervisor._take_search_update
     _keep_settings = loop.Supervisor._keep_settings
     _store = property(lambda self: self.store)
     _scheduler = property(lambda self: self.scheduler)
@@ -45,7 +45,7 @@ class Searcher(Rig):
             reviews, self._reviews = self._reviews, []
             before = self.store._db.total_changes
             for review in reviews:
-                self._heed(*review)
+                self._take_search_update(*review)
             if before == self.store._db.total_changes:
                 return
 

@@ -44,7 +44,7 @@ class CloudContext(Context):
         self.master.use(machine)
 
     def survey(self, is_use: bool = False) -> q.Survey:
-        survey = self.hosting.client.ask(q.GetSurvey(is_use), q.Survey)
+        survey = self.hosting.client.ask(q.GetSurvey(is_use))
         self.account.update_cache(spec=survey.spec, is_current=False)  # trials may run from now on
         return survey
 

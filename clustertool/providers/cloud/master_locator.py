@@ -47,6 +47,9 @@ class CloudLocator(MasterLocator):
         target = account.keys().target(machine, account.route)
         return node_of(machine, target, deployment.config, account.cache.spec)
 
+    def is_successor(self) -> bool:
+        return bool(self.machine().succeeds)
+
     def open_firewall(self) -> bool:
         account = self._account
         with contextlib.suppress(ClusterToolError):

@@ -33,7 +33,7 @@ def attach(provider: HostSet, cluster_id: str | None) -> Attached:
     is_intact = known and cluster_id in (None, known.id) and _is_whole(context)
     if is_intact and (moved := take_from_folder(context)):
         if context.is_launched:
-            context.hosting.client.tell(r.Configure())  # which tells the nodes
+            context.hosting.client.ask(r.Configure())  # which tells the nodes
         return moved
     with context.state.locked():
         known = _readable(context)
@@ -60,7 +60,7 @@ def attach(provider: HostSet, cluster_id: str | None) -> Attached:
         notes += [problem(node, why) for node, why in (problems | refusals).items()]
     if deployment.launched:
         provider.nodes()  # brings back a server of ours that has died
-        context.hosting.client.tell(r.Configure())
+        context.hosting.client.ask(r.Configure())
     elif chosen.running_on:
         notes.append("To go on: fab launch. To stop it: fab shutdown")
     is_running = bool(deployment.launched or chosen.running_on)

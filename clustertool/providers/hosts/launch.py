@@ -88,7 +88,7 @@ def log_in_where_needed(context: Context) -> None:
         group = context.node_group()
         nodes = [node for node in context.deployment().nodes if node.name in refused]
         if any(result.value for result in group.each(nodes, group.link)):
-            context.hosting.client.tell(r.Configure())
+            context.hosting.client.ask(r.Configure())
 
 
 def _retire(provider: HostSet, leaving: list[Node]) -> list[Readiness]:
@@ -100,7 +100,7 @@ def _retire(provider: HostSet, leaving: list[Node]) -> list[Readiness]:
         return []
     names = {node.name for node in leaving}
     context.wait_until_stopped(lambda attempt: not set(attempt.nodes).isdisjoint(names))
-    context.hosting.client.tell(r.Configure())  # now it lets go of them
+    context.hosting.client.ask(r.Configure())  # now it lets go of them
     with provider.serving(leaving) as nodes:
         problems = clean_nodes(context, nodes)
     return [
@@ -116,7 +116,7 @@ def _wait_for_nodes(
     stages: dict[str, str] = {}
     done: dict[str, Readiness] = {}
     while True:
-        nodes = context.hosting.client.ask(r.GetNodes(), list[Readiness])
+        nodes = context.hosting.client.ask(r.GetNodes())
         for node in nodes:
             if node.node not in done and stages.get(node.node) != node.stage:
                 stages[node.node] = node.stage

@@ -24,7 +24,7 @@ from clustertool.nodes.protocol import (
     Stop,
 )
 from clustertool.nodes.provision import Provisioner
-from clustertool.providers import open_bucket
+from clustertool.nodes.ship.data_versions import Source
 from clustertool.results.export import tables_of
 from clustertool.scheduler import events as e
 from clustertool.scheduler.state import SchedulerState
@@ -43,6 +43,7 @@ class AgentExecutor:
         deployment: Deployment,
         pool: Pool,
         state: StateFolder,
+        open_bucket: Callable[[str], Source],
         secrets: dict[str, str],
         callers: Collection[Caller],
         store: Store,
@@ -79,9 +80,7 @@ class AgentExecutor:
         """Nodes have come and gone. The others are not disturbed."""
         self._provisioner.nodes = deployment.nodes
         present = set(deployment.nodes + deployment.former)
-        for session in [
-            session for session in self.sessions.values() if session.node not in present
-        ]:
+        for session in [one for one in self.sessions.values() if one.node not in present]:
             self.sessions.pop(session.node.name).stop()
             self._pool.drop(session.node.target)
         for node in deployment.nodes:

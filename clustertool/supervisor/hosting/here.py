@@ -37,7 +37,7 @@ class HostedHere(Hosting):
 
     def deploy(self, deployment: Deployment, keeps_agents: bool) -> None:
         self.state.write(deployment)
-        self.client.tell(Configure(keeps_agents=keeps_agents))
+        self.client.ask(Configure(keeps_agents=keeps_agents))
 
     def send_code(self, code: Code) -> None:
         return None

@@ -30,6 +30,10 @@ class MasterLocator(ABC):
         """What to add about a master that cannot be reached. Raises if another is taking over."""
         return ""
 
+    def is_successor(self) -> bool:
+        """Whether the master that `find` gave was started by an earlier one, to follow it."""
+        return False
+
     def open_firewall(self) -> bool:
         """Let this machine's address in. True if that changed anything."""
         return False

@@ -30,13 +30,13 @@ from clustertool.supervisor.hosting.base import Hosting
 from clustertool.supervisor.hosting.install import snapshots_folder
 from clustertool.supervisor.hosting.locator import MasterLocator, ReplicaStatus
 from clustertool.supervisor.hosting.protocol import (
-    NOT_DEPLOYED,
     Deploy,
     GetBucketVersion,
     GetDeployment,
     GetRows,
     NoAnswerError,
     NoMasterError,
+    NotDeployedError,
 )
 from clustertool.supervisor.hosting.ssh_client import SshClient, id_of
 from clustertool.supervisor.protocol import Configure
@@ -65,7 +65,7 @@ class HostedOnNode(Hosting):
             return self.why_not_running()
 
         def next_page(position: replica.Position) -> replica.Page:
-            page = self.client.ask(GetRows(position), replica.Page)
+            page = self.client.ask(GetRows(position))
             if id_of(self.client.master()) != master:
                 raise NoAnswerError("The master has just been replaced. Run this again.")
             return page
@@ -88,7 +88,7 @@ class HostedOnNode(Hosting):
         return Stale(str(failure) if self._is_launched() else "The master is gone.", is_gone)
 
     def deployed(self) -> Deployment:
-        return self.client.ask(GetDeployment(), Deployment)
+        return self.client.ask(GetDeployment())
 
     def next_deployment(self, code: Code, last: Deployment | None, update_data: bool) -> Deployment:
         """The master's supervisor must be running."""
@@ -100,10 +100,10 @@ class HostedOnNode(Hosting):
         self.send_secrets()
         with errors_from_master():
             self.send_files(deployment)
-        self.client.tell(Deploy(deployment))
+        self.client.ask(Deploy(deployment))
         self.state.write(deployment)
         if not keeps_agents:
-            self.client.tell(Configure())
+            self.client.ask(Configure())
 
     def send_code(self, code: Code) -> str:
         with errors_from_master():
@@ -112,7 +112,7 @@ class HostedOnNode(Hosting):
 
     def set_code(self, code: Code) -> None:
         super().set_code(code)
-        self.client.tell(Deploy(replace(self.deployed(), code=code)))
+        self.client.ask(Deploy(replace(self.deployed(), code=code)))
 
     def differences(self, old: Code, new: Code) -> list[str]:
         if not self.snapshots.has(old):  # it was submitted from another machine
@@ -134,7 +134,7 @@ class HostedOnNode(Hosting):
         """The user may not be allowed to list what the master reads."""
         patience_s, self.client.patience_s = self.client.patience_s, self.config.timeouts.launch_s
         try:
-            return self.client.ask(GetBucketVersion(url), str)
+            return self.client.ask(GetBucketVersion(url))
         finally:
             self.client.patience_s = patience_s
 
@@ -165,7 +165,7 @@ class HostedOnNode(Hosting):
             self.client.master()
         except NotLaunchedError as error:
             return error
-        return NoAnswerError(NOT_DEPLOYED)
+        return NotDeployedError()
 
     def master_agent(self) -> Agent:
         return Agent(self._pool, self.deployment(), self.client.master())

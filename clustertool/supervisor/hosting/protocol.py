@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
-
 from clustertool.store.cluster_state import Deployment
-from clustertool.store.replica import Position
+from clustertool.store.replica import Page, Position
 from clustertool.supervisor.client import NotLaunchedError
-
-NOT_DEPLOYED = "The master is up, but `launch` did not get to its end. Run: fab launch"
-TAKING_OVER = "A new master is taking over"  # the start of a message
+from clustertool.supervisor.protocol import Message, Reply
 
 
-class Deploy(Struct, tag=True):
+class Deploy(Message[None]):
     """Its files have been sent. Agents that are ready stay, unless the cluster file has changed."""
 
     deployment: Deployment
 
 
-class GetDeployment(Struct, tag=True):
+class GetDeployment(Message[Deployment]):
     pass
 
 
-class GetRows(Struct, tag=True):
+class GetRows(Message[Page]):
     after: Position
 
 
-class GetBucketVersion(Struct, tag=True):
+class GetBucketVersion(Message[str]):
     url: str
 
 
@@ -41,9 +37,27 @@ class NoAnswerError(NotLaunchedError):
     """There may be one, but its supervisor cannot be reached."""
 
 
+class NotDeployedError(NoAnswerError):
+    code = "not_deployed"
+
+    def __init__(self) -> None:
+        super().__init__("The master is up, but `launch` did not get to its end. Run: fab launch")
+
+
 class HandoverError(NoAnswerError):
     """There is none at work, but one is on its way, with no help from here."""
 
+    code = "handover"
+
     def __init__(self, stage: str) -> None:
-        super().__init__(f"{TAKING_OVER}: {stage}.\nSweeps go on by themselves in a few minutes.")
+        super().__init__(f"{_taking_over(stage)}\nSweeps go on by themselves in a few minutes.")
         self.stage = stage
+
+
+def handover_refusal(stage: str) -> Reply:
+    """The first release finds the stage in these words, so they must stay as they are."""
+    return Reply(stage, _taking_over(stage), HandoverError.code)
+
+
+def _taking_over(stage: str) -> str:
+    return f"A new master is taking over: {stage}."

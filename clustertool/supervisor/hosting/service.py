@@ -25,7 +25,7 @@ def answer_query(state: StateFolder, query: h.GetDeployment | h.GetRows) -> r.Re
     if isinstance(query, h.GetDeployment):
         return r.Reply(state.read())
     try:
-        return r.Reply(replica.page_after(state.store, query.after))
+        return r.answer(query, replica.page_after(state.store, query.after))
     except (sqlite3.Error, ClusterToolError) as error:
         return r.Reply(error=f"The master cannot read its store: {error}")
 
@@ -65,12 +65,12 @@ class NodeService:
 
     def _answer(self, request: Request) -> r.Reply:
         if isinstance(request, h.GetBucketVersion):  # a deployment is made from the answer
-            return r.Reply(self._bucket_version(request.url))
+            return r.answer(request, self._bucket_version(request.url))
         if isinstance(request, h.Deploy):
             self._take(request.deployment)
             request = r.Configure(keeps_agents=True)
         if not self._is_deployed.is_set():
-            return r.Reply(error=h.NOT_DEPLOYED)
+            return r.refusal(h.NotDeployedError())
         self._has_loop.wait()
         if isinstance(request, h.GetDeployment | h.GetRows):
             return answer_query(self._state, request)

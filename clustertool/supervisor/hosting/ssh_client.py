@@ -5,9 +5,7 @@ from __future__ import annotations
 import socket
 import threading
 import time
-from typing import TypeVar
-
-import msgspec
+from typing import TypeVar, cast
 
 from clustertool.errors import ClusterToolError, NodeError, UnreachableError
 from clustertool.model.node import Node
@@ -19,18 +17,26 @@ from clustertool.ssh.commands import remote_path
 from clustertool.ssh.pool import Pool
 from clustertool.ssh.session import as_socket
 from clustertool.store.cluster_state import StateFolder
-from clustertool.supervisor.client import ANSWER_S, NotLaunchedError, read_reply
+from clustertool.supervisor.client import ANSWER_S, NotLaunchedError
 from clustertool.supervisor.hosting.install import STATE
 from clustertool.supervisor.hosting.locator import MasterLocator
 from clustertool.supervisor.hosting.protocol import (
-    NOT_DEPLOYED,
-    TAKING_OVER,
     Deploy,
     GetBucketVersion,
+    GetDeployment,
     HandoverError,
     NoAnswerError,
+    NotDeployedError,
 )
-from clustertool.supervisor.protocol import PROTOCOL, Envelope, GetProgress, Submit
+from clustertool.supervisor.protocol import (
+    PROTOCOL,
+    Envelope,
+    GetProgress,
+    Message,
+    Reply,
+    Submit,
+    read_reply,
+)
 from clustertool.supervisor.versions import OtherVersionError, fingerprint, negotiate
 from clustertool.util.trace import follow_supervisor
 from clustertool.util.waiting import rounds
@@ -75,19 +81,15 @@ class SshClient:
             self._locator.forget()
             self._master = self._failure = None
 
-    def tell(self, request: msgspec.Struct) -> None:
-        self.ask(request, object)
-
-    def ask(self, request: msgspec.Struct, answer: type[T]) -> T:
+    def ask(self, request: Message[T]) -> T:
         """Every request is safe to repeat, so one that was dropped is sent again."""
         try:
-            return self._ask(request, answer)
+            return self._ask(request)
         except HandoverError as error:
             if not isinstance(request, GetProgress):
                 raise
             # The sweep is not stuck, so whoever follows it goes on waiting.
-            progress = WaitStatus("", [f"a new master: {error.stage}"], stuck=False)
-            return msgspec.convert(msgspec.to_builtins(progress), answer)
+            return cast(T, WaitStatus("", [f"a new master: {error.stage}"], stuck=False))
 
     def connect(self) -> socket.socket:
         """Only to a supervisor that has just answered: without one, `fab` logs in itself."""
@@ -101,11 +103,23 @@ class SshClient:
         assert deployment
         return Agent(self._pool, deployment, master)
 
-    def _ask(self, request: msgspec.Struct, answer: type[T]) -> T:
+    def _ask(self, request: Message[T]) -> T:
+        reply = self._reply_to(request)
+        if reply.code == HandoverError.code:
+            raise HandoverError(reply.value)
+        if reply.code == NotDeployedError.code:
+            raise NotDeployedError
+        # The first release sends no codes, but once at work it always gives its deployment.
+        if reply.error and not reply.code and self._reply_to(GetDeployment()).error:
+            is_successor = self._locator.is_successor()
+            raise HandoverError("it is not ready yet") if is_successor else NotDeployedError()
+        return read_reply(request, reply)
+
+    def _reply_to(self, request: Message[T]) -> Reply:
         wanted = fingerprint() if isinstance(request, Deploy | GetBucketVersion | Submit) else ""
         with self._lock:
             try:
-                reply = negotiate(Envelope(PROTOCOL, request, fingerprint=wanted), self._send)
+                return negotiate(Envelope(PROTOCOL, request, fingerprint=wanted), self._send)
             except OtherVersionError:
                 raise ClusterToolError(OTHER_VERSION) from None
             except NotLaunchedError as error:
@@ -116,12 +130,6 @@ class SshClient:
             except BaseException:  # or the next request would get this one's reply
                 self._hang_up()
                 raise
-        try:
-            return read_reply(reply, answer)
-        except ClusterToolError as error:
-            if (stage := str(error).removeprefix(f"{TAKING_OVER}: ")) != str(error):
-                raise HandoverError(stage.rstrip(".")) from None
-            raise (NoAnswerError(str(error)) if str(error) == NOT_DEPLOYED else error) from None
 
     def _send(self, line: bytes) -> bytes:
         may_retry = self._channel is not None  # a connection that has worked gets a second try
@@ -144,7 +152,7 @@ class SshClient:
                     ) from None
                 may_retry, log = False, str(error)
             if log is None:
-                raise NoAnswerError(NOT_DEPLOYED)
+                raise NotDeployedError
         raise NoAnswerError(
             f"The master's supervisor does not answer. Try: fab launch\n{log}".strip()
         )

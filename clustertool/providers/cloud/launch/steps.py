@@ -165,12 +165,12 @@ class _Launch:
         )
         for _ in rounds(self._master.spec.boot_s + NOTICE_S, longest_pause_s=2):
             try:
-                return master.tell(request)
+                return master.ask(request)
             except HandoverError as error:
                 self._check_master(machine)
                 self._show_master(self._seat, error.stage, mounted=True)
                 self._context.use_master(machine)
-        return master.tell(request)
+        return master.ask(request)
 
     def _last_deployment(self, machine: CloudInstance) -> Deployment | None:
         """None if no supervisor has been given one yet, or none of this version answers."""

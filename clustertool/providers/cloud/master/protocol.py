@@ -14,26 +14,6 @@ from clustertool.supervisor.hosting import protocol as h
 BY_USER = "fab shutdown is under way"
 
 
-class Deploy(h.Deploy):
-    """With what only `launch` gives. A plain `h.Deploy` is read as one without."""
-
-    master: CloudInstance | None = None
-    spec: ClusterSpec | None = field(default=None, name="site")
-    signers: tuple[str, ...] | None = ()  # whose backup a new master may take; None is anyone's
-
-
-class GetSurvey(Struct, tag=True):
-    is_use: bool = False  # a command is about to use the nodes, so the cluster is not idle
-
-
-class Close(Struct, tag=True):
-    """Start no more instances and stop the trials. Asked again, it tells whether they have."""
-
-
-MasterRequest = r.Request | Deploy | GetSurvey | h.GetDeployment | h.GetRows | Close
-Request = MasterRequest | h.GetBucketVersion
-
-
 class Survey(Struct, frozen=True):
     spec: ClusterSpec = field(name="site")
     workers: list[Seat]
@@ -48,6 +28,26 @@ class Closed(Struct, frozen=True):
     machines: list[CloudInstance]  # some may be too new for EC2's listings
     is_quiet: bool
     problem: str = ""  # why it cannot stop the trials, or record how they end
+
+
+class Deploy(h.Deploy):
+    """With what only `launch` gives. A plain `h.Deploy` is read as one without."""
+
+    master: CloudInstance | None = None
+    spec: ClusterSpec | None = field(default=None, name="site")
+    signers: tuple[str, ...] | None = ()  # whose backup a new master may take; None is anyone's
+
+
+class GetSurvey(r.Message[Survey]):
+    is_use: bool = False  # a command is about to use the nodes, so the cluster is not idle
+
+
+class Close(r.Message[Closed]):
+    """Start no more instances and stop the trials. Asked again, it tells whether they have."""
+
+
+MasterRequest = r.Request | Deploy | GetSurvey | h.GetDeployment | h.GetRows | Close
+Request = MasterRequest | h.GetBucketVersion
 
 
 def closing_text(why: str) -> str:

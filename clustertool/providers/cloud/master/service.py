@@ -23,6 +23,7 @@ from clustertool.errors import ClusterToolError
 from clustertool.model.sweeps import StopReason
 from clustertool.nodes.exec import ExecRequest
 from clustertool.nodes.group import NodeGroup
+from clustertool.providers import open_bucket
 from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.fleet.instances import InstanceTracker
@@ -125,7 +126,10 @@ class Master:
 
     def run(self, started: threading.Event) -> None:
         self._loop = Supervisor(
-            self._state, generation=self._machine.generation, is_restored=self._orders.is_restored
+            self._state,
+            open_bucket,
+            generation=self._machine.generation,
+            is_restored=self._orders.is_restored,
         )
         threading.Thread(target=self._start_threads, args=(started,), daemon=True).start()
         self._loop.run(should_end=lambda: False)
@@ -311,7 +315,9 @@ class Master:
         reply, cause = attempt(
             STEP_S, lambda: self._ask(r.Cancel(None, reason=StopReason.SHUTDOWN))
         )
-        return reply.error if reply else cause
+        if reply and reply.code == r.CannotWriteError.code:
+            return str(reply.value)
+        return reply.error.rstrip(".") if reply else cause
 
     def _keep_limits(self) -> None:
         with self._deciding:

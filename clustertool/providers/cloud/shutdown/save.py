@@ -1,14 +1,6 @@
 """What `shutdown` saves on a cloud. Each step has a deadline, and none raises."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from pathlib import Path
-from typing import TypeVar
-
-import msgspec
-from msgspec.structs import replace
-
 from clustertool.errors import ClusterToolError
 from clustertool.model.node import Node
 from clustertool.providers.cloud.context import CloudContext
@@ -17,13 +9,18 @@ from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.shutdown.locate import ShutdownTarget
 from clustertool.providers.save_results import save_results
 from clustertool.store.records import opened
-from clustertool.supervisor.client import NotLaunchedError
-from clustertool.supervisor.hosting import protocol as h
 from clustertool.supervisor.hosting.protocol import NoMasterError
+from clustertool.supervisor.hosting.protocol import NotDeployedError
 from clustertool.supervisor.offline import cancel_the_rest
-from clustertool.util.deadline import BestEffort, attempt
+from clustertool.util.deadline import BestEffort
+from clustertool.util.deadline import attempt
 from clustertool.util.progress import progress
 from clustertool.util.waiting import rounds
+from collections.abc import Callable
+from msgspec.structs import replace
+from pathlib import Path
+from typing import TypeVar
+import msgspec
 
 T = TypeVar("T")
 
@@ -93,7 +90,7 @@ class ResultSaver(BestEffort):
         self.machines += closed.machines
         if closed.problem:
             self._is_master_behind = True
-            self.warnings.append(f"{_NO_GRACE}: {_cause_in(closed.problem)}.")
+            self.warnings.append(f"{_NO_GRACE}: {closed.problem.rstrip('.')}.")
 
     def save(self, output: Path) -> None:
         """From here on, the cluster does not count as launched."""
@@ -134,10 +131,8 @@ class ResultSaver(BestEffort):
             self.context.survey()
         except msgspec.ValidationError:  # the first release's answer when its disk is full
             pass
-        except NotLaunchedError as error:
-            if isinstance(error, NoMasterError) or str(error) == h.NOT_DEPLOYED:
-                return False
-            raise
+        except (NoMasterError, NotDeployedError):
+            return False
         return True
 
     def _count(self) -> tuple[int, float]:
@@ -149,15 +144,10 @@ class ResultSaver(BestEffort):
     def _close(self, patience_s: float) -> tuple[q.Closed, Node]:
         client = self.context.hosting.client
         for _ in rounds(patience_s, longest_pause_s=1):
-            closed = client.ask(q.Close(), q.Closed)
+            closed = client.ask(q.Close())
             if closed.is_quiet or closed.problem:
                 break
         return closed, client.master()
 
     def _try(self, consequence: str, work: Callable[[], T]) -> T | None:
         return self.within(self._limit_s, consequence, work, self._silence_s)
-
-
-def _cause_in(problem: str) -> str:
-    """Without what it says of trials that go on."""
-    return problem.removeprefix("Nothing was changed, because ").partition(". ")[0].rstrip(".")

@@ -82,7 +82,7 @@ def _cancel_trials(hosts: HostSet, steps: ShutdownSteps, grace_s: float) -> None
 
     def cancel() -> None:
         hosts.nodes()  # brings back a server of ours that has died
-        context.hosting.client.tell(r.Cancel(None, reason=StopReason.SHUTDOWN))
+        context.hosting.client.ask(r.Cancel(None, reason=StopReason.SHUTDOWN))
 
     progress.begin("stopping the trials, which get their grace period")
     limit_s = 2 * grace_s + context.config.timeouts.silence_s + 2 * SUPERVISOR_S

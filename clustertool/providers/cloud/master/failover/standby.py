@@ -44,7 +44,8 @@ class Door:
         self._accession: Accession | None = None
         self._master: Office | None = None
         self._summons = Summons.read(state)
-        self._refusal = str(NotYetError("it is starting")) if self._summons else h.NOT_DEPLOYED
+        starting = h.handover_refusal("it is starting")
+        self._refusal = starting if self._summons else r.refusal(h.NotDeployedError())
 
     def resume(self) -> None:
         if orders := Orders.read(self._state):
@@ -67,11 +68,11 @@ class Door:
                     ),
                 )
             if not self._master:
-                return r.Reply(error=self._refusal)
+                return self._refusal
             self._started.wait()
             return self._master.answer(request)
         except NotYetError as error:
-            return r.Reply(error=str(error))
+            return h.handover_refusal(str(error))
         except (ClusterToolError, OSError) as error:
             return r.Reply(error=f"master: {error}")
 
@@ -92,10 +93,10 @@ class Door:
         try:
             self._enter(summons.region, summons.identity, lambda a: a.by_summons(summons))
         except (ClusterToolError, OSError) as error:
-            why = error if isinstance(error, NotYetError) else NotYetError(str(error).rstrip("."))
-            if str(why) != self._refusal:
-                log.warning("%s", why)
-            self._refusal = str(why)
+            refusal = h.handover_refusal(str(error).rstrip("."))
+            if refusal != self._refusal:
+                log.warning("%s", refusal.error)
+            self._refusal = refusal
 
     def _enter(
         self, region: str, who: ClusterIdentity, accede: Callable[[Accession], Orders]

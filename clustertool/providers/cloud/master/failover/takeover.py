@@ -27,7 +27,6 @@ from clustertool.ssh.pool import Pool
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.store.records import Store, opened
 from clustertool.store.schema import set_aside
-from clustertool.supervisor.hosting import protocol as h
 from clustertool.supervisor.hosting.install import supervisor_folder
 from clustertool.supervisor.offline import cancel_the_rest, end_attempts
 from clustertool.supervisor.restore import read_here, take_in_past_attempts
@@ -37,7 +36,7 @@ LOGIN_S = 20.0
 
 class NotYetError(ClusterToolError):
     def __init__(self, why: str) -> None:
-        super().__init__(f"{h.TAKING_OVER}: {why}.")
+        super().__init__(why)
 
 
 def step_down(state: StateFolder, orders: Orders) -> None:
