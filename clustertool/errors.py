@@ -15,9 +15,13 @@ class ClusterToolError(Exception):
 class InputError(ClusterToolError):
     """A file, flag or argument is wrong, and nothing was changed. The command line exits with 2."""
 
+    code = "bad_input"
+
 
 class DamagedStateError(ClusterToolError):
     """A file in the cluster's state folder cannot be read. `attach` is the way back."""
+
+    code = "damaged_state"
 
     def __init__(self, path: object, fault: object) -> None:
         super().__init__(
@@ -35,6 +39,8 @@ class DamagedStoreError(DamagedStateError):
 class NodeError(ClusterToolError):
     """One node failed; the others' results stand."""
 
+    code = "node_failed"
+
 
 class AgentError(NodeError):
     """The node's agent could not do what it was asked."""
@@ -47,9 +53,21 @@ class AgentError(NodeError):
 class UnreachableError(NodeError):
     """The node did not answer, which does not mean that it is dead."""
 
+    code = "unreachable"
+
 
 class LoginError(NodeError):
     """The node answered, but refused our login, or we refused its host key."""
+
+    code = "needs_login"
+
+
+class HostKeyChangedError(LoginError):
+    code = "host_key_changed"
+
+    def __init__(self, summary: str, rest: str) -> None:
+        super().__init__(f"{summary} {rest}")
+        self.summary = summary
 
 
 def nearest(wrong: str, choices: list[str]) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from msgspec.structs import asdict, replace
 
 from clustertool.api.lookup import sweep_record
@@ -53,11 +54,13 @@ def cluster_status(provider: Provider, sweep: str | None) -> ClusterStatus:
         sweep_statuses,
         bill,
     ]
+    logins = msgspec.json.encode(context.pool.keyring.credentials)
     answers: list[Any] = fan_out(lambda part: part(), parts, len(parts))
     for error in (answer for answer in answers if isinstance(answer, Exception)):
         raise error
     nodes, sweeps, (cost, cost_error) = answers
-    if any("needs login" in cause for status in sweeps for cause in status.waiting_for):
+    has_new_login = msgspec.json.encode(context.pool.keyring.credentials) != logins
+    if has_new_login and any(status.waiting_for for status in sweeps):
         sweeps = sweep_statuses()  # hands the supervisor a key that was unlocked meanwhile
     return ClusterStatus(
         name=config.name,

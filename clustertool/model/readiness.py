@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from msgspec import Struct
 
 from clustertool.model.node import Instance
 
 LAUNCH_STEPS = ("requested", "running", "status checks", "SSH", "mounted", "set up")
+
+
+class SetUpStep(Struct, frozen=True):
+    """What the supervisor is doing to a node that it has reached."""
+
+    kind: Literal["mount", "ship", "upload", "cache", "run"]
+    text: str
+    is_percentage: bool = False  # of an upload that has been announced
 
 
 class Readiness(Struct, frozen=True):
@@ -18,11 +28,8 @@ class Readiness(Struct, frozen=True):
     needs_login: bool = False
     removed: bool = False
     mounted: bool = False
+    step: SetUpStep | None = None  # that `stage` tells of
     # On `aws`:
     instance: Instance | None = None
     steps: tuple[str, ...] = ()  # those of LAUNCH_STEPS that it has passed
     pending: bool = False  # AWS has no room for it now; it will be started when there is
-
-
-CONNECTING = "connecting"
-SETTING_UP = "setting up"

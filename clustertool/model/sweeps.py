@@ -100,6 +100,27 @@ REASON_TEXT = {
 }
 
 
+class SkipCause(str, Enum):
+    """Why a trial was given up, where a later submission may take it up again."""
+
+    NONE = ""
+    SHUTDOWN = "shutdown"
+    TARGET_REACHED = "target reached"
+
+
+# The first release stored these only as words, which `__post_init__` turns into codes.
+_STORED_SKIPS = {
+    "the cluster was shut down": SkipCause.SHUTDOWN,
+    "not run, as the target was reached": SkipCause.TARGET_REACHED,
+}
+_STORED_EXHAUSTED = "its parameters have no other settings"
+_STORED_RECLAIMED = "'s machine was reclaimed"
+
+
+def skip_cause_of(reason: StopReason | None) -> SkipCause:
+    return SkipCause.SHUTDOWN if reason is StopReason.SHUTDOWN else SkipCause.NONE
+
+
 class DataEntry(Struct, frozen=True):
     """An entry of `data`, as it was when a sweep was submitted or the cluster launched."""
 
@@ -153,6 +174,11 @@ class SearchProgress(Struct):
     withheld: StopReason | None = None  # they are cancelled, until the sweep is resumed
     ended: str = ""  # why it needs no more trials
     reached: Metric | None = None  # the one whose target ended it
+    is_exhausted: bool | None = None  # it has ended for want of settings
+
+    def __post_init__(self) -> None:
+        if self.is_exhausted is None:
+            self.is_exhausted = self.ended == _STORED_EXHAUSTED
 
     @property
     def state(self) -> TrialState:
@@ -212,6 +238,11 @@ class Trial(Struct):
     home: str = ""  # the node that last had its checkpoints, or may have
     avoid: str = ""  # the node on which it has just crashed on resuming
     rungs: tuple[float | None, ...] = ()  # its setting's value at each that it has reached
+    skipped: SkipCause | None = None
+
+    def __post_init__(self) -> None:
+        if self.skipped is None:
+            self.skipped = _STORED_SKIPS.get(self.reason, SkipCause.NONE)
 
     def reset_counts(self) -> None:
         self.failures = self.losses = self.losses_since_save = self.refunds = 0
@@ -310,6 +341,11 @@ class Attempt(Struct, kw_only=True):
     gone: tuple[int, ...] = ()  # the places on whose nodes it has ended, less the first
     job: SlurmJob | None = None  # on Slurm, where its one place is on the login node
     setting: Setting | None = None  # only in a node's ticket, where a search drew the trial
+    was_reclaimed: bool | None = None  # it was lost with a machine that the cloud took back
+
+    def __post_init__(self) -> None:
+        if self.was_reclaimed is None:
+            self.was_reclaimed = _STORED_RECLAIMED in self.outcome
 
     @property
     def key(self) -> str:

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.config.script import PythonCall, ScriptImports
-from clustertool.errors import LoginError, NodeError, UnreachableError
+from clustertool.errors import NodeError, UnreachableError
 from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.host_ranges import fold
 from clustertool.model.text import counted, size_text
+from clustertool.ssh.logins import RefusedError
 
 FULL_BYTES = 20_000_000
 LOW_BYTES = 2_000_000_000
@@ -157,7 +158,7 @@ def _disk(facts: Mapping[str, str], name: str, path: str, code_bytes: int) -> Ch
 def no_login(error: NodeError, config: ClusterConfig) -> Check:
     """Its name is left to the caller, who knows which nodes fail alike."""
     fix = ""
-    if isinstance(error, LoginError) and "was refused" in str(error):
+    if isinstance(error, RefusedError):
         fix = (
             "Check the user and `ssh.key`, or send your key with `ssh-copy-id`. sshd ignores keys "
             "that others can change; there, run: chmod go-w ~ ~/.ssh ~/.ssh/authorized_keys"

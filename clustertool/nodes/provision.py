@@ -12,6 +12,7 @@ from clustertool.errors import NodeError
 from clustertool.model.command.template import Command
 from clustertool.model.node import Node, node_variables
 from clustertool.model.node_results import Shipped
+from clustertool.model.readiness import SetUpStep
 from clustertool.model.sweeps import Code, DataEntry, SweepRecord
 from clustertool.nodes import nfs
 from clustertool.nodes.agent import PATIENCE_S, Agent
@@ -73,40 +74,43 @@ class Provisioner:
         }
         return {**self._config.env, **secrets, **node_variables(node, self.nodes)}
 
-    def set_up(self, agent: Agent, report: Callable[[str], None]) -> None:
+    def set_up(self, agent: Agent, report: Callable[[SetUpStep], None]) -> None:
+        def report_upload(text: str) -> None:
+            report(SetUpStep("upload", text, is_percentage=True))
+
         # Read anew, or a reconnection would undo a `sync`.
         config, code = self._config, self._state.read_or_create(self._config).code
         assert code
         for name in sorted(set(config.secrets) - self._secrets.keys()):
             raise NodeError(f"the secret {name} was not given. Export it, then: fab resume")
         if agent.node.nfs:
-            report(MOUNTING)
+            report(SetUpStep("mount", MOUNTING))
             nfs.mount(
                 agent.link, self._deployment, agent.node, may_cover=config.capabilities.rents_nodes
             )
         if config.shared:
             folders = {config.shared: "`shared.path`"}
             agent.call(CheckStorage(folders, self._deployment.storage))
-        report("shipping code")
-        self.ship_code(agent, code, report)
+        report(SetUpStep("ship", "shipping code"))
+        self.ship_code(agent, code, report_upload)
         today = self._data.of(self._deployment.data)
         staged = [data for data in today if not data.on_node]
         for data in staged:
             if config.supervisor == "here" or data.is_in_s3:  # a master lacks the user's folders
-                report(f"uploading {data.path}")
-                self._data.stage(agent, data, report, repair=True)
+                report(SetUpStep("upload", f"uploading {data.path}"))
+                self._data.stage(agent, data, report_upload, repair=True)
         self.staged.set()
         if staged:
             in_use = (data for pinned in self._data_in_use() for data in self._data.of(pinned))
             self._data.keep_only(agent, [*today, *in_use])
         for data in staged:
-            report(f"caching {data.path}")
+            report(SetUpStep("cache", f"caching {data.path}"))
             self._data.show(agent, data)
         role = config.master if agent.node.role == "master" else config.workers
         named = {"setup": config.setup, f"{agent.node.role}.setup": role.setup}
         stages = [self._stage(name, lines, code) for name, lines in named.items() if lines]
         if stages or config.activate:
-            report("running setup" if stages else "running activate")
+            report(SetUpStep("run", "running setup" if stages else "running activate"))
             shell = self._shell(agent.node, {}, config.timeouts.launch_s)
             agent.call(SetUp(self._deployment.workdir, stages, shell), _patience_s(shell))
         # Last, because a set-up line may be what downloads it.

@@ -20,14 +20,13 @@ from clustertool.ssh.pool import Pool
 from clustertool.ssh.session import Session
 from clustertool.ssh.transfer import PATIENCE_S, unpack
 
-FOLDER_GONE = "its folder is no longer there"
-
 
 class Fetched(msgspec.Struct, frozen=True):
     trial: str
     folder: Path
     files: list[Path] = []
     error: str | None = None
+    is_gone: bool = False  # the error is that its folder has been deleted
 
 
 class LogChunk(msgspec.Struct, frozen=True):
@@ -111,10 +110,13 @@ def _download(
             names = path.relative_to(folder).parts
             files.get("/".join(names[:2]), files.get(names[0], [])).append(path)
         channel.finish("read the trials' files")
-    problems = dict.fromkeys(header.gone, FOLDER_GONE) | header.problems
+    problems = dict.fromkeys(header.gone, "its folder is no longer there") | header.problems
     errors = {trial: f"{agent.node.name}: {problem}" for trial, problem in problems.items()}
+    gone = set(header.gone) - header.problems.keys()
     return {
-        a.key: Fetched(a.trial, folder / a.trial, files[a.trial], errors.get(a.trial))
+        a.key: Fetched(
+            a.trial, folder / a.trial, files[a.trial], errors.get(a.trial), a.trial in gone
+        )
         for a in attempts
     }
 

@@ -9,7 +9,7 @@ import msgspec
 from clustertool.errors import ClusterToolError
 from clustertool.model.node import Node
 from clustertool.model.sweeps import SweepRecord
-from clustertool.nodes.trial_files import FOLDER_GONE, download_attempts, log_name
+from clustertool.nodes.trial_files import download_attempts, log_name
 from clustertool.providers.context import Context
 from clustertool.store.cluster_state import RESULTS_FOLDER, Deployment
 from clustertool.store.records import data_in_use
@@ -63,7 +63,7 @@ def _save_logs(
     with context.store() as store:
         for attempt, result in zip(attempts, fetched, strict=True):
             log = result.folder / log_name(attempt)
-            if result.error and not result.error.endswith(FOLDER_GONE):
+            if result.error and not result.is_gone:
                 problems[attempt.node] = result.error.removeprefix(f"{attempt.node}: ")
             elif log in result.files:
                 store.mark_saved(attempt.key, log.absolute())

@@ -184,7 +184,7 @@ def _running(sweep: SweepView) -> list[Text]:
             Text(result.trial),
             Text(step(result)),
             _line(latest(result), "bold"),
-            Text(quiet_text(result).removeprefix("unusually "), "yellow")
+            Text(quiet_text(result, "quiet"), "yellow")
             or _line(result.job.note if result.job else "", "yellow")
             or _setting_less(result.setting, constants),
         ]

@@ -18,7 +18,6 @@ from clustertool.model.host_ranges import fold
 from clustertool.model.space import Setting, Value
 from clustertool.model.sweeps import (
     DIRTY_SUFFIX,
-    REASON_TEXT,
     Attempt,
     Code,
     StopReason,
@@ -139,7 +138,8 @@ def end_kind(attempt: Attempt) -> str:
         return outcome or "running"
     end = attempt.end
     reason = (end and end.cause) or attempt.stopping
-    if REASON_TEXT[StopReason.NOTICED] in outcome or "'s machine was reclaimed" in outcome:
+    is_overruled = attempt.abandoned or attempt.stopping not in (None, StopReason.MOVED)
+    if attempt.was_reclaimed or (reason is StopReason.NOTICED and not is_overruled):
         return "reclaimed"
     if reason is StopReason.PRUNED:
         return "pruned"

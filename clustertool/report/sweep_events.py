@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from clustertool.model.plan import Metric
-from clustertool.model.readiness import CONNECTING, SETTING_UP
 from clustertool.model.sweeps import TrialState
 from clustertool.model.text import indented, plain, without_numbers
 from clustertool.report.sweeps import change_line, failure_detail
@@ -19,7 +18,7 @@ class EventLog:
         self._metric = metric
         self._live = has_live_view  # which shows what runs and what waits
         self._errors: set[str] = set()
-        self._causes = {CONNECTING, SETTING_UP}  # these pass by themselves
+        self._causes = set[str]()
 
     def lines(self, update: SweepUpdate) -> Iterator[str]:
         for entry, result in update.changes:
@@ -38,6 +37,7 @@ class EventLog:
         # When it is stuck, the closing words give the causes.
         for obstacle in () if update.status.stuck else update.status.waiting_for:
             cause = obstacle.partition(": ")[2].partition("\n")[0]
-            if cause not in self._causes and (not self._live or "\n" in obstacle):
+            is_new = cause not in self._causes and obstacle not in update.status.passing
+            if is_new and (not self._live or "\n" in obstacle):
                 self._causes.add(cause)
                 yield indented(f"waiting for {obstacle}").lstrip()

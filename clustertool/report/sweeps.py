@@ -39,10 +39,10 @@ def histories(sweep: str, results: Iterable[TrialResult], every: bool = False) -
     return "\n".join(map(plain, lines))
 
 
-def quiet_text(result: TrialResult) -> str:
+def quiet_text(result: TrialResult, lead: str = "unusually quiet") -> str:
     if result.quiet_since is None:
         return ""
-    return f"unusually quiet: no progress for {duration(time.time() - result.quiet_since)}"
+    return f"{lead}: no progress for {duration(time.time() - result.quiet_since)}"
 
 
 def setting_text(result: TrialResult) -> str:

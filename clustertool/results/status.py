@@ -24,6 +24,7 @@ class SweepStatus(Struct, frozen=True):
     running: list[TrialResult]
     paused: str = ""  # why
     waiting_for: list[str] = []
+    passing: list[str] = []  # those of `waiting_for` that are only nodes on their way up
     stuck: bool = False  # nothing runs, and nothing will start until the user acts
     finishing: bool = False  # its `on_finish` is under way
     hook_failures: list[str] = []

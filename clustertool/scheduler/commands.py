@@ -7,8 +7,8 @@ import math
 from clustertool.model.sweeps import (
     FINAL,
     RAN_WELL,
-    REASON_TEXT,
     RESUMABLE,
+    SkipCause,
     StopReason,
     SweepStage,
     Trial,
@@ -52,7 +52,7 @@ def _submit(transitions: Transitions, event: e.SweepSubmitted) -> None:
         trial = sweep.trials.get(trial_id)
         if trial is None:
             transitions.add_trial(sweep, trial_id)
-        elif trial.reason == REASON_TEXT[StopReason.SHUTDOWN]:
+        elif trial.skipped is SkipCause.SHUTDOWN:
             transitions.move(trial, TrialState.QUEUED, "")
     _reopen(transitions, sweep, has_new_hooks)
 
@@ -108,7 +108,7 @@ def _cancel(transitions: Transitions, event: e.Cancelled) -> None:
                 record.search.withheld = event.reason
         for trial in _chosen(sweep, event.trials):
             if trial.state is TrialState.QUEUED:
-                transitions.move(trial, TrialState.CANCELLED, REASON_TEXT[event.reason])
+                transitions.cancel(trial, event.reason)
             elif trial.state is TrialState.RUNNING:
                 transitions.stop(sweep.running[trial.id], event.reason)
         if not sweep.waiting:

@@ -36,7 +36,7 @@ class NodeAwaited(Struct):
     """It belongs to the cluster, but has no machine now. What ran on its last one is over."""
 
     node: str
-    problem: str
+    problem: str  # why it is missing; empty if it has a machine, which is yet to be reached
     needs_user: bool = False
     confirmed_dead: bool = True  # else that machine may still be writing
     is_reclaimed: bool = False

@@ -6,10 +6,9 @@ finish what they run, and take nothing new.
 
 from __future__ import annotations
 
-from clustertool.model.readiness import CONNECTING
 from clustertool.model.sweeps import Trial
 from clustertool.scheduler.placement import may_serve, pick_slots
-from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
+from clustertool.scheduler.state import NodePhase, NodeState, SchedulerState, SweepState
 from clustertool.scheduler.transitions import Transitions
 
 
@@ -128,7 +127,7 @@ def _choose(
 
 def _may_lead(scheduler: SchedulerState, sweep: SweepState, node: NodeState) -> bool:
     wants_gpus = sweep.record.plan.gpus and any(
-        (other.has_gpus and other.slots != []) or other.problem == CONNECTING
+        (other.has_gpus and other.slots != []) or other.phase is NodePhase.CONNECTING
         for other in scheduler.nodes.values()
         if not other.removed and sweep.allows(other.name)
     )

@@ -14,11 +14,11 @@ from msgspec import Struct
 from clustertool.model.search_method import Choice, Distribution, SearchMethod
 from clustertool.model.space import Setting, Value, trial_id
 from clustertool.model.sweeps import (
-    REASON_TEXT,
     Attempt,
     AttemptEnd,
     Place,
     Pulse,
+    SkipCause,
     StopReason,
     Trial,
     TrialState,
@@ -26,8 +26,6 @@ from clustertool.model.sweeps import (
 )
 from clustertool.scheduler.state import NodeState, SweepState
 from clustertool.scheduler.transitions import Transitions
-
-_SHUT_DOWN = REASON_TEXT[StopReason.SHUTDOWN]
 
 
 class RecordedAttempt(Struct, frozen=True):
@@ -72,8 +70,7 @@ def take_draw(
         transitions.record(sweep.record)
         transitions.add_trial(sweep, recorded.trial)
         if search.withheld:
-            reason = REASON_TEXT[search.withheld]
-            transitions.move(sweep.trials[recorded.trial], TrialState.CANCELLED, reason)
+            transitions.cancel(sweep.trials[recorded.trial], search.withheld)
     return setting
 
 
@@ -107,7 +104,7 @@ def take_attempt(transitions: Transitions, recorded: RecordedAttempt, end: Attem
         taken.pulse = recorded.pulse or taken.pulse
         transitions.close(taken, taken.node, end)
     if was_shut_down and trial.state is TrialState.QUEUED:
-        transitions.move(trial, TrialState.CANCELLED, _SHUT_DOWN)
+        transitions.cancel(trial, StopReason.SHUTDOWN)
 
 
 def _begin(transitions: Transitions, sweep: SweepState, trial: Trial, attempt: Attempt) -> None:
@@ -133,7 +130,7 @@ def _take_back(transitions: Transitions, sweep: SweepState, trial: Trial, attemp
 
 
 def _was_shut_down(trial: Trial) -> bool:
-    return trial.state is TrialState.CANCELLED and trial.reason == _SHUT_DOWN
+    return trial.skipped is SkipCause.SHUTDOWN
 
 
 def _values(distribution: Distribution, typed: Any) -> list[Value]:

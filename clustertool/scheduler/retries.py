@@ -92,12 +92,15 @@ def _checkpoint_to_reject(trial: Trial, pulse: Pulse, end: AttemptEnd) -> str | 
     return pulse.stamp if end.resume_fault == "damage" or pulse.stamp not in trial.rejected else ""
 
 
-def _after_stop(trial: Trial, attempt: Attempt, end: AttemptEnd, plan: SweepPlan) -> NextState:
+def stop_reason(attempt: Attempt, end: AttemptEnd) -> StopReason:
+    """For one that was stopped."""
     asked = attempt.stopping
     # With no record on either side, the stop came from a kill-python that ran without us.
-    reason = (
-        (end.cause if asked in (None, StopReason.MOVED) else None) or asked or StopReason.KILLED
-    )
+    return (end.cause if asked in (None, StopReason.MOVED) else None) or asked or StopReason.KILLED
+
+
+def _after_stop(trial: Trial, attempt: Attempt, end: AttemptEnd, plan: SweepPlan) -> NextState:
+    reason = stop_reason(attempt, end)
     detail = (end.detail if reason is end.cause else "") or attempt.stop_detail
     text = REASON_TEXT[reason] + (f": {detail}" if detail else "")
     if end.node and reason is end.cause and reason in (StopReason.STALLED, StopReason.NOTICED):

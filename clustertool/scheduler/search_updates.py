@@ -5,7 +5,7 @@ from __future__ import annotations
 from clustertool.model.plan import SweepPlan
 from clustertool.model.search_method import SearchMethod
 from clustertool.model.space import Setting, texts
-from clustertool.model.sweeps import REASON_TEXT, StopReason, TrialState
+from clustertool.model.sweeps import REASON_TEXT, SkipCause, StopReason, TrialState
 from clustertool.scheduler import events as e
 from clustertool.scheduler.state import SweepState
 from clustertool.scheduler.transitions import Transitions
@@ -40,10 +40,13 @@ def apply_search_update(transitions: Transitions, update: e.SearchUpdated) -> No
         needed = set(update.needed)
         for trial in [sweep.trials[trial] for trial in sweep.queue if trial not in needed]:
             if not trial.attempts:
-                transitions.move(trial, TrialState.PRUNED, NOT_NEEDED)
+                transitions.move(
+                    trial, TrialState.PRUNED, NOT_NEEDED, skipped=SkipCause.TARGET_REACHED
+                )
         search.undrawn, search.ended, search.reached = 0, update.target, record.plan.metric
+        search.is_exhausted = False
     elif update.is_exhausted and sweep.undrawn:
-        search.undrawn, search.ended = 0, RAN_OUT
+        search.undrawn, search.ended, search.is_exhausted = 0, RAN_OUT, True
     if update.problem and sweep.is_unfinished:
         record.paused = update.problem
     if update.drawn or update.target or update.is_exhausted or update.problem:
@@ -66,14 +69,17 @@ def apply_resubmission(
     has_same_trials = has_same_bases and sweep.trials.keys() >= set(submitted)
     is_settled = search.reached and search.reached == plan.metric and has_same_trials
     for trial in filter(None, map(sweep.trials.get, submitted)):
-        is_upheld = is_settled or (plan.method.halving and trial.reason != NOT_NEEDED)
+        is_upheld = is_settled or (
+            plan.method.halving and trial.skipped is not SkipCause.TARGET_REACHED
+        )
         if trial.state is TrialState.PRUNED and not is_upheld:
             transitions.move(trial, TrialState.QUEUED, "")
     if search.withheld is StopReason.SHUTDOWN or undrawn > search.undrawn:
         search.withheld = None
-    has_run_out = search.ended == RAN_OUT and has_same_bases
+    has_run_out = search.is_exhausted and has_same_bases
     if not (is_settled or has_run_out):
         search.undrawn, search.ended, search.reached = undrawn, "", None
+        search.is_exhausted = False
     sweep.successes += 1  # nothing starts until the target is looked at again
 
 

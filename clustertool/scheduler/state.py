@@ -6,9 +6,9 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Enum
 
 from clustertool.model.plan import Gang
-from clustertool.model.readiness import CONNECTING
 from clustertool.model.slots import Slot
 from clustertool.model.sweeps import RAN_WELL, Attempt, SweepRecord, SweepStage, Trial, TrialState
 
@@ -101,11 +101,20 @@ class SweepState:
         return bool(self.waiting) and self.allows(node) and is_open
 
 
+class NodePhase(Enum):
+    """The first two pass by themselves. Each value is what the user reads of it."""
+
+    CONNECTING = "connecting"
+    SETTING_UP = "setting up"
+    SETTLED = ""  # it is ready, or has a problem
+
+
 @dataclass
 class NodeState:
     name: str
     silent_since: float | None
-    problem: str = CONNECTING  # why it takes no trials; empty when it does
+    phase: NodePhase = NodePhase.CONNECTING
+    problem: str = phase.value  # why it takes no trials; empty when it does
     needs_user: bool = False  # the problem will not go away by itself
     removed: bool = False
     awaited: bool = False  # its machine is still to come, which may take any time
@@ -127,9 +136,18 @@ class NodeState:
         default_factory=list
     )  # as in a sweep's: sweep, first slot
 
+    def enter(self, phase: NodePhase, problem: str = "") -> None:
+        self.phase, self.problem = phase, problem or phase.value
+
     @property
     def connected(self) -> bool:
         return self.silent_since is None
+
+    @property
+    def is_coming_up(self) -> bool:
+        """Its obstacle is only that it is being reached or set up."""
+        is_hung = self.connected and self.hung_since is not None
+        return self.phase is not NodePhase.SETTLED and not is_hung
 
     @property
     def obstacle(self) -> str:
@@ -230,7 +248,7 @@ class SchedulerState:
             return False
         return any(
             (other.has_gpus and not (gang and other.slots == []))
-            or (or_may and other.problem == CONNECTING)
+            or (or_may and other.phase is NodePhase.CONNECTING)
             for other in self.nodes.values()
             if not other.removed and other.name in (sweep.record.hosts or self.nodes)
         )

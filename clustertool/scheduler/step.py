@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from clustertool.model.readiness import CONNECTING, SETTING_UP
 from clustertool.model.sweeps import AttemptEnd, StopReason, SweepStage
 from clustertool.scheduler import events as e
 from clustertool.scheduler.commands import apply_command
@@ -16,7 +15,7 @@ from clustertool.scheduler.gangs import reserve_nodes, use_leftovers
 from clustertool.scheduler.placement import may_serve
 from clustertool.scheduler.retries import AT_ONCE_S
 from clustertool.scheduler.search_updates import apply_search_update, forget_rungs
-from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
+from clustertool.scheduler.state import NodePhase, NodeState, SchedulerState, SweepState
 from clustertool.scheduler.transitions import Transitions
 
 INSPECT_EVERY_S = 1.5
@@ -148,10 +147,12 @@ class _Step(Transitions):
             case e.NodeDisconnected():
                 if node.connected or node.needs_user or node.awaited:
                     node.silent_since, node.awaited = self.now, False
-                node.problem, node.needs_user = event.problem, event.needs_login
+                node.enter(NodePhase.SETTLED, event.problem)
+                node.needs_user = event.needs_login
                 self.abandon(node, (a for a in node.attempts.values() if a.stopping))
             case e.NodeSetUp() if node.connected:
-                node.problem, node.needs_user = event.problem, bool(event.problem)
+                node.enter(NodePhase.SETTLED, event.problem)
+                node.needs_user = bool(event.problem)
             case e.NodeInspected():
                 node.slots, node.inspected_at, node.inspecting = event.slots, self.now, False
             case e.NodeNoticed():
@@ -169,7 +170,8 @@ class _Step(Transitions):
         node.silent_since, node.inspecting, node.awaited = None, False, False
         node.has_gpus, node.is_spare = event.has_gpus, event.is_spare
         node.is_master, node.is_own_machine = event.is_master, event.is_own_machine
-        node.problem, node.needs_user, node.notice = SETTING_UP, False, event.notice
+        node.enter(NodePhase.SETTING_UP)
+        node.needs_user, node.notice = False, event.notice
         node.slots, node.inspected_at, node.hung_since = None, -math.inf, None
         node.prepared.clear()
         node.finishing.clear()
@@ -204,11 +206,12 @@ class _Step(Transitions):
         names, kept = set(event.names), set(event.kept)
         for node in self.scheduler.nodes.values():
             if node.name in kept:
-                node.problem = SETTING_UP
+                node.enter(NodePhase.SETTING_UP)
                 node.prepared = {name: None for name, why in node.prepared.items() if why is None}
                 continue
             node.removed = node.awaited = False
-            node.problem, node.needs_user, node.silent_since = CONNECTING, False, self.now
+            node.enter(NodePhase.CONNECTING)
+            node.needs_user, node.silent_since = False, self.now
             if node.name not in names:
                 self._remove(node)
 
@@ -227,10 +230,14 @@ class _Step(Transitions):
         )
         among_others = replace(end, survivors=True)
         for attempt in list(old.attempts.values()) if old else ():
+            was_running = not (attempt.is_over or attempt.stopping)
             self.close(attempt, event.node, end if len(attempt.places) == 1 else among_others)
+            if is_reclaimed and was_running and attempt.is_over:
+                attempt.was_reclaimed = True
         if old:
             release_reserved(self.scheduler, old)
-        node = NodeState(event.node, self.now, event.problem, event.needs_user, awaited=True)
+        node = NodeState(event.node, self.now, needs_user=event.needs_user, awaited=True)
+        node.enter(NodePhase.SETTLED if event.problem else NodePhase.CONNECTING, event.problem)
         node.attempts = old.attempts if old else {}  # gangs whose part there had finished
         self.scheduler.nodes[event.node] = node
         for sweep in self.scheduler.sweeps.values():  # the next machine starts with a clean record
@@ -250,7 +257,7 @@ class _Step(Transitions):
         if scheduler.is_reconciling and any(node.connected for node in nodes):
             scheduler.is_reconciling = not all(
                 (n.connected or n.removed or n.needs_user or scheduler.is_lost(n, self.now))
-                or (n.awaited and n.problem != CONNECTING)  # it has no machine to ask
+                or (n.awaited and n.phase is not NodePhase.CONNECTING)  # it has no machine to ask
                 for n in nodes
             )
         for sweep in scheduler.sweeps.values():

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from clustertool.model.readiness import CONNECTING
 from clustertool.model.sweeps import (
     RAN_WELL,
+    REASON_TEXT,
     TRANSITIONS,
     UNFINISHED,
     Attempt,
@@ -16,17 +16,19 @@ from clustertool.model.sweeps import (
     JournalEntry,
     Place,
     Pulse,
+    SkipCause,
     SlurmJob,
     StopReason,
     SweepStage,
     Trial,
     TrialState,
     folder_of,
+    skip_cause_of,
 )
 from clustertool.scheduler import events as e
 from clustertool.scheduler import node_health
-from clustertool.scheduler.retries import failure_signature, is_own_failure, next_state
-from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
+from clustertool.scheduler.retries import failure_signature, is_own_failure, next_state, stop_reason
+from clustertool.scheduler.state import NodePhase, NodeState, SchedulerState, SweepState
 
 
 class Transitions:
@@ -42,10 +44,17 @@ class Transitions:
     def act(self, action: e.Action) -> None:
         self.outcome.actions.append(action)
 
-    def move(self, trial: Trial, state: TrialState, reason: str, node: str = "") -> None:
+    def move(
+        self,
+        trial: Trial,
+        state: TrialState,
+        reason: str,
+        node: str = "",
+        skipped: SkipCause = SkipCause.NONE,
+    ) -> None:
         if (trial.state, state) not in TRANSITIONS:
             raise AssertionError(f"trial {trial.id} cannot go from {trial.state} to {state}")
-        trial.state, trial.reason = state, reason
+        trial.state, trial.reason, trial.skipped = state, reason, skipped
         sweep = self.scheduler.sweeps[trial.sweep]
         if state is TrialState.QUEUED:
             self.enqueue(sweep, trial)
@@ -54,6 +63,9 @@ class Transitions:
             self.record(trial)
         if node:
             self.record(JournalEntry(trial.sweep, trial.id, state, node, reason, trial.attempts))
+
+    def cancel(self, trial: Trial, reason: StopReason) -> None:
+        self.move(trial, TrialState.CANCELLED, REASON_TEXT[reason], skipped=skip_cause_of(reason))
 
     def enqueue(self, sweep: SweepState, trial: Trial) -> None:
         """At the back, so that a setting that always fails cannot keep the others waiting."""
@@ -164,7 +176,7 @@ class Transitions:
         if nodes[0].connected and attempt.runs_at(0):
             self.act(e.Stop(attempt))
         for node in nodes:
-            if not node.connected and node.problem != CONNECTING:
+            if not node.connected and node.phase is not NodePhase.CONNECTING:
                 self.abandon(node, [attempt])
 
     def abandon(self, node: NodeState, attempts: Iterable[Attempt]) -> None:
@@ -264,7 +276,8 @@ class Transitions:
             node.prepared[attempt.sweep] = end.fault
         state, reason = next_state(trial, attempt, end, record.plan)
         attempt.outcome = reason or str(state)
-        self.move(trial, state, reason, attempt.hosts[0])
+        cancelled_by = stop_reason(attempt, end) if state is TrialState.CANCELLED else None
+        self.move(trial, state, reason, attempt.hosts[0], skip_cause_of(cancelled_by))
         failed = is_own_failure(attempt, end)
         sweep.successes += state is TrialState.SUCCEEDED
         if state in RAN_WELL or (end.cause is StopReason.SLICED):

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from clustertool.model.host_ranges import fold
-from clustertool.model.readiness import SETTING_UP
 from clustertool.model.sweep_names import address_of
 from clustertool.model.sweeps import SweepStage
 from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
-
-# Worth saying only when no node is of use.
-_NO_USE = ("has no slots", "has too few GPUs", "has no GPU")
 
 
 class WaitStatus(Struct):
     paused: str
     waiting_for: list[str]  # what keeps queued trials from starting
     stuck: bool  # nothing runs, and nothing will start until the user acts
+    passing: list[str] = []  # those of `waiting_for` that are only nodes on their way up
+
+
+class _Obstacle(NamedTuple):
+    text: str
+    may_pass: bool = False  # by itself
+    is_unfit: bool = False  # which is worth saying only when no node is of use
 
 
 def wait_status(
@@ -30,15 +34,20 @@ def wait_status(
     if sweep.record.ending.stage is SweepStage.HOOKS:
         return _progress_of_hooks(scheduler, now)
     obstacles: dict[str, list[str]] = {}
-    usable = 0
+    usable, unfit, passing = 0, set(), set()
     for node in scheduler.nodes.values() if sweep.waiting and not sweep.record.paused else ():
         if not node.removed and node.name in (sweep.record.hosts or scheduler.nodes):
-            obstacle, passing = _obstacle(scheduler, sweep, node, now)
-            usable += passing
-            if obstacle == SETTING_UP and doing and doing.get(node.name):
-                obstacle += f" ({doing[node.name]})"
+            obstacle, may_pass, is_unfit = _obstacle(scheduler, sweep, node, now)
+            usable += may_pass
+            if node.is_coming_up and node.name not in sweep.record.held:
+                if step := node.connected and doing and doing.get(node.name):
+                    obstacle += f" ({step})"
+                else:
+                    passing.add(obstacle)
             if obstacle:
                 obstacles.setdefault(obstacle, []).append(node.name)
+            if is_unfit:
+                unfit.add(obstacle)
     silent = []
     for attempt in sweep.running.values():
         for place, node in enumerate(scheduler.nodes[name] for name in attempt.nodes):
@@ -46,6 +55,8 @@ def wait_status(
                 silent += [] if place else [node]  # only the first reports on the trial
                 if node.name not in obstacles.setdefault(node.obstacle, []):
                     obstacles[node.obstacle].append(node.name)
+                if node.is_coming_up:
+                    passing.add(node.obstacle)
     # While others answer, the trials of a lost one are about to be queued again.
     alone, unstored = not scheduler.network_works(), not scheduler.has_storage()
     unwatched = sum(
@@ -58,14 +69,17 @@ def wait_status(
     needed = sweep.gang.nodes if sweep.gang else 1
     stuck = sweep.is_unfinished and idle and usable < needed
     if not stuck:
-        obstacles = {k: v for k, v in obstacles.items() if not k.startswith(_NO_USE)}
-    waiting_for = [f"{fold(names)}: {text}" for text, names in obstacles.items()]
+        obstacles = {k: v for k, v in obstacles.items() if k not in unfit}
+    lines = {text: f"{fold(names)}: {text}" for text, names in obstacles.items()}
+    waiting_for = list(lines.values())
     if needed > 1 and sweep.waiting and not (sweep.running or sweep.record.paused):
         if usable < needed:
             waiting_for.append(f"{needed} nodes at once: only {usable} can serve")
         elif busy := [name for name in sweep.reserved_nodes if scheduler.nodes[name].attempts]:
             waiting_for.append(f"{fold(busy)}: trials to end, for {needed} nodes at once")
-    return WaitStatus(sweep.record.paused, waiting_for, stuck)
+    return WaitStatus(
+        sweep.record.paused, waiting_for, stuck, [lines[text] for text in sorted(passing)]
+    )
 
 
 def _progress_of_hooks(scheduler: SchedulerState, now: float) -> WaitStatus:
@@ -77,7 +91,8 @@ def _progress_of_hooks(scheduler: SchedulerState, now: float) -> WaitStatus:
             "", ["the master: unreachable, and `on_finish` runs there"], not is_coming
         )
     is_stuck = master.needs_user or scheduler.is_lost(master, now) or scheduler.is_hung(master, now)
-    return WaitStatus("", [f"{master.name}: {master.obstacle or 'running `on_finish`'}"], is_stuck)
+    lines = [f"{master.name}: {master.obstacle or 'running `on_finish`'}"]
+    return WaitStatus("", lines, is_stuck, lines if master.is_coming_up else [])
 
 
 def _resume(scheduler: SchedulerState, name: str) -> str:
@@ -88,27 +103,33 @@ def _resume(scheduler: SchedulerState, name: str) -> str:
 
 def _obstacle(
     scheduler: SchedulerState, sweep: SweepState, node: NodeState, now: float
-) -> tuple[str, bool]:
-    """Why the node starts none of the sweep's trials, and whether that may pass by itself."""
+) -> _Obstacle:
+    """Why the node starts none of the sweep's trials."""
     name = sweep.record.name
     if node.name in sweep.record.held:
-        return f"held since kill-python, until: {_resume(scheduler, name)}", False
+        return _Obstacle(f"held since kill-python, until: {_resume(scheduler, name)}")
     if node.obstacle:
         is_down = node.needs_user or scheduler.is_lost(node, now) or scheduler.is_hung(node, now)
-        return node.obstacle, not is_down
+        return _Obstacle(node.obstacle, may_pass=not is_down)
     if sweep.has_set_aside(node.name):
-        return f"set aside, as it fails every trial. To try it: {_resume(scheduler, name)}", False
+        return _Obstacle(
+            f"set aside, as it fails every trial. To try it: {_resume(scheduler, name)}"
+        )
     if problem := node.prepared.get(name):
-        return problem, False
+        return _Obstacle(problem)
     if node.slots == [] or scheduler.yields_to_gpu_nodes(node, sweep):
         is_odd = node.slots != [] and not node.is_spare
-        return "has no GPU, while other nodes have some" if is_odd else "has no slots", False
+        return _Obstacle(
+            "has no GPU, while other nodes have some" if is_odd else "has no slots", is_unfit=True
+        )
     if node.is_too_small(sweep):
         have = f"its slots are on {node.gpu_count()}"
-        return f"has too few GPUs: a trial needs {sweep.width} (`gpus`), and {have}", False
+        return _Obstacle(
+            f"has too few GPUs: a trial needs {sweep.width} (`gpus`), and {have}", is_unfit=True
+        )
     blockers = [(node.slots or [])[index].blocker for index in node.unused_slots()]
     if name in node.prepared and node.prepared[name] is None and sweep.record.plan.before:
-        return "running `before`", True
+        return _Obstacle("running `before`", may_pass=True)
     if sweep.width > 1 and any(owner == name for owner, _ in node.reserved):
         blockers.append(f"gathering {sweep.width} GPUs for a trial")
-    return "; ".join(dict.fromkeys(filter(None, blockers))), True
+    return _Obstacle("; ".join(dict.fromkeys(filter(None, blockers))), may_pass=True)

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING
 from clustertool.model.plan import SweepPlan
 from clustertool.model.search_method import EarlyStopping
 from clustertool.model.space import Setting, trial_id
-from clustertool.model.sweeps import Trial, TrialState
+from clustertool.model.sweeps import SkipCause, Trial, TrialState
 from clustertool.scheduler.events import SearchUpdated
-from clustertool.scheduler.search_updates import NOT_NEEDED
 from clustertool.search.hyperband import Band
 
 if TYPE_CHECKING:
@@ -84,7 +83,7 @@ class Study:
             candidate.crashed.add(trial.id)
         if score is not None and trial.state is TrialState.SUCCEEDED:
             candidate.scores[trial.id] = score
-        if trial.state is TrialState.PRUNED and trial.reason != NOT_NEEDED:
+        if trial.state is TrialState.PRUNED and trial.skipped is not SkipCause.TARGET_REACHED:
             candidate.pruned = candidate.pruned or f"like its repeat {trial.id}"
         for level in range(len(candidate.rungs), len(trial.rungs)):
             is_wandb = self._method.halving and self._method.halving.is_wandb

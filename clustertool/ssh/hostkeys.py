@@ -14,7 +14,7 @@ from pathlib import Path
 import paramiko
 from msgspec import Struct
 
-from clustertool.errors import LoginError
+from clustertool.errors import HostKeyChangedError, LoginError
 from clustertool.ssh.settings import Settings, matches_wildcard
 
 
@@ -50,10 +50,11 @@ class HostKeyCheck(paramiko.MissingHostKeyPolicy):
             return
         if self._trusted:
             old = self._trusted[0]
-            raise LoginError(
-                f"its host key has changed: {key.fingerprint} is not the one at "
+            raise HostKeyChangedError(
+                f"its host key has changed: {key.fingerprint}",
+                "is not the one at "
                 f"{old.file}:{old.line}. If you trust the change, run: "
-                f"ssh-keygen -f '{old.file}' -R '{name}'"
+                f"ssh-keygen -f '{old.file}' -R '{name}'",
             )
         if self._settings.strict:
             raise LoginError(

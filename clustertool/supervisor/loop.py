@@ -263,9 +263,7 @@ class Supervisor:
                 return r.answer(request, self._submit(request))
             case r.GetProgress():
                 sessions = self._executor.sessions if self._executor else {}
-                doing = {
-                    name: status.slow_step(session.stage) for name, session in sessions.items()
-                }
+                doing = {name: status.slow_step(session.step) for name, session in sessions.items()}
                 return r.answer(
                     request, wait_status(self._scheduler, request.sweep, self._clock.now(), doing)
                 )
@@ -391,7 +389,7 @@ class Supervisor:
 
     def _readiness(self, name: str) -> Readiness:
         assert self._executor
-        return status.readiness_of(self._scheduler.nodes[name], self._executor.sessions[name].stage)
+        return status.readiness_of(self._scheduler.nodes[name], self._executor.sessions[name].step)
 
     def _read_deployment(self) -> Deployment:
         deployment = self._state.read()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from clustertool.model.node import Node
-from clustertool.model.readiness import CONNECTING
 from clustertool.scheduler import events as e
 from clustertool.scheduler.state import SchedulerState
 from clustertool.supervisor.protocol import Membership
@@ -18,7 +17,7 @@ def events_of(
     events: list[e.Event] = []
     for name in dict.fromkeys([*old, *new, *membership.awaited]):
         was, node = old.get(name), scheduler.nodes.get(name)
-        why = membership.awaited.get(name, (CONNECTING, False))
+        why = membership.awaited.get(name, ("", False))
         is_known = node and not node.removed and (node.problem, node.needs_user) == why
         if was != new.get(name) or (name in membership.awaited and not is_known):
             gone = was.id if was else ""

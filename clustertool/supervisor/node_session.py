@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError, LoginError, NodeError, UnreachableError
 from clustertool.model.node import Node
+from clustertool.model.readiness import SetUpStep
 from clustertool.model.slots import Slot, gpus_of, is_spare, slots_of
 from clustertool.model.sweeps import SweepRecord
 from clustertool.model.visible_gpus import Gpu
@@ -81,7 +82,7 @@ class NodeSession:
     ) -> None:
         """Without a provisioner the node is only watched, as one that is leaving is."""
         self.node = node
-        self.stage = ""
+        self.step: SetUpStep | None = None  # the last that its set-up began
         self.devices: tuple[Gpu, ...] = ()  # as last seen
         self.stopped = threading.Event()
         self._group = group
@@ -120,7 +121,7 @@ class NodeSession:
         def work(provisioner: Provisioner) -> None:
             node, agent = self.node, self._group.agent(self.node)
             with provisioner.outcomes.watching(node, lambda: self._group.inspect_one(node)):
-                provisioner.set_up(agent, lambda stage: setattr(self, "stage", stage))
+                provisioner.set_up(agent, lambda step: setattr(self, "step", step))
 
         def done(problem: str) -> e.Event:
             self._is_set_up_failed = bool(problem)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from clustertool.model.readiness import CONNECTING, SETTING_UP, Readiness
+from clustertool.model.readiness import Readiness, SetUpStep
 from clustertool.model.sweeps import SweepStage
-from clustertool.nodes.provision import MOUNTING
-from clustertool.scheduler.state import NodeState, SchedulerState
+from clustertool.scheduler.state import NodePhase, NodeState, SchedulerState
 from clustertool.scheduler.wait_reasons import wait_status
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor.protocol import Workload
@@ -14,7 +13,7 @@ from clustertool.supervisor.protocol import Workload
 def is_active(scheduler: SchedulerState, deployment: Deployment, now: float) -> bool:
     """Set-up, trials or hooks are under way, or will be by themselves."""
     return any(
-        scheduler.nodes[node.name].problem == SETTING_UP for node in deployment.nodes
+        scheduler.nodes[node.name].phase is NodePhase.SETTING_UP for node in deployment.nodes
     ) or any(
         sweep.running or not wait_status(scheduler, name, now).stuck
         for name, sweep in scheduler.sweeps.items()
@@ -35,26 +34,27 @@ def workload_of(
         ),
         active_at=active_at,
         staged=staged,
-        all_ready=all(node.connected and node.problem != SETTING_UP for node in nodes),
+        all_ready=all(node.connected and node.phase is not NodePhase.SETTING_UP for node in nodes),
         grace_s=max((sweep.record.plan.stop_grace_s for sweep in sweeps), default=0),
         doomed=frozenset(n.instance.id for n in machines if n.instance and n.name in noticed),
         is_done=scheduler.is_done(),
     )
 
 
-def slow_step(set_up_stage: str) -> str:
+def slow_step(step: SetUpStep | None) -> str:
     """The others are over before anyone could read of them."""
-    return set_up_stage if set_up_stage.startswith(("uploading", "caching", "running")) else ""
+    return step.text if step and step.kind in ("upload", "cache", "run") else ""
 
 
-def readiness_of(node: NodeState, set_up_stage: str) -> Readiness:
-    stage = node.problem or "ready"
+def readiness_of(node: NodeState, last_step: SetUpStep | None) -> Readiness:
+    step = last_step if node.phase is NodePhase.SETTING_UP else None
     return Readiness(
         node=node.name,
-        stage=(set_up_stage or stage) if stage == SETTING_UP else stage,
-        settled=stage not in (CONNECTING, SETTING_UP),
+        stage=step.text if step else node.problem or "ready",
+        settled=node.phase is NodePhase.SETTLED,
         ready=not node.problem,
         connected=node.connected,
         needs_login=node.needs_user and not node.connected,
-        mounted=set_up_stage not in ("", MOUNTING),
+        mounted=bool(last_step and last_step.kind != "mount"),
+        step=step,
     )

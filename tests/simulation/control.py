@@ -100,7 +100,7 @@ class NodeSession(node_session.NodeSession):
     """Messages keep their order, and those under way are lost with the connection."""
 
     def __init__(self, world, node, group, provisioner, post, *rest):
-        self.node, self.stage, self.stopped = node, "", threading.Event()
+        self.node, self.step, self.stopped = node, None, threading.Event()
         self._world, self._provisioner, self._post = world, provisioner, post
         self._group = group
         self.machine = world.machines[node.instance.id if node.instance else node.name]

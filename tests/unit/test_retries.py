@@ -5,6 +5,7 @@ import pytest
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
 from clustertool.model.sweeps import AttemptEnd, Pulse, StopReason
+from clustertool.report.page_data import end_kind
 from clustertool.results.curves import AttemptRows, curve_of
 from clustertool.scheduler import events as e
 from tests.support.scheduler_rig import OK, Rig, failure
@@ -131,6 +132,8 @@ def test_a_notice_closes_the_node_and_its_loss_is_no_trials_fault():
     rig.send(e.NodeAwaited("a", "booting"))
     assert rig.counts() == {"queued": 3}
     assert not any(trial.losses for trial in rig.scheduler.sweeps["s"].trials.values())
+    kinds = [end_kind(attempt) for attempt in rig.store.attempts("s")]
+    assert kinds == ["reclaimed", "reclaimed"]  # one stopped in time, and one lost with the machine
 
 
 def joined(*attempts):

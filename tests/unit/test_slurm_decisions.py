@@ -139,7 +139,7 @@ def test_what_sbatch_means(status, output, complaint, has_others, kind):
     ],
 )
 def test_what_a_jobs_end_means(state, output, end, asked, becomes, words, is_fenced):
-    request = asked and {"reason": asked, "detail": ""}
+    request = asked and {"reason": asked, "detail": "", "job_cause": ""}
     verdict = msgspec.convert(verdict_of(Job("7", state), output, end, request), AttemptEnd)
     trial = Trial("s", "t", 0)
     after, reason = next_state(trial, attempt(), verdict, read_sweep({"command": "x"}).plan)

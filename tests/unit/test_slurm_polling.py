@@ -143,3 +143,11 @@ def test_an_order_that_the_last_release_placed_has_all_that_a_runner_reads(site)
     taken = site.record.take_order("1", "node2")
     assert taken.keys() == AttemptSpec.__annotations__.keys()
     assert taken["gang"]["needs_token"]
+
+
+@pytest.mark.parametrize(
+    ("detail", "cause"), [("job 1 was told to end", "terminated"), ("job 1 had to make way", "")]
+)
+def test_a_stop_that_a_job_of_the_last_release_asked_for_is_known_as_the_jobs(site, detail, cause):
+    write_json(f"{site.record.folder}/stop", {"reason": "preempted", "detail": detail})
+    assert site.record.stop_request()["job_cause"] == cause

@@ -29,9 +29,9 @@ def watching(is_rented: bool, to_stderr: bool = False) -> Iterator[Callable[[Rea
 
     def say(node: Readiness) -> None:
         last, nodes[node.node] = nodes.get(node.node), node
-        is_slow = node.stage.startswith(("uploading", "running")) and not (
-            out.isatty() and "% of " in node.stage
-        )
+        step = node.step
+        is_slow = step and step.kind in ("upload", "run")
+        is_slow = is_slow and not (step and step.is_percentage and out.isatty())
         is_news = is_rented and (node.removed or not node.settled)
         if (node.ready or is_slow or is_news) and not (last and last.stage == node.stage):
             is_first = node.instance and not (last and last.instance == node.instance)

@@ -35,6 +35,7 @@ class StopRequest(TypedDict):
     signalled: bool
     detail: str
     gentle_until: float
+    job_cause: str  # if a Slurm job asks it of its own runner
 
 
 class AttemptRecord:
@@ -70,7 +71,12 @@ class AttemptRecord:
         return bool(runner) and is_alive(**runner)
 
     def ask_to_stop(
-        self, reason: str, signalled: bool = False, detail: str = "", gentle_until: float = 0
+        self,
+        reason: str,
+        signalled: bool = False,
+        detail: str = "",
+        gentle_until: float = 0,
+        job_cause: str = "",
     ) -> None:
         if not self.stop_request():
             make_private(self.folder)
@@ -79,6 +85,7 @@ class AttemptRecord:
                 "signalled": signalled,
                 "detail": detail,
                 "gentle_until": gentle_until,
+                "job_cause": job_cause,
             }
             write_json(f"{self.folder}/stop", request)
 

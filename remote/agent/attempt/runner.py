@@ -236,7 +236,13 @@ class Runner:
             return None
         with contextlib.suppress(OSError):  # a full disk must not keep it running
             self._record.ask_to_stop(verdict[0], detail=verdict[1])
-        return {"reason": verdict[0], "detail": verdict[1], "signalled": False, "gentle_until": 0}
+        return {
+            "reason": verdict[0],
+            "detail": verdict[1],
+            "signalled": False,
+            "gentle_until": 0,
+            "job_cause": "",
+        }
 
     def _pick_a_moment(self, reason: str) -> bool:
         """True if the signal will cut no save short."""

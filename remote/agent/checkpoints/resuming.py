@@ -16,7 +16,6 @@ from .pointers import Pointer, may_be_pointer
 from .tracking import ResumableSaves, is_whole_copy
 
 SEEDING_TRIES = 3  # the attempt that was given up may still be saving and deleting
-_CRASHED = "crashed the resumed program"
 
 
 class Resumption(NamedTuple):
@@ -52,6 +51,7 @@ class _Resumer:
         self._rejected = rejected
         self._predecessors = predecessors
         self._notes: list[str] = []
+        self._doubt_notes: set[str] = set()  # those that tell of the doubted
         self._doubted: list[Checkpoint] = []
         self._pointers: dict[str, Pointer] = {}
         self._with_optimizer: dict[str, set[str]] = {}  # the stamps of such a save, by each
@@ -61,7 +61,7 @@ class _Resumer:
         if not chosen and self._rejected:
             # Starting over is dear, so the only one gets a second try.
             put_back(self._directory.root, self._number, self._doubted)
-            self._notes = [note for note in self._notes if "crashed" not in note]
+            self._notes = [note for note in self._notes if note not in self._doubt_notes]
             self._doubted = []
             chosen = self._settle({s for s in self._rejected if self._rejected.count(s) > 1})
         self._mend_pointers(chosen)
@@ -111,7 +111,7 @@ class _Resumer:
             for checkpoint in family:
                 stamp, why = checkpoint.stamp, ""
                 if stamp in refused:
-                    why = _CRASHED
+                    why = "crashed the resumed program"
                 elif not (checkpoint.path in directory.attached or survey.is_verified(stamp)):
                     why = "" if directory.is_complete(checkpoint, family, True) else "is incomplete"
                 if stamp in survey.broken and not why:
@@ -119,7 +119,7 @@ class _Resumer:
                 if not why:
                     heads[layouts.family_of(checkpoint.path)] = checkpoint
                     break
-                self._set_aside(checkpoint, why)
+                self._set_aside(checkpoint, why, is_doubted=stamp in refused)
                 vacated.add(checkpoint.path)
         copies = [
             (holder, copy)
@@ -161,14 +161,15 @@ class _Resumer:
                 self._notes.append(f"{copy.path} was restored from its last verified copy")
                 heads[name] = copy
 
-    def _set_aside(self, checkpoint: Checkpoint, why: str) -> None:
+    def _set_aside(self, checkpoint: Checkpoint, why: str, is_doubted: bool = False) -> None:
         target = self._aside / checkpoint.path
         if exists(target):
             target = target.with_name(f"{target.name}.{checkpoint.stamp}")
         move(checkpoint, self._directory.root / checkpoint.path, target)
         where = self._aside.relative_to(self._directory.root)
         self._notes.append(f"{checkpoint.path} {why}, and was moved to {where}/")
-        if why == _CRASHED:
+        if is_doubted:
+            self._doubt_notes.add(self._notes[-1])
             self._doubted.append(checkpoint)
 
     def _mend_pointers(self, chosen: Checkpoint | None) -> None:

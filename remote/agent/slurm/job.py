@@ -26,7 +26,7 @@ from ..attempt.records import AttemptRecord
 from ..files import node_path, refresh
 from ..scope import Scope
 from .commands import SlurmError, is_undisturbed, words_of
-from .job_end import TERMINATED, UNMET, WARNED, is_plain
+from .job_end import JOB_CAUSES, is_plain
 from .records import JobRecord
 
 if TYPE_CHECKING:
@@ -44,8 +44,8 @@ TASK_VARIABLES = (
 # TERM comes to this process alone or to every one, as cgroup.conf's SignalChildrenProcesses says.
 # The wait is for the second case, in which the runner must not signal its program again.
 _ON_SIGNAL = {
-    signal.SIGUSR1: (0.0, "sliced", WARNED),
-    signal.SIGTERM: (1.0, "preempted", TERMINATED),
+    signal.SIGUSR1: (0.0, "sliced", "warned"),
+    signal.SIGTERM: (1.0, "preempted", "terminated"),
 }
 
 
@@ -65,10 +65,12 @@ def run_job(scope: Scope, request: RunJob) -> None:
     runner, others = _fork_runner(scope, spec), _Others(scope, spec, record)
     look_at = 0.0
     while not os.waitpid(runner, os.WNOHANG)[0]:
-        for number, (wait_s, reason, what) in _ON_SIGNAL.items():
+        for number, (wait_s, reason, cause) in _ON_SIGNAL.items():
             if time.monotonic() >= signalled_at.get(number, math.inf) + wait_s:
                 with contextlib.suppress(OSError):
-                    record.ask_to_stop(reason, detail=f"job {job} {what}")
+                    record.ask_to_stop(
+                        reason, detail=f"job {job} {JOB_CAUSES[cause]}", job_cause=cause
+                    )
                     signalled_at[number] = math.inf
         if time.monotonic() >= look_at:
             refresh(Path(record.folder))  # or NFS hides a request to stop for up to a minute
@@ -142,7 +144,7 @@ class _Others:
         if self._step:
             self._trouble = self._listen(self._step)
             if self._trouble and self._invitation():  # later, the lead notices by itself
-                self._record.ask_to_stop("moved", detail=UNMET)
+                self._record.ask_to_stop("moved", detail=JOB_CAUSES["unmet"], job_cause="unmet")
         elif invitation := self._invitation():
             self._step = self._start(invitation)
 
@@ -153,7 +155,9 @@ class _Others:
             self._step.wait(STEP_END_S)
         end = self._record.end() or {}
         has_survivors = end.get("survivors") or self._step.returncode != 0
-        end = self._trouble if end.get("detail") == UNMET else end
+        request = self._record.stop_request()
+        if request and request["job_cause"] == "unmet" and end.get("cause") == request["reason"]:
+            end = self._trouble
         self._record.write_end({**end, "survivors": has_survivors})
 
     def _invitation(self) -> Opaque | None:

@@ -34,10 +34,12 @@ _HOPELESS = re.compile(
     r"|(QOS|Assoc)Max\w+Per(Job\w*|Node)|QOSMin\w+|MaxMemPerLimit"
 )
 _FACTS = ("exit", "survivors", "seconds", "tail", "origin")
-# The details of the requests to stop that a job makes of its own runner:
-WARNED = "neared its time limit"
-TERMINATED = "was told to end"
-UNMET = "its nodes did not meet"
+# Why a job may ask its own runner to stop: codes, and their words.
+JOB_CAUSES = {
+    "warned": "neared its time limit",
+    "terminated": "was told to end",
+    "unmet": "its nodes did not meet",
+}
 
 
 def is_hopeless(job: Job) -> bool:
@@ -66,7 +68,7 @@ def verdict_of(job: Job, output: str, end: End | None, request: StopRequest | No
     end = end or {"survivors": True, "lost": f"{name} {ending_text(job, output)}"}
     facts = cast("End", {key: value for key, value in end.items() if key in _FACTS})
     reason, detail = (request["reason"], request["detail"]) if request else ("", "")
-    is_ours = reason not in ("", "peer") and not detail.endswith((WARNED, TERMINATED, UNMET))
+    is_ours = bool(request and reason != "peer" and not request["job_cause"])
     has_succeeded = end.get("exit") == 0 and not end.get("stopped")
 
     if is_ours and end.get("stopped"):

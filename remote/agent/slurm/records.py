@@ -18,7 +18,7 @@ import os
 import time
 from typing import TYPE_CHECKING, Any, cast
 
-from ..attempt.records import AttemptRecord
+from ..attempt.records import AttemptRecord, StopRequest
 from ..files import make_private, read_bytes, read_json, write_bytes, write_json
 from ..scope import Scope
 
@@ -28,6 +28,11 @@ if TYPE_CHECKING:
 OUTPUT = "slurm.out"
 OUTPUT_BYTES = 8000
 ENDING_S = 30.0
+_STORED_CAUSES = (
+    ("neared its time limit", "warned"),
+    ("was told to end", "terminated"),
+    ("its nodes did not meet", "unmet"),
+)
 
 
 class JobRecord(AttemptRecord):
@@ -40,6 +45,13 @@ class JobRecord(AttemptRecord):
                 write_json(f"{self.folder}/order", spec)
             finally:
                 os.umask(mask)
+
+    def stop_request(self) -> StopRequest | None:
+        request = super().stop_request()
+        if request and "job_cause" not in request:  # the first release stored only the words
+            found = (code for words, code in _STORED_CAUSES if request["detail"].endswith(words))
+            request["job_cause"] = next(found, "")
+        return request
 
     def is_gone(self) -> bool:
         """Any other trouble of the file server says nothing of the record."""

@@ -55,11 +55,12 @@ def require_own(folder: AnyPath) -> None:
         found = os.lstat(folder)
     except FileNotFoundError:
         return
-    problem = why_unsafe(found, Made(os.getuid()))
-    if problem and stat.S_ISDIR(found.st_mode):
-        problem = why_unsafe(found, _probe(os.fspath(folder), found))
+    ours = Made(os.getuid())
+    if why_unsafe(found, ours) and stat.S_ISDIR(found.st_mode):
+        ours = _probe(os.fspath(folder), found)
+    problem = why_unsafe(found, ours)
     if problem and os.path.lexists(folder):  # another node may have deleted it meanwhile
-        is_mode = problem.startswith("can be written")
+        is_mode = stat.S_ISDIR(found.st_mode) and found.st_uid == ours.uid
         mend = f"If you did that, run: chmod go-w {folder}. Otherwise have" if is_mode else "Have"
         raise ForeignFolderError(
             f"{folder} {problem}, so it is neither used nor deleted. "

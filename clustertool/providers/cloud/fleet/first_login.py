@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from clustertool.errors import LoginError, NodeError
+from clustertool.errors import HostKeyChangedError, LoginError, NodeError
 from clustertool.model.ssh_target import Target
 from clustertool.nodes.scripts import run_script, script
 from clustertool.providers.cloud.base import Cloud
@@ -69,7 +69,9 @@ class FirstLogin:
                     target = self._own
                     continue
             except LoginError as error:  # until our script has run, the key is the image's
-                self.obstacle = str(error).partition(" is not the one at")[0]
+                self.obstacle = (
+                    error.summary if isinstance(error, HostKeyChangedError) else str(error)
+                )
                 target = self._booting
             except NodeError as error:
                 self.obstacle = str(error)

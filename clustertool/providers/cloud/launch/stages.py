@@ -48,6 +48,7 @@ def readiness_of(seat: Seat, node: Readiness | None, checks_due: bool | None) ->
         ready=ready,
         connected=bool(node and node.connected),
         mounted=passed[4],
+        step=node.step if node and stage == node.stage else None,
         instance=machine.instance if machine else None,
         steps=tuple(
             step for step, is_passed in zip(LAUNCH_STEPS, passed, strict=True) if is_passed

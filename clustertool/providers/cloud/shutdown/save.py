@@ -1,6 +1,14 @@
 """What `shutdown` saves on a cloud. Each step has a deadline, and none raises."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
 from clustertool.errors import ClusterToolError
 from clustertool.model.node import Node
 from clustertool.providers.cloud.context import CloudContext
@@ -9,18 +17,11 @@ from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.shutdown.locate import ShutdownTarget
 from clustertool.providers.save_results import save_results
 from clustertool.store.records import opened
-from clustertool.supervisor.hosting.protocol import NoMasterError
-from clustertool.supervisor.hosting.protocol import NotDeployedError
+from clustertool.supervisor.hosting.protocol import NoMasterError, NotDeployedError
 from clustertool.supervisor.offline import cancel_the_rest
-from clustertool.util.deadline import BestEffort
-from clustertool.util.deadline import attempt
+from clustertool.util.deadline import BestEffort, attempt
 from clustertool.util.progress import progress
 from clustertool.util.waiting import rounds
-from collections.abc import Callable
-from msgspec.structs import replace
-from pathlib import Path
-from typing import TypeVar
-import msgspec
 
 T = TypeVar("T")
 
