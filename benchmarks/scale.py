@@ -112,11 +112,11 @@ class Simulation:
         self.spent_s["store"] += time.perf_counter() - began
         for action in actions:
             match action:
-                case e.Inspect(node):
+                case e.InspectNode(node):
                     self._plan(ANSWER_S, e.NodeInspected(node, self._slots))
-                case e.Prepare(node, sweep):
+                case e.PrepareSweep(node, sweep):
                     self._plan(ANSWER_S, e.SweepPrepared(node, sweep, CODE))
-                case e.Start(attempt):
+                case e.StartAttempt(attempt):
                     self._start(attempt)
 
     def _start(self, attempt):

@@ -21,14 +21,15 @@ from clustertool.scheduler.transitions import Transitions
 
 
 def apply_command(
-    transitions: Transitions, event: e.SweepSubmitted | e.Resumed | e.Cancelled | e.NodesKilled
+    transitions: Transitions,
+    event: e.SweepSubmitted | e.SweepResumed | e.SweepCancelled | e.NodesKilled,
 ) -> None:
     match event:
         case e.SweepSubmitted():
             _submit(transitions, event)
-        case e.Resumed():
+        case e.SweepResumed():
             _resume(transitions, event)
-        case e.Cancelled():
+        case e.SweepCancelled():
             _cancel(transitions, event)
         case e.NodesKilled():
             _kill(transitions, event)
@@ -57,7 +58,7 @@ def _submit(transitions: Transitions, event: e.SweepSubmitted) -> None:
     _reopen(transitions, sweep, has_new_hooks)
 
 
-def _resume(transitions: Transitions, event: e.Resumed) -> None:
+def _resume(transitions: Transitions, event: e.SweepResumed) -> None:
     sweep = transitions.scheduler.sweeps[event.sweep]
     record = sweep.record
     has_worked = any(trial.state in RAN_WELL for trial in sweep.trials.values())
@@ -94,7 +95,7 @@ def _reopen(transitions: Transitions, sweep: SweepState, has_new_hooks: bool) ->
         ending.stage, ending.shuts_down = SweepStage.TRIALS, False
 
 
-def _cancel(transitions: Transitions, event: e.Cancelled) -> None:
+def _cancel(transitions: Transitions, event: e.SweepCancelled) -> None:
     for sweep in transitions.scheduler.sweeps.values():
         record, ending = sweep.record, sweep.record.ending
         if event.sweep not in (None, record.name):

@@ -143,13 +143,13 @@ class Remeasured(Struct):
     sweep: str
 
 
-class Cancelled(Struct):
+class SweepCancelled(Struct):
     sweep: str | None  # None is every sweep
     trials: list[str] | None = None
     reason: StopReason = StopReason.CANCELLED
 
 
-class Resumed(Struct):
+class SweepResumed(Struct):
     sweep: str
     trials: list[str] | None = None
     code: Code | None = None
@@ -183,8 +183,8 @@ Event = (
     | SweepSubmitted
     | SearchUpdated
     | Remeasured
-    | Cancelled
-    | Resumed
+    | SweepCancelled
+    | SweepResumed
     | NodesKilled
 )
 
@@ -199,28 +199,28 @@ class OnAttempt(Struct):
         self.node = self.attempt.places[self.place].node
 
 
-class Start(OnAttempt):
+class StartAttempt(OnAttempt):
     """Start the attempt, or adopt it if it runs already."""
 
 
-class Stop(OnAttempt):
+class StopAttempt(OnAttempt):
     pass
 
 
-class Forget(OnAttempt):
+class ForgetAttempt(OnAttempt):
     pass
 
 
-class Inspect(Struct):
+class InspectNode(Struct):
     node: str
 
 
-class Prepare(Struct):
+class PrepareSweep(Struct):
     node: str
     sweep: str
 
 
-class Discard(Struct):
+class DiscardStray(Struct):
     """Stop and forget an attempt that the store has no use for."""
 
     node: str
@@ -233,8 +233,8 @@ class RunHooks(Struct):
     round: int
 
 
-OnNode = Inspect | Prepare | Discard | RunHooks
-Action = Start | Stop | Forget | OnNode
+OnNode = InspectNode | PrepareSweep | DiscardStray | RunHooks
+Action = StartAttempt | StopAttempt | ForgetAttempt | OnNode
 Change = SweepRecord | Trial | Attempt | JournalEntry
 
 

@@ -16,7 +16,7 @@ from paramiko.ssh_exception import IncompatiblePeer
 from clustertool.errors import LoginError, NodeError, UnreachableError
 from clustertool.ssh import penalties
 from clustertool.ssh.hostkeys import HostKeyCheck
-from clustertool.ssh.link import Channel, Stream
+from clustertool.ssh.link import ByteStream, Channel
 from clustertool.ssh.logins import Login, RefusedError
 from clustertool.ssh.settings import Settings
 
@@ -41,7 +41,7 @@ class ParamikoLink:
     def __init__(
         self,
         settings: Settings,
-        stream: Stream,
+        stream: ByteStream,
         host_keys: HostKeyCheck,
         login: Login,
         penalty: penalties.Penalty,
@@ -111,7 +111,7 @@ class ParamikoLink:
             raise UnreachableError(f"could not start a command: {reason}") from None
         return channel
 
-    def tunnel(self, host: str, port: int) -> Stream:
+    def tunnel(self, host: str, port: int) -> ByteStream:
         try:
             return self._transport.open_channel(
                 "direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=self._connect_s
@@ -150,7 +150,7 @@ def _fabric_config() -> Any:
 class _WatchedSocket:
     """Ends the connection once nothing has arrived for too long."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: ByteStream) -> None:
         self._silence_limit_s = float("inf")
         self._wake_s = HANDSHAKE_WAKE_S
         self.hung_up = False

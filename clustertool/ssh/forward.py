@@ -9,13 +9,13 @@ import threading
 from collections.abc import Callable, Iterator
 
 from clustertool.errors import ClusterToolError, NodeError
-from clustertool.ssh.link import Stream
+from clustertool.ssh.link import ByteStream
 from clustertool.ssh.peers import is_from_this_account
 
 
 @contextlib.contextmanager
 def forward(
-    open_tunnel: Callable[[], Stream], local_port: int, on_error: Callable[[NodeError], None]
+    open_tunnel: Callable[[], ByteStream], local_port: int, on_error: Callable[[NodeError], None]
 ) -> Iterator[int]:
     """Yields the local port, which the system chooses if `local_port` is 0."""
 
@@ -51,7 +51,7 @@ def forward(
             server.shutdown()
 
 
-def _pump(source: Stream, sink: Stream) -> None:
+def _pump(source: ByteStream, sink: ByteStream) -> None:
     with contextlib.suppress(OSError, EOFError):
         while data := source.recv(1 << 15):
             while data:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from clustertool.errors import NodeError
 from clustertool.ssh.connection import SessionRefusedError
-from clustertool.ssh.link import Channel, Link, Stream
+from clustertool.ssh.link import ByteStream, Channel, Link
 
 MAX_CONNECTIONS = 32
 
@@ -34,7 +34,7 @@ class OverflowLink:
             newer = [link for link in living if link not in tried]
             return _first_with_room(newer, command) or self._grow(living, command)
 
-    def tunnel(self, host: str, port: int) -> Stream:
+    def tunnel(self, host: str, port: int) -> ByteStream:
         return self._living()[0].tunnel(host, port)
 
     def close(self) -> None:

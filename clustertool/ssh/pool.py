@@ -15,7 +15,7 @@ from clustertool.errors import LoginError, NodeError, UnreachableError
 from clustertool.model.ssh_target import Target
 from clustertool.ssh.connection import DroppedError, ParamikoLink
 from clustertool.ssh.hostkeys import HostKeyCheck
-from clustertool.ssh.link import Link, Stream
+from clustertool.ssh.link import ByteStream, Link
 from clustertool.ssh.logins import Keyring, Login, RefusedError
 from clustertool.ssh.openssh import OpenSshLink, ProcessChannel, environment
 from clustertool.ssh.overflow import OverflowLink
@@ -179,7 +179,7 @@ class Pool:
         with self._gates.setdefault(name, ProxyGate(name)).turn(), self._proxies:
             yield
 
-    def _stream_to(self, settings: Settings, hops: int) -> Stream:
+    def _stream_to(self, settings: Settings, hops: int) -> ByteStream:
         if bastion := settings.target.bastion(settings.proxy_jump):
             if hops >= MAX_HOPS:
                 raise LoginError("its ProxyJump goes round in a circle")

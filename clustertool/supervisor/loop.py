@@ -276,10 +276,12 @@ class Supervisor:
             case r.Retire():
                 self._is_retired = self._scheduler.is_retired = True
             case r.Cancel():
-                self._decide(e.Cancelled(request.sweep, request.trials, request.reason))
+                self._decide(e.SweepCancelled(request.sweep, request.trials, request.reason))
             case r.Resume():
                 self._search_workers.forget(request.sweep)
-                self._decide(e.Resumed(request.sweep, request.trials, request.code, request.afresh))
+                self._decide(
+                    e.SweepResumed(request.sweep, request.trials, request.code, request.afresh)
+                )
             case r.ReadAgain():
                 record = self._scheduler.sweeps[request.sweep].record
                 self._store.read_again(record, request.metric, request.rows)
@@ -341,7 +343,7 @@ class Supervisor:
     def _is_still_meant(self, action: e.Action) -> bool:
         if isinstance(action, e.OnNode):
             return self._scheduler.nodes[action.node].connected
-        return isinstance(action, e.Forget) or action.attempt.key in self._scheduler.attempts
+        return isinstance(action, e.ForgetAttempt) or action.attempt.key in self._scheduler.attempts
 
     def _workload(self) -> r.Workload:
         assert self._executor
@@ -362,7 +364,7 @@ class Supervisor:
             request.family, request.plan, request.code, known, request.replace
         )
         for older in kin if request.replace else ():
-            self._decide(e.Cancelled(older.name))
+            self._decide(e.SweepCancelled(older.name))
         method, sweep = request.plan.method, self._scheduler.sweeps.get(name)
         settings = request.settings
         if method.distributions:

@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Collection
 
 from clustertool.model.sweeps import StopReason
-from clustertool.scheduler.events import Cancelled, Event, NodeAwaited, NodeDisconnected
+from clustertool.scheduler.events import Event, NodeAwaited, NodeDisconnected, SweepCancelled
 from clustertool.scheduler.step import step
 from clustertool.store.records import Store
 
 
 def cancel_the_rest(store: Store) -> None:
     """After a shutdown, nothing may stay on record as queued or running."""
-    cancel = Cancelled(None, reason=StopReason.SHUTDOWN)
+    cancel = SweepCancelled(None, reason=StopReason.SHUTDOWN)
     _apply(store, lambda node: NodeDisconnected(node, "shut down"), cancel)
 
 
@@ -22,7 +22,7 @@ def cancel_waiting(store: Store, sweep: str) -> None:
     scheduler = store.scheduler_state(time.time())
     if queued := list(scheduler.sweeps[sweep].queue):
         scheduler.is_retired = True
-        cancel = Cancelled(sweep, queued, StopReason.SHUTDOWN)
+        cancel = SweepCancelled(sweep, queued, StopReason.SHUTDOWN)
         store.record(step(scheduler, cancel, time.time()).changes)
 
 

@@ -68,7 +68,7 @@ def test_only_as_many_nodes_are_emptied_as_there_are_wide_trials():
     for node in "abcd":
         rig.end(OK, next(key for key, attempt in rig.alive.items() if attempt.node == node))
     assert held(rig) == {"thin": 7}
-    rig.send(e.Cancelled("wide"))
+    rig.send(e.SweepCancelled("wide"))
     assert held(rig) == {"thin": 8}
 
 

@@ -58,7 +58,7 @@ def test_the_copy_equals_the_original_whenever_it_has_caught_up(rig, tmp_path, m
         elif rig.alive:
             rig.end(chance.choice([OK, failure(), failure("other")]))
         else:
-            rig.send(e.Resumed("s"))
+            rig.send(e.SweepResumed("s"))
         if chance.random() < 0.5:
             catch_up(rig, copy)
             with opened(copy) as store:

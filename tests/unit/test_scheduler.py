@@ -21,7 +21,7 @@ def test_failures_alike_pause_the_sweep_and_the_pause_survives_a_restart():
         rig.end(failure(f"no file /runs/{n}abcdef01234/x at 0.{n}"))
     rig.restart()
     assert (rig.paused(), rig.counts()) == (True, {"queued": 7, "failed": 3})
-    rig.send(e.Resumed("s"))
+    rig.send(e.SweepResumed("s"))
     assert list(rig.alive) == ["s.3.1"]  # one that has not failed yet
 
 
@@ -54,7 +54,7 @@ def test_a_node_that_fails_what_others_can_run_is_set_aside_until_resume():
         rig.end(failure("command not found"), on_b[0])
     assert rig.counts() == {"succeeded": 1, "running": 1, "queued": 18}
     assert wait_status(rig.scheduler, "s", rig.now).waiting_for[0].startswith("b: set aside")
-    rig.send(e.Resumed("s"))
+    rig.send(e.SweepResumed("s"))
     assert rig.counts()["running"] == 2
 
 
@@ -82,7 +82,7 @@ def test_a_slot_that_a_long_trial_frees_waits_for_no_inspection():
     for _ in range(1003):
         rig.wait(1)
     actions = step(rig.scheduler, e.AttemptEnded("s.0.1", OK), rig.now).actions
-    assert [type(action) for action in actions] == [e.Forget, e.Start]
+    assert [type(action) for action in actions] == [e.ForgetAttempt, e.StartAttempt]
 
 
 def test_sweeps_take_turns_at_freed_slots():
@@ -118,7 +118,7 @@ def test_a_refused_login_is_never_node_loss():
 def test_a_trial_that_finished_just_before_the_cancel_keeps_its_result():
     rig = Rig(a=2)
     rig.submit(2)
-    rig.send(e.Cancelled("s"))
+    rig.send(e.SweepCancelled("s"))
     rig.end(OK)
     rig.end(AttemptEnd(exit=0, stopped=True))
     assert rig.counts() == {"succeeded": 1, "cancelled": 1}
@@ -221,8 +221,8 @@ def test_no_trial_is_lost_or_doubled_whatever_happens(seed):
         lambda node: rig.send(e.NodeDisconnected(node, "unreachable", chance.random() < 0.2)),
         lambda node: rig.connect(node),
         lambda node: rig.restart(),
-        lambda node: rig.send(e.Cancelled("s", [str(chance.randrange(25))])),
-        lambda node: rig.send(e.Resumed("s")),
+        lambda node: rig.send(e.SweepCancelled("s", [str(chance.randrange(25))])),
+        lambda node: rig.send(e.SweepResumed("s")),
         kill,
     ]
     for _ in range(150):
@@ -230,7 +230,7 @@ def test_no_trial_is_lost_or_doubled_whatever_happens(seed):
         check()
     rig.restart()
     for _ in range(100):
-        rig.send(e.Resumed("s"))
+        rig.send(e.SweepResumed("s"))
         end_one([OK])
         check()
     assert (rig.counts(), rig.alive, rig.scheduler.attempts) == ({"succeeded": 25}, {}, {})

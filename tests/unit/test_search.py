@@ -137,13 +137,13 @@ def test_a_search_is_unfinished_between_its_draws_and_can_be_cancelled_and_resum
     assert not wait_status(rig.scheduler, "s", rig.now).stuck
 
     rig._search_workers.begin(rig.scheduler)  # this draw comes too late
-    rig.send(e.Cancelled("s"))
+    rig.send(e.SweepCancelled("s"))
     rig.search(**keys)
     assert (rig.counts(), rig.store.unfinished()) == ({"succeeded": 1, "cancelled": 4}, {})
     assert len(rig.store.trial_ids("s")) == 1
-    rig.send(e.Resumed("s"))
+    rig.send(e.SweepResumed("s"))
     rig.review()
-    rig.send(e.Cancelled(None, reason=StopReason.SHUTDOWN))
+    rig.send(e.SweepCancelled(None, reason=StopReason.SHUTDOWN))
     rig.end(AttemptEnd(stopped=True))
     rig.search(**keys)
     rig.play(lambda x: x)

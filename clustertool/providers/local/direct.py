@@ -16,7 +16,7 @@ from clustertool.errors import NodeError
 from clustertool.nodes.agent import PATIENCE_S, AgentChannel
 from clustertool.nodes.protocol import AgentRequest, Greeting
 from clustertool.providers.local.folder import ORIGIN_VARIABLE, TOKEN_VARIABLE, LocalFolder
-from clustertool.ssh.link import Stream
+from clustertool.ssh.link import ByteStream
 from clustertool.ssh.openssh import ProcessChannel
 from clustertool.store.cluster_state import StateFolder
 from clustertool.store.origin import Origin
@@ -33,7 +33,7 @@ class OwnShell:
     def execute(self, command: str) -> ProcessChannel:
         return ProcessChannel(["/bin/sh", "-c", command], self._env)
 
-    def tunnel(self, host: str, port: int) -> Stream:
+    def tunnel(self, host: str, port: int) -> ByteStream:
         raise NodeError("this machine needs no tunnel to itself")
 
     def close(self) -> None:

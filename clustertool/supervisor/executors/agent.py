@@ -92,22 +92,22 @@ class AgentExecutor:
         if session is None:
             return
         match action:
-            case e.Start(attempt, place):
+            case e.StartAttempt(attempt, place):
                 spec = self._spec(attempt, session.node, place)
                 session.send(Start(spec, self._store.points_read(attempt.key)))
-            case e.Stop(attempt):
+            case e.StopAttempt(attempt):
                 reason = attempt.stopping or StopReason.MOVED
                 offset = self._store.points_read(attempt.key)
                 session.send(Stop(attempt.key, reason, offset))
-            case e.Forget(attempt):
+            case e.ForgetAttempt(attempt):
                 session.send(Forget(attempt.key))
-            case e.Discard(_, key):
+            case e.DiscardStray(_, key):
                 session.send(Discard(key))
             case e.RunHooks():
                 self._finish(session, action)
-            case e.Inspect():
+            case e.InspectNode():
                 session.send(InspectSlots(Inspect(self._config.idle, list(self._callers))))
-            case e.Prepare(_, sweep):
+            case e.PrepareSweep(_, sweep):
                 session.prepare(replace(self._scheduler.sweeps[sweep].record))
 
     def stop(self, but: Collection[Node] = ()) -> dict[str, NodeSession]:

@@ -36,12 +36,12 @@ def replay(store: Store, commands: Iterable[str]) -> None:
         if isinstance(command, r.Kill):
             event = e.NodesKilled(command.nodes, command.signalled)
         elif isinstance(command, r.Cancel) and not command.sweep:
-            event = e.Cancelled(None, reason=command.reason)
+            event = e.SweepCancelled(None, reason=command.reason)
         elif not sweep:
             continue
         elif isinstance(command, r.Cancel):
             trials = command.trials and [one for one in command.trials if one in sweep.trials]
-            event = e.Cancelled(command.sweep, trials, command.reason)
+            event = e.SweepCancelled(command.sweep, trials, command.reason)
         else:
             store.read_again(sweep.record, command.metric, {})
             event = e.Remeasured(command.sweep)
