@@ -5,6 +5,7 @@ They import the rest of the package only when they run, which keeps `fab --list`
 
 from clustertool.tasks.commands.account import attach, check_aws, cost, list_clusters
 from clustertool.tasks.commands.cluster import clean_launch_and_run, demo, launch, shutdown
+from clustertool.tasks.commands.completion import completion
 from clustertool.tasks.commands.metrics import metrics
 from clustertool.tasks.commands.nodes import (
     forward,
@@ -28,7 +29,6 @@ from clustertool.tasks.commands.sweeps import (
     run_grid_search,
     run_loss_curve,
 )
-from clustertool.tasks.completion import completion
 
 __all__ = [
     "attach",
