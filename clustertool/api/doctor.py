@@ -162,11 +162,11 @@ class _Doctor:
         named = {os.path.normpath(word) for word in re.findall(r"[\w./-]+", config.activate)}
         pending = ""
         if any(setups[0]) and (not launched or setups[0] != setups[1]):
-            pending = "`setup` has not run yet, and may mend this: launch, then run doctor again."
+            pending = "`setup` has not run yet, and may fix this: launch, then run doctor again."
         elif not launched and named & files.keys():
             pending = "`activate` reads a file that launch will ship: run doctor again after it."
         elif self._plan and self._plan.before:
-            pending = "The sweep's `before` may mend this."
+            pending = "The sweep's `before` may fix this."
         size = sum(entry.size for entry in files.values())
         links = outside_links(files.values())
         return Expected(config, disks, self._call, self._needs, size, pending, links)

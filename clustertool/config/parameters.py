@@ -162,14 +162,14 @@ class ParameterReader:
             advice = "Write [a, b], or put it in quotes."
             self.tolerate(item.error(f"`{value.text}` is one value of `{name}`. {advice}"))
         elif not item.quoted and _ONE_COMMA.fullmatch(value.text):
-            doubt = item.error(
+            warning = item.error(
                 f"`{value.text}` is one value of `{name}`, and no number. {NO_COMMA} For two "
                 "values, write [a, b]. For this text, put it in quotes."
             )
             if _NO_LIST.search(value.text):
-                self.tolerate(doubt)
+                self.tolerate(warning)
             else:
-                self.notices.append(str(doubt))
+                self.notices.append(str(warning))
         return value
 
 

@@ -72,7 +72,7 @@ def diagnose(
 
 def _gpus(facts: Mapping[str, str], rented: int | None) -> Iterator[Check]:
     other = "use an `aws.image` with a driver for it" if rented else "give that host `gpus: []`"
-    fix = f"Mend the driver; after an update, a reboot often does. Or {other}."
+    fix = f"Fix the driver; after an update, a reboot often does. Or {other}."
     seen = int(facts.get("gpus", 0))
     if "no-gpus" in facts:
         yield Check("gpus", FAILED, f"nvidia-smi fails: {facts['no-gpus']}", fix)
@@ -100,7 +100,7 @@ def _environment(facts: Mapping[str, str], expected: Expected) -> Iterator[Check
         yield Check("python", FAILED, f"the command would get Python {facts['python']}", _CHOOSE)
     elif "syntax" in facts:
         detail = f"Python {python} cannot read {facts['syntax']}"
-        yield Check("python", FAILED, detail, f"Mend that line, or use a newer Python.\n{_CHOOSE}")
+        yield Check("python", FAILED, detail, f"Fix that line, or use a newer Python.\n{_CHOOSE}")
     elif python:
         yield Check("python", OK, facts["python"])
     if "missing" in facts:

@@ -16,7 +16,7 @@ from tests.support.host_gpus import give_gpus
 COLOUR = re.compile(r"\x1b\[(\d+;)*([349]\d|10\d)[;m]")
 
 
-def test_watching_shows_gpus_steps_and_the_best_and_heeds_no_color(lab, project, monkeypatch):
+def test_watching_shows_gpus_steps_and_the_best_and_respects_no_color(lab, project, monkeypatch):
     (host,) = lab.start()
     give_gpus(host)
     waiter = "[ {{n}} = 0 ] || python3 waiter.py ~/gate"

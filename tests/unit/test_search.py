@@ -359,9 +359,9 @@ def test_repeats_that_blew_up_do_not_pause_the_search(searcher):
 def test_a_rung_keeps_its_standard_when_it_forgets_old_rivals(monkeypatch):
     monkeypatch.setattr(pruner, "KEPT_SCORES", 20)
     rung = pruner.Rung(EarlyStopping((1,), eta=2.6))
-    verdicts = [(n * 7 % 10, rung.admits(n * 7 % 10)) for n in range(200)]
-    assert {score for score, goes_on in verdicts[20:] if not goes_on} >= set(range(4, 10))
-    assert all(goes_on for score, goes_on in verdicts[20:] if score < 2)
+    decisions = [(n * 7 % 10, rung.admits(n * 7 % 10)) for n in range(200)]
+    assert {score for score, goes_on in decisions[20:] if not goes_on} >= set(range(4, 10))
+    assert all(goes_on for score, goes_on in decisions[20:] if score < 2)
 
 
 def test_a_target_ends_a_grid_by_the_mean_and_a_harder_one_takes_it_further(searcher):

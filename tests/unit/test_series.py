@@ -22,7 +22,7 @@ ACC = Metric("acc", "maximize")
 
 
 def trial(name, *attempts, state="succeeded"):
-    """Each attempt is a log, or a tally."""
+    """Each attempt is a log, or a summary."""
     summaries = [
         MetricSummary.of(points(one, "acc")) if isinstance(one, str) else one for one in attempts
     ]
