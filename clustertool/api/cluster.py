@@ -56,7 +56,7 @@ class Cluster:
         self.provider = config.provider
         self.notices: list[str] = []  # if it may not be the cluster that was meant
         self.capabilities = config.capabilities
-        self.region = config.cloud.region if config.cloud else None  # as the file says
+        self.region = config.region  # as the file says
         self._unchecked = provider_for(config, Keyring(ask))
 
     @property

@@ -107,6 +107,10 @@ class ClusterConfig(Struct, frozen=True):
         return "master" if self.capabilities.rents_nodes else "here"
 
     @property
+    def region(self) -> str | None:
+        return self.cloud.region if self.cloud else None
+
+    @property
     def shares_storage(self) -> bool:
         """Whether every trial sees the same folders. A batch system's nodes share the home."""
         return bool(self.shared) or self.capabilities.queues_jobs

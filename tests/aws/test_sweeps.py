@@ -1,10 +1,9 @@
-"""Sweeps and the everyday commands, on the EC2 stand-in."""
+"""Sweeps on the EC2 stand-in."""
 
 import base64
 import json
 import os
 import subprocess
-import urllib.request
 from pathlib import Path
 
 import psutil
@@ -12,7 +11,6 @@ import pytest
 
 from tests.support.helpers import (
     ROOT,
-    Terminal,
     host_of,
     instance_of,
     log_of,
@@ -32,17 +30,6 @@ provider: aws
 aws: {region: us-west-2}
 workers: {count: 2}
 env: {OMP_NUM_THREADS: 1}
-"""
-SCORES = {
-    "command": "python3 score.py {{n}} {{checkpoint_dir}}",
-    "parameters": {"n": [1, 2]},
-    "metric": {"name": "loss", "goal": "minimize"},
-}
-SCORE = """
-import sys
-open(sys.argv[2] + "/model.txt", "w").write(sys.argv[1])
-for step in (2, 1):
-    print(f"loss={step * int(sys.argv[1])}")
 """
 
 
@@ -89,74 +76,6 @@ def test_five_lines_launch_run_a_pytorch_grid_search_and_leave_only_the_storage(
     assert project.json("results", "--name", "digits") == rows
     assert "val_accuracy" in project.fab("logs", "--name", "digits").stdout
     assert json.loads((project.results / "digits/results.json").read_text()) == rows
-
-
-def test_the_everyday_commands_work_as_on_any_cluster(cloud, project):
-    cluster = project.on_aws(1)
-    project.write("score.py", SCORE)
-    project.write("grid-search.yaml", {"name": "scores", **SCORES})
-    project.fab("clean-launch-and-run")
-    worker = host_of(cloud, "worker-1")
-
-    listed = project.json("list-running-instances")
-    assert [(row["name"], row["state"]) for row in listed] == [
-        ("master", "idle"),
-        ("worker-1", "idle"),
-    ]
-    assert worker.id in said(project.fab("status"))
-    assert project.json("status")["cost"]["usd_per_hour"] > 0
-    ran = project.json("run-command", "--command", "echo {{node}} {{rank}}")
-    assert [row["stdout"] for row in ran] == ["master 0\n", "worker-1 1\n"]
-    (ran,) = cluster.run("echo $SSH_CLIENT; head -c 5000000 /dev/zero >&2", "workers")
-    assert ran.stdout.split()[0] == host_of(cloud, "master").address
-    assert ran.stderr_bytes == bytes(5_000_000)
-    waiting = Terminal("run-command", "--stream", "--command", "echo up; sleep 777")
-    waiting.expect("worker-1: up")
-    waiting.type("\x03")
-    assert waiting.exit_status() == 130
-    wait_until(lambda: not worker.runs("sleep 777"))
-    assert "worker-1" in said(
-        project.fab("run-command", "--command", "true", "--hosts", "worker-7", expect=2)
-    )
-
-    project.write("note.txt", "hello")
-    project.fab("sync")
-    assert worker.run("cat .clustertool/test-*/code/note.txt") == "hello"
-    project.fab("put", "--local", "note.txt", "--hosts", worker.public_address)
-    project.fab("get", "--remote", "note.txt", "--hosts", "workers")
-    assert (project.results / "worker-1/note.txt").read_text() == "hello"
-    project.fab("get-hosts")
-    assert (project.results / "hosts_alias").read_text() == "master\nworker-1\n"
-
-    shell = Terminal("ssh", "--hosts", "worker-1")
-    shell.expect(r"\$ ")
-    shell.type("python3 -m http.server --bind 127.0.0.1 6006; exit 7\n")
-    shell.expect("Serving HTTP")
-    tunnel = Terminal("forward", "--port", "6006", "--hosts", "worker-1")
-    tunnel.expect("http://127.0.0.1:6006 leads")
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    assert direct.open("http://127.0.0.1:6006/note.txt", timeout=30).read() == b"hello"
-    for terminal, status in ((tunnel, 130), (shell, 7)):
-        terminal.type("\x03")
-        assert terminal.exit_status() == status
-
-    project.fab("fetch", "--best")
-    (model,) = project.results.glob("scores/*/checkpoints/model.txt")
-    assert model.read_text() == "1"
-    project.write("loss-curve.yaml", {"name": "curves", **SCORES, "parameters": {}})
-    drawn = project.fab("run-loss-curve", "--best-of", "scores").stdout.split()[-1]
-    assert Path(drawn).read_bytes().startswith(b"\x89PNG")
-
-    sweep = cluster.submit(project.aws_sweep(3, name="waits"))
-    logs = Terminal("logs", "--follow")
-    logs.expect(r"(?s)started.*started")
-    assert "Cancelled 3 trials" in said(project.fab("cancel"))
-    assert logs.exit_status() == 0
-    assert not worker.runs("waiter.py")
-    project.write("waiter.py", "print('score=2')")
-    project.fab("resume", "--new-code")
-    assert [row["metrics"] for row in project.json("results")] == [{"score": 2}] * 3
-    assert states(sweep) == ["succeeded"] * 3
 
 
 def test_a_sweep_outlives_the_laptop_the_supervisor_a_reboot_and_a_lost_mount(cloud, project):

@@ -102,8 +102,6 @@ def test_a_sweep_runs_as_jobs_and_outlives_its_supervisor_and_the_controller(
     assert jobs.items() <= ever.items()
     assert len(re.findall(r"node[23] has 13 0,1\.\n", log_of(sweep))) == 4
     assert slurm.run("grep -rl hunter2 ~; true") == ""
-    for command in ("fetch", "report", "metrics", "sync", "cost", "list-running-instances"):
-        project.fab(command)
 
 
 def test_a_trial_goes_on_past_preemption_a_failed_node_a_requeue_and_the_time_limit(project, slurm):
@@ -238,8 +236,6 @@ def test_cancel_and_shutdown_leave_the_users_other_jobs_and_processes_alone(proj
     foreign = {slurm.run(f"sbatch --parsable -J {lookalike} --wrap 'sleep 900'"): lookalike}
     sweep = cluster.submit(project.waiting_sweep(3, GATE, name="grid"))
     wait_until_started(sweep, 2)
-    for words in ("kill-all-python", "kill-python --hosts all", "list-idle-instances", "get-hosts"):
-        assert "has no meaning on `slurm`" in said(project.fab(*words.split(), expect=2))
     project.fab("cancel", "--yes")
     assert states(sweep) == ["cancelled"] * 3
     wait_until(lambda: slurm.jobs() == foreign)

@@ -78,8 +78,9 @@ def attach(
     for text in attached.notes:
         tell(paragraph(text))
     if needs_file:
-        place = f"aws: {{region: {attached.region}}}"
-        Path(file).write_text(attached.file_text or f"name: '{name}'\nprovider: aws\n{place}\n")
+        provider = run.cluster.provider
+        place = f"provider: {provider}\n{provider}: {{region: {attached.region}}}"
+        Path(file).write_text(attached.file_text or f"name: '{name}'\n{place}\n")
         print(f"Wrote its cluster file to {file}. A sweep from here ships this folder's code.")
     return True
 
