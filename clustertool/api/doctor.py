@@ -41,7 +41,7 @@ _SUPPLIED = ("trialkit",)  # by the agent
 
 
 def run_checks(provider: Provider, sweep: SweepSource | None) -> list[Check]:
-    doctor = _Doctor(provider)
+    doctor = _ClusterChecks(provider)
     checks = [doctor.check_files(), *doctor.check_sweep(sweep), *provider.check_account()]
     try:
         checks += doctor.check_nodes()
@@ -50,7 +50,7 @@ def run_checks(provider: Provider, sweep: SweepSource | None) -> list[Check]:
     return checks
 
 
-class _Doctor:
+class _ClusterChecks:
     def __init__(self, provider: Provider) -> None:
         context = provider.context
         self._provider, self._context, self._config = provider, context, context.config

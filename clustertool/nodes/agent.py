@@ -81,6 +81,22 @@ _QUOTING = {"error", "fault", "tail", "command", "crashed", "doubted_crash"}
 class AgentChannel(Session):
     secrets: Collection[str] = ()
 
+    def begin(self, request: AgentRequest, patience_s: float, archive: bytes = b"") -> None:
+        """Take the greeting, and send the request. `archive` is for a node that lacks the agent."""
+        try:
+            self.patience_s = PATIENCE_S
+            greeting = self.read_message(Greeting)
+            if greeting.upload:
+                self.write(archive)
+                greeting = self.read_message(Greeting)
+            if greeting.protocol != PROTOCOL:
+                raise NodeError(f"its agent speaks another protocol: {greeting.protocol}")
+            self.patience_s = patience_s
+            self.send(request)
+        except BaseException:
+            self.close()
+            raise
+
     def send(self, *messages: AgentRequest | Request) -> None:
         plain = msgspec.to_builtins(messages)
         for message in plain:
@@ -161,19 +177,7 @@ class Agent:
             self.link, script, shown=f"python ~/.clustertool/agent-{digest} {mode}"
         )
         channel.secrets = self._pool.keyring.secrets.values()
-        try:
-            channel.patience_s = PATIENCE_S
-            greeting = channel.read_message(Greeting)
-            if greeting.upload:
-                channel.write(archive)
-                greeting = channel.read_message(Greeting)
-            if greeting.protocol != PROTOCOL:
-                raise NodeError(f"its agent speaks another protocol: {greeting.protocol}")
-            channel.patience_s = patience_s
-            channel.send(request)
-        except BaseException:
-            channel.close()
-            raise
+        channel.begin(request, patience_s, archive)
         return channel
 
     def call(self, call: Call[T], patience_s: float = PATIENCE_S) -> T:

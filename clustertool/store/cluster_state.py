@@ -51,6 +51,11 @@ class Deployment(Struct, kw_only=True):
     takeovers: int = 0  # how often `attach` has claimed the nodes
 
     @property
+    def was_ever_launched(self) -> bool:
+        """Else a command has only looked at it, and its id means nothing."""
+        return bool(self.origin or self.launched or self.code)
+
+    @property
     def label(self) -> str:
         """Marks the cluster's folders and processes on the nodes."""
         return f"{self.config.name}-{self.id}"

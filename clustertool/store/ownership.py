@@ -19,7 +19,7 @@ class OtherProjectError(InputError):
 
 def other_owner(known: Deployment | None, config: ClusterConfig) -> str | None:
     """The folder that the cluster of this name belongs to, unless that is this project's."""
-    if not known or not (known.origin or known.launched or known.code):
+    if not known or not known.was_ever_launched:
         return None  # it has been looked at, but never launched
     if not (known.config.file or config.file):
         return None  # a built-in cluster is named after its folder

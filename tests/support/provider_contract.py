@@ -92,7 +92,8 @@ def a_sweep_has_the_right_winner_and_runs_where_the_capabilities_say(project, cl
 def commands_and_files_reach_every_node(project, cluster, names):
     ran = project.json("run-command", "--command", "echo {{node}} {{rank}}")
     assert [row["stdout"] for row in ran] == [f"{name} {n}\n" for n, name in enumerate(names)]
-    refusal = project.fab("run-command", "--command", "true", "--hosts", "worker-7", expect=2)
+    misspelt = names[-1][:-1] + "7"
+    refusal = project.fab("run-command", "--command", "true", "--hosts", misspelt, expect=2)
     assert names[-1] in said(refusal)
     note = project.write("note.txt", "hello")
     sees_our_files = {result.ok for result in cluster.run(f"test -e '{note}'")}
@@ -139,15 +140,17 @@ def only_rented_nodes_cost_anything(project, cluster, names):
 
 
 def only_tags_show_it_to_another_machine(project, cluster, names):
-    (listed,) = cluster.list_clusters().clusters
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):  # so that only the file names a region
+            patch.delenv(name, raising=False)
+        (listed,) = cluster.list_clusters().clusters
+        patch.setenv("CLUSTERTOOL_HOME", str(project.state.with_name("elsewhere")))
+        seen = [row["id"] for row in project.json("list-clusters")]
     assert (listed.provider, listed.state, listed.nodes) == (
         cluster.provider,
         "running",
         len(names),
     )
-    with pytest.MonkeyPatch.context() as elsewhere:
-        elsewhere.setenv("CLUSTERTOOL_HOME", str(project.state.with_name("elsewhere")))
-        seen = [row["id"] for row in project.json("list-clusters")]
     assert seen == [listed.id] * cluster.capabilities.tags_resources
     attached = cluster.attach()
     assert (attached.id, attached.state, attached.nodes) == (listed.id, "running", len(names))

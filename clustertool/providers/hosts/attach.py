@@ -15,7 +15,7 @@ from clustertool.nodes.protocol import TakeOver
 from clustertool.providers.context import Context
 from clustertool.providers.hosts.base import HostSet
 from clustertool.providers.hosts.discovery import SeenCluster, find_clusters, on_each
-from clustertool.providers.hosts.rebuild_store import read_history, take_in
+from clustertool.providers.hosts.rebuild_store import import_history, read_history
 from clustertool.providers.relocate import relocated, take_from_folder
 from clustertool.store import backup, schema
 from clustertool.store.cluster_state import Deployment
@@ -29,14 +29,14 @@ from clustertool.supervisor.offline import cancel_the_rest, cancel_waiting
 def attach(provider: HostSet, cluster_id: str | None) -> Attached:
     """It is safe to repeat."""
     context = provider.context
-    known = _readable(context)
-    is_intact = known and cluster_id in (None, known.id) and _is_whole(context)
+    known = _launched_state(context)
+    is_intact = known and cluster_id in (None, known.id) and _is_store_intact(context)
     if is_intact and (moved := take_from_folder(context)):
         if context.is_launched:
             context.hosting.client.ask(r.Configure())  # which tells the nodes
         return moved
     with context.state.locked():
-        known = _readable(context)
+        known = _launched_state(context)
         if known:
             context.check_provider()
         nodes, access = _nodes_of(provider, known)
@@ -46,7 +46,7 @@ def attach(provider: HostSet, cluster_id: str | None) -> Attached:
         supervisor_daemon(context.state).stop()  # its trials run on, and the next one adopts them
         dropped = _drop_refused(context) if _id_in_store(context) not in (None, chosen.id) else []
         deployment, notes = _bind(context, known, chosen, nodes)
-        notes += dropped + _mend_store(context, deployment)
+        notes += dropped + _repair_store(context, deployment)
         access = [node for node in access if node.name not in problems]
         with opened(context.state.store) as store:
             notes += _catch_up(context, store, deployment, chosen, access)
@@ -69,15 +69,14 @@ def attach(provider: HostSet, cluster_id: str | None) -> Attached:
     return Attached(chosen.id, owner, "", state, len(deployment.nodes) * is_running, notes=notes)
 
 
-def _readable(context: Context) -> Deployment | None:
-    """None also for one that was only looked at: its id means nothing."""
+def _launched_state(context: Context) -> Deployment | None:
     with contextlib.suppress(DamagedStateError):
         known = context.state.read()
-        return known if known and (known.origin or known.launched or known.code) else None
+        return known if known and known.was_ever_launched else None
     return None
 
 
-def _is_whole(context: Context) -> bool:
+def _is_store_intact(context: Context) -> bool:
     try:
         with opened(context.state.store) as store:
             store.verify()
@@ -177,9 +176,9 @@ def _bind(
     return deployment, notes
 
 
-def _mend_store(context: Context, deployment: Deployment) -> list[str]:
+def _repair_store(context: Context, deployment: Deployment) -> list[str]:
     state, notes = context.state, []
-    if not (state.store.exists() and _is_whole(context)):
+    if not (state.store.exists() and _is_store_intact(context)):
         if aside := schema.set_aside(state.store):
             notes.append(f"The damaged store is kept as {aside}")
         if backup.restore(state):
@@ -196,7 +195,7 @@ def _catch_up(
     access: Sequence[Access],
 ) -> list[str]:
     history = read_history(store, deployment, access)
-    taken = take_in(store, history)
+    imported = import_history(store, history)
     for node in access:
         store.mark_reached(node.name)
     if not (deployment.launched or chosen.running_on):
@@ -204,13 +203,13 @@ def _catch_up(
     for sweep in store.sweeps():
         if not context.hosting.snapshots.is_whole(sweep.code):  # running it again brings the code
             cancel_waiting(store, sweep.name)
-    notes = [f"Took in {counted(taken.attempts, 'attempt')} from the nodes' records."]
-    for name in taken.sweeps:
+    notes = [f"Took in {counted(imported.attempts, 'attempt')} from the nodes' records."]
+    for name in imported.sweeps:
         notes.append(
             f"Only the nodes knew {name}, so its trials that had not begun are missing. "
             "Run the sweep again to queue them."
         )
-    for name in taken.unknown:
+    for name in imported.unknown:
         notes.append(
             f"The nodes have files of {name}, but no record of the sweep. "
             "Run it again, unchanged: a node takes in the results that it has."

@@ -37,7 +37,7 @@ class History(Struct):
     problems: dict[str, str] = {}  # by node
 
 
-class TakenIn(Struct):
+class Imported(Struct):
     attempts: int = 0
     sweeps: list[str] = []  # those that only the nodes knew
     unknown: list[str] = []  # those that have files, but are described nowhere
@@ -78,8 +78,8 @@ def _add_description(history: History, found: SweepFound, storages: list[str]) -
             history.sweeps[record.name] = record
 
 
-def take_in(store: Store, history: History) -> TakenIn:
-    taken = _add_sweeps(store, history)
+def import_history(store: Store, history: History) -> Imported:
+    imported = _add_sweeps(store, history)
     replay = Replay(store.scheduler_state(time.time()), time.time())
     for one in sorted(history.attempts.values(), key=lambda one: int(one.key.rpartition(".")[2])):
         if one.key not in replay.scheduler.attempts and not _begin(store, replay, one):
@@ -89,21 +89,21 @@ def take_in(store: Store, history: History) -> TakenIn:
             with contextlib.suppress(msgspec.ValidationError):
                 pulse = msgspec.convert(one.result.get("pulse") or None, Pulse | None)
                 replay.finish(attempt, pulse, msgspec.convert(one.result, AttemptEnd))
-                taken.attempts += 1
+                imported.attempts += 1
         store.record(replay.outcome.changes)
         replay.outcome.changes.clear()
         rows = [
             (offset, row) for offset, sent in one.rows for row in tensorboard_events.rows_of(sent)
         ]
         store.add_points(one.key, rows, one.offset)
-    return taken
+    return imported
 
 
-def _add_sweeps(store: Store, history: History) -> TakenIn:
-    taken, known = TakenIn(), {sweep.name for sweep in store.sweeps()}
+def _add_sweeps(store: Store, history: History) -> Imported:
+    imported, known = Imported(), {sweep.name for sweep in store.sweeps()}
     for name in sorted(history.sweeps.keys() - known):
         record = history.sweeps[name]
-        (taken.sweeps if record else taken.unknown).append(name)
+        (imported.sweeps if record else imported.unknown).append(name)
         if record:
             # Trials that had not begun left no record, so it is not known to be at its end.
             record.ending, record.search, record.output = (
@@ -112,7 +112,7 @@ def _add_sweeps(store: Store, history: History) -> TakenIn:
                 "",
             )
             store.record([record])
-    return taken
+    return imported
 
 
 def _begin(store: Store, replay: Replay, one: AttemptFound) -> bool:

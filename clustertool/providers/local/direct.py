@@ -13,8 +13,8 @@ import psutil
 
 from clustertool.bundled import bundled
 from clustertool.errors import NodeError
-from clustertool.nodes.agent import PATIENCE_S, AgentChannel
-from clustertool.nodes.protocol import AgentRequest, Greeting
+from clustertool.nodes.agent import AgentChannel
+from clustertool.nodes.protocol import AgentRequest
 from clustertool.providers.local.folder import ORIGIN_VARIABLE, TOKEN_VARIABLE, LocalFolder
 from clustertool.ssh.link import ByteStream
 from clustertool.ssh.openssh import ProcessChannel
@@ -52,14 +52,7 @@ class DirectAccess:
         scope = [f"{self._cluster}-{cluster_id}", self.name]
         script = f"cd /; exec {shlex.join([*agent, request.mode, *scope])}"
         channel = AgentChannel(self._shell, script)
-        try:
-            channel.patience_s = PATIENCE_S
-            channel.read_message(Greeting)
-            channel.patience_s = patience_s
-            channel.send(request)
-        except BaseException:
-            channel.close()
-            raise
+        channel.begin(request, patience_s)
         return channel
 
 

@@ -145,7 +145,7 @@ class LocalProvider(HostsProvider):
 
     def _was_launched(self) -> bool:
         known = self._state.read()
-        return bool(known and (known.origin or known.launched or known.code))
+        return bool(known and known.was_ever_launched)
 
     def _serve(self, nodes: list[Node]) -> list[Node]:
         folder = self._folder

@@ -10,7 +10,7 @@ from msgspec import Struct
 from clustertool.model.node import Node
 from clustertool.providers.hosts.base import HostSet
 from clustertool.providers.hosts.clean import clean_nodes
-from clustertool.providers.hosts.rebuild_store import read_history, take_in
+from clustertool.providers.hosts.rebuild_store import import_history, read_history
 from clustertool.providers.hosts.shutdown.best_effort import ShutdownSteps
 from clustertool.providers.hosts.shutdown.scope import Scope
 from clustertool.providers.save_results import save_results, tidy_state
@@ -33,7 +33,7 @@ def close_records(hosts: HostSet, steps: ShutdownSteps, scope: Scope, nodes: lis
         assert known
         with context.store() as store:
             history = read_history(store, known, hosts.access(nodes, scope.is_certain))
-            unknown = take_in(store, history).unknown
+            unknown = import_history(store, history).unknown
         for node, problem in history.problems.items():
             steps.warnings.append(f"{node}: its trials' records were not read: {problem}")
         if unknown and scope.delete_storage:
