@@ -25,6 +25,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0 # the upgrade tests run the released commit
       - name: Put the other Pythons on PATH
         run: |
           git config --global --add safe.directory "$PWD"

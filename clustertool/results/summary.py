@@ -96,11 +96,8 @@ class MetricSummary(Struct, omit_defaults=True):
         return summary
 
     @classmethod
-    def decode(cls, text: str) -> MetricSummary | None:
-        """None for what the first format kept here: the last values alone."""
-        if text == "{}":
-            return cls()
-        return msgspec.convert(json.loads(text)[0], cls) if text.startswith("[") else None
+    def decode(cls, text: str) -> MetricSummary:
+        return cls() if text == "{}" else msgspec.convert(json.loads(text)[0], cls)
 
     def encode(self) -> str:
         # The standard library's JSON, because it keeps NaN, and a NaN loss is a finding.

@@ -43,7 +43,7 @@ class MetricStore(Database):
         query = "SELECT metrics, points_read FROM attempts WHERE key = ? AND points_read < ?"
         for known, read in self._db.execute(query, (key, offset)).fetchall():
             rows = [row for after, row in sent if after > read]
-            summary = self._summary_of(key, known)
+            summary = MetricSummary.decode(known)
             summary.add(rows)
             self._append(key, [row for row in rows if not row.get("draft")])
             self._db.execute(
@@ -96,7 +96,7 @@ class MetricStore(Database):
         for record, known in self._db.execute(query, (sweep,)).fetchall():
             attempt = msgspec.json.decode(record, type=Attempt)
             if attempt.end or attempt.abandoned:
-                summary = self._summary_of(attempt.key, known)
+                summary = MetricSummary.decode(known)
                 logs += [attempt] * summary.is_stale(metric)
                 events += [attempt] * bool(summary.unread)
         return logs, events
@@ -127,9 +127,7 @@ class MetricStore(Database):
         by_trial = itertools.groupby(rows, key=lambda row: row[:2])
         for (record, setting), group in itertools.islice(by_trial, limit):
             stored = [(decode(a, type=Attempt), known) for *_, a, known in group if a]
-            attempts = [
-                (attempt, self._summary_of(attempt.key, known)) for attempt, known in stored
-            ]
+            attempts = [(attempt, MetricSummary.decode(known)) for attempt, known in stored]
             one = decode(record, type=Trial), decode(setting, type=Setting)
             result = result_of(*one, attempts, metric)
             if metric and attempts[1:] and result.state is not TrialState.RUNNING:
@@ -182,7 +180,7 @@ class MetricStore(Database):
         )
         query = "SELECT key, metrics FROM attempts WHERE sweep = ?"
         for key, known in self._db.execute(query, (sweep.name,)).fetchall() if old != new else ():
-            summary = self._summary_of(key, known)
+            summary = MetricSummary.decode(known)
             self._put_summary(key, replace(summary, read_as=summary.read_as or old))
 
     def _note_merged_series(self, sweep: str, metric: Metric) -> None:
@@ -190,14 +188,11 @@ class MetricStore(Database):
         name = base_of(metric.name)
         query = "SELECT key, metrics FROM attempts WHERE sweep = ?"
         for key, known in self._db.execute(query, (sweep,)).fetchall():
-            summary = self._summary_of(key, known)
+            summary = MetricSummary.decode(known)
             kinds = summary.kinds(name)
             has_others = MARK in metric.name or options_for(name, summary.found())[1:]
             if kinds and (has_others or mixed_text(name, kinds)):
                 self._put_summary(key, replace(summary, read_as=_READ_FOR_NOTHING))
-
-    def _summary_of(self, key: str, stored: str) -> MetricSummary:
-        return MetricSummary.decode(stored) or MetricSummary.of(self.points(key))
 
     def _put_summary(self, key: str, summary: MetricSummary) -> None:
         query = f"UPDATE attempts SET metrics = ?, {TO_THE_END} WHERE key = ?"

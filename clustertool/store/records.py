@@ -76,7 +76,7 @@ class Store(MetricStore):
         query = "SELECT metrics FROM attempts WHERE key = ?"
         for key, text in rows.items():
             for (known,) in self._db.execute(query, (key,)).fetchall():
-                batch, read_as = json.loads(text), self._summary_of(key, known).read_as
+                batch, read_as = json.loads(text), MetricSummary.decode(known).read_as
                 self._append(key, batch)
                 read_as = None if "line" in batch[0]["replaces"] else read_as
                 self._put_summary(key, replace(MetricSummary.of(self.points(key)), read_as=read_as))

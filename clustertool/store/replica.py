@@ -19,7 +19,7 @@ from msgspec import Struct
 from clustertool.errors import ClusterToolError
 from clustertool.model.sweeps import Code
 from clustertool.store.records import Store
-from clustertool.store.schema import BUSY_S, FORMAT
+from clustertool.store.schema import BUSY_S
 
 PAGE_ROWS = 5000
 _TABLES = ("sweeps", "settings", "trials", "attempts", "points", "journal")
@@ -87,8 +87,6 @@ def catch_up(path: Path, source: str, next_page: Callable[[Position], Page]) -> 
             "UPDATE attempts SET saved_log = ? WHERE key = ?",
             [(v, k) for k, v in saved_logs.items()],
         )
-        if db.total_changes:
-            db.execute(f"PRAGMA user_version = {FORMAT}")
 
 
 def copy_whole(path: Path, target: Path) -> None:
@@ -108,7 +106,7 @@ def _check_names(sweep: _Named) -> None:
 
 
 def _connect(path: Path) -> contextlib.closing[sqlite3.Connection]:
-    Store(path).close()  # which makes the tables, and refuses a newer format
+    Store(path).close()  # which makes the tables, and refuses another format
     return contextlib.closing(sqlite3.connect(path, timeout=BUSY_S, isolation_level=None))
 
 

@@ -54,13 +54,18 @@ class Database:
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
             if version > FORMAT:
                 raise newer_format(path)
+            if 0 < version < FORMAT:
+                raise ClusterToolError(
+                    f"{path} has format {version}, from before clustertool's first release, and "
+                    "cannot be read. The trials' files are not affected.\n"
+                    f"To start anew: fab shutdown, then move {path.parent} away."
+                )
             if version == 0:
                 _create(self._db, path)
             self._db.execute("PRAGMA synchronous = FULL")
         except BaseException:
             self._db.close()
             raise
-        self._is_older = 0 < version < FORMAT
 
     def verify(self) -> None:
         """Read every page. A damaged one otherwise shows only when a query comes to it."""
@@ -75,13 +80,7 @@ class Database:
             self._db.backup(copy)
 
     def commit(self) -> None:
-        # Older rows are read as they are. Only a write raises the format, because the older
-        # release's supervisor may still be using the store.
-        is_raised = self._is_older and self._db.in_transaction
-        if is_raised:
-            self._db.execute(f"PRAGMA user_version = {FORMAT}")
         self._db.commit()
-        self._is_older &= not is_raised
 
     def roll_back(self) -> None:
         self._db.rollback()

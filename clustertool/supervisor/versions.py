@@ -17,9 +17,6 @@ from clustertool.bundled import bundled, code_files
 from clustertool.errors import ClusterToolError
 from clustertool.supervisor.protocol import PROTOCOL, Envelope, Reply
 
-# Earlier protocols in which every request that brings no work still means what it does today.
-STILL_SPOKEN = (2,)
-
 # The first release knows these two by their words, so those must stay as they are.
 
 
@@ -64,9 +61,6 @@ def negotiate(envelope: Envelope[Any], exchange: Callable[[bytes], bytes]) -> Re
         raise NewerVersionError
     # One that refuses without a code is not ours, and so has refused the fingerprint.
     is_uncoded = reply.error and not reply.code
-    if reply.code == OtherVersionError.code and not envelope.fingerprint:
-        for older in (one for one in STILL_SPOKEN if one < envelope.protocol):
-            return negotiate(msgspec.structs.replace(envelope, protocol=older), exchange)
     if reply.code == OtherVersionError.code or (is_uncoded and envelope.fingerprint):
         raise OtherVersionError
     return reply

@@ -104,7 +104,7 @@ def test_stopping_running_work_asks_first_on_a_terminal(project, command):
     assert (terminal.exit_status(), states(sweep)) == (1, ["running"])
 
 
-def test_state_from_a_newer_version_is_refused(project):
+def test_state_of_another_format_is_refused(project):
     cluster = project.local(0)
     cluster.launch()
     cluster.shutdown()
@@ -113,7 +113,11 @@ def test_state_from_a_newer_version_is_refused(project):
         store.execute("PRAGMA user_version = 99")
         with pytest.raises(ClusterToolError, match="newer clustertool"):
             cluster.sweeps()
-        store.execute("PRAGMA user_version = 1")
+        store.execute("PRAGMA user_version = 2")
+        with pytest.raises(ClusterToolError, match="from before clustertool's first release"):
+            cluster.sweeps()
+        assert store.execute("PRAGMA user_version").fetchone() == (2,)
+        store.execute("PRAGMA user_version = 3")
     saved = (folder / "cluster.json").read_text()
     project.write(folder / "cluster.json", json.loads(saved) | {"format": 2})
     assert "newer clustertool" in project.fab("launch", expect=1).stderr

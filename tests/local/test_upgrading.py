@@ -1,69 +1,41 @@
 """Other releases: what they stored, and their supervisors and runners, met while trials run."""
 
-import contextlib
 import json
 import shutil
-import sqlite3
 
-import msgspec
 import pytest
 
-from clustertool.model.sweeps import Attempt, JournalEntry, SweepRecord, Trial
+from clustertool import ClusterToolError
 from clustertool.nodes import agent
-from clustertool.store import schema
-from clustertool.store.cluster_state import Deployment, StateFolder
-from clustertool.supervisor.versions import STILL_SPOKEN
-from tests.support.helpers import (
-    ROOT,
-    log_of,
-    states,
-    wait_until,
-    wait_until_started,
+from clustertool.store.cluster_state import StateFolder
+from clustertool.supervisor import client
+from tests.support.helpers import log_of, states
+from tests.support.releases import (
+    RECORDED,
+    Release,
+    load_sql,
+    outcomes,
+    start_sweep,
 )
-from tests.support.releases import release
-
-RELEASES = sorted((ROOT / "tests/data/releases").glob("*/store.sql"))
-RECORDS = {
-    "SELECT record FROM sweeps": SweepRecord,
-    "SELECT record FROM trials": Trial,
-    "SELECT record FROM attempts": Attempt,
-    "SELECT note FROM journal": JournalEntry,
-}
-
-
-def is_kept(stored, read):
-    """Today's records may have more fields."""
-    if isinstance(stored, dict):
-        return all(key in read and is_kept(value, read[key]) for key, value in stored.items())
-    if isinstance(stored, list):
-        return len(stored) == len(read) and all(map(is_kept, stored, read))
-    return stored == read
 
 
 def restore(project, folder):
     """Returns the cluster, and the folder of the trial that failed."""
     state = StateFolder.of("test")
     state.path.mkdir(parents=True)
-    text = (folder / "cluster.json").read_text()
-    (state.path / "cluster.json").write_text(text)
-    with contextlib.closing(sqlite3.connect(state.store)) as db:
-        db.executescript((folder / "store.sql").read_text())
-    grid = state.local / f"nodes/master/.clustertool/{state.read().label}/sweeps/grid"
-    shutil.copytree(folder / "grid", grid)
+    shutil.copy(folder / "local/cluster.json", state.path)
+    load_sql(folder / "local/store.sql", state.store)
+    for node in (folder / "local/nodes").iterdir():
+        home = state.local / "nodes" / node.name
+        shutil.copytree(node, home / f".clustertool/{state.read().label}/sweeps/grid")
     cluster = project.local(1)
-    return cluster, grid / cluster.sweep("grid").results().records()[-1]["trial"]
+    failed = cluster.sweep("grid").results().records()[-1]["trial"]
+    return cluster, next(state.local.glob(f"nodes/*/.clustertool/*/sweeps/grid/{failed}"))
 
 
-@pytest.mark.parametrize("folder", [sql.parent for sql in RELEASES], ids=lambda path: path.name)
-def test_what_a_release_stored_opens_whole_and_its_trial_resumes(project, folder):
+@pytest.mark.parametrize("folder", RECORDED, ids=lambda path: path.name)
+def test_the_sweeps_of_a_release_rank_and_its_trial_resumes(project, folder):
     cluster, _ = restore(project, folder)
-    stored = [((folder / "cluster.json").read_text(), Deployment)]
-    with contextlib.closing(sqlite3.connect(StateFolder.of("test").store)) as db:
-        stored += [(text, kind) for query, kind in RECORDS.items() for (text,) in db.execute(query)]
-    for text, kind in stored:
-        read = msgspec.json.encode(msgspec.json.decode(text, type=kind))
-        assert is_kept(json.loads(text), json.loads(read)), text
-
     assert states(cluster.sweep("search")) == ["succeeded"] * 2
     assert cluster.sweep("gang").results().records()[0]["world"] == 2
     grid = cluster.sweep("grid")
@@ -76,13 +48,14 @@ def test_what_a_release_stored_opens_whole_and_its_trial_resumes(project, folder
 
 
 def test_a_trial_folder_or_an_agent_of_a_newer_release_is_refused(project, monkeypatch):
-    cluster, trial = restore(project, RELEASES[0].parent)
+    cluster, trial = restore(project, RECORDED[0])
     result = trial / "result-1.json"
     result.write_text(json.dumps(json.loads(result.read_text()) | {"format": 99}))
     before = sorted(trial.rglob("*"))
     grid = cluster.sweep("grid")
     grid.resume(new_code=True)
-    wait_until(lambda: "newer clustertool. Upgrade this one" in str(grid.status().waiting_for))
+    (refused,) = grid.wait().only(trial.name)  # it goes on to start over on the other node
+    assert "newer clustertool. Upgrade this one" in refused.history[1].outcome
     assert sorted(trial.rglob("*")) == before
 
     with monkeypatch.context() as patch:
@@ -90,36 +63,29 @@ def test_a_trial_folder_or_an_agent_of_a_newer_release_is_refused(project, monke
         assert ["speaks another protocol" in one.error for one in grid.fetch()] == [True] * 2
 
 
-def test_upgrading_under_a_running_sweep_loses_nothing(project, tmp_path, monkeypatch):
-    older = release(tmp_path / "older", STILL_SPOKEN[0], schema.FORMAT - 1)
-    patched = release(tmp_path / "patched")
+def test_resume_replaces_the_released_supervisor_and_loses_nothing(project, tmp_path, monkeypatch):
+    released = Release(tmp_path / "released")
     monkeypatch.setenv("TOKEN", "hunter2")
-    cluster = project.local(0, secrets=["TOKEN"])
-    project.write("grid-search.yaml", project.waiting_sweep(3))
-    older("run-grid-search", "--detach")
-    sweep, pids = cluster.sweep(), [project.daemon_pid("supervisor")]
-    wait_until_started(sweep, 1)
+    cluster = project.local(1, secrets=["TOKEN"])
+    start_sweep(released, project, project.waiting_sweep(4))
+    sweep, first = cluster.sweep(), project.daemon_pid("supervisor")
 
     # Whoever only looks or cancels may lack the secret, and leaves the old release able to work.
     monkeypatch.delenv("TOKEN")
-    assert sweep.status().unfinished == 3
+    assert sweep.status().unfinished == 4
     project.fab("cancel", "--trial", sweep.results().records()[-1]["trial"])
-    assert "1 running" in older("status")
-    assert project.daemon_pid("supervisor") == pids[0]
+    assert "2 running" in released.fab("status")
+    assert project.daemon_pid("supervisor") == first
 
     monkeypatch.setenv("TOKEN", "hunter2")
     assert sweep.resume() == 1
-    pids.append(project.daemon_pid("supervisor"))
-    for command in ("launch", "results"):  # the supervisor refuses one, and the store the other
-        assert "newer clustertool" in older(command, expect=1)
+    second = project.daemon_pid("supervisor")
+    assert second != first
+    with monkeypatch.context() as patch:  # as if the supervisor were of a newer release
+        patch.setattr(client, "PROTOCOL", client.PROTOCOL - 1)
+        with pytest.raises(ClusterToolError, match="newer clustertool"):
+            cluster.launch()
     cluster.launch()
-    assert project.daemon_pid("supervisor") == pids[1]
-
-    patched("launch")  # no version was raised, but the code differs
-    pids.append(project.daemon_pid("supervisor"))
     project.gate.touch()
-    assert [(str(r.state), r.attempts, r.metrics) for r in sweep.wait()] == [
-        ("succeeded", 1, {"score": 1})
-    ] * 3
-    assert len(set(pids)) == 3
-    assert project.daemon_pid("supervisor") == pids[2], "following a sweep replaces nothing"
+    assert outcomes(sweep.wait()) == [("succeeded", 1, 1)] * 4
+    assert project.daemon_pid("supervisor") == second, "the same code replaces nothing"

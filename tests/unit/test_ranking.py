@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import math
-import sqlite3
 
 import pytest
 from msgspec.structs import replace
@@ -80,19 +79,6 @@ def test_a_trial_is_ranked_by_the_run_that_it_resumed(tmp_path, node, saved_at, 
     (trial,) = results = store.ranking("s")
     assert store.curve("s", trial).series("loss", "epoch") == ([1, 2, 3], losses)
     assert results.standing(trial)["value"] == min(losses)
-
-
-def test_a_store_of_the_first_format_still_ranks_and_takes_points(tmp_path):
-    metric = {"name": "loss", "goal": "minimize", "rank_by": "best"}
-    stored(tmp_path / "s", metric, [(1, 1), (2, 2)]).close()
-    with sqlite3.connect(tmp_path / "s") as db:
-        db.execute("""UPDATE attempts SET metrics = '{"epoch": 2, "loss": 2}'""")
-        db.execute("PRAGMA user_version = 1")
-    store = Store(tmp_path / "s")
-    assert store.results("s")[0].reading.value == 1
-    store.add_points("s.t.1", [(3, {"seconds": 1, "values": {"loss": 3}})], 3)
-    (one,) = store.results("s")
-    assert (one.reading.value, one.metrics) == (1, {"epoch": 2, "loss": 3})
 
 
 def test_what_an_old_pattern_matched_never_ranks(tmp_path):
