@@ -1,9 +1,11 @@
 PYTHON ?= python3
 PYTHONS ?= 3.10 3.13
 BIN := .venv/bin
-QUICK := tests/unit tests/local
-# $(call lanes,N): that many pytest processes, unless LANES is set. With ARGS, plain pytest.
-lanes = LANES=$(or $(LANES),$(if $(ARGS),,$1))
+QUICK := 'tests/unit tests/local' --ignore tests/local/slow
+SLOW := 'tests/local/slow tests/simulation tests/lab tests/aws'
+# How many pytest processes run side by side. With ARGS it is plain pytest, unless these are given.
+LANES ?= $(if $(ARGS),,5)
+QUICK_LANES ?= $(if $(ARGS),,2)
 
 .PHONY: demo test test-labs test-pythons test-boot labs lab-packages simulate bench lint docs lock
 
@@ -11,15 +13,15 @@ demo: .venv/installed
 	@$(BIN)/clustertool demo
 
 test: .venv/quick
-	@$(call lanes,2) scripts/run-tests.sh '$(QUICK)' $(ARGS)
+	@LANES=$(QUICK_LANES) scripts/run-tests.sh $(QUICK) $(ARGS)
 
 test-labs: labs
-	@$(call lanes,5) scripts/run-tests.sh 'tests/simulation tests/lab tests/aws' $(ARGS)
+	@LANES=$(LANES) scripts/run-tests.sh $(SLOW) $(ARGS)
 
 test-pythons: $(PYTHONS:%=test-python-%)
 
 test-python-%: .venv/quick
-	@$(call lanes,2) scripts/test-python.sh $* '$(QUICK)' $(ARGS)
+	@LANES=$(QUICK_LANES) scripts/test-python.sh $* $(QUICK) $(ARGS)
 
 labs: .venv/installed lab-packages
 

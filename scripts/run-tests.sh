@@ -6,6 +6,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 folders=${1:?"usage: $0 'FOLDER...' [options for pytest]"}
 shift
+unset MAKEFLAGS MAKELEVEL MFLAGS # some tests run make
 pytest=("${VENV:-.venv}/bin/python" -m pytest -o "testpaths=$folders" "$@")
 [ -n "${LANES:-}" ] || exec "${pytest[@]}"
 

@@ -58,3 +58,8 @@ def steps_of(sweep):
 
 def story(result):
     return [(attempt.node, attempt.checkpoint) for attempt in result.history]
+
+
+def trial_folder(project):
+    (folder,) = project.state.glob("**/sweeps/sweep/[0-9a-f]*")
+    return folder

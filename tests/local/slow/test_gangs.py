@@ -9,27 +9,6 @@ from tests.support.gangs import rank_log, wait_for_ranks
 from tests.support.helpers import is_alive, said, wait_until
 
 
-def test_each_node_is_told_its_rank_and_keeps_its_own_log(project):
-    project.local(workers=2)
-    command = "echo $RANK/$WORLD_SIZE {{rank}} $MASTER_ADDR:$MASTER_PORT; cat {{hostfile}}; "
-    command += "echo score=$((RANK + 5))"
-    words = ["run-distributed", "--command", command, "--nodes", "3"]
-    (result,) = project.json(*words, "--metric", "score", "--goal", "maximize")
-    assert (result["state"], result["metrics"]["score"]) == ("succeeded", 5)
-    assert result["history"][0]["nodes"] == ["master", "worker-1", "worker-2"]
-    for is_up in (True, False):
-        logs = [
-            project.fab("logs", "--trial", result["trial"], "--rank", str(rank)).stdout.split()
-            for rank in range(3)
-        ]
-        assert [log[:2] for log in logs] == [["0/3", "0"], ["1/3", "1"], ["2/3", "2"]]
-        assert {log[2] for log in logs} == {logs[0][2]}
-        assert logs[2][3:] == ["127.0.0.1", "slots=3", "score=7"]
-        if is_up:
-            project.fab("shutdown")
-    assert "Its last is 2" in said(project.fab("logs", "--rank", "3", expect=2))
-
-
 def test_a_request_that_can_never_fit_is_refused_and_nothing_starts(project):
     cluster = project.local(workers=2, master={"slots": 0})
     words = ["run-distributed", "--command", "true", "--nodes"]

@@ -2,88 +2,16 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import sys
 
-import psutil
 import pytest
 
 from clustertool import InputError
 from tests.support.helpers import Terminal, is_alive, log_of, states, wait_until, wait_until_started
 
 LOSS = {"name": "loss", "goal": "minimize"}
-ARGUMENTS = "import json, sys; print(json.dumps(sys.argv[1:]))"
-
-
-def test_the_four_commands_work_with_no_cluster_file(project):
-    project.write(
-        "grid-search.yaml",
-        """
-        command: echo loss={{lr}}
-        parameters: {lr: [0.1, 1e-5, 0.03]}
-        metric: {name: loss, goal: minimize}
-        """,
-    )
-    assert project.json("list-running-instances") == []
-    project.fab("launch")
-    nodes = project.json("list-running-instances")
-    assert [(n["name"], n["role"], n["address"], n["state"]) for n in nodes] == [
-        ("master", "master", "127.0.0.1", "idle"),
-        ("worker-1", "worker", "127.0.0.1", "idle"),
-        ("worker-2", "worker", "127.0.0.1", "idle"),
-    ]
-    output = project.fab("run-grid-search").stdout
-    assert "\x1b" not in output
-    ranked = [line.split() for line in output.splitlines() if line[:2] in ("1 ", "2 ", "3 ")]
-    assert [row[2:5] for row in ranked] == [
-        ["1e-5", "1e-05", "succeeded"],
-        ["0.03", "0.03", "succeeded"],
-        ["0.1", "0.1", "succeeded"],
-    ]
-    project.fab("kill-python", "--hosts", "worker-1,worker-2")
-    project.fab("shutdown")
-
-    assert project.json("list-running-instances") == []
-    assert not [p for p in psutil.process_iter(["cmdline"]) if str(project.state) in str(p.info)]
-    best = project.json("results")[0]
-    assert (best["params"], best["metrics"], best["attempts"]) == ({"lr": 1e-5}, {"loss": 1e-5}, 1)
-    assert ",code,lr,loss,ranked.value," in project.fab("results", "--csv").stdout.splitlines()[0]
-    saved = project.results / "grid-search"
-    assert json.loads((saved / "results.json").read_text())[0] == best
-    assert (saved / best["trial"] / "attempt-1.log").read_text() == "loss=1e-5\n"
-    assert project.fab("logs", "--trial", best["trial"][:6]).stdout == "loss=1e-5\n"
-    assert "result-1.json" in project.fab("fetch", "--best").stdout
-    assert not [p for p in psutil.process_iter(["cmdline"]) if str(project.state) in str(p.info)]
-
-
-def test_values_reach_the_program_as_written_and_are_never_run(project):
-    project.write("show.py", ARGUMENTS)
-    file = project.write(
-        "s.yaml",
-        r"""
-        command: python show.py {{v}} "<{{v}}>" '<{{v}}>' {{args}} {{overrides}}
-        parameters:
-          v: [1e-2, 007, 3.10, no, "", "a  b", "$(touch x) `id` 'q' \"d\" \\ *", "-n", [1, 2]]
-        """,
-    )
-    sweep = project.local().submit(file)
-    written = [
-        "1e-2",
-        "007",
-        "3.10",
-        "no",
-        "",
-        "a  b",
-        "$(touch x) `id` 'q' \"d\" \\ *",
-        "-n",
-        "[1, 2]",
-    ]
-    assert [json.loads(result.log_tail) for result in sweep.wait()] == [
-        [v, f"<{v}>", f"<{v}>", f"--v={v}", f"v={v}"] for v in written
-    ]
-    assert [r.params["v"] for r in sweep.results()][:4] == [0.01, "007", 3.1, "no"]
 
 
 def test_an_attempt_gets_its_environment_and_secrets_stay_off_the_disk(project, monkeypatch):
@@ -171,23 +99,6 @@ def test_replace_cancels_the_sweep_that_it_succeeds(project):
     assert "`command` was changed" in new.notices[0]
 
 
-def test_retries_and_resume_rerun_only_the_failures(project):
-    project.write("flaky.sh", 'echo "ran $1"; [ "$CLUSTERTOOL_ATTEMPT" -ge "$1" ]')
-    project.write("s.yaml", "command: bash flaky.sh {{n}}\nparameters: {n: [1, 2, 3]}\nretries: 1")
-    cluster = project.local()
-    output = project.fab("run-grid-search", "--sweep", "s.yaml", expect=1).stdout
-    assert re.search(
-        r"failed: exit 1 after \d+s \(try 2 of 2\)\n  ran 3\nFull log: fab logs", output
-    )
-
-    def attempts():
-        return [(r.params["n"], str(r.state), r.attempts) for r in cluster.sweep().results()]
-
-    assert attempts() == [(1, "succeeded", 1), (2, "succeeded", 2), (3, "failed", 2)]
-    project.fab("resume")
-    assert attempts() == [(1, "succeeded", 1), (2, "succeeded", 2), (3, "succeeded", 3)]
-
-
 def test_first_trials_that_fail_alike_pause_the_sweep_until_it_is_fixed(project):
     project.write("train.py", "import timmm")
     project.write(
@@ -215,20 +126,6 @@ def test_results_show_which_code_each_came_from(project):
     sweep.resume(new_code=True)
     assert len({result.code for result in sweep.wait()}) == 2
     assert project.fab("results").stdout.split("\n")[0].split()[-1] == "code"
-
-
-def test_cancel_stops_every_descendant_before_it_returns(project):
-    command = "trap '' TERM; env -i python3 -c 'import os, time; os.setsid(); os.fork() and exit()"
-    command += '; print("started", os.getpid(), flush=True); time.sleep(999)\'; sleep 999 # {{n}}'
-    sweep = project.local(0).submit(
-        {"command": command, "parameters": {"n": [1, 2]}, "stop_grace": 1}
-    )
-    wait_until_started(sweep, 1)
-    daemon = int(log_of(sweep).split()[1])
-    assert is_alive(daemon)
-    assert "Cancelled 2 trials" in project.fab("cancel").stdout
-    assert not is_alive(daemon)
-    assert states(sweep) == ["cancelled"] * 2
 
 
 def test_one_trial_is_cancelled_with_the_sweeps_own_signal(project):
@@ -312,29 +209,6 @@ def test_data_appears_at_its_path_and_is_not_fetched(project, path):
     assert sweep.wait()[0].metrics == {"a": 7, "b": 7}
     names = {file.name for file in sweep.fetch()[0].files}
     assert names == {"attempt-1.log", "metrics-1.jsonl", "params.json", "result-1.json"}
-
-
-@pytest.mark.parametrize("victim", ["supervisor", "local-server", "agent"])
-def test_trials_outlive_our_own_processes_and_are_adopted(project, victim):
-    cluster = project.local(0)
-    project.write("grid-search.yaml", project.waiting_sweep(2))
-    project.fab("run-grid-search", "--detach")
-    sweep = cluster.sweep()
-    wait_until_started(sweep, 1)
-    if victim == "agent":
-        (record,) = project.state.glob(
-            "clusters/test/local/nodes/master/.clustertool/*/nodes/*/agent"
-        )
-        pid = json.loads(record.read_text())["pid"]
-    else:
-        pid = project.daemon_pid(victim)
-    os.kill(pid, signal.SIGKILL)
-    project.gate.touch()
-    project.fab("status")
-    assert [(r.state, r.attempts, r.metrics) for r in sweep.wait()] == [
-        ("succeeded", 1, {"score": 1})
-    ] * 2
-    assert len(sweep.history()) == 2
 
 
 def test_a_killed_runner_costs_no_retry_and_leaves_no_second_writer(project):

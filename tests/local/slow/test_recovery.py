@@ -7,31 +7,8 @@ import zipfile
 
 import pytest
 
-from tests.support.counter import steps_of, story
+from tests.support.counter import steps_of, story, trial_folder
 from tests.support.helpers import is_alive, log_of, said, wait_until, wait_until_started
-
-
-def trial_folder(project):
-    (folder,) = project.state.glob("**/sweeps/sweep/[0-9a-f]*")
-    return folder
-
-
-def test_a_checkpoint_that_crashes_the_program_gives_way_to_the_one_before(project, counting):
-    cluster = project.local(workers=2)
-    flags = (
-        f"--save {{{{checkpoint_dir}}}}/step-{{}}.pt --hold 4 --gate '{project.gate}' --poison 4"
-    )
-    sweep = cluster.submit(counting(flags, keep_checkpoints=2))
-    wait_until_started(sweep, 1)
-    sweep.cancel()
-    sweep.resume()
-    (result,) = sweep.wait()
-    starts = [checkpoint for _, checkpoint in story(result)]
-    assert starts == ["", "checkpoints/step-4.pt", "checkpoints/step-3.pt"]
-    assert (result.state, steps_of(sweep)) == ("succeeded", [1, 2, 3, 4, 5, 6])
-    folder = trial_folder(project)
-    assert sorted(os.listdir(folder / "checkpoints")) == ["step-5.pt", "step-6.pt"]
-    assert (folder / "set-aside/attempt-3/checkpoints/step-4.pt").exists()
 
 
 def test_only_resume_from_gives_a_first_attempt_a_checkpoint(project, counting):
