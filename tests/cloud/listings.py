@@ -1,11 +1,11 @@
 """What the handlers share: ids, tags, filters and pages."""
 
-import re
 import secrets
 from datetime import datetime, timezone
 
 import jmespath
 
+from tests.cloud.policies import like
 from tests.cloud.wire import Refusal
 
 
@@ -24,12 +24,6 @@ def tags_of(resource):
 def tags_for(params, kind):
     specifications = params.get("TagSpecifications", [])
     return [tag for s in specifications if s["ResourceType"] == kind for tag in s.get("Tags", [])]
-
-
-def like(value, pattern):
-    """AWS's wildcards, which are * and ? alone."""
-    expression = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
-    return bool(re.fullmatch(expression, value, re.DOTALL))
 
 
 def filtered(resources, params, paths):

@@ -1,6 +1,16 @@
-"""As much of IAM's policy language as the product could use. The rest is an error."""
+"""As much of IAM's policy language as the product could use. The rest is an error.
 
-from tests.cloud.listings import like
+Unit tests use it too, so it must not import moto.
+"""
+
+import re
+
+
+def like(value, pattern):
+    """AWS's wildcards, which are * and ? alone."""
+    expression = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
+    return bool(re.fullmatch(expression, value, re.DOTALL))
+
 
 _COMPARISONS = {
     "StringEquals": str.__eq__,
