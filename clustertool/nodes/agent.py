@@ -23,11 +23,11 @@ from clustertool.nodes.protocol import (
     PROTOCOL,
     AgentRequest,
     Call,
-    Event,
-    Failure,
+    CallFailure,
+    CallResult,
     Greeting,
-    Reply,
-    Request,
+    ServerEvent,
+    ServerRequest,
     Stream,
     answer_type,
 )
@@ -97,7 +97,7 @@ class AgentChannel(Session):
             self.close()
             raise
 
-    def send(self, *messages: AgentRequest | Request) -> None:
+    def send(self, *messages: AgentRequest | ServerRequest) -> None:
         plain = msgspec.to_builtins(messages)
         for message in plain:
             trace(f"{self.heading} to the agent:", message)
@@ -115,12 +115,12 @@ class AgentChannel(Session):
     def read_message(self, kind: type[T]) -> T:
         return _converted(self._read_json(), kind)
 
-    def read_event(self) -> Event:
-        return self.read_message(cast("type[Event]", Event))
+    def read_event(self) -> ServerEvent:
+        return self.read_message(cast("type[ServerEvent]", ServerEvent))
 
     def read_result(self, call: Call[T]) -> T:
         kind: type[T] = answer_type(type(call))
-        return _converted(self.read_message(Reply).result, kind)
+        return _converted(self.read_message(CallResult).result, kind)
 
     def read_stream(self, request: Stream[T]) -> Iterator[T]:
         return _items(request, iter(self._read_json, None))
@@ -134,7 +134,7 @@ class AgentChannel(Session):
         except ValueError:
             raise NodeError(f"the agent said something unreadable: {line[:200]!r}") from None
         if "error" in message and "event" not in message:
-            failure = _converted(message, Failure)
+            failure = _converted(message, CallFailure)
             raise AgentError(failure.error, failure.code)
         return message
 

@@ -14,7 +14,13 @@ from msgspec import Struct
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.ssh_target import Target
-from clustertool.nodes.protocol import AgentRequest, ApplyPatch, CopySnapshot, Inspect, RunCommand
+from clustertool.nodes.protocol import (
+    AgentRequest,
+    ApplyPatch,
+    CopySnapshot,
+    InspectNode,
+    RunCommand,
+)
 from clustertool.util.trace import follow_supervisor
 
 STOP = b"stop\n"
@@ -24,7 +30,7 @@ _SIZE = struct.Struct("!I")
 _Tag = Literal["run", "look", "patch", "copy"]
 _TAGS: dict[type, _Tag] = {
     RunCommand: "run",
-    Inspect: "look",
+    InspectNode: "look",
     ApplyPatch: "patch",
     CopySnapshot: "copy",
 }

@@ -24,7 +24,7 @@ from clustertool.nodes.protocol import (
     Call,
     Caller,
     Clean,
-    Inspect,
+    InspectNode,
     KillPython,
     Purge,
     RunCommand,
@@ -187,9 +187,9 @@ class NodeGroup:
             for node, result in zip(nodes, results, strict=True)
         ]
 
-    def _inspection(self, addresses: bool) -> Inspect:
+    def _inspection(self, addresses: bool) -> InspectNode:
         is_login = self._config.capabilities.queues_jobs
-        return Inspect(self._config.idle, this_process(), addresses, is_login)
+        return InspectNode(self._config.idle, this_process(), addresses, is_login)
 
     def ask_each(
         self,
@@ -200,7 +200,7 @@ class NodeGroup:
     ) -> list[NodeResult[T]]:
         """Through the resident agents, or `directly` where one gives no result.
 
-        They take `Inspect`, `ApplyPatch` and `CopySnapshot`, which are safe to repeat.
+        They take `InspectNode`, `ApplyPatch` and `CopySnapshot`, which are safe to repeat.
         """
         if not self._exec_client:
             return self.each(nodes, directly)

@@ -58,11 +58,11 @@ class Greeting(Struct):
     upload: bool = False  # from the shell that would start it: the node lacks this agent
 
 
-class Reply(Struct, Generic[T]):
+class CallResult(Struct, Generic[T]):
     result: T
 
 
-class Failure(Struct):
+class CallFailure(Struct):
     error: str
     code: str
 
@@ -154,7 +154,7 @@ class AttemptSpec(Struct, kw_only=True):
 # Looking at a node, and stopping its processes.
 
 
-class Inspect(Call[Inspection], omit_defaults=True):
+class InspectNode(Call[Inspection], omit_defaults=True):
     mode = "inspect"
     rules: IdleRules
     callers: list[Caller]
@@ -197,7 +197,7 @@ class Purge(Call[None]):
 # Whose cluster it is, and what its storage remembers.
 
 
-class Sighting(Struct, frozen=True):
+class ClusterOnNode(Struct, frozen=True):
     """A cluster, as one node sees it."""
 
     label: str
@@ -206,7 +206,7 @@ class Sighting(Struct, frozen=True):
     trials: int = 0
 
 
-class Survey(Call[list[Sighting]]):
+class FindClusters(Call[list[ClusterOnNode]]):
     mode = "survey"
     name: str
     slurm_poll_s: float
@@ -463,7 +463,7 @@ class Bridge(Call[None]):
 
 
 class Serve(Call[None], kw_only=True):
-    """It is answered with `Serving`. From there on, it takes `Request`s and sends `Event`s."""
+    """After its `Serving`, it takes `ServerRequest`s and sends `ServerEvent`s."""
 
     mode = "serve"
     generation: int
@@ -480,75 +480,82 @@ class RunCommand(Struct):
     window: int  # the most bytes of output that go ahead of their reader
 
 
-class _Request(Struct, tag_field="request"):
+class _ServerRequest(Struct, tag_field="request"):
     pass
 
 
-class Start(_Request, tag="start"):
+class StartAttempt(_ServerRequest, tag="start"):
     """Or adopt it, if it was started before."""
 
     spec: AttemptSpec
     offset: int  # how far the store has its points
 
 
-class Stop(_Request, tag="stop"):
+class StopAttempt(_ServerRequest, tag="stop"):
     key: str
     reason: StopReason
     offset: int
 
 
-class Forget(_Request, tag="forget"):
+class ForgetAttempt(_ServerRequest, tag="forget"):
     key: str
 
 
-class Discard(_Request, tag="discard"):
+class DiscardAttempt(_ServerRequest, tag="discard"):
     key: str
 
 
-class InspectSlots(_Request, tag="inspect"):
-    call: Inspect
+class InspectSlots(_ServerRequest, tag="inspect"):
+    call: InspectNode
 
 
-class ExecCommand(_Request, tag="run"):
+class ExecCommand(_ServerRequest, tag="run"):
     exec_id: int
     call: RunCommand
 
 
-class ExecInspect(_Request, tag="look"):
+class ExecInspect(_ServerRequest, tag="look"):
     exec_id: int
-    call: Inspect
+    call: InspectNode
 
 
-class ExecPatch(_Request, tag="patch"):
+class ExecPatch(_ServerRequest, tag="patch"):
     exec_id: int
     call: ApplyPatch
 
 
-class ExecCopy(_Request, tag="copy"):
+class ExecCopy(_ServerRequest, tag="copy"):
     exec_id: int
     call: CopySnapshot
 
 
-class ExecAcknowledge(_Request, tag="acknowledge"):
+class ExecAcknowledge(_ServerRequest, tag="acknowledge"):
     exec_id: int
     size: int  # of output that has reached its reader
 
 
-class ExecStop(_Request, tag="halt"):
+class ExecStop(_ServerRequest, tag="halt"):
     exec_id: int
 
 
-class ExecRelease(_Request, tag="release"):
+class ExecRelease(_ServerRequest, tag="release"):
     """Nobody listens any more. What still runs goes on."""
 
     exec_id: int
 
 
 ExecStart = ExecCommand | ExecInspect | ExecPatch | ExecCopy
-Request = (
-    Start | Stop | Forget | Discard | InspectSlots
-    | ExecStart | ExecAcknowledge | ExecStop | ExecRelease
-)  # fmt: skip
+ServerRequest = (
+    StartAttempt
+    | StopAttempt
+    | ForgetAttempt
+    | DiscardAttempt
+    | InspectSlots
+    | ExecStart
+    | ExecAcknowledge
+    | ExecStop
+    | ExecRelease
+)
 
 
 # The resident agent: what it reports.
@@ -560,49 +567,49 @@ class Serving(Struct):
     notice: str
 
 
-class _Event(Struct, tag_field="event"):
+class _ServerEvent(Struct, tag_field="event"):
     pass
 
 
-class Points(_Event, tag="points"):
+class Points(_ServerEvent, tag="points"):
     key: str
     rows: list[tuple[int, Row]]  # each with the offset after it
     offset: int
 
 
-class Pulsed(_Event, tag="pulse"):
+class Pulsed(_ServerEvent, tag="pulse"):
     key: str
     pulse: Pulse
 
 
-class Ended(_Event, tag="ended"):
+class Ended(_ServerEvent, tag="ended"):
     key: str
     end: AttemptEnd
 
 
-class JobChanged(_Event, tag="job"):
+class JobChanged(_ServerEvent, tag="job"):
     key: str
     job: SlurmJob
 
 
-class Discarded(_Event, tag="discarded"):
+class Discarded(_ServerEvent, tag="discarded"):
     key: str
 
 
-class Noticed(_Event, tag="notice"):
+class Noticed(_ServerEvent, tag="notice"):
     text: str
 
 
-class StorageChanged(_Event, tag="storage"):
+class StorageChanged(_ServerEvent, tag="storage"):
     text: str  # what is wrong; empty once it answers again
 
 
-class Inspected(_Event, tag="inspected"):
+class Inspected(_ServerEvent, tag="inspected"):
     result: Inspection | None
     error: str
 
 
-class ExecReport(_Event):
+class ExecReport(_ServerEvent):
     exec_id: int
 
 
@@ -628,4 +635,4 @@ class ExecFailed(ExecReport, tag="failed"):
 
 
 NodeEvent = Points | Pulsed | Ended | JobChanged | Discarded | Noticed | StorageChanged | Inspected
-Event = NodeEvent | ExecOutput | ExecWorking | ExecExited | ExecDone | ExecFailed
+ServerEvent = NodeEvent | ExecOutput | ExecWorking | ExecExited | ExecDone | ExecFailed

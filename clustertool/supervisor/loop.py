@@ -160,7 +160,7 @@ class Supervisor:
             self._is_retired,
         )
         self._search_workers = SearchWorkers(
-            self._state.store, lambda *review: self._inbox.put(review)
+            self._state.store, lambda *update: self._inbox.put(update)
         )
 
     def _fall_back(self, error: Exception) -> None:
@@ -201,7 +201,7 @@ class Supervisor:
 
     def _observe(self, session: NodeSession, observation: Observation) -> None:
         if session.stopped.is_set():
-            return  # its successor will hear the same from the node
+            return  # its successor will get the same from the node
         if isinstance(observation, Points):
             self._store.add_points(observation.key, observation.rows, observation.offset)
             return
@@ -218,15 +218,15 @@ class Supervisor:
                 if ticket and ticket.setting:
                     self._keep_settings(ticket.sweep, {ticket.trial: ticket.setting})
 
-    def _take_search_update(self, worker: SearchWorker, review: e.SearchUpdated) -> None:
-        if not self._search_workers.accepts(worker, review):
+    def _take_search_update(self, worker: SearchWorker, update: e.SearchUpdated) -> None:
+        if not self._search_workers.accepts(worker, update):
             return
-        if review.is_remeasured:
-            self._search_workers.forget(review.sweep)
-            self._decide(e.Remeasured(review.sweep))
+        if update.is_remeasured:
+            self._search_workers.forget(update.sweep)
+            self._decide(e.Remeasured(update.sweep))
         else:
-            self._decide(review)
-            self._keep_settings(review.sweep, review.drawn)
+            self._decide(update)
+            self._keep_settings(update.sweep, update.drawn)
 
     def _keep_settings(self, name: str, drawn: dict[str, Setting]) -> None:
         """Of those trials that the scheduler took."""

@@ -36,8 +36,8 @@ from clustertool.nodes.protocol import (
     Noticed,
     Points,
     Pulsed,
-    Request,
     Serve,
+    ServerRequest,
     Serving,
     StorageChanged,
 )
@@ -92,13 +92,13 @@ class NodeSession:
         self._retry_s = retry_s
         self._is_set_up_failed = False
         self._wake = threading.Event()
-        self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[ServerRequest | None] = queue.SimpleQueue()
         self._hung_up = threading.Event()
         self._execs: dict[int, ExecListener] | None = None  # None while disconnected
         self._preparing = threading.Semaphore(3)  # sshd allows ten sessions on a connection
         threading.Thread(target=self._run, name=node.name, daemon=True).start()
 
-    def send(self, request: Request) -> None:
+    def send(self, request: ServerRequest) -> None:
         """Never blocks. What a broken connection loses is sent again when it is back."""
         self._outbox.put(request)
 

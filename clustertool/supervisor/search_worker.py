@@ -1,4 +1,4 @@
-"""Review sweeps' results beside the loop, which must wait for no sampler and no import."""
+"""Run sweeps' searches beside the loop, which must wait for no sampler and no import."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from clustertool.util import extras
 
 LEAST_PAUSE_S = 0.1
 PAUSE_FACTOR = 4  # so that reading curves takes at most a fifth of the time
-MOST_CURVES = 200  # in one review
+MOST_CURVES = 200  # in one update
 
 SETTLING_EPOCH = 2  # by which a script has evaluated, if it does so each epoch
 
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class SearchWorker:
-    """One sweep's. It follows the store, and takes it that each of its reviews is heeded."""
+    """One sweep's. It follows the store, and assumes that the loop takes each of its updates."""
 
     def __init__(self, sweep: str, plan: SweepPlan) -> None:
         self.is_busy = False
@@ -44,7 +44,7 @@ class SearchWorker:
         self._is_settled = False  # that no evaluation is still to come
         self._judged_in: Tier | None = None
 
-    def review(self, store: Store, successes: int, wanted: int) -> SearchUpdated:
+    def update(self, store: Store, successes: int, wanted: int) -> SearchUpdated:
         metric, method, study = self._plan.metric, self._plan.method, self._study
         if method.distributions or method.halving:
             extras.provide("optuna")
@@ -70,11 +70,11 @@ class SearchWorker:
         curves = self._curves(store)
         if self._judged_in and self._judged_in is not self._tier:
             return SearchUpdated(self._sweep, is_remeasured=True)
-        review = SearchUpdated(self._sweep, successes)
-        study.decide(review, curves, wanted)
-        if review.rungs:
+        update = SearchUpdated(self._sweep, successes)
+        study.decide(update, curves, wanted)
+        if update.rungs:
             self._judged_in = self._tier
-        return review
+        return update
 
     def _see(self, results: list[TrialResult]) -> None:
         tiers = (self._tier, tier_of(result for result in results if not result.kinds))
@@ -105,7 +105,7 @@ class SearchWorker:
 
 
 class SearchWorkers:
-    """For the loop's thread. Each sweep has at most one review under way."""
+    """For the loop's thread. Each sweep has at most one update under way."""
 
     def __init__(self, store: Path, post: Callable[[SearchWorker, SearchUpdated], None]) -> None:
         self._store, self._post = store, post
@@ -114,15 +114,15 @@ class SearchWorkers:
     def begin(self, scheduler: SchedulerState) -> None:
         """Those that are due. The store must hold all that the scheduler's state does."""
         for name, sweep in scheduler.sweeps.items():
-            if not (sweep.is_unfinished and _is_reviewed(sweep.record.plan)):
+            if not (sweep.is_unfinished and _needs_worker(sweep.record.plan)):
                 self.forget(name)
             elif not (scheduler.is_retired or scheduler.is_reconciling):
                 self._begin(name, sweep)
 
-    def accepts(self, worker: SearchWorker, review: SearchUpdated) -> bool:
+    def accepts(self, worker: SearchWorker, update: SearchUpdated) -> bool:
         """False if it is from before the sweep was changed."""
-        worker.is_busy = bool(review.problem)  # it is of no more use, until `resume` replaces it
-        return self._by_sweep.get(review.sweep) is worker
+        worker.is_busy = bool(update.problem)  # it is of no more use, until `resume` replaces it
+        return self._by_sweep.get(update.sweep) is worker
 
     def forget(self, sweep: str) -> None:
         self._by_sweep.pop(sweep, None)
@@ -135,14 +135,14 @@ class SearchWorkers:
         is_due = is_watched and time.monotonic() >= worker.due_at
         if not worker.is_busy and (wanted or sweep.awaits_target_check or is_due):
             worker.is_busy = True
-            in_thread(lambda: self._post(worker, self._review(worker, name, successes, wanted)))
+            in_thread(lambda: self._post(worker, self._update(worker, name, successes, wanted)))
 
-    def _review(
+    def _update(
         self, worker: SearchWorker, name: str, successes: int, wanted: int
     ) -> SearchUpdated:
         try:
             with opened(self._store) as store:
-                return worker.review(store, successes, wanted)
+                return worker.update(store, successes, wanted)
         except ImportError as error:
             install = "pip install 'clustertool[search]'"
             return SearchUpdated(
@@ -155,10 +155,10 @@ class SearchWorkers:
 
 
 def in_thread(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name="review", daemon=True).start()
+    threading.Thread(target=work, name="search", daemon=True).start()
 
 
-def _is_reviewed(plan: SweepPlan) -> bool:
+def _needs_worker(plan: SweepPlan) -> bool:
     return bool(plan.method.distributions) or _is_watched(plan)
 
 

@@ -24,7 +24,7 @@ from .processes.table import read_table, user_name
 from .scope import Scope
 
 if TYPE_CHECKING:
-    from .protocol import Caller, GpuRow, Inspect, Inspection, OccupantRow
+    from .protocol import Caller, GpuRow, Inspection, InspectNode, OccupantRow
 
 SAMPLE_S = 0.3
 COMMAND_CHARACTERS = 300
@@ -34,7 +34,7 @@ def observer_of(scope: Scope, callers: list[Caller]) -> Observer:
     return Observer(scope.owner, os.getuid(), scope.token, tuple(callers))
 
 
-def inspect(scope: Scope, request: Inspect) -> Inspection:
+def inspect(scope: Scope, request: InspectNode) -> Inspection:
     if request.get("is_login"):
         return _inspect_login(scope)
     live, rules = live_attempts(scope), Rules(**request["rules"])
@@ -115,7 +115,9 @@ def _inspect_login(scope: Scope) -> Inspection:
     """Slurm's login node is busy with our jobs, and what else runs there is not our concern."""
     from .slurm.records import job_records
 
-    jobs = {record.key: record.job()["id"] for record in job_records(scope) if not record.verdict()}
+    jobs = {
+        record.key: record.job()["id"] for record in job_records(scope) if not record.final_end()
+    }
     trials = (
         Occupant(0, "trial", os.getuid(), f"job {job}", attempt=key)
         for key, job in jobs.items()

@@ -18,7 +18,7 @@ from .processes.table import Process, is_alive, read_table
 from .scope import ATTEMPT_KEY, OWNER, Scope
 
 if TYPE_CHECKING:
-    from .protocol import Opaque, Sighting, Survey, TakeOver
+    from .protocol import ClusterOnNode, FindClusters, Opaque, TakeOver
 
 DISK_S = 5.0
 _WORKING_MODES = ("serve", "job", "rank", "setup", "template", "finish")
@@ -65,7 +65,7 @@ def take_over(scope: Scope, request: TakeOver) -> None:
             os.kill(resident["pid"], signal.SIGTERM)
 
 
-def survey(scope: Scope, request: Survey) -> list[Sighting]:
+def survey(scope: Scope, request: FindClusters) -> list[ClusterOnNode]:
     """Each cluster of that name that has processes, jobs or a folder here."""
     slurm_poll_s = request["slurm_poll_s"]
     is_namesake = _namesake_of(request["name"])

@@ -17,11 +17,11 @@ class Greeting(TypedDict):
     protocol: int
 
 
-class Reply(TypedDict):
+class CallResult(TypedDict):
     result: Any  # what the mode's function returns
 
 
-class Failure(TypedDict):
+class CallFailure(TypedDict):
     error: str
     code: str
 
@@ -29,7 +29,7 @@ class Failure(TypedDict):
 # An attempt. These are also stored on the node, where the next release's agent reads them.
 
 
-class Origin(TypedDict):
+class EarlierRun(TypedDict):
     node: str
     folder: str
     fence: int
@@ -79,7 +79,7 @@ class AttemptSpec(TypedDict):
     folder: str
     ticket: Opaque
     setting: Opaque
-    origin: Origin
+    origin: EarlierRun
     version: str
     gang: GangSpec | None
     exports: str
@@ -125,7 +125,7 @@ class Pulse(TypedDict, total=False):
     apart: list[int]
 
 
-class End(TypedDict, total=False):
+class AttemptEnd(TypedDict, total=False):
     exit: int | None
     stopped: bool
     lost: str
@@ -139,13 +139,13 @@ class End(TypedDict, total=False):
     cause: str
     detail: str
     is_blameless: bool
-    origin: Origin | None
+    origin: EarlierRun | None
     node: str
     rank: int
     resume_fault: str
 
 
-class Result(End, total=False):
+class StoredResult(AttemptEnd, total=False):
     """`result-N.json` in the trial's folder."""
 
     format: int
@@ -167,12 +167,12 @@ class IdleRules(TypedDict):
     cpu_percent: int
 
 
-class _Inspect(TypedDict):
+class _InspectNode(TypedDict):
     rules: IdleRules
     callers: list[Caller]
 
 
-class Inspect(_Inspect, total=False):
+class InspectNode(_InspectNode, total=False):
     addresses: bool
     is_login: bool
 
@@ -246,12 +246,12 @@ class Purge(TypedDict):
 # Whose cluster it is, and what its storage remembers.
 
 
-class Survey(TypedDict):
+class FindClusters(TypedDict):
     name: str
     slurm_poll_s: float
 
 
-class Sighting(TypedDict):
+class ClusterOnNode(TypedDict):
     label: str
     record: Any
     is_running: bool
@@ -507,32 +507,32 @@ class Serve(TypedDict):
     slurm_poll_s: float
 
 
-class Start(TypedDict):
+class StartAttempt(TypedDict):
     request: Literal["start"]
     spec: AttemptSpec
     offset: int
 
 
-class Stop(TypedDict):
+class StopAttempt(TypedDict):
     request: Literal["stop"]
     key: str
     reason: str
     offset: int
 
 
-class Forget(TypedDict):
+class ForgetAttempt(TypedDict):
     request: Literal["forget"]
     key: str
 
 
-class Discard(TypedDict):
+class DiscardAttempt(TypedDict):
     request: Literal["discard"]
     key: str
 
 
 class InspectSlots(TypedDict):
     request: Literal["inspect"]
-    call: Inspect
+    call: InspectNode
 
 
 class RunCommand(TypedDict):
@@ -550,7 +550,7 @@ class ExecCommand(TypedDict):
 class ExecInspect(TypedDict):
     request: Literal["look"]
     exec_id: int
-    call: Inspect
+    call: InspectNode
 
 
 class ExecPatch(TypedDict):
@@ -581,11 +581,11 @@ class ExecRelease(TypedDict):
     exec_id: int
 
 
-Request = Union[
-    Start,
-    Stop,
-    Forget,
-    Discard,
+ServerRequest = Union[
+    StartAttempt,
+    StopAttempt,
+    ForgetAttempt,
+    DiscardAttempt,
     InspectSlots,
     ExecCommand,
     ExecInspect,
@@ -622,7 +622,7 @@ class Pulsed(TypedDict):
 class Ended(TypedDict):
     event: Literal["ended"]
     key: str
-    end: End
+    end: AttemptEnd
 
 
 class JobChanged(TypedDict):
@@ -681,7 +681,7 @@ class ExecFailed(TypedDict):
     error: str
 
 
-Event = Union[
+ServerEvent = Union[
     Points,
     Pulsed,
     Ended,
@@ -700,10 +700,10 @@ Event = Union[
 # All that `send_message` takes.
 Outgoing = Union[
     Greeting,
-    Reply,
-    Failure,
+    CallResult,
+    CallFailure,
     Serving,
-    Event,
+    ServerEvent,
     SweepFound,
     AttemptFound,
     StillReading,

@@ -27,16 +27,16 @@ from .spot_notice import notice_of, watch_for_notice
 
 if TYPE_CHECKING:
     from .protocol import (
+        AttemptEnd,
         AttemptSpec,
-        End,
         ExecCopy,
         ExecInspect,
         ExecPatch,
-        Inspect,
         Inspection,
+        InspectNode,
         LostAttempt,
         Pulse,
-        Request,
+        ServerRequest,
         Shipped,
     )
 
@@ -56,7 +56,7 @@ class AgentServer:
         self._forked_at: dict[int, float] = {}  # exec requests that a child works on
         self._offsets: dict[str, int] = {}  # watched attempts, and how far their points are sent
         self._pulses: dict[str, Pulse] = {}
-        self._unheard: dict[str, list[LostAttempt]] = {}
+        self._lost_attempts: dict[str, list[LostAttempt]] = {}
         self._strays: set[str] = set()  # watched only until they are gone
         self._with_child: set[str] = set()
         self._unfinished = b""
@@ -145,7 +145,7 @@ class AgentServer:
         for line in lines:
             self.handle(json.loads(line))
 
-    def handle(self, message: Request) -> None:
+    def handle(self, message: ServerRequest) -> None:
         if message["request"] == "start":
             self._on_start(message["spec"], message["offset"])
         elif message["request"] == "stop":
@@ -171,7 +171,7 @@ class AgentServer:
         """Start the attempt, or adopt it if it was started before."""
         key = spec["key"]
         self._offsets.setdefault(key, offset)
-        self._unheard[key] = spec["unheard"]
+        self._lost_attempts[key] = spec["unheard"]
         if key not in self._with_child and not AttemptRecord(self._scope, key).is_claimed():
             self._give(spec, self._on_child_end(key))
 
@@ -195,7 +195,7 @@ class AgentServer:
         self._offsets.pop(key, None)
         AttemptRecord(self._scope, key).forget()
 
-    def _on_inspect(self, request: Inspect) -> None:
+    def _on_inspect(self, request: InspectNode) -> None:
         def done(outcome: Outcome) -> None:
             seen = outcome.get("result")
             error = "" if seen else outcome.get("error", "the probe was killed")
@@ -232,7 +232,7 @@ class AgentServer:
         if end:
             del self._offsets[key]
             self._pulses.pop(key, None)
-            self._unheard.pop(key, None)
+            self._lost_attempts.pop(key, None)
             self._report_node("notice")  # first, or the node would be given another trial
             if key in self._strays:
                 self._strays.remove(key)
@@ -243,7 +243,7 @@ class AgentServer:
         elif not running:
             self._fork(lambda: clean_up_after_runner(self._scope, key), self._on_child_end(key))
 
-    def _state_of(self, key: str, failure: str) -> tuple[bool, End | None]:
+    def _state_of(self, key: str, failure: str) -> tuple[bool, AttemptEnd | None]:
         """Whether it runs, and its end."""
         record = AttemptRecord(self._scope, key)
         # In this order: a runner writes its points, then its end, then exits.
@@ -257,7 +257,7 @@ class AgentServer:
         if pulse and pulse != self._pulses.get(key):
             self._pulses[key] = pulse
             send_message({"event": "pulse", "key": key, "pulse": pulse})
-        for lost in self._unheard.pop(key, ()) if pulse or has_ended else ():
+        for lost in self._lost_attempts.pop(key, ()) if pulse or has_ended else ():
             _send_points(record, lost["key"], lost["offset"])
         self._offsets[key] = _send_points(record, key, self._offsets[key])
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from clustertool.model.sweeps import Attempt
-from clustertool.nodes.protocol import Event, InspectSlots
+from clustertool.nodes.protocol import InspectSlots, ServerEvent
 from clustertool.scheduler import events as e
 from clustertool.ssh.logins import Keyring
 from clustertool.store.records import Store
@@ -188,7 +188,7 @@ class NodeSession(node_session.NodeSession):
             message = agent.unsent.pop(0)
             if message["event"] in ("ended", "pulse") and self._world.loses("lost reply"):
                 return self.hang_up()
-            self._post(self, self._observation(msgspec.convert(message, Event)))
+            self._post(self, self._observation(msgspec.convert(message, ServerEvent)))
         while self._jobs and not self.machine.is_hung:
             event = self._jobs.pop(0)()
             if self._world.loses("lost reply"):

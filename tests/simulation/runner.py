@@ -25,7 +25,7 @@ def run_attempt(machine, record, spec):
     record.write_ticket(spec["ticket"])
     yield from machine.storage()
     os.environ["HOME"] = str(machine.home)
-    lifecycle._fetch_unheard(spec, record)
+    lifecycle._fetch_lost_points(spec, record)
     if recalled := claims.claim_or_recall(spec, record):
         machine.world.tally["attempts recalled from their claims"] += 1
         record.write_end(recalled)

@@ -103,22 +103,24 @@ def signature_of(mode):
     return [eval(written[part], vars(theirs)) for part in ("request", "return")]
 
 
-REQUESTS = {
-    kind.mode: kind for base in (ours.Call, ours.Stream) for kind in base.__subclasses__()
-}  # fmt: skip
+REQUESTS = {kind.mode: kind for base in (ours.Call, ours.Stream) for kind in base.__subclasses__()}
 
 
 def sent_by_agent():
     streamed = [ours.answer_type(kind) for kind in ours.Stream.__subclasses__()]
-    others = [ours.Reply, ours.Failure, ours.Serving, ours.Missing, ours.PackHeader]
-    return {n: kind for one in (ours.Event, *streamed, *others) for n, kind in members(one).items()}
+    others = [ours.CallResult, ours.CallFailure, ours.Serving, ours.Missing, ours.PackHeader]
+    return {
+        n: kind
+        for one in (ours.ServerEvent, *streamed, *others)
+        for n, kind in members(one).items()
+    }
 
 
 def test_both_sides_know_the_same_modes_and_messages():
     assert ours.PROTOCOL == agent.PROTOCOL
     assert REQUESTS.keys() == MODES.keys() - STARTED_BY_SLURM
-    assert members(ours.Request).keys() == members(theirs.Request).keys()
-    assert members(ours.Event).keys() == members(theirs.Event).keys()
+    assert members(ours.ServerRequest).keys() == members(theirs.ServerRequest).keys()
+    assert members(ours.ServerEvent).keys() == members(theirs.ServerEvent).keys()
     assert {"Greeting", *sent_by_agent()} == members(theirs.Outgoing).keys()
 
 
@@ -131,7 +133,7 @@ def test_both_sides_agree_on_a_modes_request_and_result(mode):
         assert problems(call, request, call.__name__) + problems(result, expected, "result") == []
 
 
-@pytest.mark.parametrize("name", members(ours.Request))
+@pytest.mark.parametrize("name", members(ours.ServerRequest))
 def test_both_sides_agree_on_a_request_to_the_resident_agent(name):
     assert problems(getattr(ours, name), getattr(theirs, name), name) == []
 
@@ -169,6 +171,6 @@ def test_a_failure_of_the_agent_has_a_code(tmp_path):
         input=msgspec.json.encode(request) + b"\n",
         capture_output=True,
     )
-    failure = msgspec.convert(json.loads(done.stdout.splitlines()[-1]), ours.Failure)
+    failure = msgspec.convert(json.loads(done.stdout.splitlines()[-1]), ours.CallFailure)
     assert failure.code == "agent_failed"
     assert "does not exist" in failure.error

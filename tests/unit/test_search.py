@@ -426,7 +426,7 @@ from clustertool.supervisor import loop, search_worker
 from clustertool.store import records as store
 metric = {"name": "loss", "goal": "minimize", "target": 1}
 plan = read_sweep({"command": "x", "metric": metric}).plan
-search_worker.SearchWorker("s", plan).review(store.Store(Path(":memory:")), 1, 0)
+search_worker.SearchWorker("s", plan).update(store.Store(Path(":memory:")), 1, 0)
 sys.exit("optuna" in sys.modules or "numpy" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

@@ -5,7 +5,7 @@ import pytest
 
 from agent.slurm import commands as slurm
 from agent.slurm.commands import Job
-from agent.slurm.job_end import is_hopeless, verdict_of
+from agent.slurm.job_end import final_end_of, is_hopeless
 from clustertool.config.cluster_file import read_cluster
 from clustertool.config.sweep_file import read_sweep
 from clustertool.errors import InputError
@@ -140,7 +140,7 @@ def test_what_sbatch_means(status, output, complaint, has_others, kind):
 )
 def test_what_a_jobs_end_means(state, output, end, asked, becomes, words, is_fenced):
     request = asked and {"reason": asked, "detail": "", "job_cause": ""}
-    verdict = msgspec.convert(verdict_of(Job("7", state), output, end, request), AttemptEnd)
+    verdict = msgspec.convert(final_end_of(Job("7", state), output, end, request), AttemptEnd)
     trial = Trial("s", "t", 0)
     after, reason = next_state(trial, attempt(), verdict, read_sweep({"command": "x"}).plan)
     assert (str(after), bool(trial.fence)) == (becomes, is_fenced)

@@ -19,7 +19,7 @@ class Site:
     def __init__(self, monkeypatch):
         self.scope = Scope("lab-1f", "login")
         self.record = JobRecord(self.scope, KEY)
-        self.record.place_order({"sbatch": [], "folder": "a/b/c/d", "stop_grace_s": 1})
+        self.record.write_spec({"sbatch": [], "folder": "a/b/c/d", "stop_grace_s": 1})
         self.now, self.submitted = 1e9, 0
         monkeypatch.setattr(slurm_rounds, "time", self)
         monkeypatch.setattr(slurm, "list_jobs", lambda _: self._listing)
@@ -52,21 +52,21 @@ def site(tmp_path, monkeypatch):
 def test_a_job_that_a_few_listings_lack_is_neither_doubled_nor_given_up(site):
     for state in ("PENDING", "RUNNING", "RUNNING"):
         if state == "RUNNING":
-            site.record.take_order("1", "node2")
+            site.record.take_spec("1", "node2")
         assert site.poll() + site.poll() + site.poll(state) == []
-    assert (site.submitted, site.record.verdict()) == (1, None)
+    assert (site.submitted, site.record.final_end()) == (1, None)
     for _ in range(4):
         site.poll()
-    assert site.record.verdict()["lost"] == "job 1 left Slurm's queue"
+    assert site.record.final_end()["lost"] == "job 1 left Slurm's queue"
 
 
 def test_a_job_that_starts_after_it_was_written_off_runs_the_trial(site):
     for _ in range(4):
         site.poll()
     assert site.poll("PENDING", "PENDING") == ["1"]
-    site.record.take_order("1", "node2")  # before scancel got there
+    site.record.take_spec("1", "node2")  # before scancel got there
     assert site.poll("RUNNING", "PENDING") == ["2"]
-    assert (site.submitted, site.record.verdict()) == (2, None)
+    assert (site.submitted, site.record.final_end()) == (2, None)
 
 
 def test_a_job_is_cancelled_once_its_attempt_is_forgotten_and_no_sooner(site):
@@ -76,7 +76,7 @@ def test_a_job_is_cancelled_once_its_attempt_is_forgotten_and_no_sooner(site):
 
 
 def test_a_job_that_was_requeued_and_held_does_not_hold_its_trial(site):
-    site.record.take_order("1", "node2")
+    site.record.take_spec("1", "node2")
     assert site.poll("REQUEUE_HOLD") == ["1"]
 
 
@@ -98,7 +98,7 @@ def between_polls(site, keys=(KEY,)):
 
 def test_between_polls_a_new_attempt_is_submitted_and_no_other(site):
     second = JobRecord(site.scope, "grid.b.1")
-    second.place_order(site.record.order())
+    second.write_spec(site.record.spec())
     for _ in range(3):
         between_polls(site, [KEY, second.key])
     assert (site.submitted, second.job()["id"]) == (2, "2")
@@ -118,21 +118,21 @@ def test_between_polls_a_new_attempt_is_submitted_and_no_other(site):
 def test_between_polls_only_an_end_that_slurm_had_no_part_in_is_judged(
     site, end, is_undisturbed, output, is_judged
 ):
-    site.record.take_order("1", "node2")
+    site.record.take_spec("1", "node2")
     site.record.claim()
     site.record.write_end(end)
     Path(site.record.folder, "slurm.out").write_text(output)
     if is_undisturbed:
         site.record.mark_undisturbed()
     assert between_polls(site) + between_polls(site) == []
-    assert site.record.verdict() == (end if is_judged else None)
+    assert site.record.final_end() == (end if is_judged else None)
 
 
 def test_between_polls_a_waiting_job_is_cancelled(site):
     site.poll("PENDING")
     site.record.withdraw({"stopped": True, "cause": "cancelled"})
     assert between_polls(site) + between_polls(site) == ["1"]
-    assert site.record.verdict()["cause"] == "cancelled"
+    assert site.record.final_end()["cause"] == "cancelled"
 
 
 def test_an_order_that_the_last_release_placed_has_all_that_a_runner_reads(site):
@@ -140,7 +140,7 @@ def test_an_order_that_the_last_release_placed_has_all_that_a_runner_reads(site)
     order = dict.fromkeys(AttemptSpec.__annotations__.keys() - added_since)
     order["gang"] = dict.fromkeys(GangSpec.__annotations__.keys() - {"needs_token"})
     write_json(f"{site.record.folder}/order", order)
-    taken = site.record.take_order("1", "node2")
+    taken = site.record.take_spec("1", "node2")
     assert taken.keys() == AttemptSpec.__annotations__.keys()
     assert taken["gang"]["needs_token"]
 

@@ -11,7 +11,7 @@ from clustertool.errors import NodeError
 from clustertool.model.node_results import Shipped
 from clustertool.model.text import size_text
 from clustertool.nodes.agent import PATIENCE_S, Agent
-from clustertool.nodes.protocol import Missing, Patch, Receive, Reply
+from clustertool.nodes.protocol import CallResult, Missing, Patch, Receive
 from clustertool.nodes.ship.workdir import Entry
 
 # Nodes on the same storage take turns, so one may wait for the whole of another's upload.
@@ -43,7 +43,7 @@ def patch_between(
 def mirror(agent: Agent, call: Receive, entries: list[Entry], read: Reader) -> Shipped:
     """The list is sent only if the call's patch does not apply."""
     with agent.open(call, UPLOAD_PATIENCE_S) as channel:
-        if patched := channel.read_message(Reply[Shipped | None]).result:
+        if patched := channel.read_message(CallResult[Shipped | None]).result:
             return patched
         channel.upload(msgspec.json.encode(entries) + b"\n")
         missing = channel.read_message(Missing).missing

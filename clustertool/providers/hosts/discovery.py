@@ -15,7 +15,7 @@ from clustertool.model.host_ranges import fold
 from clustertool.model.text import counted
 from clustertool.nodes.access import Access, call
 from clustertool.nodes.agent import PATIENCE_S
-from clustertool.nodes.protocol import Sighting, Survey
+from clustertool.nodes.protocol import ClusterOnNode, FindClusters
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.origin import Origin, OriginRecord
 from clustertool.util.fanout import fan_out
@@ -59,8 +59,8 @@ def find_clusters(
 ) -> tuple[list[SeenCluster], dict[str, str]]:
     """Also returns why each node that did not say did not."""
 
-    def survey(node: Access) -> list[Sighting]:
-        return call(node, NO_ID, Survey(config.name, config.job_poll_s), 2 * PATIENCE_S)
+    def survey(node: Access) -> list[ClusterOnNode]:
+        return call(node, NO_ID, FindClusters(config.name, config.job_poll_s), 2 * PATIENCE_S)
 
     answers, problems = on_each(config, nodes, survey)
     found: dict[str, SeenCluster] = {}
@@ -68,14 +68,14 @@ def find_clusters(
         if node.origin and not any(sighting.is_running for sighting in sightings):
             # Its processes name no cluster, as when `run-command` left them in the background.
             label = sightings[0].label if sightings else NO_ID
-            sightings.append(Sighting(label, is_running=True))
+            sightings.append(ClusterOnNode(label, is_running=True))
         for sighting in sightings:
             cluster_id = sighting.label.rpartition("-")[2]
             _add(found.setdefault(cluster_id, SeenCluster(cluster_id)), node, sighting)
     return list(found.values()), problems
 
 
-def _add(cluster: SeenCluster, node: Access, sighting: Sighting) -> None:
+def _add(cluster: SeenCluster, node: Access, sighting: ClusterOnNode) -> None:
     record = OriginRecord(node.origin, takeovers=-1) if node.origin else None
     with contextlib.suppress(msgspec.ValidationError):
         record = msgspec.convert(sighting.record, OriginRecord)

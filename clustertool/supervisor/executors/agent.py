@@ -14,14 +14,14 @@ from clustertool.nodes.group import NodeGroup
 from clustertool.nodes.protocol import (
     AttemptSpec,
     Caller,
-    Discard,
-    Forget,
-    Inspect,
+    DiscardAttempt,
+    ForgetAttempt,
+    InspectNode,
     InspectSlots,
     LostAttempt,
     Serve,
-    Start,
-    Stop,
+    StartAttempt,
+    StopAttempt,
 )
 from clustertool.nodes.provision import Provisioner
 from clustertool.nodes.ship.data_versions import Source
@@ -94,19 +94,19 @@ class AgentExecutor:
         match action:
             case e.StartAttempt(attempt, place):
                 spec = self._spec(attempt, session.node, place)
-                session.send(Start(spec, self._store.points_read(attempt.key)))
+                session.send(StartAttempt(spec, self._store.points_read(attempt.key)))
             case e.StopAttempt(attempt):
                 reason = attempt.stopping or StopReason.MOVED
                 offset = self._store.points_read(attempt.key)
-                session.send(Stop(attempt.key, reason, offset))
+                session.send(StopAttempt(attempt.key, reason, offset))
             case e.ForgetAttempt(attempt):
-                session.send(Forget(attempt.key))
+                session.send(ForgetAttempt(attempt.key))
             case e.DiscardStray(_, key):
-                session.send(Discard(key))
+                session.send(DiscardAttempt(key))
             case e.RunHooks():
                 self._finish(session, action)
             case e.InspectNode():
-                session.send(InspectSlots(Inspect(self._config.idle, list(self._callers))))
+                session.send(InspectSlots(InspectNode(self._config.idle, list(self._callers))))
             case e.PrepareSweep(_, sweep):
                 session.prepare(replace(self._scheduler.sweeps[sweep].record))
 

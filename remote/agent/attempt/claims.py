@@ -18,12 +18,12 @@ from ..files import make_private, node_path, read_json, refresh, write_bytes
 from .records import AttemptRecord
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptSpec, End, Result
+    from ..protocol import AttemptEnd, AttemptSpec, StoredResult
 
 CLAIMS = ".claims"
 
 
-def claim_or_recall(spec: AttemptSpec, record: AttemptRecord) -> End | None:
+def claim_or_recall(spec: AttemptSpec, record: AttemptRecord) -> AttemptEnd | None:
     """None if the attempt is ours to run. Else how it ended, as far as can be known."""
     claims = node_path(f"{os.path.dirname(spec['folder'])}/{CLAIMS}/{spec['trial']}")
     mine = f"{claims}/{spec['number']}"
@@ -45,13 +45,16 @@ def claim_or_recall(spec: AttemptSpec, record: AttemptRecord) -> End | None:
         write_bytes(mine, json.dumps(claim).encode(), os.O_EXCL)
     except FileExistsError:
         claim = read_json(mine) or {}
-        lost: End = {"lost": "it had begun already, and left no result", "is_blameless": True}
+        lost: AttemptEnd = {
+            "lost": "it had begun already, and left no result",
+            "is_blameless": True,
+        }
         result = _result_of(claim, spec["number"], spec["version"])
         _take_over(claim, spec["number"], result, record, spec["version"])
-        end: End = result or {**lost, "survivors": True}
+        end: AttemptEnd = result or {**lost, "survivors": True}
         end["origin"] = claim.get("origin")
         return end
-    return _unheard_success(claims, spec, record)
+    return _success_of_lost(claims, spec, record)
 
 
 def _refuse_newer(claims: Path, number: int) -> None:
@@ -63,7 +66,7 @@ def _refuse_newer(claims: Path, number: int) -> None:
             raise AgentError(f"{folder} was written by a newer clustertool. Upgrade this one")
 
 
-def _unheard_success(claims: Path, spec: AttemptSpec, record: AttemptRecord) -> End | None:
+def _success_of_lost(claims: Path, spec: AttemptSpec, record: AttemptRecord) -> AttemptEnd | None:
     """An attempt may finish just before its machine goes, and so pass for lost."""
     for number in (lost["number"] for lost in spec["unheard"] if not lost["was_given_up"]):
         claim = read_json(claims / str(number)) or {}
@@ -76,16 +79,16 @@ def _unheard_success(claims: Path, spec: AttemptSpec, record: AttemptRecord) -> 
     return None
 
 
-def _result_of(claim: dict[str, Any], number: int, version: str) -> Result:
+def _result_of(claim: dict[str, Any], number: int, version: str) -> StoredResult:
     if claim.get("version") != version:
         return {}
     folder = node_path(claim["origin"]["folder"])
     refresh(folder)
-    return cast("Result", read_json(folder / f"result-{number}.json") or {})
+    return cast("StoredResult", read_json(folder / f"result-{number}.json") or {})
 
 
 def _take_over(
-    claim: dict[str, Any], number: int, result: Result, record: AttemptRecord, version: str
+    claim: dict[str, Any], number: int, result: StoredResult, record: AttemptRecord, version: str
 ) -> None:
     """Make the record tell of that attempt."""
     if claim.get("version") == version:

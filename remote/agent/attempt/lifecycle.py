@@ -29,7 +29,7 @@ from .role import Role
 from .runner import Runner, processes_of
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptSpec, End, Pulse, Result
+    from ..protocol import AttemptEnd, AttemptSpec, Pulse, StoredResult
 
 
 def run_attempt(scope: Scope, spec: AttemptSpec, shares_signals: bool = False) -> bool:
@@ -53,7 +53,7 @@ def run_attempt(scope: Scope, spec: AttemptSpec, shares_signals: bool = False) -
 
             record.write_end(follow(scope, spec, spec["gang"], record))
             return False
-        _fetch_unheard(spec, record)
+        _fetch_lost_points(spec, record)
         if recalled := claim_or_recall(spec, record):
             record.write_end(recalled)
             return False
@@ -64,7 +64,7 @@ def run_attempt(scope: Scope, spec: AttemptSpec, shares_signals: bool = False) -
     end["seconds"] = time.monotonic() - began
     with contextlib.suppress(OSError):  # the supervisor must hear of it even on a full disk
         if is_ours:
-            result: Result = {"format": FOLDER_FORMAT, **end, "pulse": record.pulse() or {}}
+            result: StoredResult = {"format": FOLDER_FORMAT, **end, "pulse": record.pulse() or {}}
             # Either may hold a secret: a log's end, or the invitation to a meeting that broke off.
             result.pop("tail", None)
             result["pulse"].pop("invitation", None)
@@ -100,7 +100,7 @@ def _run(
     folder: Path,
     log: str,
     shares_signals: bool,
-) -> End:
+) -> AttemptEnd:
     template = node_path(spec["template"])
     make_private(folder)
     write_json(f"{folder}/params.json", spec["params"])
@@ -125,13 +125,13 @@ def _run(
         pulse["notes"].append(f"it starts over: its folder has no complete checkpoint{advice}")
     checkpoint = folder / os.path.expanduser(start) if start else None
 
-    def run_with(role: Role) -> End:
+    def run_with(role: Role) -> AttemptEnd:
         runner = Runner(scope, spec, record, folder, log, role)
         for note in pulse.pop("notes"):
             runner.note(note)
         runner.pulse.update(pulse)
         if checkpoint and not exists(checkpoint):
-            end: End = {
+            end: AttemptEnd = {
                 "error": f"`resume_from`: {spec['resume_from']} does not exist on this node"
             }
         else:
@@ -158,7 +158,7 @@ def _run(
     return end
 
 
-def _fetch_unheard(spec: AttemptSpec, record: AttemptRecord) -> None:
+def _fetch_lost_points(spec: AttemptSpec, record: AttemptRecord) -> None:
     """The metrics of attempts whose node went down before it could send them all."""
     for lost in spec["unheard"]:
         with contextlib.suppress(OSError):

@@ -49,13 +49,13 @@ class Output:
     def flush(self) -> None:
         self._keep([], is_over=True)
 
-    def take(self, path: str, news: NewPoints, written_at: float) -> None:
+    def take(self, path: str, found: NewPoints, written_at: float) -> None:
         """From a file of the program's own."""
         with self._lock:
             now = time.monotonic()
-            self._watchdog.saw_logged(path, news.reports, news.has_stepped, now)
+            self._watchdog.saw_logged(path, found.reports, found.has_stepped, now)
             # By the file's time, which orders them among printed lines, however late we looked.
-            self._write(news.points, max(0, min(now - self._began, written_at - self._began_at)))
+            self._write(found.points, max(0, min(now - self._began, written_at - self._began_at)))
 
     def _watch(self, chunk: bytes) -> None:
         count = (_BAR_COUNT.findall(chunk, max(0, len(chunk) - 4096)) or [self._bar_count])[-1]

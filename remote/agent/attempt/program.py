@@ -20,7 +20,7 @@ from .records import AttemptRecord
 from .role import Role
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptSpec, End
+    from ..protocol import AttemptEnd, AttemptSpec
 
 
 class Program:
@@ -88,14 +88,14 @@ class Program:
             self._crash = None  # nothing hid it
         return self._crash.status if self._crash else code
 
-    def crash_facts(self, log: str) -> End:
+    def crash_facts(self, log: str) -> AttemptEnd:
         """For the attempt's end, once the log is whole."""
         if self._doubt:
             self._note(f"a part of it crashed, and may not have been handled: {self._doubt}")
             return {"doubted_crash": self._doubt}
         if not self._crash:
             return {}
-        facts: End = {"crashed": self._crash.command, "tail": tail_at_crash(log)}
+        facts: AttemptEnd = {"crashed": self._crash.command, "tail": tail_at_crash(log)}
         if self._spec["gang"] and self._crash.rank is not None:
             facts["rank"] = self._crash.rank
         return facts

@@ -25,7 +25,7 @@ from ..processes.table import identity, is_alive
 from ..scope import Scope
 
 if TYPE_CHECKING:
-    from ..protocol import End, Opaque, Pulse, Row
+    from ..protocol import AttemptEnd, Opaque, Pulse, Row
 
 POINTS_CHUNK_BYTES = 256 * 1024
 
@@ -104,11 +104,11 @@ class AttemptRecord:
     def pulse(self) -> Pulse | None:
         return cast("Pulse | None", self._latest("pulse"))
 
-    def write_end(self, end: End) -> None:
+    def write_end(self, end: AttemptEnd) -> None:
         write_json(f"{self.folder}/end", end)
 
-    def end(self) -> End | None:
-        return cast("End | None", read_json(f"{self.folder}/end"))
+    def end(self) -> AttemptEnd | None:
+        return cast("AttemptEnd | None", read_json(f"{self.folder}/end"))
 
     def points_of(self, key: str) -> str:
         """Its own, or those of a lost predecessor."""

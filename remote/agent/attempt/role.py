@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Mapping, Tuple
 
 if TYPE_CHECKING:
-    from ..protocol import End
+    from ..protocol import AttemptEnd
 
 Halt = Tuple[str, str]  # the reason, and the details
 
@@ -39,6 +39,6 @@ class Role:
         """Its own program has succeeded."""
         return True
 
-    def settle(self, end: End, is_at_rest: bool) -> tuple[End, bool]:
+    def settle(self, end: AttemptEnd, is_at_rest: bool) -> tuple[AttemptEnd, bool]:
         """Its processes are gone. Returns the same for the whole attempt."""
         return end, is_at_rest

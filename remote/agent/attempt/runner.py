@@ -36,7 +36,7 @@ from .stacks import dump_stacks
 from .watchdog import Limits, Watchdog
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptSpec, End, Pulse
+    from ..protocol import AttemptEnd, AttemptSpec, Pulse
 
 POLL_S = 0.2
 START_S = 0.01  # no interpreter saves sooner
@@ -99,10 +99,10 @@ class Runner:
             self.pulse["notes"].append(text)
             self._output.note(text)
 
-    def run(self, checkpoint: Path | None, shares_signals: bool = False) -> End:
+    def run(self, checkpoint: Path | None, shares_signals: bool = False) -> AttemptEnd:
         if request := self._reason_to_stop():
             self._role.halt((request["reason"], request["detail"]))
-            unbegun: End = {
+            unbegun: AttemptEnd = {
                 "stopped": True,
                 "cause": request["reason"],
                 "detail": request["detail"],
@@ -132,7 +132,7 @@ class Runner:
         draining.join(timeout=10)
         self._output.flush()
 
-        end: End = {"survivors": "survived" in fates}
+        end: AttemptEnd = {"survivors": "survived" in fates}
         if interrupted:
             end["lost"] = "something else on the node stopped it"
         elif finished and was_hung and (self._exit or self._output.error):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..attempt.role import PEER
 
 if TYPE_CHECKING:
-    from ..protocol import End
+    from ..protocol import AttemptEnd
 
 # What gloo, NCCL and the store say in a rank whose partner has gone.
 _BYSTANDER = re.compile(
@@ -19,7 +19,7 @@ _BYSTANDER = re.compile(
 _FROM_OUTSIDE = ("noticed", "killed")
 
 
-def joint_end(ends: dict[int, End], is_served: bool) -> End:
+def joint_end(ends: dict[int, AttemptEnd], is_served: bool) -> AttemptEnd:
     """`ends` is by node rank, in the order in which they stopped.
 
     With `is_served`, only the lead runs the user's command.
@@ -28,7 +28,7 @@ def joint_end(ends: dict[int, End], is_served: bool) -> End:
     unwell = [end for end in ends.values() if not has_succeeded(end)]
     if not unwell or (is_served and has_succeeded(ends[0])):
         doubted = next(filter(None, (end.get("doubted_crash") for end in ends.values())), "")
-        doubt: End = {"doubted_crash": doubted} if doubted else {}
+        doubt: AttemptEnd = {"doubted_crash": doubted} if doubted else {}
         return {**ends[0], **doubt, "survivors": survivors, "node": "", "rank": 0}
     culprit = min(unwell, key=_innocence)
     if culprit.get("cause") == PEER:  # nobody failed, so a line must have broken
@@ -36,11 +36,11 @@ def joint_end(ends: dict[int, End], is_served: bool) -> End:
     return {**culprit, "survivors": survivors}
 
 
-def has_succeeded(end: End) -> bool:
+def has_succeeded(end: AttemptEnd) -> bool:
     return end.get("exit") == 0 and not any(map(end.get, ("stopped", "cause", "error", "lost")))
 
 
-def _innocence(end: End) -> int:
+def _innocence(end: AttemptEnd) -> int:
     """The others fail when a node goes, and that must not cost the trial a retry."""
     if end.get("lost"):
         return 0

@@ -18,12 +18,12 @@ from .ranks import Follower
 from .rendezvous import Cancelled, RendezvousClient
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptSpec, End, GangSpec
+    from ..protocol import AttemptEnd, AttemptSpec, GangSpec
 
-_TOLD: End = {"exit": None}  # an end that says nothing
+_TOLD: AttemptEnd = {"exit": None}  # an end that says nothing
 
 
-def follow(scope: Scope, spec: AttemptSpec, gang: GangSpec, record: AttemptRecord) -> End:
+def follow(scope: Scope, spec: AttemptSpec, gang: GangSpec, record: AttemptRecord) -> AttemptEnd:
     """Returns what the supervisor must know, which is only why it never joined."""
     own = node_path(f"{spec['folder']}.node-{gang['rank']}")
 

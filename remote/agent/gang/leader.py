@@ -12,7 +12,7 @@ from .ranks import Lead
 from .rendezvous import Cancelled, RendezvousServer
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptSpec, End, Pulse
+    from ..protocol import AttemptEnd, AttemptSpec, Pulse
 
 
 def lead(
@@ -22,8 +22,8 @@ def lead(
     folder: Path,
     checkpoint: str,
     pulse: Pulse,
-    run_with: Callable[[Role], End],
-) -> End:
+    run_with: Callable[[Role], AttemptEnd],
+) -> AttemptEnd:
     try:
         membership, wires = RendezvousServer(scope, spec, record).assemble(
             folder, checkpoint, pulse

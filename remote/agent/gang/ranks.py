@@ -18,7 +18,7 @@ from .membership import Membership, log_name
 from .wire import Wire, await_any
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptSpec, End
+    from ..protocol import AttemptEnd, AttemptSpec
 
 POLL_S = 0.2
 STOP_MARGIN_S = 30.0
@@ -43,7 +43,7 @@ class _Rank(Role):
     def variables(self, given: Mapping[str, str]) -> dict[str, str]:
         return self._membership.variables(self._launcher, given)
 
-    def _signed(self, end: End) -> End:
+    def _signed(self, end: AttemptEnd) -> AttemptEnd:
         membership = self._membership
         number, crashed_rank = self._spec["number"], end.get("rank")
         end = {"tail": tail_of(self.log), **end, "rank": membership.first_rank(membership.rank)}
@@ -61,7 +61,7 @@ class Lead(_Rank):
     ) -> None:
         super().__init__(spec, membership, folder)
         self._wires = wires  # of those that have not ended
-        self._ends: dict[int, End] = {}
+        self._ends: dict[int, AttemptEnd] = {}
         self._order: list[int] = []  # in which they stopped
         self._is_at_rest = True
         self._has_moved = False
@@ -88,7 +88,7 @@ class Lead(_Rank):
             self._listen(wait_s)
         return self._is_served or not self._wires
 
-    def settle(self, end: End, is_at_rest: bool) -> tuple[End, bool]:
+    def settle(self, end: AttemptEnd, is_at_rest: bool) -> tuple[AttemptEnd, bool]:
         ray_cluster.remove_scratch(self._membership.folder)
         self._note_halt(0, (PEER, ""))
         self._spread()
@@ -168,7 +168,7 @@ class Follower(_Rank):
         is_busy, self._is_lead_busy = self._is_lead_busy, False
         return is_busy
 
-    def settle(self, end: End, is_at_rest: bool) -> tuple[End, bool]:
+    def settle(self, end: AttemptEnd, is_at_rest: bool) -> tuple[AttemptEnd, bool]:
         ray_cluster.remove_scratch(self._membership.folder)
         self._wire.say(end=self._signed(end), is_at_rest=is_at_rest)
         self.halted()  # closing with something unread would reset the line, and might lose that

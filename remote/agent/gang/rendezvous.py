@@ -28,7 +28,7 @@ from .membership import Membership
 from .wire import Wire, await_any
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptSpec, End, Pulse
+    from ..protocol import AttemptEnd, AttemptSpec, Pulse
 
 POLL_S = 0.2
 KNOCK_S = 3.0
@@ -41,8 +41,8 @@ LOOPBACK = "127.0.0.1"
 class Cancelled(Exception):
     """The attempt is over before its program has started."""
 
-    def __init__(self, end: End | None = None) -> None:
-        self.end: End = end or {}
+    def __init__(self, end: AttemptEnd | None = None) -> None:
+        self.end: AttemptEnd = end or {}
 
 
 class Invitation(NamedTuple):

@@ -13,7 +13,7 @@ from ..scope import ENGINE, PART, PROGRAM
 from .membership import Membership, log_name
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptSpec, End
+    from ..protocol import AttemptEnd, AttemptSpec
 
 REPORT_BYTES = 1 << 16
 _FAILED = re.compile(rb"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
@@ -60,7 +60,7 @@ def wrap(script: str, membership: Membership, spec: AttemptSpec, python: str) ->
     )
 
 
-def failure(folder: Path, membership: Membership, number: int) -> End:
+def failure(folder: Path, membership: Membership, number: int) -> AttemptEnd:
     """Which of this node's ranks failed, and how. torchrun itself exits with 1 for all."""
     own_log, first = folder / _own_log(number, membership), membership.first_rank(membership.rank)
     try:

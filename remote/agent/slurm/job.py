@@ -30,7 +30,7 @@ from .job_end import JOB_CAUSES, is_plain
 from .records import JobRecord
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptSpec, End, GangSpec, Opaque, RunJob, RunRank
+    from ..protocol import AttemptEnd, AttemptSpec, GangSpec, Opaque, RunJob, RunRank
 
 POLL_S = 0.1
 LOOK_S = 2.0
@@ -57,7 +57,7 @@ def run_job(scope: Scope, request: RunJob) -> None:
     for number in _ON_SIGNAL:
         signal.signal(number, lambda number, _: signalled_at.setdefault(number, time.monotonic()))
     refresh(Path(record.folder))
-    spec = record.take_order(job, hosts)
+    spec = record.take_spec(job, hosts)
     if not spec:
         return
     if spec["gang"]:
@@ -85,7 +85,7 @@ def run_job(scope: Scope, request: RunJob) -> None:
             record.mark_undisturbed()
 
 
-def run_rank(scope: Scope, request: RunRank) -> End | None:
+def run_rank(scope: Scope, request: RunRank) -> AttemptEnd | None:
     """On each other node of the job. Returns why it never joined, if it did not."""
     spec = request["spec"]
     assert spec["gang"]
@@ -136,7 +136,7 @@ class _Others:
         self._scope, self._spec, self._record = scope, spec, record
         self._step: subprocess.Popen[bytes] | None = None
         self._output = b""
-        self._trouble: End = {}
+        self._trouble: AttemptEnd = {}
 
     def poll(self) -> None:
         if not self._spec["follower"] or self._trouble:
@@ -186,7 +186,7 @@ class _Others:
             step.stdin.write(json.dumps(request).encode() + b"\n")
         return step
 
-    def _listen(self, step: subprocess.Popen[bytes]) -> End:
+    def _listen(self, step: subprocess.Popen[bytes]) -> AttemptEnd:
         assert step.stdout
         status = step.poll()
         while select.select([step.stdout], [], [], 0)[0]:
@@ -197,7 +197,7 @@ class _Others:
         for line in lines:
             with contextlib.suppress(ValueError, AttributeError):  # a site's prolog may print
                 if end := json.loads(line).get("result"):
-                    return cast("End", dict(end))
+                    return cast("AttemptEnd", dict(end))
         if not status:
             return {}
         words = words_of(self._record.slurm_output()) or f"exit {status}"

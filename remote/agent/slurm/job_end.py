@@ -9,7 +9,7 @@ from ..attempt.records import StopRequest
 from .commands import Job, words_of
 
 if TYPE_CHECKING:
-    from ..protocol import End
+    from ..protocol import AttemptEnd
 
 MADE_WAY = "had to make way"
 
@@ -48,12 +48,12 @@ def is_hopeless(job: Job) -> bool:
     return job.state == "PENDING" and not has_choice and bool(_HOPELESS.fullmatch(job.reason))
 
 
-def is_plain(end: End | None) -> bool:
+def is_plain(end: AttemptEnd | None) -> bool:
     """It succeeded or was stopped. A failure may be for want of memory, which only Slurm knows."""
     return bool(end and not end.get("survivors") and (end.get("exit") == 0 or end.get("stopped")))
 
 
-def fate_of(job: Job, output: str) -> str:
+def final_state_of(job: Job, output: str) -> str:
     """Its state, which is empty if Slurm has forgotten it and left no word."""
     said = next((state for words, state in _LAST_WORDS if re.search(words, output)), "")
     if job.is_preempted and said != "OUT_OF_MEMORY":
@@ -61,27 +61,29 @@ def fate_of(job: Job, output: str) -> str:
     return job.state if said in ("", "CANCELLED") and job.state in _SPECIFIC else said or job.state
 
 
-def verdict_of(job: Job, output: str, end: End | None, request: StopRequest | None) -> End:
-    """For a job that took the order. `end` is its runner's, and `request` why it was to stop."""
-    fate, name = fate_of(job, output), f"job {job.id}"
+def final_end_of(
+    job: Job, output: str, end: AttemptEnd | None, request: StopRequest | None
+) -> AttemptEnd:
+    """For a job that took the spec. `end` is its runner's, and `request` why it was to stop."""
+    state, name = final_state_of(job, output), f"job {job.id}"
     # Without the runner's word its processes may live on, on a node that Slurm cannot reach.
     end = end or {"survivors": True, "lost": f"{name} {ending_text(job, output)}"}
-    facts = cast("End", {key: value for key, value in end.items() if key in _FACTS})
+    facts = cast("AttemptEnd", {key: value for key, value in end.items() if key in _FACTS})
     reason, detail = (request["reason"], request["detail"]) if request else ("", "")
     is_ours = bool(request and reason != "peer" and not request["job_cause"])
     has_succeeded = end.get("exit") == 0 and not end.get("stopped")
 
     if is_ours and end.get("stopped"):
         return end
-    if fate == "OUT_OF_MEMORY" and not has_succeeded:
+    if state == "OUT_OF_MEMORY" and not has_succeeded:
         return {**facts, "error": f"{name} ran out of memory. Raise `slurm.memory`"}
-    if fate == "NODE_FAIL":
+    if state == "NODE_FAIL":
         return {**facts, "lost": f"a node of {name} failed", "survivors": True}
-    if fate in _STOPS and not is_ours:
+    if state in _STOPS and not is_ours:
         # Slurm's TERM reaches the program as soon as it does the runner, so even 0 proves nothing.
-        cause, what = _STOPS[fate]
+        cause, what = _STOPS[state]
         return {**facts, "stopped": True, "cause": cause, "detail": f"{name} {what}"}
-    if is_ours and (fate in _STOPS or "lost" in end):
+    if is_ours and (state in _STOPS or "lost" in end):
         return {**facts, "stopped": True, "cause": reason, "detail": detail}
     return end
 

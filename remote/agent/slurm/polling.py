@@ -14,7 +14,7 @@ import shlex
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Iterator
+from typing import TYPE_CHECKING, Callable, Iterator
 
 from .. import AgentError
 from ..files import make_private, node_path, refresh
@@ -22,14 +22,14 @@ from ..origins import DISK_S, aside
 from ..scope import Scope
 from . import commands, rate_limit
 from .commands import Job, SlurmError
-from .job_end import MADE_WAY, ending_text, fate_of, is_hopeless, is_plain, verdict_of
-from .records import OUTPUT, JobRecord, job_records
+from .job_end import MADE_WAY, ending_text, final_end_of, final_state_of, is_hopeless, is_plain
+from .records import OUTPUT, JobRecord, Submission, job_records
 
 if TYPE_CHECKING:
-    from ..protocol import CheckSbatch, End
+    from ..protocol import AttemptEnd, CheckSbatch
 
 DOUBT_POLLS = 3  # for a job to show up that sbatch gave no answer about, or that squeue left out
-MAX_DUDS = 3  # jobs of one attempt that end before they start it
+MAX_FAILED_JOBS = 3  # jobs of one attempt that end before they start it
 STOP_MARGIN_S = 20.0
 LEAVING_S = 2.0  # for a job that has done its last to leave the queue
 COMPLETING_S = 300.0  # a job on a dead node stays so until someone attends to the node
@@ -131,8 +131,8 @@ class _Round:
         self._jobs: dict[str, list[Job]] = {}
         self._has_jobs = True  # without a listing, a limit that sbatch does not name may be a count
         self._unwanted: set[str] = set()
-        self._spare: set[str] = set()  # second jobs and second runs, which would find no order
-        self._rebuffs: dict[tuple[str, ...], commands.Answer] = {}  # by sbatch's arguments
+        self._spare: set[str] = set()  # second jobs and second runs, which would find no spec
+        self._refusals: dict[tuple[str, ...], commands.Answer] = {}  # by sbatch's arguments
 
     def run(self, keys: list[str]) -> None:
         rate_limit.note_listing(self._scope, time.time())  # also first, in case we are killed
@@ -143,50 +143,50 @@ class _Round:
         finally:
             rate_limit.note_listing(self._scope, time.time())
         self._has_jobs = any(job.is_live for jobs in self._jobs.values() for job in jobs)
-        self._visit(keys, self._tend)
+        self._visit(keys, self._advance)
         commands.cancel(self._unwanted | self._orphans(keys))
         commands.cancel(self._spare, "--state=PENDING")  # or it has only just started
 
     def run_unlisted(self, keys: list[str]) -> None:
-        self._visit(keys, self._tend_unlisted)
+        self._visit(keys, self._advance_unlisted)
         commands.cancel(self._unwanted)
 
     def _visit(
-        self, keys: list[str], tend: Callable[[JobRecord, dict[str, Any]], End | None]
+        self, keys: list[str], advance: Callable[[JobRecord, Submission], AttemptEnd | None]
     ) -> None:
         for key in keys:
             record = JobRecord(self._scope, key)
             refresh(Path(record.folder))
-            if os.path.isdir(record.folder) and not record.verdict():
-                docket = record.docket()
-                before = dict(docket)
-                end = tend(record, docket)
-                if docket != before:
-                    record.write_docket(docket)
+            if os.path.isdir(record.folder) and not record.final_end():
+                submission = record.submission()
+                before = dict(submission)
+                end = advance(record, submission)
+                if submission != before:
+                    record.write_submission(submission)
                 if end:
-                    _look_afresh(docket)
-                    record.write_verdict(end)
+                    _look_afresh(submission)
+                    record.write_final_end(end)
 
-    def _tend_unlisted(self, record: JobRecord, docket: dict[str, Any]) -> End | None:
-        site, end, now = record.site(), record.end(), time.time()
-        if not (docket or site):  # no job of it has ever been tried
-            return end or self._submit(record, docket)
-        if not end or (site and not record.is_undisturbed()):
+    def _advance_unlisted(self, record: JobRecord, submission: Submission) -> AttemptEnd | None:
+        allocation, end, now = record.allocation(), record.end(), time.time()
+        if not (submission or allocation):  # no job of it has ever been tried
+            return end or self._submit(record, submission)
+        if not end or (allocation and not record.is_undisturbed()):
             return None
-        if not site and docket.get("tried_at"):
+        if not allocation and submission.get("tried_at"):
             return None  # sbatch gave no answer, so its job may be yet to come
-        if not site and docket.get("id") and "left_at" not in docket:
-            if docket.get("state"):
-                self._unwanted.add(docket["id"])
+        if not allocation and submission.get("id") and "left_at" not in submission:
+            if submission.get("state"):
+                self._unwanted.add(submission["id"])
             else:  # no listing has confirmed the number
                 commands.cancel_named(commands.job_name(self._scope.cluster, record.key))
-        if now < docket.setdefault("left_at", now) + LEAVING_S:
+        if now < submission.setdefault("left_at", now) + LEAVING_S:
             return None
-        if not site:  # it was withdrawn
+        if not allocation:  # it was withdrawn
             return end
-        job, output = Job(site["id"], ""), record.slurm_output()
-        is_clear = is_plain(end) and not fate_of(job, output)
-        return verdict_of(job, output, end, record.stop_request()) if is_clear else None
+        job, output = Job(allocation["id"], ""), record.slurm_output()
+        is_clear = is_plain(end) and not final_state_of(job, output)
+        return final_end_of(job, output, end, record.stop_request()) if is_clear else None
 
     def _orphans(self, keys: list[str]) -> set[str]:
         """Jobs that turn up after their attempt has been judged and forgotten."""
@@ -197,89 +197,93 @@ class _Round:
         }
         if found:
             refresh(self._scope.folder / "attempts")
-        return {job for job, record in found.items() if record.is_gone() or record.verdict()}
+        return {job for job, record in found.items() if record.is_gone() or record.final_end()}
 
-    def _tend(self, record: JobRecord, docket: dict[str, Any]) -> End | None:
+    def _advance(self, record: JobRecord, submission: Submission) -> AttemptEnd | None:
         """Returns the attempt's end, once no job of it is left."""
-        site, now = record.site(), time.time()
-        duds = set(docket.get("duds", ())) - {site and site["id"]}
-        jobs = [j for j in self._jobs.get(record.key, ()) if j.id not in duds or _is_going(j)]
-        is_listed = any(job.id == docket.get("id") for job in jobs)
+        allocation, now = record.allocation(), time.time()
+        failed_jobs = set(submission.get("duds", ())) - {allocation and allocation["id"]}
+        jobs = [
+            j for j in self._jobs.get(record.key, ()) if j.id not in failed_jobs or _is_going(j)
+        ]
+        is_listed = any(job.id == submission.get("id") for job in jobs)
         live = [job for job in jobs if job.is_live]
-        if site:
-            docket["id"] = site["id"]
-        elif not is_listed and (live or (jobs and docket.get("tried_at"))):
+        if allocation:
+            submission["id"] = allocation["id"]
+        elif not is_listed and (live or (jobs and submission.get("tried_at"))):
             # The name counts, not a number that we may have read off a site's banner.
             # Not any that has ended: Slurm also lists some that it has refused.
-            docket["id"] = (live or jobs)[0].id
-        number = docket.get("id", "")
+            submission["id"] = (live or jobs)[0].id
+        number = submission.get("id", "")
         job = next((job for job in jobs if job.id == number), Job(number, ""))
         self._spare |= {other.id for other in live if other is not job}
         if job.is_preempted and (
-            docket.get("suspended") == number or commands.was_suspended(number)
+            submission.get("suspended") == number or commands.was_suspended(number)
         ):
             # With select/linear, preemption also marks a job that it only suspends.
-            docket["suspended"], job = number, job._replace(is_preempted=False)
+            submission["suspended"], job = number, job._replace(is_preempted=False)
         if job.state:
-            docket.pop("missed_at", None)
+            submission.pop("missed_at", None)
 
         if job.state and job.is_live:
-            if job.state != docket.get("state"):
-                docket.update(state=job.state, since=now)
-                _look_afresh(docket)
-            docket["note"] = _note_of(job)
-            self._watch(record, docket, job, now)
-            if job.state != "COMPLETING" or now - docket["since"] < COMPLETING_S:
+            if job.state != submission.get("state"):
+                submission.update({"state": job.state, "since": now})
+                _look_afresh(submission)
+            submission["note"] = _note_of(job)
+            self._watch(record, submission, job, now)
+            if job.state != "COMPLETING" or now - submission["since"] < COMPLETING_S:
                 return None
-        elif not number and now < docket.get("tried_at", 0) + DOUBT_POLLS * self._poll_s:
+        elif not number and now < submission.get("tried_at", 0) + DOUBT_POLLS * self._poll_s:
             return None
 
         end, output = record.end(), record.slurm_output()
         # Slurm may have forgotten it, but a site's squeue may also answer from a cache.
-        is_missed = number and not (end or fate_of(job, output))
-        if is_missed and now < docket.setdefault("missed_at", now) + DOUBT_POLLS * self._poll_s:
+        is_missed = number and not (end or final_state_of(job, output))
+        if is_missed and now < submission.setdefault("missed_at", now) + DOUBT_POLLS * self._poll_s:
             return None
-        if site:
-            return verdict_of(job, output, end, record.stop_request())
+        if allocation:
+            return final_end_of(job, output, end, record.stop_request())
         if end:  # it was withdrawn
             return end
         if number:
-            if fate_of(job, output) == "CANCELLED":
-                return verdict_of(job, output, {"survivors": False}, None)
-            docket.pop("missed_at", None)
-            docket.update(id="", tried_at=0, duds=[*docket.get("duds", ()), number])
-            if len(docket["duds"]) >= MAX_DUDS:
-                return {"fault": _dud_text(job, output)}
-        return self._submit(record, docket)
+            if final_state_of(job, output) == "CANCELLED":
+                return final_end_of(job, output, {"survivors": False}, None)
+            submission.pop("missed_at", None)
+            submission.update(
+                {"id": "", "tried_at": 0, "duds": [*submission.get("duds", ()), number]}
+            )
+            if len(submission["duds"]) >= MAX_FAILED_JOBS:
+                return {"fault": _failed_jobs_text(job, output)}
+        return self._submit(record, submission)
 
-    def _watch(self, record: JobRecord, docket: dict[str, Any], job: Job, now: float) -> None:
+    def _watch(self, record: JobRecord, submission: Submission, job: Job, now: float) -> None:
         if is_hopeless(job):
             record.withdraw({"fault": _refusal(f"job {job.id} could never start: {job.reason}")})
-        if job.is_preempted and job.state == "RUNNING" and record.site():
+        if job.is_preempted and job.state == "RUNNING" and record.allocation():
             # Its `GraceTime` has begun, of which Slurm tells only srun's steps.
             record.ask_to_stop("preempted", detail=f"job {job.id} {MADE_WAY}")
         request = record.stop_request()
-        if record.end() and not record.site():
+        if record.end() and not record.allocation():
             self._unwanted.add(job.id)
-        elif job.state in _REQUEUED and record.site():
+        elif job.state in _REQUEUED and record.allocation():
             self._spare.add(job.id)
         elif request and request["reason"] in _SUPERVISORS_REASONS and not record.end():
-            patience_s = 2 * docket.get("stop_grace_s", 0) + STOP_MARGIN_S
-            is_overdue = now > docket.setdefault("asked_at", now) + patience_s
+            patience_s = 2 * submission.get("stop_grace_s", 0) + STOP_MARGIN_S
+            is_overdue = now > submission.setdefault("asked_at", now) + patience_s
             if is_overdue or job.state in ("SUSPENDED", "STOPPED"):
                 self._unwanted.add(job.id)
 
-    def _submit(self, record: JobRecord, docket: dict[str, Any]) -> End | None:
-        spec = record.order()
+    def _submit(self, record: JobRecord, submission: Submission) -> AttemptEnd | None:
+        spec = record.spec()
         if not spec:
             return {"lost": "its job's order is gone", "is_blameless": True}
         arguments = tuple(spec["sbatch"])
-        answer = self._rebuffs.get(arguments)
+        answer = self._refusals.get(arguments)
         if not answer:
             # First, so that whoever comes after us looks for the job before submitting another.
-            docket.update(tried_at=time.time(), state="", folder=spec["folder"])
-            docket["stop_grace_s"] = spec["stop_grace_s"]
-            record.write_docket(docket)
+            submission.update({"tried_at": time.time(), "state": "", "folder": spec["folder"]})
+            submission["stop_grace_s"] = spec["stop_grace_s"]
+            record.write_submission(submission)
             ours = [
                 f"--job-name={commands.job_name(self._scope.cluster, record.key)}",
                 f"--chdir={record.folder}",
@@ -290,13 +294,13 @@ class _Round:
             script = batch_script(self._scope, record.key)
             # Ours first, since a user's option that lacks its value takes the next for it.
             answer = commands.submit([*ours, *arguments], script, self._has_jobs, [self._lock])
-            docket["tried_at"] = time.time() if answer.kind == commands.UNANSWERED else 0
+            submission["tried_at"] = time.time() if answer.kind == commands.UNANSWERED else 0
         if answer.kind == commands.ACCEPTED:
             self._has_jobs = True
-            docket.update(id=answer.job, note="")
+            submission.update({"id": answer.job, "note": ""})
             return None
-        self._rebuffs[arguments] = answer
-        docket["note"] = answer.words
+        self._refusals[arguments] = answer
+        submission["note"] = answer.words
         return {"fault": _refusal(answer.words)} if answer.kind == commands.REFUSED else None
 
 
@@ -314,22 +318,22 @@ def _refusal(words: str) -> str:
     return f"Slurm refuses the job: {words.rstrip('.')}. Mend `slurm` in the cluster file"
 
 
-def _dud_text(job: Job, output: str) -> str:
+def _failed_jobs_text(job: Job, output: str) -> str:
     return (
-        f"{MAX_DUDS} jobs in a row ended before their trial began; job {job.id} "
+        f"{MAX_FAILED_JOBS} jobs in a row ended before their trial began; job {job.id} "
         f"{ending_text(job, output)}. The compute nodes need your home folder, and Python 3.8+"
     )
 
 
 def _refuse_unsubmitted(record: JobRecord, problem: str) -> None:
-    if os.path.isdir(record.folder) and not record.docket():
-        record.write_verdict({"fault": problem})
+    if os.path.isdir(record.folder) and not record.submission():
+        record.write_final_end({"fault": problem})
 
 
-def _look_afresh(docket: dict[str, Any]) -> None:
+def _look_afresh(submission: Submission) -> None:
     """Whoever asked for the log too early has taught NFS that it is not there."""
-    if "folder" in docket:
-        folder = node_path(docket["folder"])
+    if "folder" in submission:
+        folder = node_path(submission["folder"])
         for place in (folder.parents[2], folder.parents[1], folder.parent, folder):
             refresh(place)
 

@@ -4,7 +4,7 @@ Beside what its runner keeps there:
 
 order      the attempt's spec, secrets and all; owner-only, and removed when the job takes it
 docket     what the login node knows of its submission
-site       the job that took the order, and its nodes; whoever creates it runs the attempt
+site       the job that took the spec, and its nodes; whoever creates it runs the attempt
 slurm.out  what Slurm said in the job
 undisturbed  the job's last act, if Slurm had by then done nothing to end it
 verdict    the runner's end, in the light of the job's; written once no job can run it any more
@@ -16,14 +16,14 @@ import contextlib
 import json
 import os
 import time
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from ..attempt.records import AttemptRecord, StopRequest
 from ..files import make_private, read_bytes, read_json, write_bytes, write_json
 from ..scope import Scope
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptSpec, End, SlurmJob
+    from ..protocol import AttemptEnd, AttemptSpec, SlurmJob
 
 OUTPUT = "slurm.out"
 OUTPUT_BYTES = 8000
@@ -35,10 +35,25 @@ _STORED_CAUSES = (
 )
 
 
+class Submission(TypedDict, total=False):
+    id: str
+    state: str  # as last listed
+    since: float  # in that state
+    note: str
+    folder: str  # the trial's
+    stop_grace_s: float
+    tried_at: float  # set while sbatch has not answered
+    missed_at: float  # when squeue first left it out
+    left_at: float  # when it was first seen to have done its last
+    asked_at: float  # when it was first seen to have been asked to stop
+    suspended: str  # the job that preemption only suspended
+    duds: list[str]  # earlier jobs, which ended before they began the attempt
+
+
 class JobRecord(AttemptRecord):
-    def place_order(self, spec: AttemptSpec) -> None:
+    def write_spec(self, spec: AttemptSpec) -> None:
         """Once: a job may be reading it."""
-        if not (self.docket() or self.is_claimed()):
+        if not (self.submission() or self.is_claimed()):
             make_private(self.folder)
             mask = os.umask(0o077)
             try:
@@ -61,7 +76,7 @@ class JobRecord(AttemptRecord):
             return isinstance(error, FileNotFoundError)
         return False
 
-    def order(self) -> AttemptSpec | None:
+    def spec(self) -> AttemptSpec | None:
         """One that an earlier release placed, and Slurm had no room for, lacks the newer keys."""
         if not (stored := read_json(f"{self.folder}/order")):
             return None
@@ -70,35 +85,35 @@ class JobRecord(AttemptRecord):
             spec["gang"].setdefault("needs_token", True)
         return cast("AttemptSpec", spec)
 
-    def take_order(self, job: str, hosts: str) -> AttemptSpec | None:
+    def take_spec(self, job: str, hosts: str) -> AttemptSpec | None:
         """None for a job that Slurm has started again, or that it had accepted without a word."""
-        site = json.dumps({"id": job, "hosts": hosts}).encode()
+        allocation = json.dumps({"id": job, "hosts": hosts}).encode()
         try:
-            write_bytes(f"{self.folder}/site", site, os.O_EXCL)
+            write_bytes(f"{self.folder}/site", allocation, os.O_EXCL)
         except (FileExistsError, FileNotFoundError):
             return None
-        spec = self.order()
-        self.drop_order()
+        spec = self.spec()
+        self.drop_spec()
         return spec
 
-    def drop_order(self) -> None:
+    def drop_spec(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{self.folder}/order")
 
-    def withdraw(self, end: End) -> None:
+    def withdraw(self, end: AttemptEnd) -> None:
         """If it has not started, it now never will."""
         if self.claim():
             self.write_end(end)
-            self.drop_order()
+            self.drop_spec()
 
-    def site(self) -> Any:
+    def allocation(self) -> Any:
         return read_json(f"{self.folder}/site")
 
-    def docket(self) -> dict[str, Any]:
-        return read_json(f"{self.folder}/docket") or {}
+    def submission(self) -> Submission:
+        return cast("Submission", read_json(f"{self.folder}/docket") or {})
 
-    def write_docket(self, docket: dict[str, Any]) -> None:
-        write_json(f"{self.folder}/docket", docket)
+    def write_submission(self, submission: Submission) -> None:
+        write_json(f"{self.folder}/docket", submission)
 
     def slurm_output(self) -> str:
         return read_bytes(f"{self.folder}/{OUTPUT}", OUTPUT_BYTES).decode(errors="replace")
@@ -109,16 +124,20 @@ class JobRecord(AttemptRecord):
     def is_undisturbed(self) -> bool:
         return os.path.exists(f"{self.folder}/undisturbed")
 
-    def verdict(self) -> End | None:
-        return cast("End | None", read_json(f"{self.folder}/verdict"))
+    def final_end(self) -> AttemptEnd | None:
+        return cast("AttemptEnd | None", read_json(f"{self.folder}/verdict"))
 
-    def write_verdict(self, end: End) -> None:
-        self.drop_order()
+    def write_final_end(self, end: AttemptEnd) -> None:
+        self.drop_spec()
         write_json(f"{self.folder}/verdict", end)
 
     def may_have_job(self) -> bool:
         """That waits or runs, as far as the files tell."""
-        return bool(self.docket()) and not self.verdict() and not (self.site() and self.end())
+        return (
+            bool(self.submission())
+            and not self.final_end()
+            and not (self.allocation() and self.end())
+        )
 
     def is_about_to_end(self) -> bool:
         """Its runner has ended just now, so its job will."""
@@ -129,11 +148,13 @@ class JobRecord(AttemptRecord):
 
     def job(self) -> SlurmJob:
         """As the supervisor is told of it."""
-        docket, site = self.docket(), self.site() or {}
+        submission, allocation = self.submission(), self.allocation() or {}
         return {
-            "id": site.get("id") or docket.get("id", ""),
-            "hosts": site.get("hosts", ""),
-            "note": "" if site and docket.get("state") == "PENDING" else docket.get("note", ""),
+            "id": allocation.get("id") or submission.get("id", ""),
+            "hosts": allocation.get("hosts", ""),
+            "note": ""
+            if allocation and submission.get("state") == "PENDING"
+            else submission.get("note", ""),
         }
 
 

@@ -18,7 +18,7 @@ from .polling import make_round
 from .records import JobRecord
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptSpec, End, SlurmJob
+    from ..protocol import AttemptEnd, AttemptSpec, SlurmJob
 
 LOOK_S, LOOKS_A_POLL = 4.0, 5  # the records are read at whichever pace is quicker
 
@@ -28,7 +28,7 @@ class SlurmAgentServer(AgentServer):
         super().__init__(scope)
         self._poll_s = poll_s
         self._round_at = self._listed_at = self._look_at = -math.inf  # when each last ended
-        self._is_in_round = self._is_hurried = False
+        self._is_in_round = self._is_urgent = False
         self._outage = ""
         self._jobs: dict[str, SlurmJob] = {}
         self._holder = read_json(scope.folder / "agent")
@@ -36,15 +36,15 @@ class SlurmAgentServer(AgentServer):
     def _on_start(self, spec: AttemptSpec, offset: int) -> None:
         key = spec["key"]
         self._offsets.setdefault(key, offset)
-        self._unheard[key] = spec["unheard"]
-        self._is_hurried = True
+        self._lost_attempts[key] = spec["unheard"]
+        self._is_urgent = True
         try:
-            JobRecord(self._scope, key).place_order(spec)
+            JobRecord(self._scope, key).write_spec(spec)
         except OSError as error:
             self._report(key, str(error))
 
     def _on_stop(self, key: str, reason: str, offset: int) -> None:
-        self._is_hurried = True
+        self._is_urgent = True
         super()._on_stop(key, reason, offset)
 
     def _signal_runner(self, record: AttemptRecord) -> None:
@@ -66,9 +66,9 @@ class SlurmAgentServer(AgentServer):
         may_list = now >= self._listed_at + self._poll_s
         if may_list and (wait_s := rate_limit.wait_s(self._scope, self._poll_s, time.time())):
             may_list, self._listed_at = False, now + wait_s - self._poll_s
-        if may_list or (self._is_hurried and not self._outage):
+        if may_list or (self._is_urgent and not self._outage):
             scope, keys = self._scope, list(self._offsets)
-            self._is_in_round, self._is_hurried = True, False
+            self._is_in_round, self._is_urgent = True, False
             self._fork(lambda: make_round(scope, keys, self._poll_s, may_list), self._after_round)
 
     def _after_round(self, outcome: Outcome) -> None:
@@ -77,9 +77,9 @@ class SlurmAgentServer(AgentServer):
             self._listed_at = self._round_at
             self._outage = outcome.get("result") or outcome.get("error", "")
 
-    def _state_of(self, key: str, failure: str) -> tuple[bool, End | None]:
+    def _state_of(self, key: str, failure: str) -> tuple[bool, AttemptEnd | None]:
         record = JobRecord(self._scope, key)
-        verdict = record.verdict()
+        end = record.final_end()
         job = record.job()
         if self._outage:
             job["note"] = f"Slurm cannot be asked: {self._outage}"
@@ -87,10 +87,10 @@ class SlurmAgentServer(AgentServer):
             self._jobs[key] = job
             send_message({"event": "job", "key": key, "job": job})
         if failure:
-            verdict = {"fault": f"cannot submit jobs: {failure}"}
+            end = {"fault": f"cannot submit jobs: {failure}"}
         elif record.is_gone():
-            verdict = {"lost": "its record on the login node was deleted", "survivors": True}
-        if verdict:
+            end = {"lost": "its record on the login node was deleted", "survivors": True}
+        if end:
             self._jobs.pop(key, None)
-        self._is_hurried |= not verdict and (record.is_about_to_end() or not record.docket())
-        return True, verdict
+        self._is_urgent |= not end and (record.is_about_to_end() or not record.submission())
+        return True, end
