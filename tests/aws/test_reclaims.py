@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from clustertool.providers.cloud.fleet.workers import QUIET_POLL_S
+from clustertool.providers.cloud.master.workers import QUIET_POLL_S
 from tests.support.aws_launch import MASTER, WORKER, Background, ids, pool_of, tags
 from tests.support.bills import PRICE, ledger_in, true_bill
 from tests.support.helpers import (

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from clustertool.config.cluster_file import find_cluster
 from clustertool.providers.cloud.fleet.user_data import user_data
 from clustertool.providers.cloud.master.failover.bootstrap import bootstrap
-from clustertool.providers.cloud.master.settings import Summons
+from clustertool.providers.cloud.master.settings import SuccessorSettings
 from clustertool.providers.cloud.spec import ClusterIdentity
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor.hosting.install import supervisor_folder
@@ -28,8 +28,10 @@ def text(project, tmp_path):
     project.on_aws(name="n" * 40, shared={"path": "/it's" + "/folder" * 25})
     deployment = Deployment(id="0123abcd", config=find_cluster(None))
     who, folder = ClusterIdentity("n" * 40, deployment.id, "o" * 200), supervisor_folder(deployment)
-    summons = Summons(region="ap-southeast-1", identity=who, token="t" * 32, folder=folder)
-    own = bootstrap(deployment, "172.131.255.255:/", summons, "0" * 64)
+    successor = SuccessorSettings(
+        region="ap-southeast-1", identity=who, token="t" * 32, folder=folder
+    )
+    own = bootstrap(deployment, "172.131.255.255:/", successor, "0" * 64)
     return user_data("ubuntu", login, make_key(tmp_path / "host").read_text(), 1800, math.inf, own)
 
 

@@ -28,7 +28,7 @@ class Checks:
         self._world = world
         self._writers, self._slots = {}, {}
         self._started = set()
-        self._accepted = {}  # attempt numbers by trial, in the store that is in office
+        self._accepted = {}  # attempt numbers by trial, in the store that is in use
         self._ever_accepted = {}
         self._given_up = set()
         self._progress = {}  # by trial: its latest run, that one's machine, and its last good step
@@ -91,7 +91,7 @@ class Checks:
     def goes_offline(self, seconds):
         """A lone remote node is lost whatever silenced it, and on `aws` any may be alone."""
         world = self._world
-        if not (world.office or (world.host and len(world.machines) == 2)):
+        if not (world.rented or (world.host and len(world.machines) == 2)):
             noticed_s = 2 * world.config.timeouts.silence_s
             self._offline = world.now + noticed_s, world.now + seconds
 

@@ -31,12 +31,13 @@ class Disk(Store):
         super().__init__(Path(":memory:"))
         self._world, self._deployment = world, deployment
         self.path = self.store = self.snapshots = self.data = world.folder
-        self.commits = 0
+        self.commits = self.copied_at = 0
         self.full_until = 0.0
 
     def copy(self):
         twin = copy.copy(self)
         twin._db, twin.full_until = sqlite3.connect(":memory:"), 0.0
+        twin.copied_at = self.commits
         self._db.backup(twin._db)
         return twin
 

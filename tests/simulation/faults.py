@@ -60,7 +60,7 @@ def runner_kill(world, machine, seconds):
 
 
 def lost_message(world, machine, seconds):
-    kinds = ["lost request", "lost reply", *["lost reply from EC2"] * bool(world.office)]
+    kinds = ["lost request", "lost reply", *["lost reply from EC2"] * bool(world.rented)]
     world.armed.add(world.chance.choice(kinds))
 
 
@@ -82,25 +82,30 @@ def reclaim_with_notice(world, machine, seconds):
     if machine.notice:
         return False
     machine.notice = "terminate"
-    world.later(max(seconds, 16), lambda: world.office.ec2.end(machine.id, RECLAIMED))
+    world.later(max(seconds, 16), lambda: world.rented.cloud.end(machine.id, RECLAIMED))
 
 
 def reclaim_without_notice(world, machine, seconds):
-    world.office.ec2.end(machine.id, RECLAIMED)
+    world.rented.cloud.end(machine.id, RECLAIMED)
 
 
 def stale_listings(world, machine, seconds):
-    world.office.ec2.stale_until = world.now + seconds
+    world.rented.cloud.stale_until = world.now + seconds
 
 
 def no_capacity(world, machine, seconds):
-    world.office.ec2.full_until = world.now + seconds
+    world.rented.cloud.full_until = world.now + seconds
 
 
 def resize(world, machine, seconds):
-    if not world.supervisor:
+    if not world.rented.master:
         return False
-    world.office.resize(world.chance.randint(1, 3))
+    world.rented.deploy(count=world.chance.randint(1, 3))
+
+
+def failing_secret_store(world, machine, seconds):
+    cloud = world.rented.cloud
+    cloud.ledger_fails_until = max(cloud.ledger_fails_until, world.now + seconds)
 
 
 ANYWHERE = (
@@ -110,4 +115,4 @@ ANYWHERE = (
 )
 ON_OWN_HOSTS = (*ANYWHERE, laptop_sleep)
 ON_AWS = (*ANYWHERE, *2 * (reclaim_with_notice, reclaim_without_notice))
-ON_AWS += (stale_listings, no_capacity, resize)
+ON_AWS += (stale_listings, no_capacity, resize, failing_secret_store)

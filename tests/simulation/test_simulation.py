@@ -1,6 +1,7 @@
 """The seeded simulation holds for our code, and fails for the same code with a bug planted."""
 
 import collections
+import math
 import os
 import subprocess
 import sys
@@ -12,13 +13,18 @@ from agent.attempt import claims
 from agent.checkpoints import directory, layouts
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.sweeps import AttemptEnd, EarlierRun, StopReason, Trial
-from clustertool.providers.cloud.fleet import health, workers
+from clustertool.providers.cloud.fleet import health, reconciler
+from clustertool.providers.cloud.master import workers
+from clustertool.providers.cloud.master.backup import schedule
+from clustertool.providers.cloud.master.budget import limits, spend
+from clustertool.providers.cloud.master.failover import election, successor
 from clustertool.scheduler import events as e
 from clustertool.scheduler import retries, step, transitions
 from clustertool.scheduler.state import NodeState, SchedulerState
 from clustertool.store.records import Store
 from clustertool.supervisor import protocol as r
 from tests.simulation import faults
+from tests.simulation.cloud_cluster import CAN_HANG, ENDINGS
 from tests.simulation.world import SEARCH_SEEDS, SeedError, World, simulate
 from tests.support.helpers import ROOT
 from tests.support.scheduler_rig import CODE, Rig
@@ -34,6 +40,8 @@ def test_the_promises_hold_through_every_kind_of_fault():
         *(f"supervisor kill {point}" for point in faults.KILL_POINTS),
         *("lost request", "lost reply", "lost reply from EC2", "torn checkpoints", "stalls"),
         *("master restored from a copy that is behind", "attempts recalled from their claims"),
+        *(f"ended by {ending}" for ending in ENDINGS),
+        *(f"ended with a hung {part}" for part in CAN_HANG),
     }
     assert expected - tally.keys() == set()
 
@@ -48,7 +56,7 @@ def test_the_promises_hold_for_searches_too():
     assert expected - tally.keys() == set()
 
 
-@pytest.mark.parametrize("seed", [56, 364, 784, 1771])
+@pytest.mark.parametrize("seed", [473])
 def test_a_store_that_was_restored_gets_the_reports_that_it_lacks(seed):
     assert simulate(seed)["master restored from a copy that is behind"]
 
@@ -95,7 +103,7 @@ def test_a_cluster_that_is_done_a_second_time_is_closed_without_delay(monkeypatc
     closed_at = []
 
     def run(world):
-        world.office = None
+        world.rented = None
         world.disk.write(replace(world.disk.read(), nodes=world._own_hosts()))
         world.start_supervisor(on_done=lambda *_: closed_at.append(world.now))
         for hook in ("sync", "sync again"):
@@ -197,15 +205,54 @@ def checkpoints_are_ordered_as_text(real, path):
     return tuple(path.encode())
 
 
-@bug(workers, "roll_of", breaks="one writer a folder")
-def an_instance_that_is_shutting_down_counts_as_dead(real, master, seats, records, ranks, _, node):
+@bug(workers, "members_of", breaks="one writer a folder")
+def an_instance_that_is_shutting_down_counts_as_dead(real, master, nodes, records, ranks, _):
     ending = frozenset(record.machine.id for record in records if record.machine.is_ending)
-    return replace(real(master, seats, records, ranks, (), node), dead=ending)
+    return replace(real(master, nodes, records, ranks, ()), dead=ending)
 
 
 @bug(health, "judge", breaks="no instance leaks")
 def a_second_instance_for_a_node_is_kept(real, record, holder, *rest):
     return real(record, record, *rest)
+
+
+@bug(election, "masters_in", breaks="one master at a time")
+def a_master_that_is_shutting_down_counts_as_gone(real, machines):
+    return real(machine for machine in machines if not machine.is_ending)
+
+
+@bug(limits, "take_over_ledger", breaks="the ledger comes first")
+def a_new_generation_is_left_out_of_the_ledger(real, master):
+    last = master.budget.ledger.generation
+    real(master)
+    master.budget.ledger = replace(master.budget.ledger, generation=last)
+
+
+@bug(successor, "status", breaks="the ledger comes first")
+def the_ledger_hears_of_a_successor_only_afterwards(real, master):
+    return real(master) if master.fleet.master().machine else ""
+
+
+@bug(limits, "_renew_deadlines", breaks="deadlines are renewed")
+def deadlines_are_set_only_once(real, master):
+    if not master.budget.deadlines:
+        real(master)
+
+
+@bug(spend, "rate_of", breaks="the limit holds")
+def workers_are_left_out_of_the_spend(real, machine, spot):
+    return 0 if machine.rank else real(machine, spot)
+
+
+@bug(schedule, "ask_for_backup", breaks="the master itself stops the cluster")
+def a_shutdown_waits_for_a_backup_that_hangs(real, master, limit_s, with_tables=False):
+    return real(master, math.inf, with_tables)
+
+
+@bug(reconciler, "dismiss_all", breaks="the master itself stops the cluster")
+def the_master_is_terminated_first(real, fleet, but):
+    for record in fleet.inventory.records.values():
+        record.dismissed |= record.machine.id == but
 
 
 @pytest.mark.parametrize("name", BUGS)

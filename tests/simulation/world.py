@@ -30,8 +30,9 @@ from clustertool.scheduler.wait_reasons import wait_status
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor import protocol as r
 from clustertool.supervisor import restore
-from tests.simulation import cloud, control, faults, machines
+from tests.simulation import control, faults, machines
 from tests.simulation.checks import SWEEP, Checks, require
+from tests.simulation.cloud_cluster import CloudCluster
 from tests.support.agent_requests import on_the_wire
 
 SEARCH_SEEDS = range(300, 1 << 62, 3)
@@ -55,7 +56,7 @@ def simulate(seed, is_traced=False):
         world = World(seed, Path(folder), is_traced)
         patch.setenv("HOME", folder)
         patch.setattr(logging.root.manager, "disable", logging.WARNING)
-        for part in (machines, control, cloud):
+        for part in (machines, control):
             for module, names in part.stand_ins(world).items():
                 for name, stand_in in names.items():
                     patch.setattr(module, name, stand_in)
@@ -114,13 +115,13 @@ class World:
         self._timers, self._order = [], itertools.count()
         self._journal_at = 0
 
-        self.office = cloud.Office(self) if chance.random() < 0.5 else None
-        shared = str(folder / "shared") if self.office or chance.random() < 0.7 else None
+        self.rented = CloudCluster(self) if chance.random() < 0.5 else None
+        shared = str(folder / "shared") if self.rented or chance.random() < 0.7 else None
         self.config = ClusterConfig("sim", "ssh", ".", shared=shared, timeouts=TIMEOUTS)
-        nodes = [] if self.office else self._own_hosts()
+        nodes = [] if self.rented else self._own_hosts()
         self.disk = control.Disk(self, Deployment(id="1", config=self.config, nodes=nodes))
         # Few kinds at a time, or the mild ones would crowd out the rare meetings of harsh ones.
-        kinds = faults.ON_AWS if self.office else faults.ON_OWN_HOSTS
+        kinds = faults.ON_AWS if self.rented else faults.ON_OWN_HOSTS
         self.faults = chance.sample(kinds, chance.randint(3, len(kinds)))
         # Many short trials keep a queue. A few long ones outlast faults, and can move at once.
         counts, longest = chance.choice([((4, 8), 12), ((2, 3), 36)])
@@ -176,6 +177,11 @@ class World:
     def power_off(self, machine):
         self.say(f"{machine.id} is off")
         machine.power_off()
+        self.lose_process(machine)
+
+    def lose_process(self, machine):
+        if self.rented:
+            self.rented.lose_process(machine)
         if machine is self.host:
             self._lose_supervisor()
 
@@ -183,14 +189,25 @@ class World:
         self.say("the supervisor starts", options)
         self.supervisor = control.Supervisor(self.disk, None, **options)
 
-    def restore(self, disk):
-        self.tally["master restored"] += 1
-        self.tally["master restored from a copy that is behind"] += disk.commits < self.disk.commits
-        self.say(f"{self.host.id} restores commit {disk.commits} of {self.disk.commits}")
-        self.disk, self._journal_at = disk, disk.journal_end()
-        self.checks.store_was_restored()
-        armed, self.armed = self.armed, set()  # if this is cut off, it starts from a new copy
-        restore.take_in_past_attempts(disk, self._read_records, is_over=False)
+    def catch_up(self, disk):
+        with self.unharmed():  # if this is cut off, it starts from a new copy
+            restore.take_in_past_attempts(disk, self._read_records, is_over=False)
+            disk.commit()
+
+    def take_over(self, host, disk):
+        self.host = host
+        if disk is not self.disk:
+            self.tally["master restored"] += 1
+            is_behind = disk.copied_at < self.disk.commits
+            self.tally["master restored from a copy that is behind"] += is_behind
+            self.say(f"{host.id} goes on from commit {disk.copied_at} of {self.disk.commits}")
+            self.disk, self._journal_at = disk, disk.journal_end()
+            self.checks.store_was_restored()
+
+    @contextlib.contextmanager
+    def unharmed(self):
+        armed, self.armed = self.armed, set()
+        yield
         self.armed = armed
 
     def _read_records(self, request):
@@ -204,13 +221,11 @@ class World:
         self.say(
             self.plan.clocks, f"retries={self.plan.retries}", f"shared={bool(self.config.shared)}"
         )
-        while not self.supervisor:
+        while not (self.rented.is_launched() if self.rented else self.supervisor):
             self._advance()
         settings = {id: job.setting for id, job in self.jobs.items()}
         settings = {} if self.plan.method.distributions else settings
-        self.supervisor.ask(r.Submit(SWEEP, self.plan, CODE, settings, None, False))
-        if self.office:
-            self.office.back_up()
+        self._submit(r.Submit(SWEEP, self.plan, CODE, settings, None, False))
         rate = self.chance.choice([0.1, 0.2, 0.4])
         for _ in range(self.chance.randint(15, 70)):
             if self.chance.random() < rate:
@@ -223,10 +238,18 @@ class World:
         self.say("faults stop")
         self._until(self._is_at_rest, "the sweep finishes")
         self.checks.at_the_end()
-        if self.office:
-            self._until(self.office.has_one_instance_a_node, "no instance leaks")
-            self._until(self.office.shut_down, "no instance leaks")
-            require(not self.office.ec2.live(), "no instance leaks", *self.office.ec2.live())
+        if self.rented:
+            self._until(self.rented.has_one_instance_a_node, "no instance leaks")
+            self.rented.end(self._until)
+
+    def _submit(self, request):
+        if not self.rented:
+            self.supervisor.ask(request)
+            return
+        reply = self.rented.ask(request)
+        while not reply():
+            self._advance()
+        require(not reply().error, "the sweep is taken", reply().error)
 
     def _make_it_a_search(self, seed):
         """It is to draw every job, so the end is the same whatever a restored store has lost."""
@@ -307,6 +330,8 @@ class World:
         with self._mortal():
             if self.supervisor or self._restart():
                 self._supervise()
+        if self.rented:
+            self.rented.take_a_turn(may_restart=self.now >= self._restart_at)
 
     def _supervise(self):
         supervisor = self.supervisor
@@ -318,8 +343,6 @@ class World:
             if round and not supervisor.has_mail():
                 break
             supervisor.take_a_turn()
-        if self.office:
-            self.office.take_a_turn()
         if supervisor.scheduler.sweeps and supervisor.scheduler.sweeps[SWEEP].record.paused:
             is_due = any(machine.is_broken for machine in self.machines.values())
             require(is_due, "no pause without a cause")
@@ -327,19 +350,11 @@ class World:
             supervisor.ask(r.Resume(SWEEP, None, None))
 
     def _restart(self):
-        if self.now < self._restart_at:
+        """On a cloud, the master's process starts it."""
+        if self.rented or self.now < self._restart_at or (self.host and not self.host.is_up):
             return False
-        if self.office:
-            has_master = self.host and self.host.cut_until != float("inf")
-            if not (has_master or self.office.find_a_master()):
-                return False
-        if self.host and not self.host.is_up:
-            return False
-        if self.office:
-            self.office.start()
-        else:
-            self.start_supervisor()
-            self.supervisor.ask(r.GetNodes())
+        self.start_supervisor()
+        self.supervisor.ask(r.GetNodes())
         return True
 
     @contextlib.contextmanager
@@ -347,7 +362,7 @@ class World:
         try:
             yield
         except control.Killed:
-            self._lose_supervisor()
+            self.lose_process(self.host)
 
     def _lose_supervisor(self):
         for session in self.supervisor.sessions if self.supervisor else ():

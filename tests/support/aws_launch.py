@@ -7,7 +7,7 @@ import tempfile
 from tests.support.helpers import FAB, wait_until
 
 MASTER, WORKER = ({"clustertool:role": role} for role in ("master", "worker"))
-SUPERVISOR = "clustertool.providers.cloud.master.service"
+SUPERVISOR = "clustertool.daemons.master"
 
 
 def tags(resource):

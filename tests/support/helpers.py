@@ -84,7 +84,7 @@ def storage_of(cloud):
 
 
 def supervisor_pids(host):
-    return host.runs("-m clustertool.providers.cloud.master.service")
+    return host.runs("-m clustertool.daemons.master")
 
 
 def said(done):

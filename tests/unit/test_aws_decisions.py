@@ -16,7 +16,7 @@ from clustertool.providers.aws.fleet.run_instances import TokenBucket
 from clustertool.providers.aws.resources.images import login_user, parameter_of
 from clustertool.providers.cloud.clusters import FoundCluster, choose_ours
 from clustertool.providers.cloud.fleet import health, offers
-from clustertool.providers.cloud.fleet.health import Record
+from clustertool.providers.cloud.fleet.inventory import InstanceRecord
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.spec import ClusterIdentity
@@ -44,10 +44,10 @@ def test_nodes_stay_in_the_workers_zone_although_another_is_cheaper():
 
 def test_a_pool_that_took_an_instance_back_is_tried_last():
     records = [
-        Record(machine(zone="b"), doomed_at=HOUR),
-        Record(machine(type="g6", zone="b"), lost_at=HOUR - 100),
-        Record(machine(type="g6"), lost_at=1),
-        Record(machine(zone="b"), lost_at=HOUR - 200),
+        InstanceRecord(machine(zone="b"), doomed_at=HOUR),
+        InstanceRecord(machine(type="g6", zone="b"), lost_at=HOUR - 100),
+        InstanceRecord(machine(type="g6"), lost_at=1),
+        InstanceRecord(machine(zone="b"), lost_at=HOUR - 200),
     ]
     in_zone_b = [record.machine for record in records]
     assert pools(spec_with(), "worker", SPOT, in_zone_b, health.shunned_pools(records, HOUR)) == [
@@ -151,7 +151,7 @@ def test_an_instances_name_comes_from_its_launch_index_and_its_end_from_the_reas
 
 
 def test_a_check_that_fails_for_a_moment_ends_only_a_node_that_never_passed():
-    working = Record(machine(), secured=True, checked=True, impaired_since=0)
+    working = InstanceRecord(machine(), secured=True, checked=True, impaired_since=0)
     assert why(working, now=100) is None
     assert why(working, now=200) == "failed its status checks"
     assert why(replace(working, checked=False), now=1) == "failed its status checks"
@@ -159,13 +159,16 @@ def test_a_check_that_fails_for_a_moment_ends_only_a_node_that_never_passed():
 
 
 def test_a_node_that_no_longer_matches_the_file_keeps_its_trial():
-    outdated = Record(machine(type="p3"), secured=True)
+    outdated = InstanceRecord(machine(type="p3"), secured=True)
     assert why(outdated, busy={"worker-1"}) is None
     assert why(outdated) == "no longer matches the cluster file"
 
 
 def test_of_two_instances_with_one_name_the_one_in_use_stays():
-    older, used = Record(machine(id="i-a")), Record(machine(id="i-b", launched=5), secured=True)
+    older, used = (
+        InstanceRecord(machine(id="i-a")),
+        InstanceRecord(machine(id="i-b", launched=5), secured=True),
+    )
     assert health.holders([older, used]) == health.holders([used, older]) == {1: used}
     assert (why(older, used), why(used, used)) == ("is a double", None)
 

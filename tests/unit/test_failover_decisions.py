@@ -5,19 +5,14 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from clustertool.model.node import Node
-from clustertool.model.ssh_target import Target
-from clustertool.providers.aws.api import AwsError
-from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.aws.fleet.quotas import quota_of
 from clustertool.providers.cloud.fleet import health, offers
-from clustertool.providers.cloud.fleet.capacity import request_instances
-from clustertool.providers.cloud.fleet.health import Record
-from clustertool.providers.cloud.fleet.membership import roll_of
-from clustertool.providers.cloud.fleet.reconciler import Seat
+from clustertool.providers.cloud.fleet.inventory import InstanceRecord
+from clustertool.providers.cloud.fleet.membership import members_of
+from clustertool.providers.cloud.fleet.state import FleetNode
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.failover import election
-from tests.support.cloud_values import HOUR, M7, machine, spec_with, why
+from tests.support.cloud_values import HOUR, machine, spec_with, why
 
 OLD = machine(0, id="i-b", generation=1)
 NEXT = machine(0, id="i-c", generation=2, succeeds="i-b", launched=1000)
@@ -27,7 +22,7 @@ STATES = ("pending", "running", "shutting-down", "stopped", "terminated")
 def test_a_successor_leaves_the_old_master_its_notice_and_then_ends_it():
     assert election.standing_of(NEXT, [OLD, NEXT], 1100).to_end == ()
     assert election.standing_of(NEXT, [OLD, NEXT], 1200).to_end == ("i-b",)
-    old, new = Record(OLD, secured=True), Record(NEXT)
+    old, new = InstanceRecord(OLD, secured=True), InstanceRecord(NEXT)
     assert health.holders([old, new]) == {0: new}
     assert [why(old, new, [0], now=now) for now in (1100, 1200)] == [None, "is a double"]
 
@@ -46,7 +41,7 @@ def test_of_any_masters_one_ends_the_others_and_none_ends_that_one():
         assert ends.pop(winner.id) == ends.keys()
         assert not any(ends.values())
         for order in itertools.permutations(masters):
-            records = [Record(m, secured=m is not winner) for m in order]
+            records = [InstanceRecord(m, secured=m is not winner) for m in order]
             assert health.holders(records)[0].machine is winner
 
 
@@ -56,46 +51,50 @@ def test_a_generation_is_never_used_again_although_ec2_forgets():
 
 
 def test_a_doomed_worker_is_missing_at_once_and_is_left_to_ec2():
-    doomed, spare = Record(machine(), secured=True, doomed_at=5), Record(machine(id="i-new"))
+    doomed, spare = (
+        InstanceRecord(machine(), secured=True, doomed_at=5),
+        InstanceRecord(machine(id="i-new")),
+    )
     assert health.holders([doomed]) == {}
     assert health.holders([doomed, spare]) == {1: spare}
     assert why(doomed, spare, now=125) is None
     assert why(doomed, spare, now=HOUR) == "outlived its notice"
 
 
-def roll(records, seat, at_work, ranks=(1,)):
-    def node_of(one):
-        place = {"address": "", "target": Target(""), "instance": one.instance}
-        return Node(name=one.name, role=one.role, rank=one.rank, **place)
-
-    return roll_of(NEXT, [seat], records, ranks, at_work, node_of)
+def members(records, worker, at_work, ranks=(1,)):
+    return members_of(NEXT, [worker], records, ranks, at_work)
 
 
 def workers(nodes):
-    return [node.instance.id for node in nodes if node.rank]
+    return [node.id for node in nodes if node.rank]
 
 
 @pytest.mark.parametrize(
     "going",
-    [Record(machine(), secured=True, doomed_at=5), Record(machine(state="shutting-down"))],
+    [
+        InstanceRecord(machine(), secured=True, doomed_at=5),
+        InstanceRecord(machine(state="shutting-down")),
+    ],
 )
 def test_a_replacement_gets_the_name_only_once_the_trials_there_have_stopped(going):
-    spare = Record(machine(id="i-new"), secured=True)
-    records, ready = [going, spare], Seat(1, spare.machine, secured=True)
-    assert workers(roll(records, ready, {"i-1"}).nodes) == ["i-1"]
-    assert workers(roll(records, ready, ()).nodes) == ["i-new"]
-    assert workers(roll(records, ready, {"i-new"}).nodes) == ["i-new"]
-    assert roll(records, Seat(1, spare.machine), ()).awaited == {"worker-1": ("booting", False)}
-    assert workers(roll(records, Seat(1), {"i-1"}, ranks=()).leaving) == ["i-1"]
+    spare = InstanceRecord(machine(id="i-new"), secured=True)
+    records, ready = [going, spare], FleetNode(1, spare.machine, secured=True)
+    assert workers(members(records, ready, {"i-1"}).nodes) == ["i-1"]
+    assert workers(members(records, ready, ()).nodes) == ["i-new"]
+    assert workers(members(records, ready, {"i-new"}).nodes) == ["i-new"]
+    assert members(records, FleetNode(1, spare.machine), ()).awaited == {
+        "worker-1": ("booting", False)
+    }
+    assert workers(members(records, FleetNode(1), {"i-1"}, ranks=()).leaving) == ["i-1"]
 
 
-def test_the_roll_tells_who_is_dead_and_who_was_reclaimed():
+def test_the_membership_tells_who_is_dead_and_who_was_reclaimed():
     records = [
-        Record(machine(1, state="terminated", reason="Server.SpotInstanceTermination")),
-        Record(machine(2, state="terminated", reason="Client.InstanceInitiatedShutdown")),
-        Record(machine(3, state="shutting-down"), doomed_at=5),
+        InstanceRecord(machine(1, state="terminated", reason="Server.SpotInstanceTermination")),
+        InstanceRecord(machine(2, state="terminated", reason="Client.InstanceInitiatedShutdown")),
+        InstanceRecord(machine(3, state="shutting-down"), doomed_at=5),
     ]
-    told = roll(records, Seat(1), {"i-3", "i-forgotten"})
+    told = members(records, FleetNode(1), {"i-3", "i-forgotten"})
     assert (told.dead, told.reclaimed) == ({"i-1", "i-2", "i-forgotten"}, {"i-1", "i-3"})
 
 
@@ -106,7 +105,7 @@ def test_a_name_that_a_sweep_may_be_held_to_outlives_its_instance():
 
 
 def test_one_worker_makes_room_in_the_quota_and_only_if_it_shares_it():
-    records = [Record(machine(rank), secured=True) for rank in (0, 1, 2)]
+    records = [InstanceRecord(machine(rank), secured=True) for rank in (0, 1, 2)]
 
     def given_up(kind):
         quotas = [quota_of(kind, "spot").name]
@@ -129,25 +128,3 @@ def test_a_command_delays_the_end_of_a_cluster_that_is_done_but_cannot_prevent_i
     assert not spend.reason_when_done(done_s=20, unasked_s=0)
     assert "shutdown_when_done" in spend.reason_when_done(done_s=20, unasked_s=20)
     assert "shutdown_when_done" in spend.reason_when_done(done_s=90, unasked_s=0)
-
-
-def test_a_smaller_type_is_still_asked_for_when_the_quota_refuses_a_larger():
-    large, spec, started = replace(M7, name="m7x", vcpus=4), spec_with(), []
-
-    class NearlyFullAccount:
-        def start(self, spec, keys, offer, *rest):
-            if offer.type.vcpus > 2:
-                raise AwsError("RunInstances", "MaxSpotInstanceCountExceeded", "")
-            started.append(offer.type.name)
-
-    spec = replace(spec, master=replace(spec.master, types=(large, M7)))
-    spot = {("m7x", "a"): 0.01, ("m7", "a"): 0.02}
-    ledger = spend.Ledger(started=0, at=0, limits=spec.limits)
-    missing = lambda: [] if started else [0]  # noqa: E731
-    assert (
-        request_instances(
-            Aws("us-west-2"), NearlyFullAccount(), spec, None, ledger, spot, missing, list, {}, None
-        )
-        is None
-    )
-    assert started == ["m7"]

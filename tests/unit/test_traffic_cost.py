@@ -1,17 +1,14 @@
 """The decisions about traffic: what it costs, who has counted it, and when it stops the cluster."""
 
 import math
-from unittest.mock import Mock
 
 import msgspec
 import pytest
 from msgspec.structs import replace
 
 from clustertool.config.cloud import Limits
-from clustertool.errors import NodeError
-from clustertool.model.cost import Cost
 from clustertool.providers.cloud.instance import CloudInstance
-from clustertool.providers.cloud.master.budget import meters, spend
+from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import (
     GB,
@@ -21,7 +18,6 @@ from clustertool.providers.cloud.master.budget.traffic import (
     Traffic,
     Volume,
 )
-from clustertool.report.account import cost_line
 
 US = Tariff(0.03, 0.06, 0.01, 0.09, 0.30, assumed=False)
 HOUR = 3600
@@ -145,28 +141,3 @@ def test_a_ledger_from_before_the_meters_opens():
     assert (ledger.usd, ledger.traffic) == (2.5, Traffic())
     assert "fab launch" in spend.unmetered(replace(ledger, supervised=True))["all nodes"]
     assert not spend.unmetered(replace(ledger, supervised=True, unmetered={}))
-
-
-def test_a_meter_that_fails_is_named_with_the_cost_until_it_works(monkeypatch):
-    answers = [NodeError("could not read its traffic meter: No space left\nmore"), None]
-
-    def read_meter(*_):
-        if error := answers.pop(0):
-            raise error
-        return Reading(Volume())
-
-    monkeypatch.setattr(meters, "read_meter", read_meter)
-    all_meters = meters.Meters(Mock())
-
-    def unmetered():
-        all_meters.ask({"i-1": None}, lambda _: {}, 0)
-        with all_meters.paused():  # which waits for the reading
-            return all_meters.failures(WORKERS)
-
-    failures = unmetered()
-    assert failures == {"worker-1": "could not read its traffic meter: No space left"}
-    assert not all_meters.failures(WORKERS[2:])
-    words = cost_line(Cost(unmetered=failures))
-    assert "traffic of worker-1 is not counted" in words
-    assert "No space left" in words
-    assert not unmetered()

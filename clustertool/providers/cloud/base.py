@@ -10,7 +10,7 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
 
@@ -55,6 +55,16 @@ class Shortfall(Struct, frozen=True):
 
     text: str
     is_total: bool  # it would be of no use, so it is refused
+
+
+class CloudRules(Protocol):
+    """The part of a `Cloud` that makes no call, and so may be used in decisions."""
+
+    terms: ClassVar[Terms]
+
+    def explain_end(self, machine: CloudInstance, /) -> str: ...
+    def quota_of(self, instance_type: str, market: str, /) -> Quota: ...
+    def quota_advice(self, quota: Quota, vcpus: int, /) -> str: ...
 
 
 class Cloud(abc.ABC):

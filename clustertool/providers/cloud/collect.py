@@ -65,8 +65,10 @@ def collecting(
         master = None
         try:
             master = MasterLauncher(context, spec, launched=not is_cleared, is_visit=True)
-            machine = master.wait_for_master(lambda seat: on_change(readiness_of(seat, None, None)))
-            on_change(readiness_of(master.seat(), Readiness("master", "collecting", False), None))
+            machine = master.wait_for_master(
+                lambda rented: on_change(readiness_of(rented, None, None))
+            )
+            on_change(readiness_of(master.look(), Readiness("master", "collecting", False), None))
             with master.kept_alive(machine), errors_from_master():
                 agent = context.hosting.master_agent()
                 nfs.mount(agent.link, context.deployment(), agent.node, may_cover=True)
@@ -81,8 +83,6 @@ def collecting(
         finally:
             context.visited, context.hosting.is_replica_frozen = [], False
             context.use_master(None)
-            if master:
-                master.roster.close()
             _stop_again(context, master, before, is_cleared)
 
 

@@ -53,7 +53,7 @@ class CloudContext(Context):
         if not self.account.is_launched:
             return []
         try:
-            workers = [seat.machine for seat in self.survey(is_use).workers if seat.secured]
+            workers = [worker.machine for worker in self.survey(is_use).workers if worker.secured]
             machines = [self.master.machine(), *filter(None, workers)]
         except NotLaunchedError as error:
             listed = self.account.cloud.list_instances(self.account.identity)

@@ -131,7 +131,9 @@ class CloudProvider(Provider):
         except NotLaunchedError:
             return {}
         missing = {
-            name_of(seat.rank): stage_of(seat) for seat in survey.workers if not seat.secured
+            name_of(worker.rank): stage_of(worker)
+            for worker in survey.workers
+            if not worker.secured
         }
         if survey.succession:
             compute = self.cloud_type.terms.compute

@@ -15,7 +15,7 @@ import msgspec
 from clustertool.errors import ClusterToolError, DamagedStoreError
 from clustertool.providers.cloud.account import cache_file, read_cache
 from clustertool.providers.cloud.base import Cloud
-from clustertool.providers.cloud.fleet.instances import SavedInstances
+from clustertool.providers.cloud.fleet.instances import read_instances
 from clustertool.providers.cloud.fleet.launcher import REQUEST_FILE
 from clustertool.providers.cloud.keys import Keys
 from clustertool.store.cluster_state import FORMAT, StateFolder
@@ -41,7 +41,7 @@ def repair_state(state: StateFolder, cloud_type: type[Cloud]) -> list[str]:
     readers: dict[Path, Callable[[], object]] = {
         state.path / "cluster.json": state.read,
         cache_file(state, cloud_type.name): lambda: read_cache(state, cloud_type.name),
-        folder / "instances.json": lambda: SavedInstances.read(folder),
+        folder / "instances.json": lambda: read_instances(folder),
         order: lambda: json.loads(order.read_bytes())[cloud_type.token_key],
         folder / "keys/key": lambda: Keys(folder / "keys"),
     }

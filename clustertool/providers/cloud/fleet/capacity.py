@@ -1,26 +1,18 @@
-"""Go through the offers until the missing nodes are started, and say why if they are not."""
+"""Go through the offers until the missing nodes are started, or say why not. No I/O, no clock."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from clustertool.model.node import role_of
-from clustertool.providers.cloud.base import Cloud, Quota
+from clustertool.providers.cloud.base import CloudRules, Quota
 from clustertool.providers.cloud.errors import CloudError, Failure
-from clustertool.providers.cloud.fleet import offers as fleet_offers
-from clustertool.providers.cloud.fleet.launcher import InstanceLauncher
-from clustertool.providers.cloud.fleet.offers import Offer, Shunned, SpotPrices
+from clustertool.providers.cloud.fleet.offers import Offer, SpotPrices, first_run
 from clustertool.providers.cloud.fleet.quotas import vcpus_wanted
-from clustertool.providers.cloud.instance import CloudInstance
-from clustertool.providers.cloud.keys import Keys
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.spec import ClusterSpec
-from clustertool.providers.cloud.tags import MasterStart
-from clustertool.providers.cloud.terms import Terms
 
 CAPACITY_RETRY_S = 30.0
 REFUSAL_RETRY_S = 120.0
@@ -36,71 +28,75 @@ class NodeProblem(Struct, frozen=True):
     quotas: tuple[str, ...] = ()  # the names of those that refused
 
 
-def request_instances(
-    cloud: Cloud,
-    launcher: InstanceLauncher,
-    spec: ClusterSpec,
-    keys: Keys,
-    ledger: Ledger,
-    spot: SpotPrices,
-    missing: Callable[[], list[int]],
-    machines: Callable[[], list[CloudInstance]],
-    shunned: Shunned,
-    term: MasterStart | None,
-) -> NodeProblem | None:
-    role = role_of(missing()[0])
-    live = [machine for machine in machines() if machine.is_live]
-    offers = fleet_offers.offers(spec, role, spot, live, shunned)
-    if not offers:
-        text = fleet_offers.why_no_offer(spec, role, spot, cloud.terms)
-        return NodeProblem(text, False, time.time() + CAPACITY_RETRY_S)
-    full: list[Offer] = []
-    over: dict[Quota, int] = {}
-    too_large: dict[Quota, int] = {}  # a smaller type may still fit
-    unaffordable = False
-    for offer in offers:
-        quota = cloud.quota_of(offer.type.name, offer.market)
-        most = None
-        while ranks := fleet_offers.first_run(missing())[:most]:
-            if quota in too_large and offer.type.vcpus >= too_large[quota]:
-                break
-            if not (ranks := ranks[: cloud.room_to_start(len(ranks))]):
-                return None  # the next round goes on
-            now = spend.advance(ledger, machines(), spot, time.time())
-            more = len(ranks) * (offer.usd_per_hour or 0)
-            if spend.budget_end(now, more) - now.at < SHORTEST_RUN_S:
-                unaffordable = True
-                break
-            try:
-                launcher.start(spec, keys, offer, ranks, spend.last_moment(now, more), term)
-            except CloudError as error:
-                if error.failure is Failure.OVER_QUOTA and len(ranks) > 1:
-                    most = len(ranks) // 2  # it may refuse all, although some would fit
-                elif error.failure is Failure.OVER_QUOTA:
-                    too_large[quota] = offer.type.vcpus
-                    over[quota] = vcpus_wanted(cloud, spec, quota, offer.market)
-                elif error.failure is Failure.NO_CAPACITY:
-                    full.append(offer)
-                    break
-                else:
-                    pause_s = CAPACITY_RETRY_S if error.may_pass else REFUSAL_RETRY_S
-                    return NodeProblem(error.advice, not error.may_pass, time.time() + pause_s)
-    if not missing():
+@dataclass
+class OfferSearch:
+    """One pass through the offers for one role."""
+
+    cloud: CloudRules
+    ranks: list[int]  # that were missing when it began
+    spot: SpotPrices | None = None  # None until the prices have come
+    offers: list[Offer] = field(default_factory=list)  # those that are left, best first
+    most: int | None = None  # to ask of the first of them at once
+    full: list[Offer] = field(default_factory=list)
+    too_large: dict[Quota, Offer] = field(default_factory=dict)  # a smaller type may still fit
+    is_unaffordable: bool = False
+
+    def next_request(
+        self, missing: list[int], ledger: Ledger
+    ) -> tuple[Offer, list[int], float] | None:
+        """The offer to try, the ranks to ask for, and the deadline that they boot with."""
+        while self.offers:
+            offer, ranks = self.offers[0], first_run(missing)[: self.most]
+            refused = self.too_large.get(self._quota(offer))
+            if not (refused and offer.type.vcpus >= refused.type.vcpus):
+                more = len(ranks) * (offer.usd_per_hour or 0)
+                if spend.budget_end(ledger, more) - ledger.at >= SHORTEST_RUN_S:
+                    return offer, ranks, spend.last_moment(ledger, more)
+                self.is_unaffordable = True
+            self._drop_offer()
         return None
-    causes = [_no_capacity(full, cloud.terms)] if full else []
-    causes += [cloud.quota_advice(quota, vcpus) for quota, vcpus in over.items()]
-    causes += ["`limits.budget_usd` leaves too little time to start it"] if unaffordable else []
-    pause_s = CAPACITY_RETRY_S if full else REFUSAL_RETRY_S
-    quotas = tuple(quota.name for quota in over)
-    return NodeProblem("\n".join(causes), not full, time.time() + pause_s, quotas)
+
+    def take_refusal(self, count: int, failure: Failure) -> None:
+        """Of the last request, for a lack of capacity or of quota."""
+        offer = self.offers[0]
+        if failure is Failure.NO_CAPACITY:
+            self.full.append(offer)
+            self._drop_offer()
+        elif count > 1:
+            self.most = count // 2  # a cloud does not promise to give what the quota allows
+        else:
+            self.too_large[self._quota(offer)] = offer
+
+    def problem(self, spec: ClusterSpec, now: float) -> NodeProblem:
+        """Once no offer is left."""
+        cloud = self.cloud
+        causes = [self._no_capacity()] if self.full else []
+        for quota, offer in self.too_large.items():
+            causes += [cloud.quota_advice(quota, vcpus_wanted(cloud, spec, quota, offer.market))]
+        if self.is_unaffordable:
+            causes += ["`limits.budget_usd` leaves too little time to start it"]
+        pause_s = CAPACITY_RETRY_S if self.full else REFUSAL_RETRY_S
+        quotas = tuple(quota.name for quota in self.too_large)
+        return NodeProblem("\n".join(causes), not self.full, now + pause_s, quotas)
+
+    def _quota(self, offer: Offer) -> Quota:
+        return self.cloud.quota_of(offer.type.name, offer.market)
+
+    def _drop_offer(self) -> None:
+        self.offers, self.most = self.offers[1:], None
+
+    def _no_capacity(self) -> str:
+        pools = (offer.pool for offer in self.full)
+        types, zones, markets = (list(dict.fromkeys(part)) for part in zip(*pools, strict=True))
+        fallback = "" if "on-demand" in markets else ", or `on_demand_fallback: true`,"
+        return (
+            f"{self.cloud.terms.cloud} has no {' or '.join(markets)} capacity for "
+            f"{', '.join(types)} in {', '.join(zones)} now. "
+            f"More `instance_types`{fallback} would help"
+        )
 
 
-def _no_capacity(full: list[Offer], terms: Terms) -> str:
-    types, zones, markets = (
-        list(dict.fromkeys(parts)) for parts in zip(*(offer.pool for offer in full), strict=True)
-    )
-    fallback = "" if "on-demand" in markets else ", or `on_demand_fallback: true`,"
-    return (
-        f"{terms.cloud} has no {' or '.join(markets)} capacity for {', '.join(types)} in "
-        f"{', '.join(zones)} now. More `instance_types`{fallback} would help"
-    )
+def problem_of(error: CloudError, now: float) -> NodeProblem:
+    """Of a refusal that every other offer would get too."""
+    pause_s = CAPACITY_RETRY_S if error.may_pass else REFUSAL_RETRY_S
+    return NodeProblem(error.advice, not error.may_pass, now + pause_s)

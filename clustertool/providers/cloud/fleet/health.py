@@ -1,4 +1,4 @@
-"""What is known of each instance, and what is to become of it. No I/O, no clock."""
+"""What is to become of each instance. No I/O, no clock."""
 
 from __future__ import annotations
 
@@ -10,35 +10,17 @@ from msgspec import Struct
 from clustertool.model.text import duration
 from clustertool.nodes.set_up_outcomes import SetUpFailure
 from clustertool.providers.cloud.base import Quota
+from clustertool.providers.cloud.fleet.inventory import InstanceRecord
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master.failover import election
 from clustertool.providers.cloud.spec import ClusterSpec
 
 IMPAIRED_S = 180  # a node that has worked gets this long, since a full memory fails a check too
-OUTLIVED_S = 600  # after a notice, by when EC2 has surely ended it
+OUTLIVED_S = 600  # after a notice, by when the cloud has surely ended it
 SHUNNED_S = 600
 FAILED_SET_UP_S = 600  # to look at the node, or to fix the file and launch again
 MAX_UNFIT = 3
-
-
-class Record(Struct):
-    machine: CloudInstance
-    listed: bool = False  # EC2's listings have shown it, so other calls know its id too
-    adopted: bool = False  # someone else started it, so it may have been working for long
-    spared_until: float = 0  # however old it is, its first login has until then
-    secured: bool = False  # it is past its first login
-    checked: bool = False  # its status checks have passed once
-    impaired_since: float | None = None
-    leaving_since: float | None = None  # it goes once its trials have stopped
-    dismissed: bool = False  # it is to be terminated
-    mourned: bool = False  # its end has been acted on
-    doomed_at: float | None = None  # when we heard of its spot notice
-    lost_at: float | None = None  # when AWS ended it
-    made_room: bool = False  # it was given up so that the master's successor fits the quota
-
-    @property
-    def serves(self) -> bool:
-        return self.machine.is_live and not self.dismissed
+TAIL_LINES = 15  # of a log or console, for a boot that has failed
 
 
 class Verdict(Struct, frozen=True):
@@ -48,13 +30,13 @@ class Verdict(Struct, frozen=True):
     is_final: bool = False  # another instance would fail in the same way
 
 
-def holders(records: Iterable[Record]) -> dict[int, Record]:
+def holders(records: Iterable[InstanceRecord]) -> dict[int, InstanceRecord]:
     """The instance that stands for each node. Of two workers, the one in use, else the older.
 
     One that has had a notice stands for nothing, so its node is missing at once.
     """
 
-    def order(record: Record) -> tuple[object, ...]:
+    def order(record: InstanceRecord) -> tuple[object, ...]:
         machine = record.machine
         if not machine.rank:
             return False, *election.precedence(machine)
@@ -64,13 +46,15 @@ def holders(records: Iterable[Record]) -> dict[int, Record]:
     return {record.machine.rank: record for record in sorted(serving, key=order, reverse=True)}
 
 
-def shunned_pools(records: Iterable[Record], now: float) -> dict[tuple[str, str, str], float]:
+def shunned_pools(
+    records: Iterable[InstanceRecord], now: float
+) -> dict[tuple[str, str, str], float]:
     """Those that have lately taken an instance back, and when they last did."""
     losses = sorted((r.doomed_at or r.lost_at or -math.inf, r.machine.pool) for r in records)
     return {pool: at for at, pool in losses if now - at < SHUNNED_S}
 
 
-def is_quota_freeing(records: Iterable[Record]) -> bool:
+def is_quota_freeing(records: Iterable[InstanceRecord]) -> bool:
     """An instance counts against its quota to the very end."""
     return any(
         (record.doomed_at or record.machine.is_ending) and record.machine.state != "terminated"
@@ -79,12 +63,12 @@ def is_quota_freeing(records: Iterable[Record]) -> bool:
 
 
 def to_make_room(
-    records: Iterable[Record],
+    records: Iterable[InstanceRecord],
     spec: ClusterSpec,
     quotas: Collection[str],
     busy: Collection[str],
     quota_of: Callable[[str, str], Quota],
-) -> Record | None:
+) -> InstanceRecord | None:
     """The worker to give up when `quotas` refuse a successor. Without one, all would be lost."""
     vcpus = {kind.name: kind.vcpus for kind in spec.workers.types}
     sharing = [
@@ -124,8 +108,8 @@ def may_replace_unfit(machine: CloudInstance, proven_types: Collection[str], tri
 
 
 def judge(
-    record: Record,
-    holder: Record | None,
+    record: InstanceRecord,
+    holder: InstanceRecord | None,
     spec: ClusterSpec,
     ranks: Collection[int],
     busy: Collection[str],
@@ -135,7 +119,7 @@ def judge(
     machine = record.machine
     if not machine.is_live:
         return Verdict("was stopped")  # its disk would go on billing
-    if record.doomed_at:  # its trials are saving, and EC2 will end it
+    if record.doomed_at:  # its trials are saving, and the cloud will end it
         return Verdict("outlived its notice") if now - record.doomed_at > OUTLIVED_S else None
     if holder is not record:
         is_spared = holder and election.is_handing_over(machine, holder.machine, now)

@@ -1,26 +1,41 @@
-"""From the instances there are, to the roll of nodes that the loop works with. No I/O."""
+"""From the instances there are, to the nodes that the supervisor's loop works with. No I/O."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
+from msgspec import Struct
+
 from clustertool.model.node import Node, name_of
-from clustertool.providers.cloud.fleet.health import Record
-from clustertool.providers.cloud.fleet.reconciler import Seat
+from clustertool.providers.cloud.fleet.inventory import InstanceRecord
+from clustertool.providers.cloud.fleet.state import FleetNode
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.launch.stages import stage_of
 from clustertool.supervisor.protocol import Membership
 
 
-def roll_of(
+class Members(Struct, frozen=True):
+    """A `Membership` that has instances for its nodes. Making a node of one writes its host key."""
+
+    nodes: list[CloudInstance]
+    leaving: list[CloudInstance]
+    awaited: dict[str, tuple[str, bool]]
+    dead: frozenset[str]
+    reclaimed: frozenset[str]
+
+    def membership(self, node_of: Callable[[CloudInstance], Node]) -> Membership:
+        nodes, leaving = ([*map(node_of, machines)] for machines in (self.nodes, self.leaving))
+        return Membership(nodes, leaving, self.awaited, self.dead, self.reclaimed)
+
+
+def members_of(
     master: CloudInstance,
-    seats: list[Seat],
-    records: Collection[Record],
+    workers: list[FleetNode],
+    records: Collection[InstanceRecord],
     ranks: Collection[int],
     at_work: Collection[str],
-    node_of: Callable[[CloudInstance], Node],
-) -> Membership:
-    """`at_work` are the instances that ran trials under the last roll.
+) -> Members:
+    """`at_work` are the instances that run trials under the last membership.
 
     One of those that is on its way out keeps its name until its trials have stopped or its end is
     confirmed. Until then they may still write, and they have time to save.
@@ -32,20 +47,20 @@ def roll_of(
         if (record.doomed_at and record.serves)
         or (record.machine.state == "shutting-down" and record.leaving_since is None)
     }
-    by_rank = {seat.rank: seat for seat in seats}
-    nodes, leaving, awaited = [node_of(master)], list[Node](), {}
+    by_rank = {worker.rank: worker for worker in workers}
+    nodes, leaving, awaited = [master], list[CloudInstance](), {}
     for rank in sorted({*by_rank, *going}):
-        seat = by_rank.get(rank, Seat(rank))
+        worker = by_rank.get(rank, FleetNode(rank))
         if record := going.get(rank):
             is_leaving = rank not in ranks or record.leaving_since is not None
-            (leaving if is_leaving else nodes).append(node_of(record.machine))
-        elif seat.machine and seat.secured:
-            (leaving if seat.leaving else nodes).append(node_of(seat.machine))
+            (leaving if is_leaving else nodes).append(record.machine)
+        elif worker.machine and worker.secured:
+            (leaving if worker.leaving else nodes).append(worker.machine)
         elif rank in ranks:
-            needs_user = bool(seat.trouble and seat.trouble.needs_user)
-            awaited[name_of(rank)] = (stage_of(seat), needs_user)
-    # One that EC2 has forgotten, and the tracker after it, has ended too.
+            needs_user = bool(worker.problem and worker.problem.needs_user)
+            awaited[name_of(rank)] = (stage_of(worker), needs_user)
+    # One that the cloud has forgotten, and the inventory after it, has ended too.
     alive = {r.machine.id for r in records if r.machine.state != "terminated"}
     dead = frozenset({*at_work, *(r.machine.id for r in records)} - alive)
     reclaimed = frozenset(r.machine.id for r in records if r.doomed_at or r.machine.is_reclaimed)
-    return Membership(nodes, leaving, awaited, dead, reclaimed=reclaimed)
+    return Members(nodes, leaving, awaited, dead, reclaimed)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from clustertool.providers.cloud.base import Cloud, Quota, Shortfall
+from clustertool.providers.cloud.base import Cloud, CloudRules, Quota, Shortfall
 from clustertool.providers.cloud.spec import ClusterSpec
 
 
@@ -28,8 +28,8 @@ def quota_shortfall(cloud: Cloud, spec: ClusterSpec, role: str) -> Shortfall | N
     return Shortfall(f"{start} can start: {advice}", is_total=not room)
 
 
-def vcpus_wanted(cloud: Cloud, spec: ClusterSpec, quota: Quota, market: str) -> int:
-    """Enough for the whole cluster, if both roles draw on this quota. It makes no call."""
+def vcpus_wanted(cloud: CloudRules, spec: ClusterSpec, quota: Quota, market: str) -> int:
+    """Enough for the whole cluster, if both roles draw on this quota."""
 
     def most(role: str) -> int:
         shape = spec.shape(role)

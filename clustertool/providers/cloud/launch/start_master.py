@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from clustertool.errors import ClusterToolError
+from clustertool.errors import ClusterToolError, NodeError
 from clustertool.model.text import problem
+from clustertool.providers.cloud.calls import Calls
 from clustertool.providers.cloud.context import CloudContext
-from clustertool.providers.cloud.fleet.reconciler import Roster, Seat
+from clustertool.providers.cloud.fleet.actions import ListInstances
+from clustertool.providers.cloud.fleet.io import FleetIO, FleetRunner
+from clustertool.providers.cloud.fleet.state import Demand, FleetNode, FleetState
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.launch.plan import ledger_for
 from clustertool.providers.cloud.master.budget import meters, spend
-from clustertool.providers.cloud.master.budget.deadlines import Deadlines
+from clustertool.providers.cloud.master.budget.deadlines import set_deadline
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import Reading, Tally
 from clustertool.providers.cloud.master.failover import election
@@ -39,69 +43,73 @@ class MasterLauncher:
         keys = account.keys(account.secret_store.ensure_key())
         self.spec = cloud.create_resources(context.config, spec, keys.public, sources)
         account.update_cache(spec=self.spec)
-        self.roster = Roster(cloud, account.tracker(), "master", keys, context.pool, account.route)
-        self.roster.want([0])
-        self.roster.tracker.launcher.settle()
+        tracker, route = account.tracker(), account.route
+        tracker.settle()
+        assert tracker.folder
+        self._fleet = FleetState(cloud, self.spec, tracker, Calls(), {"master"}, route.is_private)
+        self._fleet.wants_master = True
+        io = FleetIO(cloud, spec.identity, tracker.folder, keys, context.pool, route)
+        self._runner = FleetRunner(self._fleet, io)
 
-    def seat(self) -> Seat:
+    def look(self, login_s: float = 0) -> FleetNode:
         """As it is now. An instance that has failed is terminated."""
-        tracker, ledger = self.roster.tracker, self._context.account.secret_store.ledger()
-        tracker.expect(ledger.masters if ledger else ())
-        self.roster.observe()
-        for record in tracker.records.values():
-            if ledger and record.machine.succeeds:  # before it takes office, no one is using it
-                record.adopted = ledger.generation >= record.machine.generation
-        self.roster.review(self.spec)
-        self.roster.terminate_dismissed()
-        return next(iter(self.roster.seats()), Seat(0))
+        fleet, ledger = self._fleet, self._context.account.secret_store.ledger()
+        fleet.inventory.expect(ledger.masters if ledger else ())
+        fleet.calls.ask_for(ListInstances)
+        self._runner.run(Demand(last_generation=ledger.generation if ledger else None), login_s)
+        return fleet.master()
 
-    def wait_for_master(self, report: Callable[[Seat], None]) -> CloudInstance:
+    def wait_for_master(self, report: Callable[[FleetNode], None]) -> CloudInstance:
         """Each instance has a deadline, and only a few may fail, so this wait ends."""
+        login_s = 0.0
         while True:
             if not (self._is_visit or self._context.account.is_launched):  # it waits for no lock
                 raise ClusterToolError(f"`{self.spec.identity.name}` was shut down meanwhile.")
-            self.roster.changed.clear()
-            seat = self.seat()
-            if not (seat.machine or seat.trouble):
-                ledger, machines = (
-                    self._write_ledger(has_master=False),
-                    self.roster.tracker.machines(),
-                )
-                term = MasterStart(election.next_generation(ledger.generation, machines))
-                self.roster.grow(self.spec, ledger, term)
-                seat = self.roster.seats()[0]
-                if seat.machine:
-                    self._write_ledger(has_master=True)
-            report(seat)
-            if seat.trouble:
+            node, login_s = self.look(login_s), POLL_S
+            if not (node.machine or node.problem):
+                node = self._start()
+            report(node)
+            if node.problem:
                 self._see_it_ended()
                 raise ClusterToolError(
-                    f"{problem('master', seat.trouble.text)}\n"
+                    f"{problem('master', node.problem.text)}\n"
                     "To try again: fab launch. To clear up: fab shutdown"
                 )
-            if seat.machine and seat.secured:
-                self._context.account.update_cache(master=seat.machine)
-                self._context.use_master(seat.machine)
-                return seat.machine
-            self.roster.changed.wait(POLL_S)
+            if node.machine and node.secured:
+                self._context.account.update_cache(master=node.machine)
+                self._context.use_master(node.machine)
+                return node.machine
+
+    def _start(self) -> FleetNode:
+        ledger, machines = self._write_ledger(has_master=False), self._fleet.inventory.machines()
+        master = MasterStart(election.next_generation(ledger.generation, machines))
+        self._runner.run(Demand(ledger, master, last_generation=ledger.generation))
+        if (node := self._fleet.master()).machine:
+            self._write_ledger(has_master=True)
+        return node
 
     @contextlib.contextmanager
     def kept_alive(self, machine: CloudInstance) -> Iterator[None]:
         """Renew the master's deadline while it has no supervisor, through a long upload say."""
 
         def count() -> Ledger:
-            # A successor may take office at any moment, and the ledger is then its to write.
+            # A successor may take over at any moment, and the ledger is then its to write.
             return self._write_ledger(has_master=True, stores=not machine.succeeds)
 
         ledger, done = count(), threading.Event()
-        deadlines, target = Deadlines(self._context.pool), self._context.master.node(machine).target
+        pool, target = self._context.pool, self._context.master.node(machine).target
         orphan_after_s = ledger.limits.orphan_after_s
 
         def renew() -> None:
             with contextlib.suppress(ClusterToolError):
                 self._start_meter(machine, ledger)
+            told = math.inf
             while True:
-                deadlines.renew([target], spend.node_deadline(ledger, time.time()), orphan_after_s)
+                deadline = spend.node_deadline(ledger, now := time.time())
+                if spend.is_renewal_due(told, deadline, orphan_after_s, now):
+                    with contextlib.suppress(NodeError):
+                        set_deadline(pool.link(target), deadline)
+                        told = deadline
                 if done.wait(orphan_after_s / 8):
                     return
                 with contextlib.suppress(ClusterToolError):
@@ -138,14 +146,14 @@ class MasterLauncher:
 
     def _read_meter(self, machine: CloudInstance, share: meters.Share | None = None) -> Reading:
         link = self._context.pool.link(self._context.master.node(machine).target)
-        orders = meters.orders_for(machine, [machine], self.spec, share)
-        return meters.read_meter(link, orders, install=True)
+        settings = meters.settings_for(machine, [machine], self.spec, share)
+        return meters.read_meter(link, settings, install=True)
 
     def end_master(self) -> bool:
         """True once the cloud confirms it."""
-        self.roster.want([])
-        self.roster.tracker.launcher.settle()
-        for record in self.roster.tracker.records.values():
+        self._fleet.wants_master = self._fleet.is_open = False
+        self._runner.run(Demand())  # a request that was cut off may have started one
+        for record in self._fleet.inventory.records.values():
             record.dismissed |= not record.machine.rank
         ended = self._see_it_ended()
         self._write_ledger(has_master=True)
@@ -153,8 +161,8 @@ class MasterLauncher:
 
     def _see_it_ended(self) -> bool:
         for _ in rounds(self.spec.boot_s):
-            self.seat()
-            records = self.roster.tracker.records.values()
+            self.look()
+            records = self._fleet.inventory.records.values()
             if all(record.machine.is_ending for record in records if record.dismissed):
                 return True
         return False
@@ -162,7 +170,7 @@ class MasterLauncher:
     def _write_ledger(self, has_master: bool, stores: bool = True) -> Ledger:
         secret_store = self._context.account.secret_store
         stored = secret_store.ledger()
-        machines = self.roster.tracker.machines()
+        machines = self._fleet.inventory.machines()
         ledger = ledger_for(stored, self.spec, machines, {}, has_master)
         deadline, masters = spend.node_deadline(ledger, ledger.at), election.masters_in(machines)
         ledger = replace(ledger, deadline=deadline, is_visit=self._is_visit, masters=masters)

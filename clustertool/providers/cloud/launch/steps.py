@@ -19,7 +19,7 @@ from clustertool.nodes.provision import MOUNTING
 from clustertool.nodes.scripts import run_script
 from clustertool.providers.base import OnReadiness
 from clustertool.providers.cloud.context import CloudContext
-from clustertool.providers.cloud.fleet.reconciler import Seat
+from clustertool.providers.cloud.fleet.state import FleetNode
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.launch.plan import CloudPlan
 from clustertool.providers.cloud.launch.stages import readiness_of
@@ -65,8 +65,7 @@ def launch(
     with context.state.locked():
         code = context.hosting.snapshots.take(context.config, files, None)
         master = MasterLauncher(context, plan.spec, launched=True)
-    with contextlib.closing(master.roster):
-        return _Launch(context, master, code, on_change, wait_for_checks, backup).run(plan.nodes)
+    return _Launch(context, master, code, on_change, wait_for_checks, backup).run(plan.nodes)
 
 
 class _Launch:
@@ -84,7 +83,7 @@ class _Launch:
         self._on_change, self._waits_for_checks = on_change, checks
         self._shown: dict[str, Readiness] = {}
         self._since: dict[object, float] = {}
-        self._seat = Seat(0)
+        self._master_node = FleetNode(0)
 
     def run(self, names: list[str]) -> list[Readiness]:
         context = self._context
@@ -101,7 +100,7 @@ class _Launch:
                 with self._unless_gone(machine):
                     nodes = self._wait(machine)
                 return with_sharing_checked(context, nodes, context.nodes)
-            except _MasterGoneError:  # the roster counts these, and gives up after a few
+            except _MasterGoneError:  # the fleet reconciler counts these, and gives up after a few
                 continue
 
     @contextlib.contextmanager
@@ -120,8 +119,8 @@ class _Launch:
             ) from None
 
     def _check_master(self, machine: CloudInstance) -> None:
-        self._seat = self._master.seat()
-        if not self._seat.machine or self._seat.machine.id != machine.id:
+        self._master_node = self._master.look()
+        if not self._master_node.machine or self._master_node.machine.id != machine.id:
             ledger = self._context.account.secret_store.ledger()
             if ledger and ledger.stopped and ledger.heard_at > machine.launched:
                 raise ClusterToolError(f"The cluster has shut itself down: {ledger.stopped}.")
@@ -134,15 +133,15 @@ class _Launch:
         with contextlib.nullcontext() if last else self._master.kept_alive(machine):
             agent = context.hosting.master_agent()
             if machine.succeeds:
-                self._show_master(self._seat, f"taking over from {machine.succeeds}")
+                self._show_master(self._master_node, f"taking over from {machine.succeeds}")
                 call_off_bootstrap(agent.link, config.timeouts.launch_s)
-            self._show_master(self._seat, MOUNTING)
+            self._show_master(self._master_node, MOUNTING)
             nfs.mount(agent.link, context.deployment(), agent.node, may_cover=True)
-            self._show_master(self._seat, "installing the supervisor", mounted=True)
-            install_supervisor(agent.link, MODULE, config.timeouts.launch_s)
+            self._show_master(self._master_node, "installing the supervisor", mounted=True)
+            install_supervisor(agent.link, f"{MODULE} {config.provider}", config.timeouts.launch_s)
             deployment = context.hosting.next_deployment(self._code, last, update_data=True)
             context.hosting.send_files(
-                deployment, lambda stage: self._show_master(self._seat, stage, True)
+                deployment, lambda stage: self._show_master(self._master_node, stage, True)
             )
             self._send_older_snapshots()
             # Both before the key signs anything and after: a backup that is not signed yet must
@@ -168,7 +167,7 @@ class _Launch:
                 return master.ask(request)
             except HandoverError as error:
                 self._check_master(machine)
-                self._show_master(self._seat, error.stage, mounted=True)
+                self._show_master(self._master_node, error.stage, mounted=True)
                 self._context.use_master(machine)
         return master.ask(request)
 
@@ -212,7 +211,7 @@ class _Launch:
     def _wait(self, machine: CloudInstance) -> list[Readiness]:
         check_at = 0.0
         while True:
-            if not self._seat.checked and time.monotonic() >= check_at:
+            if not self._master_node.checked and time.monotonic() >= check_at:
                 self._check_master(machine)
                 check_at = time.monotonic() + 2 * POLL_S
             survey = self._context.survey()
@@ -221,8 +220,8 @@ class _Launch:
             if survey.succession:  # go on with the successor, as soon as there is one
                 self._check_master(machine)
             kept = {node.node: node for node in survey.nodes}
-            master = self._readiness(self._seat, kept)
-            nodes = [master, *(self._readiness(seat, kept) for seat in survey.workers)]
+            master = self._readiness(self._master_node, kept)
+            nodes = [master, *(self._readiness(rented, kept) for rented in survey.workers)]
             hindrance = ""
             if kept and not survey.staged and master.settled and not kept["master"].ready:
                 hindrance = "not started, because the master has no storage or data for it"
@@ -242,22 +241,22 @@ class _Launch:
                 return nodes
             time.sleep(SURVEY_S)
 
-    def _readiness(self, seat: Seat, kept: dict[str, Readiness]) -> Readiness:
-        timeouts, machine = self._context.config.timeouts, seat.machine
+    def _readiness(self, rented: FleetNode, kept: dict[str, Readiness]) -> Readiness:
+        timeouts, machine = self._context.config.timeouts, rented.machine
         is_overdue = bool(machine and time.time() - machine.launched > timeouts.launch_s)
         node = kept.get(machine.name) if machine else None
         # It may have been reclaimed, which the cloud tells us a little later.
         if node and not node.connected and not self._has_lasted(machine, timeouts.node_lost_s):
             node = replace(node, settled=False)
-        return readiness_of(seat, node, is_overdue if self._waits_for_checks else None)
+        return readiness_of(rented, node, is_overdue if self._waits_for_checks else None)
 
     def _has_lasted(self, what: object, limit_s: float) -> bool:
         return time.monotonic() - self._since.setdefault(what, time.monotonic()) > limit_s
 
-    def _show_master(self, seat: Seat, stage: str = "", mounted: bool = False) -> None:
-        self._seat = seat
+    def _show_master(self, rented: FleetNode, stage: str = "", mounted: bool = False) -> None:
+        self._master_node = rented
         node = Readiness("master", stage, settled=False, mounted=mounted) if stage else None
-        self._show(readiness_of(seat, node, None))
+        self._show(readiness_of(rented, node, None))
 
     def _show(self, node: Readiness) -> None:
         if self._shown.get(node.node) != node:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct, field
 
 from clustertool.model.readiness import Readiness
-from clustertool.providers.cloud.fleet.reconciler import Seat
+from clustertool.providers.cloud.fleet.state import FleetNode
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.supervisor import protocol as r
@@ -16,7 +16,7 @@ BY_USER = "fab shutdown is under way"
 
 class Survey(Struct, frozen=True):
     spec: ClusterSpec = field(name="site")
-    workers: list[Seat]
+    workers: list[FleetNode]
     nodes: list[Readiness]
     staged: bool
     problem: str = ""  # with AWS

@@ -1,21 +1,22 @@
-"""What a master has been told, as it keeps it on its own disk."""
+"""What a master has been told, as it keeps it on its own disk and in the backup."""
 
 from __future__ import annotations
 
 import msgspec
 from msgspec import Struct, field
 
+from clustertool.providers.cloud.fleet.inventory import SavedInstances
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
-from clustertool.store.cluster_state import FORMAT, StateFolder, read_stored
+from clustertool.store.cluster_state import FORMAT, Deployment, StateFolder, read_stored
 from clustertool.util.files import write_atomically
 
-SUMMONS = "summons.json"
-_ORDERS = "orders.json"
+SUCCESSOR_FILE = "summons.json"
+_MASTER_FILE = "orders.json"
 
 
-class Orders(Struct, kw_only=True):
-    """A master that has these is in office."""
+class MasterSettings(Struct, kw_only=True):
+    """A master that has these has taken over."""
 
     format: int = FORMAT
     spec: ClusterSpec = field(name="site")
@@ -23,18 +24,18 @@ class Orders(Struct, kw_only=True):
     is_restored: bool = False  # its store began as a backup, which may have been behind
 
     @staticmethod
-    def read(state: StateFolder) -> Orders | None:
-        return read_stored(state.path / _ORDERS, Orders)
+    def read(state: StateFolder) -> MasterSettings | None:
+        return read_stored(state.path / _MASTER_FILE, MasterSettings)
 
     def write(self, state: StateFolder) -> None:
-        write_atomically(state.path / _ORDERS, msgspec.json.encode(self))
+        write_atomically(state.path / _MASTER_FILE, msgspec.json.encode(self))
 
     @staticmethod
-    def withdraw(state: StateFolder) -> None:
-        (state.path / _ORDERS).unlink(missing_ok=True)
+    def delete(state: StateFolder) -> None:
+        (state.path / _MASTER_FILE).unlink(missing_ok=True)
 
 
-class Summons(Struct, kw_only=True):
+class SuccessorSettings(Struct, kw_only=True):
     """From a successor's user data: enough to find itself, and all the rest."""
 
     format: int = FORMAT
@@ -44,8 +45,17 @@ class Summons(Struct, kw_only=True):
     folder: str  # with the backup
 
     @staticmethod
-    def read(state: StateFolder) -> Summons | None:
-        return read_stored(state.path / SUMMONS, Summons)
+    def read(state: StateFolder) -> SuccessorSettings | None:
+        return read_stored(state.path / SUCCESSOR_FILE, SuccessorSettings)
 
     def write(self, state: StateFolder) -> None:
-        write_atomically(state.path / SUMMONS, msgspec.json.encode(self))
+        write_atomically(state.path / SUCCESSOR_FILE, msgspec.json.encode(self))
+
+
+class BackupMetadata(Struct, kw_only=True):
+    """It travels inside the store's copy: an attempt must be read with the instance it ran on."""
+
+    format: int = FORMAT
+    spec: ClusterSpec = field(name="site")
+    deployment: Deployment
+    instances: SavedInstances = field(name="census")

@@ -66,7 +66,7 @@ def remove_cluster(
 
 def _terminate_all(tracker: InstanceTracker, left: Leftovers) -> None:
     with contextlib.suppress(CloudError):
-        tracker.launcher.settle()
+        tracker.settle()
     with left.noting("instances"):  # those that are known are ended all the same
         tracker.refresh()
     refusal = None

@@ -64,7 +64,7 @@ class ResultSaver(BestEffort):
         def settle() -> None:
             tracker = account.tracker()
             try:
-                tracker.launcher.settle()
+                tracker.settle()
             except ClusterToolError:  # what it has started, if anything, is looked for by its tags
                 pass
             finally:

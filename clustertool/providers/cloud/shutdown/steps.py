@@ -176,7 +176,7 @@ class _Shutdown:
 
     def _stay_launched(self) -> None:
         _mark(self._context, launched=True)
-        self._context.account.tracker().remember(self._tracker.machines())
+        self._context.account.tracker().keep(self._tracker.machines())
 
     def _record(self, is_removed: bool, deleted: bool, bill: Ledger | None) -> None:
         saving = self._saving

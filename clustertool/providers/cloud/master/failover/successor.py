@@ -1,64 +1,70 @@
-"""On a master that EC2 is about to take back: get it a successor in the time that is left."""
+"""On a master that is about to be taken back: retire, and start a successor. No I/O, no clock."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Collection
-
-from clustertool.providers.cloud.fleet import health
-from clustertool.providers.cloud.fleet.reconciler import Roster, Seat
-from clustertool.providers.cloud.instance import CloudInstance
+from clustertool.providers.cloud.fleet import health, review, start
 from clustertool.providers.cloud.launch.stages import stage_of
-from clustertool.providers.cloud.master.budget.spend import Ledger
+from clustertool.providers.cloud.master import actions as a
 from clustertool.providers.cloud.master.failover import election
-from clustertool.providers.cloud.spec import ClusterSpec
+from clustertool.providers.cloud.master.state import MasterState
 from clustertool.providers.cloud.tags import MasterStart
-from clustertool.store.cluster_state import Deployment, StateFolder
+
+ANNOUNCE_S = 10.0  # of the notice's two minutes
+RETIRE_AGAIN_S = 0.25
 
 
-class Succession:
-    def __init__(self, roster: Roster, master: CloudInstance, state: StateFolder) -> None:
-        """`roster` keeps masters."""
-        self.roster = roster
-        self.seat = Seat(0)
-        self._master, self._state = master, state
+def has_notice(master: MasterState) -> bool:
+    """The inventory has it on disk, so a process that restarts goes on with the handover."""
+    record = master.fleet.inventory.records.get(master.me.id)
+    return bool(record and record.doomed_at)
 
-    @property
-    def has_begun(self) -> bool:
-        """The tracker has it on disk, so a process that restarts goes on with it."""
-        record = self.roster.tracker.records.get(self._master.id)
-        return bool(record and record.doomed_at)
 
-    @property
-    def is_wanting(self) -> bool:
-        return self.has_begun and not self.seat.machine
+def is_retiring(master: MasterState) -> bool:
+    return has_notice(master) and not (master.is_retired or master.calls.error(a.Retire))
 
-    @property
-    def text(self) -> str:
-        if not self.has_begun:
-            return ""
-        if self.seat.machine:
-            return f"its successor is {self.seat.machine.id}"
-        return f"it has no successor: {stage_of(self.seat)}"
 
-    def take_a_turn(self, spec: ClusterSpec, ledger: Ledger, busy: Collection[str]) -> None:
-        """Whatever has failed is tried again at once: there is no later."""
-        roster, tracker = self.roster, self.roster.tracker
-        roster.check()
-        roster.review(spec)
-        roster.terminate_dismissed()
-        roster.try_again()
-        generation = election.next_generation(ledger.generation, tracker.machines())
-        roster.grow(spec, ledger, MasterStart(generation, self._master.id, self._deployment()))
-        (self.seat,) = roster.seats()
-        quotas = self.seat.trouble.quotas if self.seat.trouble else ()
+def status(master: MasterState) -> str:
+    if not has_notice(master):
+        return ""
+    node = master.fleet.master()
+    if node.machine and node.machine.id != master.me.id:
+        return f"its successor is {node.machine.id}"
+    return f"it has no successor: {stage_of(node)}"
+
+
+def decide(master: MasterState) -> None:
+    fleet, calls = master.fleet, master.calls
+    if master.me.id in master.workload.doomed:
+        review.take_notices(fleet, [master.me.id], master.now)
+    if not has_notice(master):
+        return
+    fleet.roles.add("master")
+    fleet.wants_master = not fleet.is_ending
+    is_due = calls.is_due(a.Retire, RETIRE_AGAIN_S, RETIRE_AGAIN_S)
+    if master.has_supervisor and not master.is_retired and is_due:
+        calls.make(a.Retire(master.secrets))
+    if not (start.lacks_master(fleet) and fleet.is_open and (fleet.search or fleet.may_search)):
+        master.announcement = None
+    elif not master.announcement:
+        master.announcement = calls.ask_for(a.WriteLedger, ANNOUNCE_S)
+    _make_room(master)
+
+
+def start_of(master: MasterState) -> MasterStart | None:
+    """The ledger says beforehand that a master may appear, unless it cannot be written."""
+    if not (master.announcement and master.calls.is_over(master.announcement)):
+        return None
+    machines = master.fleet.inventory.machines()
+    generation = election.next_generation(master.budget.ledger.generation, machines)
+    return MasterStart(generation, master.me.id, master.deployment)
+
+
+def _make_room(master: MasterState) -> None:
+    fleet = master.fleet
+    problem = fleet.problems.get(0)
+    if problem and problem.quotas and start.lacks_master(fleet):
+        records, busy = fleet.inventory.records.values(), master.workload.busy
         if worker := health.to_make_room(
-            tracker.records.values(), spec, quotas, busy, roster.cloud.quota_of
+            records, fleet.spec, problem.quotas, busy, fleet.cloud.quota_of
         ):
-            worker.leaving_since, worker.made_room = time.time(), True
-            tracker.save()
-
-    def _deployment(self) -> Deployment:
-        deployment = self._state.read()
-        assert deployment
-        return deployment
+            worker.leaving_since, worker.made_room = master.now, True
