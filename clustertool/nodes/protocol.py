@@ -228,13 +228,11 @@ class SweepFound(Struct, tag_field="event", tag="sweep"):
     record: Any  # a SweepRecord, unless it is missing or damaged
 
 
-class AttemptFound(Struct, tag_field="event", tag="attempt"):
-    key: str
-    ticket: Attempt | None  # an earlier release kept neither this nor the setting
-    setting: Setting | None
+class AttemptFound(RecordedAttempt, frozen=True, tag_field="event", tag="attempt"):
+    ticket: Any  # an Attempt, unless it is damaged. The first release kept none, and no setting.
+    setting: Any
     result: dict[str, Any] | None  # an AttemptEnd with its pulse, unless it is damaged
     rows: list[tuple[int, Row]]
-    offset: int
 
 
 class StillReading(Struct, tag_field="event", tag="reading"):
@@ -243,24 +241,10 @@ class StillReading(Struct, tag_field="event", tag="reading"):
 
 class ReadHistory(Stream[SweepFound | AttemptFound | StillReading]):
     mode = "history"
-    storages: list[str]
-    known: list[str]  # attempts to leave out
+    storages: list[str]  # of which every sweep is read
+    sweep_folders: list[str]
+    known: list[str]  # what to leave out: attempts as SWEEP.TRIAL.NUMBER, or trials as SWEEP.TRIAL
     others: list[str]  # nodes whose attempts to leave out
-
-
-class SweepQuery(Struct):
-    name: str
-    folder: str
-    settled: list[str]  # trials to leave out
-
-
-class PastAttempt(RecordedAttempt, frozen=True):
-    rows: list[tuple[int, Row]]
-
-
-class ReadPastAttempts(Stream[PastAttempt]):
-    mode = "past_attempts"
-    sweeps: list[SweepQuery]
 
 
 class MetricsRead(Struct):

@@ -1,7 +1,9 @@
-"""Take back attempts that only the shared storage knows of. No I/O, no clock.
+"""Count attempts that only their records on the nodes tell of. No I/O, no clock.
 
-Trials can write those records. So nothing in one is taken that says what is to run: the code, the
-command and the folder are the sweep's own, and a setting must be one that the search could draw.
+On the user's own hosts, a claim's ticket is taken at its word (`TicketReplay`). On a cloud's shared
+storage it is not, since trials can write there and the master holds the cloud's credentials. There,
+nothing is taken that says what is to run: the code, the command and the folder are the sweep's own,
+and a setting must be one that the search could draw (`take_draw`, `take_attempt`).
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from msgspec import Struct
 from clustertool.model.search_method import Choice, Distribution, SearchMethod
 from clustertool.model.space import Setting, Value, trial_id
 from clustertool.model.sweeps import (
+    FINAL,
     Attempt,
     AttemptEnd,
     Place,
@@ -38,8 +41,40 @@ class RecordedAttempt(Struct, frozen=True):
     fence: int
     version: str
     params: dict[str, Any]
-    end: AttemptEnd | None  # None if it still runs, or went with its machine
-    pulse: Pulse | None
+
+    @property
+    def key(self) -> str:
+        return f"{self.sweep}.{self.trial}.{self.number}"
+
+
+class TicketReplay(Transitions):
+    def begin(self, attempt: Attempt, last_version: str) -> bool:
+        """False if it is not wanted. `last_version` is the code of the trial's attempt before."""
+        sweep = self.scheduler.sweeps[attempt.sweep]
+        if attempt.trial not in sweep.trials:
+            self.add_trial(sweep, attempt.trial)
+            sweep.record.search.undrawn = max(0, sweep.record.search.undrawn - 1)
+            self.record(sweep.record)
+        trial = sweep.trials[attempt.trial]
+        if attempt.number <= trial.attempts:
+            return False
+        if trial.state in FINAL:
+            if attempt.code.version == last_version:
+                return False  # only one result is accepted
+            trial.start_over()
+            trial.first_fence = attempt.fence
+        if earlier := sweep.running.get(trial.id):
+            self._give_up(earlier, AttemptEnd(lost="a later attempt had begun", is_blameless=True))
+        for name in attempt.nodes:
+            self.scheduler.nodes.setdefault(name, NodeState(name, silent_since=self.now))
+        trial.state, trial.fence = TrialState.QUEUED, attempt.fence
+        self._open(trial, attempt)
+        return True
+
+    def finish(self, attempt: Attempt, pulse: Pulse | None, end: AttemptEnd) -> None:
+        attempt.pulse = pulse or attempt.pulse
+        attempt.gone = tuple(range(1, len(attempt.places)))
+        self.close(attempt, attempt.node, end)
 
 
 def may_be_outdated(trial: Trial) -> bool:
@@ -74,13 +109,15 @@ def take_draw(
     return setting
 
 
-def take_attempt(transitions: Transitions, recorded: RecordedAttempt, end: AttemptEnd) -> None:
+def take_attempt(
+    transitions: Transitions, recorded: RecordedAttempt, pulse: Pulse | None, end: AttemptEnd
+) -> None:
     """Count it as if its node had just told of its `end`, unless the store has gone past it."""
     scheduler, sweep = transitions.scheduler, transitions.scheduler.sweeps[recorded.sweep]
     trial = sweep.trials.get(recorded.trial)
     if not trial or not may_be_outdated(trial) or recorded.number < trial.attempts:
         return
-    attempt = scheduler.attempts.get(f"{recorded.sweep}.{recorded.trial}.{recorded.number}")
+    attempt = scheduler.attempts.get(recorded.key)
     was_shut_down = _was_shut_down(trial)
     if was_shut_down:
         transitions.move(trial, TrialState.QUEUED, "")
@@ -95,13 +132,13 @@ def take_attempt(transitions: Transitions, recorded: RecordedAttempt, end: Attem
             folder=folder_of(sweep.record, recorded.trial, recorded.fence),
             fence=recorded.fence,
             code=sweep.record.code,
-            started=recorded.pulse.began if recorded.pulse else transitions.now,
+            started=pulse.began if pulse else transitions.now,
         )
         _begin(transitions, sweep, trial, attempt)
     taken = sweep.running.get(trial.id)
     taken = taken if taken and taken.number == recorded.number else None
     if taken:
-        taken.pulse = recorded.pulse or taken.pulse
+        taken.pulse = pulse or taken.pulse
         transitions.close(taken, taken.node, end)
     if was_shut_down and trial.state is TrialState.QUEUED:
         transitions.cancel(trial, StopReason.SHUTDOWN)

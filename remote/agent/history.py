@@ -1,16 +1,17 @@
-"""What the storage knows of sweeps and their attempts, from which a store can be rebuilt."""
+"""What the storage knows of sweeps and their attempts, for a store that is behind or lost."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
+import stat
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .attempt.claims import CLAIMS
-from .files import make_private, node_path, read_bytes, read_json, refresh, send_message, write_json
+from .files import make_private, node_path, refresh, send_message, write_json
 from .scope import Scope
 
 if TYPE_CHECKING:
@@ -27,42 +28,59 @@ def describe_sweep(scope: Scope, request: DescribeSweep) -> None:
 
 
 def read_history(scope: Scope, request: ReadHistory) -> None:
-    """Send each sweep, and each attempt that is not `known` and was not run by the `others`."""
-    others = request["others"]
-    skipped, said_at = set(request["known"]), time.monotonic()
-    for storage in request["storages"]:
-        root = node_path(storage)
+    """Send each sweep of the `storages`, then the attempts of those and of the `sweep_folders`."""
+    folders = [node_path(folder) for folder in request["sweep_folders"]]
+    for root in map(node_path, request["storages"]):
         for name in _names_in(root / "sweeps"):
-            record, claims = read_json(_description_of(root, name)), root / "sweeps" / name / CLAIMS
+            record = _read_object(_description_of(root, name))
             send_message({"event": "sweep", "sweep": name, "record": record})
-            for trial in _names_in(claims):
-                for number in filter(str.isdigit, _names_in(claims / trial)):
-                    key = f"{name}.{trial}.{number}"
-                    claim = key not in skipped and read_json(claims / trial / number)
-                    if claim and "origin" in claim and claim["origin"]["node"] not in others:
-                        send_message(_attempt(key, claim, number))
-                if time.monotonic() - said_at > SIGN_OF_LIFE_S:
-                    said_at = time.monotonic()
-                    send_message({"event": "reading"})
+            folders.append(root / "sweeps" / name)
+    known, said_at = set(request["known"]), time.monotonic()
+    for sweep in folders:
+        refresh(sweep / CLAIMS)
+        for trial in _names_in(sweep / CLAIMS):
+            for number in _unknown_attempts(sweep, trial, known):
+                # Any trial can write here, and none may keep the others' results out.
+                with contextlib.suppress(LookupError, TypeError, ValueError):
+                    claim = json.loads(_read(sweep / CLAIMS / trial / str(number)))
+                    if claim["origin"]["node"] not in request["others"]:
+                        send_message(_attempt(sweep, trial, number, claim))
+            if time.monotonic() - said_at > SIGN_OF_LIFE_S:
+                said_at = time.monotonic()
+                send_message({"event": "reading"})
 
 
-def _attempt(key: str, claim: dict[str, Any], number: str) -> AttemptFound:
-    folder = node_path(claim["origin"]["folder"])
+def _unknown_attempts(sweep: Path, trial: str, known: set[str]) -> list[int]:
+    key = f"{sweep.name}.{trial}"
+    names = [] if key in known else _names_in(sweep / CLAIMS / trial)
+    return sorted(int(name) for name in names if name.isdecimal() and f"{key}.{name}" not in known)
+
+
+def _attempt(sweep: Path, trial: str, number: int, claim: dict[str, Any]) -> AttemptFound:
+    fence = int(claim["origin"]["fence"])
+    folder = sweep / (f"{trial}.{fence}" if fence else trial)
     refresh(folder)
-    result = read_json(folder / f"result-{number}.json")  # first: the metrics are then complete
+    result = _read_object(folder / f"result-{number}.json")  # first: the metrics are then complete
     rows, offset = [], 0
-    for line in read_bytes(folder / f"metrics-{number}.jsonl").split(b"\n")[:-1]:
+    for line in _read(folder / f"metrics-{number}.jsonl").split(b"\n")[:-1]:
         offset += len(line) + 1
-        with contextlib.suppress(ValueError):  # torn by a full disk or a power cut
-            rows.append((offset, json.loads(line)))
+        if row := _parse_object(line):  # it may be torn by a full disk or a power cut
+            rows.append((offset, row))
+    params = {name: typed for name, (_, typed) in dict(claim.get("setting") or {}).items()}
     return {
         "event": "attempt",
-        "key": key,
+        "sweep": sweep.name,
+        "trial": trial,
+        "number": number,
+        "node": claim["origin"]["node"],
+        "fence": fence,
+        "version": claim["version"],
+        # The first release kept them only in the folder, where the program may change them.
+        "params": params or _read_object(folder / "params.json") or {},
         "ticket": claim.get("ticket"),
         "setting": claim.get("setting"),
         "result": result,
         "rows": rows,
-        "offset": offset,
     }
 
 
@@ -75,3 +93,22 @@ def _names_in(folder: Path) -> list[str]:
         return sorted(name for name in os.listdir(folder) if not name.startswith(".look-"))
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def _read(path: Path) -> bytes:
+    """Only a plain file: a pipe would hang the reader, and a link may lead to a secret."""
+    try:
+        return path.read_bytes() if stat.S_ISREG(path.lstat().st_mode) else b""
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return b""
+
+
+def _read_object(path: Path) -> dict[str, Any] | None:
+    return _parse_object(_read(path))
+
+
+def _parse_object(data: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(data), dict):
+            return value
+    return None

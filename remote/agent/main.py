@@ -39,7 +39,6 @@ MODES = {
     "pack": ("transfer.send", "pack"),
     "purge": ("workspace.outside_links", "delete_own_folders"),
     "read": ("metrics.reread", "read_files"),
-    "past_attempts": ("past_attempts", "tell_past_attempts"),
     "rehearse": ("slurm.polling", "rehearse"),
     "job": ("slurm.job", "run_job"),
     "rank": ("slurm.job", "run_rank"),

@@ -269,6 +269,7 @@ class DescribeSweep(TypedDict):
 
 class ReadHistory(TypedDict):
     storages: list[str]
+    sweep_folders: list[str]
     known: list[str]
     others: list[str]
 
@@ -281,29 +282,6 @@ class SweepFound(TypedDict):
 
 class AttemptFound(TypedDict):
     event: Literal["attempt"]
-    key: str
-    ticket: Opaque | None
-    setting: Opaque | None
-    result: Opaque | None
-    rows: list[tuple[int, Row]]
-    offset: int
-
-
-class StillReading(TypedDict):
-    event: Literal["reading"]
-
-
-class SweepQuery(TypedDict):
-    name: str
-    folder: str
-    settled: list[str]
-
-
-class ReadPastAttempts(TypedDict):
-    sweeps: list[SweepQuery]
-
-
-class PastAttempt(TypedDict):
     sweep: str
     trial: str
     number: int
@@ -311,9 +289,14 @@ class PastAttempt(TypedDict):
     fence: int
     version: str
     params: dict[str, Any]
-    end: Opaque | None
-    pulse: Opaque | None
+    ticket: Any
+    setting: Any
+    result: Opaque | None
     rows: list[tuple[int, Row]]
+
+
+class StillReading(TypedDict):
+    event: Literal["reading"]
 
 
 class ReadMetrics(TypedDict):
@@ -707,7 +690,6 @@ Outgoing = Union[
     SweepFound,
     AttemptFound,
     StillReading,
-    PastAttempt,
     MetricsRead,
     Missing,
     PackHeader,

@@ -16,7 +16,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from agent import past_attempts as records_on_storage
+from agent import history as records_on_storage
 from clustertool.config.cluster_file import ClusterConfig, Timeouts
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.node import Node
@@ -25,7 +25,7 @@ from clustertool.model.search_method import Choice, EarlyStopping, SearchMethod
 from clustertool.model.space import Value, trial_id
 from clustertool.model.ssh_target import Target
 from clustertool.model.sweeps import Code, SweepStage
-from clustertool.nodes.protocol import PastAttempt
+from clustertool.nodes.protocol import AttemptFound
 from clustertool.scheduler.wait_reasons import wait_status
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor import protocol as r
@@ -214,8 +214,8 @@ class World:
         told = []
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(records_on_storage, "send_message", told.append)
-            records_on_storage.tell_past_attempts(None, on_the_wire(request))
-        return msgspec.convert(told, list[PastAttempt])
+            records_on_storage.read_history(None, on_the_wire(request))
+        return [msgspec.convert(one, AttemptFound) for one in told if one["event"] == "attempt"]
 
     def run(self):
         self.say(

@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import re
-import time
 from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
 
 from clustertool.model.sweeps import (
-    AttemptEnd,
     FinishState,
-    Pulse,
     SearchProgress,
     SweepRecord,
     SweepStage,
 )
-from clustertool.nodes import tensorboard_events
 from clustertool.nodes.access import Access
 from clustertool.nodes.agent import PATIENCE_S
 from clustertool.nodes.protocol import AttemptFound, ReadHistory, SweepFound
 from clustertool.providers.hosts.discovery import on_each
-from clustertool.scheduler.replay import Replay
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.records import Store
-
-# Files here are named after sweeps, trials and snapshots, so a node must not give a path for one.
-_PLAIN_NAME = re.compile(r"(?!\.\.?$)[^/\0]+")
+from clustertool.supervisor.restore import PLAIN_NAME, import_by_ticket
 
 
 class History(Struct):
@@ -52,7 +44,7 @@ def read_history(store: Store, deployment: Deployment, nodes: Sequence[Access]) 
 
     def read(node: Access) -> None:
         others = [other.name for other in nodes if other.name != node.name]
-        request = ReadHistory(storages, known, others)
+        request = ReadHistory(storages, [], known, others)
         with node.open(deployment.id, request, PATIENCE_S) as channel:
             for found in channel.read_stream(request):
                 if isinstance(found, AttemptFound):
@@ -73,29 +65,14 @@ def _add_description(history: History, found: SweepFound, storages: list[str]) -
     with contextlib.suppress(msgspec.ValidationError):  # as if it were not there
         record = msgspec.convert(found.record, SweepRecord)
         is_sound = record.name == found.sweep and record.storage in storages
-        is_sound &= all(map(_PLAIN_NAME.fullmatch, (record.name, record.code.snapshot)))
+        is_sound &= all(map(PLAIN_NAME.fullmatch, (record.name, record.code.snapshot)))
         if is_sound and not (known and known.submitted >= record.submitted):
             history.sweeps[record.name] = record
 
 
 def import_history(store: Store, history: History) -> Imported:
     imported = _add_sweeps(store, history)
-    replay = Replay(store.scheduler_state(time.time()), time.time())
-    for one in sorted(history.attempts.values(), key=lambda one: int(one.key.rpartition(".")[2])):
-        if one.key not in replay.scheduler.attempts and not _begin(store, replay, one):
-            continue
-        attempt = replay.scheduler.attempts[one.key]
-        if one.result and not attempt.is_over:
-            with contextlib.suppress(msgspec.ValidationError):
-                pulse = msgspec.convert(one.result.get("pulse") or None, Pulse | None)
-                replay.finish(attempt, pulse, msgspec.convert(one.result, AttemptEnd))
-                imported.attempts += 1
-        store.record(replay.outcome.changes)
-        replay.outcome.changes.clear()
-        rows = [
-            (offset, row) for offset, sent in one.rows for row in tensorboard_events.rows_of(sent)
-        ]
-        store.add_points(one.key, rows, one.offset)
+    imported.attempts = import_by_ticket(store, history.attempts.values())
     return imported
 
 
@@ -113,15 +90,3 @@ def _add_sweeps(store: Store, history: History) -> Imported:
             )
             store.record([record])
     return imported
-
-
-def _begin(store: Store, replay: Replay, one: AttemptFound) -> bool:
-    ticket = one.ticket
-    if not ticket or one.setting is None or ticket.sweep not in replay.scheduler.sweeps:
-        return False
-    if ticket.key != one.key or not (ticket.places and _PLAIN_NAME.fullmatch(ticket.trial)):
-        return False
-    ticket.setting = None
-    earlier = store.attempts(ticket.sweep, ticket.trial)
-    store.add_settings(ticket.sweep, {ticket.trial: one.setting})
-    return replay.begin(ticket, earlier[-1].code.version if earlier else "")
