@@ -12,7 +12,7 @@ from clustertool.errors import ClusterToolError, LoginError, NodeError
 from clustertool.model.cost import Cost
 from clustertool.model.node import Inspection, Node, NodeStatus
 from clustertool.model.slots import statuses
-from clustertool.model.sweeps import TrialState
+from clustertool.model.sweeps import UNFINISHED, TrialState
 from clustertool.nodes.group import NodeGroup
 from clustertool.providers.base import Provider
 from clustertool.results.eta import Forecast, forecast_of
@@ -31,12 +31,7 @@ RETRY_NODE_S = 60.0
 COST_EVERY_S = 60.0
 FORECAST_EVERY_S = 0.5
 FORECAST_CPU_SHARE = 0.05  # of one core, however many trials have ended
-_NOT_FORECAST_FROM = (
-    TrialState.QUEUED,
-    TrialState.RUNNING,
-    TrialState.CANCELLED,
-    TrialState.KILLED,
-)
+_UNCOUNTED = (*UNFINISHED, TrialState.CANCELLED, TrialState.KILLED)  # in a forecast
 
 
 class ClusterMonitor:
@@ -53,9 +48,10 @@ class ClusterMonitor:
         self._at_rest: list[Node] | None = None  # as at the last look, if no trial ran then
         self._wanted: list[str] = []
         self._known: dict[str, tuple[object, Forecast]] = {}
+        self._can = context.config.capabilities
+        # Last, since their threads begin at once.
         self._nodes = _Poller(self._look_at_nodes, self._closed)
         self._forecasts = _Poller(self._read_forecasts, self._closed)
-        self._can = context.config.capabilities
         self._cost = _Poller(self._ask_cost, self._closed) if self._can.rents_nodes else None
 
     def close(self) -> None:
@@ -138,9 +134,7 @@ class ClusterMonitor:
         with opened(self._context.state.store) as store:
             for record in (record for record in store.sweeps() if record.name in wanted):
                 name, plan = record.name, record.plan
-                counts = {
-                    s: n for s, n in store.counts(name).items() if s not in _NOT_FORECAST_FROM
-                }
+                counts = {s: n for s, n in store.counts(name).items() if s not in _UNCOUNTED}
                 version, forecast = self._known.get(name, (None, Forecast()))
                 if version != (counts, plan):
                     ended = [one for state in counts for one in store.results(name, state=state)]
