@@ -18,7 +18,7 @@ from clustertool.store.cluster_state import StateFolder
 from clustertool.store.origin import project_folder
 
 
-def start_closing(state: StateFolder, credentials: Credentials, output: str) -> None:
+def start_auto_shutdown(state: StateFolder, credentials: Credentials, output: str) -> None:
     subprocess.run(
         [sys.executable, "-m", __name__, str(state.path), output, os.getcwd()],
         cwd=Path(__file__).parents[2],  # so that it imports this very package

@@ -1,4 +1,4 @@
-"""The supervisor's process on a node that no cloud manages. systemd starts it, and again."""
+"""The supervisor's process on a node that no cloud manages. systemd keeps it running."""
 
 from __future__ import annotations
 

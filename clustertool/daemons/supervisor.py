@@ -9,7 +9,7 @@ import functools
 import sys
 from pathlib import Path
 
-from clustertool.daemons.auto_shutdown import start_closing
+from clustertool.daemons.auto_shutdown import start_auto_shutdown
 from clustertool.errors import ClusterToolError
 from clustertool.providers import open_bucket
 from clustertool.store.cluster_state import StateFolder
@@ -26,7 +26,9 @@ def main(state: StateFolder) -> None:
     set_up_process()
     check_not_lost(state.store)
     with explained(state.store):
-        supervisor = Supervisor(state, open_bucket, on_done=functools.partial(start_closing, state))
+        supervisor = Supervisor(
+            state, open_bucket, on_done=functools.partial(start_auto_shutdown, state)
+        )
         listen(state.socket, Envelope[Request], supervisor.handle, supervisor.dispatch)
         daemon.announce_ready()
         supervisor.run(should_end=daemon.is_orphaned)

@@ -33,7 +33,7 @@ PLAIN_NAME = re.compile(r"(?!\.\.?$)[^/\0]+")
 Reader = Callable[[ReadHistory], Iterable[object]]
 
 
-def import_by_ticket(store: Store, found: Iterable[AttemptFound]) -> int:
+def rebuild_from_tickets(store: Store, found: Iterable[AttemptFound]) -> int:
     """For a store that was lost. Returns how many attempts have ended."""
     replay, ended = TicketReplay(store.scheduler_state(time.time()), time.time()), 0
     for one in sorted(found, key=lambda one: one.number):
@@ -49,7 +49,7 @@ def import_by_ticket(store: Store, found: Iterable[AttemptFound]) -> int:
     return ended
 
 
-def take_in_past_attempts(store: Store, read: Reader, is_over: bool) -> None:
+def catch_up_from_claims(store: Store, read: Reader, is_over: bool) -> None:
     """For a store that began as a backup. `is_over`: no machine is left that could run an attempt.
 
     An attempt that may still run is left for its node to tell of.

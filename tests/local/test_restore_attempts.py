@@ -10,7 +10,7 @@ from clustertool.store.cluster_state import StateFolder
 from clustertool.store.records import opened
 from clustertool.supervisor import protocol as r
 from clustertool.supervisor.offline import cancel_the_rest
-from clustertool.supervisor.restore import read_here, reader_on, take_in_past_attempts
+from clustertool.supervisor.restore import catch_up_from_claims, read_here, reader_on
 from tests.support.helpers import wait_until_started
 
 COUNT = 4
@@ -53,7 +53,7 @@ def test_what_was_drawn_and_finished_since_the_backup_is_taken_back_in(project, 
         with opened(copy) as behind:
             before(behind)
             for _ in range(2):  # a master that was cut off does it again
-                take_in_past_attempts(behind, read, is_over=False)
+                catch_up_from_claims(behind, read, is_over=False)
             after(behind)
             return facts_after_commit(behind, copy), {
                 str(state): count for state, count in behind.counts("b").items()

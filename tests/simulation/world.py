@@ -191,7 +191,7 @@ class World:
 
     def catch_up(self, disk):
         with self.unharmed():  # if this is cut off, it starts from a new copy
-            restore.take_in_past_attempts(disk, self._read_records, is_over=False)
+            restore.catch_up_from_claims(disk, self._read_records, is_over=False)
             disk.commit()
 
     def take_over(self, host, disk):

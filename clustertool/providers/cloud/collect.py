@@ -32,7 +32,7 @@ from clustertool.store.records import opened
 from clustertool.supervisor.hosting.install import supervisor_folder
 from clustertool.supervisor.hosting.on_node import errors_from_master
 from clustertool.supervisor.offline import cancel_the_rest
-from clustertool.supervisor.restore import reader_on, take_in_past_attempts
+from clustertool.supervisor.restore import catch_up_from_claims, reader_on
 
 # The budget may be spent, and the user has asked. If we are killed, the master goes by itself.
 VISIT = Limits(idle_shutdown_s=None, orphan_after_s=900)
@@ -140,7 +140,7 @@ def _catch_up_with_the_trials(
     assert account.cache
     account.update_cache(edits=account.cache.edits + 1)
     with opened(context.state.store) as store:
-        take_in_past_attempts(store, reader_on(agent), is_over=is_quiet)
+        catch_up_from_claims(store, reader_on(agent), is_over=is_quiet)
         pending.replay(store, ledger.pending if ledger else ())
         if not ledger or ledger.stopped or not ledger.supervised:
             cancel_the_rest(store)

@@ -20,7 +20,7 @@ from clustertool.nodes.protocol import AttemptFound, ReadHistory, SweepFound
 from clustertool.providers.hosts.discovery import on_each
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.records import Store
-from clustertool.supervisor.restore import PLAIN_NAME, import_by_ticket
+from clustertool.supervisor.restore import PLAIN_NAME, rebuild_from_tickets
 
 
 class History(Struct):
@@ -72,7 +72,7 @@ def _add_description(history: History, found: SweepFound, storages: list[str]) -
 
 def import_history(store: Store, history: History) -> Imported:
     imported = _add_sweeps(store, history)
-    imported.attempts = import_by_ticket(store, history.attempts.values())
+    imported.attempts = rebuild_from_tickets(store, history.attempts.values())
     return imported
 
 

@@ -40,7 +40,7 @@ from clustertool.supervisor.hosting.install import supervisor_folder
 from clustertool.supervisor.hosting.service import answer_query
 from clustertool.supervisor.loop import Supervisor
 from clustertool.supervisor.offline import cancel_the_rest, end_attempts
-from clustertool.supervisor.restore import read_here, take_in_past_attempts
+from clustertool.supervisor.restore import catch_up_from_claims, read_here
 
 LOGIN_S = 20.0  # until the cluster file's timeouts are known
 DAMAGED = "the store is damaged. It is set aside, and restored from the backup and trials' records"
@@ -199,7 +199,7 @@ class MasterIO:
 
 
 def catch_up(store: Store, action: a.CatchUp) -> None:
-    take_in_past_attempts(store, read_here, is_over=action.is_over)
+    catch_up_from_claims(store, read_here, is_over=action.is_over)
     pending.replay(store, action.pending)
     if action.is_over:
         end_attempts(store, "the master was lost", confirmed_dead=True)
