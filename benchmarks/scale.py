@@ -112,11 +112,11 @@ class Simulation:
         self.spent_s["store"] += time.perf_counter() - began
         for action in actions:
             match action:
-                case e.InspectNode(node):
+                case e.Inspect(node):
                     self._plan(ANSWER_S, e.NodeInspected(node, self._slots))
-                case e.PrepareSweep(node, sweep):
+                case e.Prepare(node, sweep):
                     self._plan(ANSWER_S, e.SweepPrepared(node, sweep, CODE))
-                case e.StartAttempt(attempt):
+                case e.Start(attempt):
                     self._start(attempt)
 
     def _start(self, attempt):

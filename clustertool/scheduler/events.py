@@ -199,28 +199,28 @@ class OnAttempt(Struct):
         self.node = self.attempt.places[self.place].node
 
 
-class StartAttempt(OnAttempt):
+class Start(OnAttempt):
     """Start the attempt, or adopt it if it runs already."""
 
 
-class StopAttempt(OnAttempt):
+class Stop(OnAttempt):
     pass
 
 
-class ForgetAttempt(OnAttempt):
+class Forget(OnAttempt):
     pass
 
 
-class InspectNode(Struct):
+class Inspect(Struct):
     node: str
 
 
-class PrepareSweep(Struct):
+class Prepare(Struct):
     node: str
     sweep: str
 
 
-class DiscardStray(Struct):
+class Discard(Struct):
     """Stop and forget an attempt that the store has no use for."""
 
     node: str
@@ -233,8 +233,8 @@ class RunHooks(Struct):
     round: int
 
 
-OnNode = InspectNode | PrepareSweep | DiscardStray | RunHooks
-Action = StartAttempt | StopAttempt | ForgetAttempt | OnNode
+OnNode = Inspect | Prepare | Discard | RunHooks
+Action = Start | Stop | Forget | OnNode
 Change = SweepRecord | Trial | Attempt | JournalEntry
 
 

@@ -106,7 +106,7 @@ class _Step(Transitions):
             is_due = is_due or (age > 0 and any(map(node.needs_inspection, node.slots or ())))
             if is_due and not node.inspecting:
                 node.inspecting = True
-                self.act(e.InspectNode(node.name))
+                self.act(e.Inspect(node.name))
         use_leftovers(self, waiting, reserved)
 
     def finish_sweeps(self) -> None:
@@ -138,7 +138,7 @@ class _Step(Transitions):
         for sweep in sweeps:
             if sweep.record.name not in node.prepared:
                 node.prepared[sweep.record.name] = None
-                self.act(e.PrepareSweep(node.name, sweep.record.name))
+                self.act(e.Prepare(node.name, sweep.record.name))
 
     def _observe(self, node: NodeState, event: e.Event) -> None:
         match event:
@@ -181,7 +181,7 @@ class _Step(Transitions):
             is_here = ticket and ticket.node == node.name and not node.removed
             if key not in node.attempts and not (ticket and is_here and self.adopt(node, ticket)):
                 node.strays.add(key)
-                self.act(e.DiscardStray(node.name, key))
+                self.act(e.Discard(node.name, key))
         for attempt in node.attempts.values():
             self.resend_action(attempt, node.name)
         if not had_network:  # it may be our own network that was down: the others get their time

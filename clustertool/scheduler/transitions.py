@@ -102,7 +102,7 @@ class Transitions:
             job=SlurmJob() if sweep.takes_jobs else None,
         )
         self._open(trial, attempt)
-        self.act(e.StartAttempt(attempt))
+        self.act(e.Start(attempt))
 
     def adopt(self, node: NodeState, attempt: Attempt) -> bool:
         """One that an earlier supervisor started after this store was copied. False if too late."""
@@ -164,9 +164,9 @@ class Transitions:
             return
         # The lead stops the others, in the order that its launcher needs.
         if attempt.is_over or (attempt.stopping and not place):
-            self.act(e.StopAttempt(attempt, place))
+            self.act(e.Stop(attempt, place))
         elif not place or (attempt.pulse and attempt.pulse.calls_others):
-            self.act(e.StartAttempt(attempt, place))
+            self.act(e.Start(attempt, place))
 
     def stop(self, attempt: Attempt, reason: StopReason, detail: str = "") -> None:
         if attempt.stopping in (None, StopReason.MOVED):
@@ -174,7 +174,7 @@ class Transitions:
         self.record(attempt)
         nodes = [self.scheduler.nodes[name] for name in attempt.nodes]
         if nodes[0].connected and attempt.runs_at(0):
-            self.act(e.StopAttempt(attempt))
+            self.act(e.Stop(attempt))
         for node in nodes:
             if not node.connected and node.phase is not NodePhase.CONNECTING:
                 self.abandon(node, [attempt])
@@ -257,12 +257,12 @@ class Transitions:
 
     def _vacate(self, attempt: Attempt) -> None:
         for place in self.scheduler.vacate(attempt):
-            self.act(e.ForgetAttempt(attempt, place))
+            self.act(e.Forget(attempt, place))
 
     def _stop_everywhere(self, attempt: Attempt, but: str = "") -> None:
         for place, name in enumerate(attempt.nodes):
             if attempt.runs_at(place) and name != but and self.scheduler.nodes[name].connected:
-                self.act(e.StopAttempt(attempt, place))
+                self.act(e.Stop(attempt, place))
 
     def _conclude(self, attempt: Attempt, end: AttemptEnd) -> None:
         sweep = self.scheduler.sweeps[attempt.sweep]

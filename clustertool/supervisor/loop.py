@@ -343,7 +343,7 @@ class Supervisor:
     def _is_still_meant(self, action: e.Action) -> bool:
         if isinstance(action, e.OnNode):
             return self._scheduler.nodes[action.node].connected
-        return isinstance(action, e.ForgetAttempt) or action.attempt.key in self._scheduler.attempts
+        return isinstance(action, e.Forget) or action.attempt.key in self._scheduler.attempts
 
     def _workload(self) -> r.Workload:
         assert self._executor

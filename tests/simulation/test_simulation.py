@@ -96,7 +96,7 @@ def test_actions_go_to_the_node_that_was_asked_though_the_attempt_proves_to_have
     actions = [a for event in one_batch for a in step.step(rig.scheduler, event, 0).actions]
     assert attempt.node == "b"
     sent = [(type(action), action.node) for action in actions if isinstance(action, e.OnAttempt)]
-    assert sent == [(e.StartAttempt, "a"), (e.StopAttempt, "a"), (e.ForgetAttempt, "a")]
+    assert sent == [(e.Start, "a"), (e.Stop, "a"), (e.Forget, "a")]
 
 
 def test_a_cluster_that_is_done_a_second_time_is_closed_without_delay(monkeypatch):
@@ -162,7 +162,7 @@ def a_lost_start_is_not_sent_again(real, turn, node, event):
     real(turn, node, event)
     actions = turn.outcome.actions
     actions[:] = [
-        a for a in actions if not isinstance(a, e.StartAttempt) or a.attempt.key in event.tickets
+        a for a in actions if not isinstance(a, e.Start) or a.attempt.key in event.tickets
     ]
 
 

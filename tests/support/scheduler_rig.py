@@ -47,14 +47,14 @@ class Rig:
         self.store.record(outcome.changes)
         for action in outcome.actions:
             match action:
-                case e.InspectNode(node):
+                case e.Inspect(node):
                     self.send(e.NodeInspected(node, self.slots[node]))
-                case e.PrepareSweep(node, sweep):
+                case e.Prepare(node, sweep):
                     self.send(e.SweepPrepared(node, sweep, CODE))
-                case e.StartAttempt(attempt) if attempt.key not in self.started:
+                case e.Start(attempt) if attempt.key not in self.started:
                     self.started.append(attempt.key)
                     self.alive[attempt.key] = attempt
-                case e.StopAttempt(attempt):
+                case e.Stop(attempt):
                     self.stopped.append(attempt.key)
 
     def submit(self, count, name="s", **keys):
@@ -112,16 +112,16 @@ class Gangs(Rig):
 
     def _answers(self, action, node):
         match action:
-            case e.InspectNode():
+            case e.Inspect():
                 yield e.NodeInspected(node, self.slots[node])
-            case e.PrepareSweep(_, sweep):
+            case e.Prepare(_, sweep):
                 yield e.SweepPrepared(node, sweep, CODE)
-            case e.StartAttempt(attempt, place) if (attempt.key, node) not in self.started:
+            case e.Start(attempt, place) if (attempt.key, node) not in self.started:
                 self.started.append((attempt.key, node))
                 self.parts[attempt.key, node] = attempt.places[place]
                 if not place:
                     yield e.AttemptPulsed(attempt.key, Pulse(invitation={"door": 1}), node)
-            case e.StopAttempt(attempt):
+            case e.Stop(attempt):
                 self.parts.pop((attempt.key, node), None)
                 yield e.AttemptEnded(attempt.key, AttemptEnd(stopped=True), node)
 

@@ -82,7 +82,7 @@ def test_a_slot_that_a_long_trial_frees_waits_for_no_inspection():
     for _ in range(1003):
         rig.wait(1)
     actions = step(rig.scheduler, e.AttemptEnded("s.0.1", OK), rig.now).actions
-    assert [type(action) for action in actions] == [e.ForgetAttempt, e.StartAttempt]
+    assert [type(action) for action in actions] == [e.Forget, e.Start]
 
 
 def test_sweeps_take_turns_at_freed_slots():

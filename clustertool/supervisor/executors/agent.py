@@ -92,22 +92,22 @@ class AgentExecutor:
         if session is None:
             return
         match action:
-            case e.StartAttempt(attempt, place):
+            case e.Start(attempt, place):
                 spec = self._spec(attempt, session.node, place)
                 session.send(StartAttempt(spec, self._store.points_read(attempt.key)))
-            case e.StopAttempt(attempt):
+            case e.Stop(attempt):
                 reason = attempt.stopping or StopReason.MOVED
                 offset = self._store.points_read(attempt.key)
                 session.send(StopAttempt(attempt.key, reason, offset))
-            case e.ForgetAttempt(attempt):
+            case e.Forget(attempt):
                 session.send(ForgetAttempt(attempt.key))
-            case e.DiscardStray(_, key):
+            case e.Discard(_, key):
                 session.send(DiscardAttempt(key))
             case e.RunHooks():
                 self._finish(session, action)
-            case e.InspectNode():
+            case e.Inspect():
                 session.send(InspectSlots(InspectNode(self._config.idle, list(self._callers))))
-            case e.PrepareSweep(_, sweep):
+            case e.Prepare(_, sweep):
                 session.prepare(replace(self._scheduler.sweeps[sweep].record))
 
     def stop(self, but: Collection[Node] = ()) -> dict[str, NodeSession]:

@@ -16,7 +16,7 @@ from clustertool.supervisor.executors.spec import follower_of
 class SlurmExecutor(AgentExecutor):
     def act(self, action: e.Action) -> None:
         session = self.sessions.get(action.node)
-        if session and isinstance(action, e.InspectNode):  # whatever runs there blocks no job
+        if session and isinstance(action, e.Inspect):  # whatever runs there blocks no job
             slots = [Slot(None)] * (session.node.slots or 0)
             self._post(session, e.NodeInspected(action.node, slots))
         else:
