@@ -12,7 +12,7 @@ import subprocess
 import sys
 import zipfile
 from collections.abc import Collection, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
@@ -76,6 +76,10 @@ _FOR_A_MOMENT = """place=$(mktemp -d -p /dev/shm 2>/dev/null || mktemp -d) || ex
 trap 'rm -rf "$place"' EXIT"""
 # These fields quote the user's programs, and end up in our messages and in the store.
 _QUOTING = {"error", "fault", "tail", "command", "crashed", "doubted_crash"}
+# By tag, since msgspec takes twenty times as long to convert to the union.
+_EVENTS: dict[str, type[ServerEvent]] = {
+    kind.__struct_config__.tag: kind for kind in get_args(ServerEvent)
+}
 
 
 class AgentChannel(Session):
@@ -116,7 +120,10 @@ class AgentChannel(Session):
         return _converted(self._read_json(), kind)
 
     def read_event(self) -> ServerEvent:
-        return self.read_message(cast("type[ServerEvent]", ServerEvent))
+        message = self._read_json()
+        if kind := _EVENTS.get(message.get("event")):
+            return _converted(message, kind)
+        raise NodeError("the agent said something unreadable: it is no event")
 
     def read_result(self, call: Call[T]) -> T:
         kind: type[T] = answer_type(type(call))
