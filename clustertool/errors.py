@@ -50,6 +50,12 @@ class AgentError(NodeError):
         self.code = code
 
 
+class NeedsLaunchError(NodeError):
+    """Its text ends by telling the user to run `launch`."""
+
+    code = "needs_launch"
+
+
 class UnreachableError(NodeError):
     """The node did not answer, which does not mean that it is dead."""
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
-from clustertool.errors import ClusterToolError, NodeError, UnreachableError
+from clustertool.errors import ClusterToolError, NeedsLaunchError, UnreachableError
 from clustertool.model.node import Inspection, Node
 from clustertool.util.fanout import InterruptedWorkError
 
 LOOKS = 3  # a driver that has just been loaded can be slow to answer
 
 
-class MissingGpusError(NodeError):
+class MissingGpusError(NeedsLaunchError):
     pass
 
 
@@ -23,6 +23,7 @@ class SetUpFailure(Struct, frozen=True):
     why: str
     since: float
     lacks_gpus: bool = False
+    code: str = ""  # of the error
 
 
 class SetUpOutcomes:
@@ -44,7 +45,7 @@ class SetUpOutcomes:
         except ClusterToolError as error:
             if key:
                 lacks_gpus = isinstance(error, MissingGpusError)
-                self.failures[key] = SetUpFailure(str(error), time.time(), lacks_gpus)
+                self.failures[key] = SetUpFailure(str(error), time.time(), lacks_gpus, error.code)
             raise
         if key:
             self.passed[key] = node

@@ -8,3 +8,7 @@ class AgentError(Exception):
     """A failure whose text is meant for the user."""
 
     code = "agent_failed"
+
+
+class NeedsLaunchError(AgentError):
+    code = "needs_launch"

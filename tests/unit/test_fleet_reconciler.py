@@ -124,6 +124,13 @@ def test_a_worker_that_cannot_be_set_up_goes_unless_it_runs_trials(rig):
     assert rig.run(30).live() == {"i-0"}
 
 
+@pytest.mark.parametrize("code", ["node_failed", "needs_launch"])
+def test_the_next_step_for_such_a_worker_is_added_unless_its_error_has_it(rig, code):
+    rig.work(set_up_failures={"i-1": SetUpFailure("no driver", rig.now, True, code)})
+    rig.run(30)
+    assert ("To start another" in problem_of(rig).text) == (code != "needs_launch")
+
+
 def test_a_count_that_reached_the_disk_just_before_a_crash_is_kept_to(rig):
     rig.spec = replace(rig.spec, count=0)
     assert rig.restart().run(5).live() == {"i-0"}

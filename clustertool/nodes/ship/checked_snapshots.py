@@ -15,7 +15,7 @@ from typing import NoReturn
 
 import msgspec
 
-from clustertool.errors import NodeError
+from clustertool.errors import NeedsLaunchError
 from clustertool.model.sweeps import Code
 from clustertool.nodes.ship.snapshots import Snapshot, Snapshots, digest
 from clustertool.nodes.ship.workdir import Entry
@@ -64,7 +64,7 @@ def _is_file(path: Path) -> bool:
 def _refuse(path: Path, what: str) -> NoReturn:
     with contextlib.suppress(OSError):
         path.unlink()  # so that the next upload does not pass it over
-    raise NodeError(
+    raise NeedsLaunchError(
         f"{what} is missing on the shared storage, or is not as it was uploaded, so it is not "
         "used. To upload it again, from the machine that submitted it: fab launch"
     )

@@ -30,7 +30,6 @@ from clustertool.providers.cloud.launch import steps as launch_steps
 from clustertool.providers.cloud.launch.plan import CloudPlan, plan
 from clustertool.providers.cloud.launch.stages import stage_of
 from clustertool.providers.cloud.list_clusters import list_clusters
-from clustertool.providers.cloud.master.protocol import closing_text
 from clustertool.providers.cloud.shutdown import steps as shutdown_steps
 from clustertool.providers.context import OpenBucket
 from clustertool.providers.relocate import take_from_folder
@@ -139,7 +138,7 @@ class CloudProvider(Provider):
             compute = self.cloud_type.terms.compute
             missing["master"] = f"{compute} is taking it back, and {survey.succession}"
         if survey.closing or survey.problem:
-            missing["master"] = closing_text(survey.closing) if survey.closing else survey.problem
+            missing["master"] = survey.closing_text if survey.closing else survey.problem
         return missing
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .. import AgentError
+from .. import NeedsLaunchError
 from ..files import locked, make_private, node_path, read_json, refresh, write_json
 from ..scope import Scope
 from ..transfer.receive import stamp_of
@@ -28,7 +28,7 @@ def show(scope: Scope, request: ShowData) -> bool:
     refresh(source.parent)
     stamp = read_json(stamp_of(source))
     if not stamp:
-        raise AgentError("its `data` has not been uploaded. Run: fab launch")
+        raise NeedsLaunchError("its `data` has not been uploaded. Run: fab launch")
     copies = [folder / source.name for folder in _caches(scope)] if request["cache"] else []
     with locked(path):
         current = [c for c in copies if read_json(stamp_of(c)) == stamp["version"] and c.is_dir()]

@@ -6,6 +6,8 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from clustertool.errors import NeedsLaunchError
+from clustertool.nodes.set_up_outcomes import SetUpFailure
 from clustertool.providers.cloud.calls import Result
 from clustertool.providers.cloud.fleet import actions as a
 from clustertool.providers.cloud.fleet import health
@@ -105,7 +107,7 @@ def take_notices(fleet: FleetState, ids: Collection[str], now: float) -> None:
 
 
 def dismiss_unfit(
-    fleet: FleetState, key: str, why: str, proven_types: Collection[str], now: float
+    fleet: FleetState, key: str, failure: SetUpFailure, proven_types: Collection[str], now: float
 ) -> None:
     """That instance could not be set up, and would bill for nothing."""
     record = fleet.inventory.records.get(key)
@@ -113,8 +115,8 @@ def dismiss_unfit(
         machine, record.dismissed = record.machine, True
         fleet.unfit[machine.rank] += 1
         may_retry = health.may_replace_unfit(machine, proven_types, fleet.unfit[machine.rank])
-        text = f"{key} was terminated, because {why}"
-        text += "" if "fab launch" in why else "\nTo start another: fab launch"
+        text = f"{key} was terminated, because {failure.why}"
+        text += "" if failure.code == NeedsLaunchError.code else "\nTo start another: fab launch"
         fleet.problems[machine.rank] = NodeProblem(text, True, now + REST_S if may_retry else None)
         _note_end(fleet, machine, "could not be set up", False, now)
 

@@ -216,7 +216,7 @@ class _Launch:
                 check_at = time.monotonic() + 2 * POLL_S
             survey = self._context.survey()
             if survey.closing:
-                raise ClusterToolError(q.closing_text(survey.closing))
+                raise ClusterToolError(survey.closing_text)
             if survey.succession:  # go on with the successor, as soon as there is one
                 self._check_master(machine)
             kept = {node.node: node for node in survey.nodes}

@@ -22,6 +22,13 @@ class Survey(Struct, frozen=True):
     problem: str = ""  # with AWS
     closing: str = ""  # why
     succession: str = ""  # how it stands, once the master has had a spot notice
+    refusal: str = ""  # what new work is told, if it is closing. The first release gave none.
+
+    @property
+    def closing_text(self) -> str:
+        return (
+            self.refusal or f"The cluster is closing, because {self.closing}. To go on: fab launch"
+        )
 
 
 class Closed(Struct, frozen=True):
@@ -50,7 +57,7 @@ MasterRequest = r.Request | Deploy | GetSurvey | h.GetDeployment | h.GetRows | C
 Request = MasterRequest | h.GetBucketVersion
 
 
-def closing_text(why: str) -> str:
-    if why == BY_USER:
+def closing_text(why: str, is_by_user: bool) -> str:
+    if is_by_user:
         return "The cluster is being shut down. To finish that: fab shutdown. To go on: fab launch"
     return f"The cluster is shutting itself down, because {why}. In a minute or two: fab launch"

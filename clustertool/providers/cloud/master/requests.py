@@ -115,7 +115,7 @@ def _deploy(master: MasterState, one: OpenRequest, request: q.Deploy) -> r.Reply
         case Stage.BEGINNING:
             # `launch` calls off a `fab shutdown`, but not the master's own.
             if master.budget.ledger.stopped or (master.closing and not spec):
-                return r.Reply(error=q.closing_text(master.closing))
+                return r.Reply(error=_refusal(master))
             _take_work(master)
             if spec:
                 limits.take_limits(master, spec.limits)
@@ -143,7 +143,7 @@ def _submit(
     match one.stage:
         case Stage.BEGINNING:
             if master.closing:
-                return r.Reply(error=q.closing_text(master.closing))
+                return r.Reply(error=_refusal(master))
             _take_work(master)
             budget.ledger = replace(budget.ledger, has_sweeps=True)
             return _forward(master, one, request)
@@ -177,7 +177,9 @@ def _command(master: MasterState, one: OpenRequest, request: pending.Command) ->
 def _close(master: MasterState, one: OpenRequest) -> r.Reply | Waiting:
     calls = master.calls
     if one.stage is Stage.BEGINNING:
-        master.stop_taking_work(master.closing or q.BY_USER)
+        master.stop_taking_work(
+            master.closing or q.BY_USER, master.is_closed_by_user or not master.closing
+        )
         return Waiting(Stage.LAST_START, until=calls.now + STEP_S)  # `fab` lists them anyway
     if one.stage is Stage.LAST_START:
         if calls.now < one.waiting.until and not reconciler.has_stopped_starting(master.fleet):
@@ -200,10 +202,21 @@ def _survey(master: MasterState, one: OpenRequest, request: q.GetSurvey) -> r.Re
         return _forward(master, one, r.GetNodes())
     fleet, nodes = master.fleet, one.reply
     problems = nodes.error or reconciler.problem(fleet), master.closing, successor.status(master)
-    staged = master.workload.staged
+    staged, refusal = master.workload.staged, _refusal(master) if master.closing else ""
     return r.Reply(
-        q.Survey(fleet.spec, one.workers, [] if nodes.error else nodes.value, staged, *problems)
+        q.Survey(
+            fleet.spec,
+            one.workers,
+            [] if nodes.error else nodes.value,
+            staged,
+            *problems,
+            refusal,
+        )
     )
+
+
+def _refusal(master: MasterState) -> str:
+    return q.closing_text(master.closing, master.is_closed_by_user)
 
 
 def _forward(
@@ -217,7 +230,7 @@ def _forward(
 
 
 def _take_work(master: MasterState) -> None:
-    master.closing = ""
+    master.closing, master.is_closed_by_user = "", False
     master.budget.worked_at = master.budget.used_at = master.calls.now
 
 

@@ -139,6 +139,7 @@ class MasterState:
     meets_workers_until: float = 0
     requests: dict[int, OpenRequest] = field(default_factory=dict)
     closing: str = ""  # why it takes no more work
+    is_closed_by_user: bool = False
     shutdown: Shutdown | None = None
     is_retired: bool = False
     announcement: Wait | None = None  # in the ledger, of the next request for a successor
@@ -147,5 +148,5 @@ class MasterState:
     def me(self) -> CloudInstance:
         return self.settings.master
 
-    def stop_taking_work(self, why: str) -> None:
-        self.closing, self.fleet.is_open = why, False
+    def stop_taking_work(self, why: str, is_by_user: bool = False) -> None:
+        self.closing, self.is_closed_by_user, self.fleet.is_open = why, is_by_user, False

@@ -45,7 +45,7 @@ def take_workload(master: MasterState) -> None:
     for key, failure in workload.set_up_failures.items():
         is_spared = key == master.me.id or key in published.at_work
         if not is_spared and health.is_given_up(failure, has_setup, master.now):
-            review.dismiss_unfit(master.fleet, key, failure.why, workload.proven_types, master.now)
+            review.dismiss_unfit(master.fleet, key, failure, workload.proven_types, master.now)
 
 
 def demand(master: MasterState) -> Demand:
