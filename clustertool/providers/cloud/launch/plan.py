@@ -18,7 +18,7 @@ from clustertool.providers.cloud.attach import attach
 from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.clusters import FoundCluster
 from clustertool.providers.cloud.context import CloudContext
-from clustertool.providers.cloud.fleet import offers as fleet_offers
+from clustertool.providers.cloud.fleet import offers
 from clustertool.providers.cloud.fleet.capacity import SHORTEST_RUN_S
 from clustertool.providers.cloud.fleet.health import is_outdated
 from clustertool.providers.cloud.fleet.offers import SpotPrices
@@ -66,7 +66,7 @@ def plan(context: CloudContext, workers: int | None, after_shutdown: bool) -> Cl
     with context.store() as store:
         occupied = [node for attempt in store.running() for node in attempt.nodes]
     busy = [rank for rank in live if name_of(rank) in occupied]
-    ranks = [0, *fleet_offers.wanted_ranks(count, [rank for rank in live if rank], busy)]
+    ranks = [0, *offers.wanted_ranks(count, [rank for rank in live if rank], busy)]
     removed = [name_of(rank) for rank in sorted(live) if rank not in ranks]
 
     kept = [live[rank] for rank in ranks if rank in live]
@@ -162,18 +162,18 @@ def _quote(
         rows.setdefault(row, []).append(machine.rank)
     for role in ("master", "worker"):
         if ranks := [rank for rank in missing if role_of(rank) == role]:
-            offers = fleet_offers.offers(spec, role, spot, kept)
-            if not offers:
+            usable = offers.offers(spec, role, spot, kept)
+            if not usable:
                 raise ClusterToolError(
-                    f"No {role} can start: {fleet_offers.why_no_offer(spec, role, spot, terms)}"
+                    f"No {role} can start: {offers.why_no_offer(spec, role, spot, terms)}"
                 )
-            rows.setdefault((*offers[0].pool, offers[0].usd_per_hour), []).extend(ranks)
+            rows.setdefault((*usable[0].pool, usable[0].usd_per_hour), []).extend(ranks)
     lines = [
         f"{fold(map(name_of, sorted(ranks)))}: {kind} {market} in {zone}, "
         + (f"{dollars(usd)} an hour{' each' * (len(ranks) > 1)}" if usd else "price unknown")
         for (kind, zone, market, usd), ranks in sorted(rows.items(), key=lambda row: min(row[1]))
     ]
-    rate = fleet_offers.total(usd for (*_, usd), ranks in rows.items() for _ in ranks)
+    rate = offers.total(usd for (*_, usd), ranks in rows.items() for _ in ranks)
     price = f"That is {dollars(rate)} an hour" if rate else "The price for an hour is unknown"
     return [*lines, f"{price}, with disks and addresses.", _tariff_line(spec.tariff, terms)], rate
 

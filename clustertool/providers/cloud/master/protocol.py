@@ -19,7 +19,7 @@ class Survey(Struct, frozen=True):
     workers: list[FleetNode]
     nodes: list[Readiness]
     staged: bool
-    problem: str = ""  # with AWS
+    problem: str = ""  # with the cloud
     closing: str = ""  # why
     succession: str = ""  # how it stands, once the master has had a spot notice
     refusal: str = ""  # what new work is told, if it is closing. The first release gave none.
@@ -32,7 +32,7 @@ class Survey(Struct, frozen=True):
 
 
 class Closed(Struct, frozen=True):
-    machines: list[CloudInstance]  # some may be too new for EC2's listings
+    machines: list[CloudInstance]  # some may be too new for the listings
     is_quiet: bool
     problem: str = ""  # why it cannot stop the trials, or record how they end
 

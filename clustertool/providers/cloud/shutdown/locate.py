@@ -49,7 +49,7 @@ class ShutdownTarget(Struct, frozen=True):
     account: str | None = None
 
 
-def recall(state: StateFolder, provider: str, limit_s: float) -> LocalState:
+def read_local_state(state: StateFolder, provider: str, limit_s: float) -> LocalState:
     deployment, _ = attempt(limit_s, state.read)
     cache, _ = attempt(limit_s, lambda: read_cache(state, provider))
     return LocalState(deployment, cache)

@@ -31,7 +31,7 @@ _NO_GRACE = "The trials get no grace period, since the master cannot stop them"
 
 
 class ResultSaver(BestEffort):
-    def __init__(self, context: CloudContext, located: ShutdownTarget) -> None:
+    def __init__(self, context: CloudContext, target: ShutdownTarget) -> None:
         super().__init__()
         self.context = context
         self.machines: list[CloudInstance] = []  # some may be too new for the listings
@@ -41,7 +41,7 @@ class ResultSaver(BestEffort):
         self.is_stale = True  # the store here may lack what the last master knew
         self.has_failed = False  # to save some of what the store has
         self.has_sweeps = False
-        self._located = located
+        self._target = target
         self._is_bound = False
         self._is_master_behind = False
         timeouts = context.config.timeouts
@@ -50,11 +50,11 @@ class ResultSaver(BestEffort):
 
     def prepare(self, is_behind: bool) -> None:
         """`is_behind`: the store that it works with is not the one that was kept here."""
-        account, identity = self.context.account, self._located.identity
+        account, identity = self.context.account, self._target.identity
         assert identity
 
         def bind() -> bool:
-            account.cloud = self._located.cloud
+            account.cloud = self._target.cloud
             if not (account.is_launched and account.identity == identity):
                 account.bind(identity, launched=True)
             if is_behind:

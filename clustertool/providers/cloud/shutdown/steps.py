@@ -12,16 +12,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from clustertool.errors import InputError, NodeError
-from clustertool.model.node import Node
-from clustertool.model.node_results import problem_of
+from clustertool.errors import InputError
 from clustertool.model.outcomes import ShutdownReport
 from clustertool.model.text import counted, dollars
-from clustertool.nodes.protocol import CheckMount
-from clustertool.nodes.scripts import run_script, script
 from clustertool.providers.cloud.account import ClusterCache
 from clustertool.providers.cloud.context import CloudContext
-from clustertool.providers.cloud.cost import storage_text
 from clustertool.providers.cloud.errors import CloudError
 from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.launch.plan import describe_other
@@ -34,12 +29,12 @@ from clustertool.providers.cloud.shutdown.locate import (
     ShutdownTarget,
     left_billing,
     locate,
-    recall,
+    read_local_state,
 )
 from clustertool.providers.cloud.shutdown.remove import remove_cluster
 from clustertool.providers.cloud.shutdown.save import ResultSaver
+from clustertool.providers.cloud.shutdown.storage import delete_our_folder, kept_storage_text
 from clustertool.providers.save_results import tidy_state
-from clustertool.ssh.commands import remote_path
 from clustertool.store.cluster_state import StateFolder
 from clustertool.util.deadline import attempt
 
@@ -60,10 +55,10 @@ def shut_down(
     config, limit_s = context.config, context.config.timeouts.silence_s
     with contextlib.ExitStack() as stack:
         warnings, is_usable = _take_state(context, stack, limit_s)
-        known = recall(context.state, config.provider, limit_s)
-        located = locate(context.account.cloud_type, config, known)
-        billing = left_billing(located.others, known, located.owner)
-        notes = [describe_other(other) for other in located.others]
+        known = read_local_state(context.state, config.provider, limit_s)
+        target = locate(context.account.cloud_type, config, known)
+        billing = left_billing(target.others, known, target.owner)
+        notes = [describe_other(other) for other in target.others]
         left = {
             f"`{config.name}` with id {one.identity.id}": (
                 f"it runs {counted(len(one.live), 'instance')}, and bills. It was launched from "
@@ -72,18 +67,18 @@ def shut_down(
             )
             for one in billing
         }
-        if not located.identity:
-            left |= {located.cloud.terms.cloud: located.problems[0]} if located.problems else {}
+        if not target.identity:
+            left |= {target.cloud.terms.cloud: target.problems[0]} if target.problems else {}
             if delete_storage and not forget and known.cache:
-                left |= _try_to_delete_our_folder(context, None)
+                left |= delete_our_folder(context, None)
             if not known.cache:  # so the region and the credentials may not be those of `launch`
                 notes.append(
-                    f"Only {located.cloud.region} of the account {located.account} was searched. "
+                    f"Only {target.cloud.region} of the account {target.account} was searched. "
                     "For every region: fab list-clusters --all-regions"
                 )
             return ShutdownReport(warnings=warnings, leftovers=left, notes=notes)
         work = context if is_usable else _with_scratch_state(context, known, stack)
-        shutdown = _Shutdown(context, ResultSaver(work, located), located, known)
+        shutdown = _CloudShutdown(context, ResultSaver(work, target), target, known)
         report = shutdown.run(delete_storage, bool(forget), output, is_behind=bool(warnings))
     return replace(
         report,
@@ -93,14 +88,14 @@ def shut_down(
     )
 
 
-class _Shutdown:
+class _CloudShutdown:
     def __init__(
-        self, context: CloudContext, saving: ResultSaver, located: ShutdownTarget, known: LocalState
+        self, context: CloudContext, saver: ResultSaver, target: ShutdownTarget, known: LocalState
     ) -> None:
-        assert located.identity
-        self._context, self._saving, self._located = context, saving, located
-        self._config, self._cloud, self._identity = context.config, located.cloud, located.identity
-        is_same = known.cache and known.cache.identity.id == located.identity.id
+        assert target.identity
+        self._context, self._saver, self._target = context, saver, target
+        self._config, self._cloud, self._identity = context.config, target.cloud, target.identity
+        is_same = known.cache and known.cache.identity.id == target.identity.id
         self._cache: ClusterCache | None = known.cache if is_same else None
         self._limit_s = self._config.timeouts.silence_s + self._config.timeouts.connect_s
         self._tracker = InstanceTracker(self._cloud, self._identity, None)
@@ -108,26 +103,26 @@ class _Shutdown:
     def run(
         self, delete_storage: bool, forgets: bool, output: Path, is_behind: bool
     ) -> ShutdownReport:
-        saving, found, config = self._saving, self._located.found, self._config
+        saver, found, config = self._saver, self._target.found, self._config
         was_running = not found or found.state != "storage only"  # its master may be unlisted yet
-        saving.prepare(is_behind)
+        saver.prepare(is_behind)
         ledger = self._stop_all_but_the_master(asks_master=not forgets)
         is_removed = False
         try:
-            if saving.context is not self._context:  # a `launch` with the lock is to give up
+            if saver.context is not self._context:  # a `launch` with the lock is to give up
                 attempt(self._limit_s, lambda: _mark(self._context, launched=False))
-            saving.save(output)
+            saver.save(output)
             last_bill = self._cache.bill if self._cache else None
-            account = ledger or last_bill
+            latest = ledger or last_bill
             # This machine may never have seen them.
-            has_sweeps = saving.has_sweeps or (account.has_sweeps if account else self._has_storage)
+            has_sweeps = saver.has_sweeps or (latest.has_sweeps if latest else self._has_storage)
             is_needed = delete_storage and not forgets
-            is_needed &= saving.has_failed or (saving.is_stale and has_sweeps)
+            is_needed &= saver.has_failed or (saver.is_stale and has_sweeps)
             deleting = delete_storage and not is_needed
             kept = {"storage": NOT_SAVED} if is_needed else {}
             if deleting:
-                kept = _try_to_delete_our_folder(saving.context, saving.master)
-            attempt(self._limit_s, lambda: _hang_up(saving.context))
+                kept = delete_our_folder(saver.context, saver.master)
+            attempt(self._limit_s, lambda: _hang_up(saver.context))
             spec = self._cache.spec if self._cache else None
             left, bill = remove_cluster(
                 self._cloud, self._identity, config, spec, self._tracker, deleting
@@ -142,33 +137,34 @@ class _Shutdown:
         if deleted:
             notes.append("Deleted the trials' files and the data on the shared storage.")
         elif not delete_storage:
-            notes += self._storage_words(saving.is_stale or saving.has_failed)
+            is_stale = saver.is_stale or saver.has_failed
+            notes += kept_storage_text(self._cloud, config, self._identity, is_stale, self._limit_s)
         return ShutdownReport(
-            was_running, saving.cancelled, saving.saved, None, saving.warnings, kept | left, notes
+            was_running, saver.cancelled, saver.saved, None, saver.warnings, kept | left, notes
         )
 
     @property
     def _has_storage(self) -> bool:
-        found = self._located.found
-        is_unknown = self._config.file_system != "create" or self._located.problems
+        found = self._target.found
+        is_unknown = self._config.file_system != "create" or self._target.problems
         return bool(is_unknown or (found and found.file_systems))
 
     def _stop_all_but_the_master(self, asks_master: bool) -> Ledger | None:
-        """So that the others do not bill while the logs come over, and no successor takes office.
+        """So that the others do not bill while the logs come over, and no successor takes over.
 
         A master that does not answer goes with them.
         """
-        saving, tracker, found = self._saving, self._tracker, self._located.found
-        tracker.remember([*(found.machines if found else ()), *saving.machines])
+        saver, tracker, found = self._saver, self._tracker, self._target.found
+        tracker.remember([*(found.machines if found else ()), *saver.machines])
         tracker.expect([self._cache.master] if self._cache and self._cache.master else [])
         ledger, cause = attempt(self._limit_s, self._cloud.secret_store(self._identity).ledger)
         if asks_master:
             live = [m for m in election.masters_in(found.machines if found else ()) if m.is_live]
-            saving.stop_the_trials(live[-1] if cause and live else None)
-        tracker.remember(saving.machines)
-        for ended in (machine for machine in saving.machines if machine.is_ending):
+            saver.stop_the_trials(live[-1] if cause and live else None)
+        tracker.remember(saver.machines)
+        for ended in (machine for machine in saver.machines if machine.is_ending):
             tracker.records[ended.id].machine = ended  # we may have last seen it running
-        spared = saving.master and saving.master.instance and saving.master.instance.id
+        spared = saver.master and saver.master.instance and saver.master.instance.id
         machines = sorted(tracker.machines(), key=lambda machine: machine.rank)
         with contextlib.suppress(CloudError):  # the removal will say so
             tracker.terminate([m.id for m in machines if m.id != spared and not m.is_ending])
@@ -179,13 +175,13 @@ class _Shutdown:
         self._context.account.tracker().keep(self._tracker.machines())
 
     def _record(self, is_removed: bool, deleted: bool, bill: Ledger | None) -> None:
-        saving = self._saving
+        saver = self._saver
 
         def record(context: CloudContext) -> None:
-            account, is_saved_here = context.account, context is saving.context
+            account, is_saved_here = context.account, context is saver.context
             _mark(context, launched=not is_removed)
             if account.cache:
-                is_whole = is_saved_here and not (saving.is_stale or saving.has_failed)
+                is_whole = is_saved_here and not (saver.is_stale or saver.has_failed)
                 account.update_cache(
                     is_current=deleted or is_whole, bill=bill or account.cache.bill
                 )
@@ -198,30 +194,7 @@ class _Shutdown:
                 tidy_state(context, context.deployment(), deleted)
 
         if cause := attempt(self._limit_s, lambda: record(self._context))[1]:
-            saving.warnings.append(f"The shutdown is not wholly on record here: {cause}.")
-
-    def _storage_words(self, is_stale: bool) -> list[str]:
-        config, identity, deletion = self._config, self._identity, "fab shutdown --delete-storage"
-        kept, _ = attempt(self._limit_s, lambda: self._cloud.file_system(identity))
-        if kept and not kept.is_deleting:
-            lines = [f"Kept: {storage_text(self._cloud, kept.id, kept.bytes)}"]
-        elif config.file_system != "create":
-            place, deletion = (
-                config.nfs or config.file_system,
-                f"fab launch --workers 0, then {deletion}",
-            )
-            lines = [f"The trials' files are kept in {identity.name}-{identity.id} on {place}."]
-        else:
-            return []
-        if is_stale:
-            lines.append(
-                "The results here may lack the last trials. To get those: fab results --collect"
-            )
-        return [
-            *lines,
-            "To bring files here: fab fetch --collect. To work with them: fab launch. "
-            f"To delete them: {deletion}",
-        ]
+            saver.warnings.append(f"The shutdown is not wholly on record here: {cause}.")
 
 
 def _take_state(
@@ -275,38 +248,6 @@ def _hang_up(context: CloudContext) -> None:
     context.use_master(None)
     context.hosting.client.patience_s = type(context.hosting.client).patience_s
     context.pool.close()
-
-
-def _try_to_delete_our_folder(context: CloudContext, master: Node | None) -> dict[str, str]:
-    limit_s = context.config.timeouts.launch_s
-    kept, cause = attempt(limit_s, lambda: _delete_our_folder(context, master))
-    return {"storage": f"its folder was not deleted: {cause}"} if kept is None else kept
-
-
-def _delete_our_folder(context: CloudContext, master: Node | None) -> dict[str, str]:
-    """On storage that is the user's, that folder is all that we made."""
-    cache = context.account.cache
-    if context.config.file_system == "create" or not (master or (cache and cache.spec)):
-        return {}
-    folder = context.deployment().storage
-    if not master:
-        return {folder: "no master runs to delete it. First: fab launch --workers 0"}
-    group, path = context.node_group(), remote_path(folder)
-
-    def run(text: str, doing: str) -> None:
-        run_script(group.link(master), script("system.sh") + text, doing)
-
-    try:
-        group.agent(master).call(CheckMount(context.config.shared or ""))
-        # Or it would make the folder again.
-        run("as_root systemctl stop clustertool-supervisor", "stop the supervisor")
-        if problem := problem_of(group.clean([master], [folder])[0]):
-            return {folder: problem}
-        # The folder above may be root's, so that ours was only emptied.
-        run(f"[ ! -e {path} ] || as_root rmdir {path}", "delete it")
-    except NodeError as error:
-        return {folder: str(error)}
-    return {}
 
 
 def _bill_text(bill: spend.Ledger) -> str:

@@ -29,7 +29,7 @@ UNSAVED = ". Its last backup failed, so the results lack the last trials until -
 
 
 class Ledger(Struct, frozen=True, kw_only=True):
-    """The spend up to one moment. EC2 forgets an ended instance within about an hour."""
+    """The spend up to one moment. A cloud may forget an ended instance within an hour."""
 
     format: int = FORMAT
     at: float
@@ -45,8 +45,8 @@ class Ledger(Struct, frozen=True, kw_only=True):
     is_visit: bool = False  # the master is up for `--collect` alone
     has_sweeps: bool = False  # so the storage holds results
     supervised: bool = False  # a supervisor has run since the last `fab shutdown`
-    generation: int = 0  # of the last master that took office
-    masters: tuple[CloudInstance, ...] = ()  # any that may be too new for EC2's listings
+    generation: int = 0  # of the last master that took over
+    masters: tuple[CloudInstance, ...] = ()  # any that may be too new for the listings
     succession: str = ""  # how it stands, once that master has had a spot notice
     traffic: Traffic = Traffic()
     unmetered: dict[str, str] | None = None  # why, by node. None from the first release's master.
@@ -77,7 +77,7 @@ def rate_of(machine: CloudInstance, spot: SpotPrices) -> float | None:
 def advance(
     ledger: Ledger, machines: Iterable[CloudInstance], spot: SpotPrices, now: float
 ) -> Ledger:
-    """Where EC2 no longer says when an instance ended, it counts until its deadline."""
+    """Where the cloud no longer says when an instance ended, it counts until its deadline."""
     now = max(now, ledger.at)
     usd, incomplete = ledger.usd, ledger.incomplete
     accounted: list[float] = []  # the rates of those in the ledger whose fate is known

@@ -27,8 +27,8 @@ def masters_in(machines: Iterable[CloudInstance]) -> tuple[CloudInstance, ...]:
     return tuple(sorted(masters, key=precedence))
 
 
-def next_generation(in_office: int, machines: Iterable[CloudInstance]) -> int:
-    return max([in_office, *(machine.generation for machine in machines)]) + 1
+def next_generation(current: int, machines: Iterable[CloudInstance]) -> int:
+    return max([current, *(machine.generation for machine in machines)]) + 1
 
 
 def is_handing_over(loser: CloudInstance, winner: CloudInstance, now: float) -> bool:
