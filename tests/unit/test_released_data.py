@@ -16,7 +16,7 @@ from clustertool.providers.cloud.account import ClusterCache
 from clustertool.providers.cloud.fleet.instances import SavedInstances
 from clustertool.providers.cloud.master.backup.archive import open_backup
 from clustertool.providers.cloud.master.budget.spend import Ledger
-from clustertool.providers.cloud.master.settings import Orders, Summons
+from clustertool.providers.cloud.master.settings import MasterSettings, SuccessorSettings
 from clustertool.results.summary import MetricSummary
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.records import opened
@@ -29,8 +29,8 @@ FILES = {
     "aws/here/aws/instances.json": SavedInstances,
     "aws/master/cluster.json": Deployment,
     "aws/master/instances.json": SavedInstances,
-    "aws/master/orders.json": Orders,
-    "aws/master/summons.json": Summons,
+    "aws/master/orders.json": MasterSettings,
+    "aws/master/summons.json": SuccessorSettings,
     "aws/ledger.json": Ledger,
 }
 COLUMNS = {
