@@ -78,7 +78,9 @@ class Runner:
             count_ranks=self._count_ranks,
         )
         self._program = Program(scope, spec, record, folder, role, self.note)
-        self._metric_files = MetricFiles(directory, self._output, spec["metric"])
+        self._metric_files = MetricFiles(
+            folder, directory.metric_files, spec["metric"], self._output.take
+        )
         self._published = ""
         self._changes = self._events = 0
         self._own_links = own_links(folder)

@@ -7,12 +7,12 @@ import os
 import stat
 import threading
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Callable
 
 if TYPE_CHECKING:
-    from ..attempt.output import Output
-    from ..checkpoints.directory import CheckpointDirectory
-    from .tails import CsvTail, EventTail
+    from pathlib import Path
+
+    from .tails import CsvTail, EventTail, NewPoints
 
 LOOK_EVERY_S = 0.5
 IDLE_PER_LOOK = 20
@@ -24,13 +24,19 @@ def is_metric_file(path: str) -> bool:
 
 
 class MetricFiles:
-    def __init__(self, directory: CheckpointDirectory, output: Output, metric: str) -> None:
-        """The search for checkpoints finds these files too, so there is no second search.
+    def __init__(
+        self,
+        folder: Path,
+        found: set[str],
+        metric: str,
+        on_points: Callable[[str, NewPoints, float], None],
+    ) -> None:
+        """The search for checkpoints keeps adding to `found`, so there is no second search.
 
         What they hold now is an earlier attempt's, or came with the code.
         """
-        self._folder, self._found = directory.root, directory.metric_files
-        self._output, self._metric = output, metric
+        self._folder, self._found = folder, found
+        self._metric, self._on_points = metric, on_points
         self._tails: dict[str, EventTail | CsvTail] = {}
         self._done = threading.Event()
         self._thread: threading.Thread | None = None
@@ -69,8 +75,8 @@ class MetricFiles:
         for path in sorted(changed, key=lambda path: (changed[path], path)):
             tail = self._tail(path)
             with contextlib.suppress(OSError):  # it may be moved or removed at any time
-                for news in tail.read(is_over):
-                    self._output.take(path, news, changed[path])
+                for points in tail.read(is_over):
+                    self._on_points(path, points, changed[path])
 
     def _tail(self, path: str) -> EventTail | CsvTail:
         from .tails import tail_of  # most trials have no such file, and start sooner without
