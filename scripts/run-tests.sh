@@ -19,16 +19,20 @@ finish() {
 }
 trap finish EXIT
 
-set -m # or jobs in the background would ignore SIGINT, which some tests send
+# Linux shares the processor between sessions, and every daemon that a test starts has its own. So
+# each lane gets one too. It also gets back SIGINT, which jobs in the background ignore.
+in_a_session='import os, signal, sys
+os.setsid()
+for number in signal.SIGINT, signal.SIGQUIT, signal.SIGPIPE:
+    signal.signal(number, signal.SIG_DFL)
+os.execvp(sys.argv[1], sys.argv[1:])'
+prefixed='"$@" 2>&1 | { trap "" INT && while IFS= read -r line; do echo "[$0] $line"; done; }'
 for lane in $(seq "$LANES"); do
-    (
+    "${pytest[0]}" -c "$in_a_session" bash -o pipefail -c "$prefixed" "${LABEL:+$LABEL }$lane" \
         "${pytest[@]}" --lane="$lane" --claims="$claims" --no-header --durations 5 \
-            -o console_output_style=times 2>&1 |
-            { trap '' INT && while IFS= read -r line; do echo "[${LABEL:+$LABEL }$lane] $line"; done; }
-    ) </dev/null &
+        -o console_output_style=times </dev/null &
     jobs+=($!)
 done
-set +m
 
 status=0
 for job in "${jobs[@]}"; do wait "$job" || status=$?; done

@@ -40,6 +40,8 @@ def filtered(resources, params, paths):
             return list(tags_of(resource))
         if name.startswith("tag:"):
             found = tags_of(resource).get(name.removeprefix("tag:"))
+        elif paths[name].isalpha():  # jmespath is slow over the thousands of offerings
+            found = resource.get(paths[name])
         else:
             found = jmespath.search(paths[name], resource)
         return [] if found is None else found if isinstance(found, list) else [found]

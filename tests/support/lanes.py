@@ -12,7 +12,7 @@ import pytest
 from tests.support import cpu
 
 # Rough seconds of a test, which only put the long files first.
-SECONDS_BY_FOLDER = {"aws": 30, "lab": 5, "local": 2, "slow": 4}
+SECONDS_BY_FOLDER = {"aws": 30, "lab": 5, "local": 2, "slow": 4, "simulation": 5}
 
 
 def pytest_addoption(parser):

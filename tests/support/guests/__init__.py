@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import lab
+from tests.support import cpu, lab
 from tests.support.helpers import PATIENCE_S, ROOT
 
 HERE = Path(__file__).parent
@@ -89,6 +89,7 @@ class Program:
         if not self.has_ended():
             pid = self._process.pid
             for init in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+                cpu.count_before_power_off(Path(f"/proc/{init}/root/proc"))
                 os.kill(int(init), signal.SIGKILL)  # unshare exits once the whole namespace is gone
             self._process.wait()
 
@@ -141,6 +142,8 @@ class Guest:
         settings = ["gso_max_segs", "1", "master", "br0", "up"]
         subprocess.run(["ip", "link", "set", tap, *settings], check=True)
         card = f"vec0:transport=tap,ifname={tap},mac=02:00:00:09:00:{self._number:02x}"
+        cores = sorted(os.sched_getaffinity(0))
+        variables["CORE"] = cores[self._number % len(cores)]
         self.kernel = Program(self.folder, "bash", HERE / script, card, *arguments, **variables)
 
     def power_off(self):
