@@ -11,7 +11,7 @@ from agent.checkpoints.directory import CheckpointDirectory
 from agent.checkpoints.resuming import put_back
 from agent.checkpoints.watcher import CheckpointWatcher
 from agent.files import write_json
-from agent.workspace.own_links import LINKS
+from agent.trial_folder.own_links import LINKS
 from tests.support.checkpoints import chosen, new_watcher, put, resumed, step_in
 from tests.support.checkpoints import saved as save_afresh
 

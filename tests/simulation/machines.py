@@ -2,8 +2,8 @@
 
 import functools
 
-from agent import server
 from agent.attempt import records
+from agent.server import loop
 from tests.simulation import runner
 from tests.support.agent_requests import on_the_wire
 
@@ -72,7 +72,7 @@ class Machine:
             self.current = parent
 
 
-class Agent(server.AgentServer):
+class Agent(loop.AgentServer):
     said = None  # the list of whichever agent is speaking
 
     def __init__(self, machine):
@@ -178,7 +178,7 @@ def _run_attempt(machine, spec):
 
 def stand_ins(world):
     return {
-        server: {
+        loop: {
             "AttemptRecord": AttemptRecord,
             "clean_up_after_runner": _clean_up,
             "inspect": _inspect,

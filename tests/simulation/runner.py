@@ -8,7 +8,8 @@ import zipfile
 
 import msgspec
 
-from agent.attempt import claims, lifecycle
+from agent import lifecycle
+from agent.attempt import claims
 from agent.attempt.watchdog import Limits, Watchdog
 from agent.checkpoints import resuming
 from agent.checkpoints.directory import CheckpointDirectory

@@ -16,7 +16,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from agent import history as records_on_storage
+from agent.node import history as records_on_storage
 from clustertool.config.cluster_file import ClusterConfig, Timeouts
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.node import Node

@@ -7,8 +7,8 @@ import textwrap
 import venv
 from pathlib import Path
 
-from agent.attempt.imports import import_variables
 from agent.scope import Scope
+from agent.workspace.imports import import_variables
 
 UV = str(Path(sys.executable).with_name("uv"))
 BACKENDS = {"setuptools": "setuptools.build_meta"}

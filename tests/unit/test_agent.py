@@ -16,8 +16,8 @@ from agent.gpus import query
 from agent.metrics.lines import parse_line
 from agent.metrics.parser import MetricReader
 from agent.metrics.points import ROWS_AT_FULL_RATE
+from agent.node.activity import Rules, find_occupants
 from agent.processes import table as processes_table
-from agent.processes.activity import Rules, find_occupants
 from agent.processes.ownership import Observer
 from agent.scope import Scope
 from agent.workspace import build

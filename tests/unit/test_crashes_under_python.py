@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from agent.attempt.imports import WITH_STARTUP
 from agent.crashes.watch import find_crash, watched
 from agent.scope import Scope
 from agent.shell import start_bash
+from agent.workspace.imports import WITH_STARTUP
 
 FILES = {
     "t.py": "print('loss=0.1')\nraise SystemExit(3)",

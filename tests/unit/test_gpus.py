@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from agent import inspection
 from agent.gpus import amd
+from agent.node import inspection
 from agent.processes.table import Process
 from agent.scope import Scope
 from clustertool.config.cluster_file import ClusterConfig

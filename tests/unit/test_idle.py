@@ -3,7 +3,7 @@
 import pytest
 
 from agent.gpus.query import parse_gpus, parse_processes
-from agent.processes.activity import Rules, find_occupants
+from agent.node.activity import Rules, find_occupants
 from agent.processes.ownership import Observer
 from agent.processes.table import Process
 from tests.support.host_gpus import ANSWERS

@@ -7,10 +7,10 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from agent.attempt.imports import WITH_STARTUP
 from agent.crashes.watch import examine, watched
 from agent.scope import Scope
 from agent.shell import start_bash
+from agent.workspace.imports import WITH_STARTUP
 from clustertool.model.plan import Metric
 from clustertool.model.sweeps import TrialState
 from clustertool.results.ranking import Results

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from agent.processes.activity import machine_use
+from agent.node.activity import machine_use
 from clustertool import TrialState
 from clustertool.model.cost import Cost
 from clustertool.model.node import NodeStatus

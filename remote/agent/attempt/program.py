@@ -14,7 +14,7 @@ from ..files import node_path
 from ..scope import ATTEMPT_KEY, Scope
 from ..shell import activated, start_bash
 from ..workspace.build import KEPT
-from .imports import WITH_STARTUP, import_variables
+from ..workspace.imports import WITH_STARTUP, import_variables
 from .ports import reserve_port
 from .records import AttemptRecord
 from .role import Role

@@ -27,7 +27,7 @@ from ..processes.stop import terminate
 from ..processes.table import Process, Table, read_table, with_descendants
 from ..scope import ATTEMPT_KEY, OWNER, Scope
 from ..spot_notice import notice_of
-from ..workspace.own_links import own_links, path_within
+from ..trial_folder.own_links import own_links, path_within
 from .output import Output
 from .program import Program
 from .records import AttemptRecord, StopRequest

@@ -9,7 +9,7 @@ from typing import Any, Callable
 from .. import AgentError
 from ..checkpoints.copies import remove
 from ..checkpoints.directory import CheckpointDirectory
-from ..workspace.own_links import own_links, path_within
+from ..trial_folder.own_links import own_links, path_within
 from .wire import Wire
 
 

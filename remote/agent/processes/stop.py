@@ -15,7 +15,7 @@ from ..checkpoints.layouts import is_part_of_one
 from ..checkpoints.save_in_progress import freeze_between_saves
 from ..files import node_path
 from ..gpus.query import GpuError, read_gpus
-from ..inspection import COMMAND_CHARACTERS, observer_of
+from ..node.inspection import COMMAND_CHARACTERS, observer_of
 from ..scope import Scope
 from ..workspace.own_folders import ForeignFolderError, require_own
 from .kill_exemptions import HELPER, spared

@@ -21,9 +21,9 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from ..attempt.lifecycle import clean_up_after_runner, run_attempt
 from ..attempt.records import AttemptRecord
 from ..files import node_path, refresh
+from ..lifecycle import clean_up_after_runner, run_attempt
 from ..scope import Scope
 from .commands import SlurmError, is_undisturbed, words_of
 from .job_end import JOB_CAUSES, is_plain

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Callable, Iterator
 
 from .. import AgentError
 from ..files import make_private, node_path, refresh
-from ..origins import DISK_S, aside
+from ..node.origins import DISK_S, aside
 from ..scope import Scope
 from . import commands, rate_limit
 from .commands import Job, SlurmError

@@ -1,1 +1,1 @@
-"""Receive code and data from the controller, and send trials' files back."""
+"""Receive code and data from the controller."""

@@ -1,1 +1,1 @@
-"""Build a trial's working directory, with its data and its links."""
+"""Prepare what a trial runs in: the node's set-up, its working directory, data and links."""

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any, Iterator
 from .. import AgentError
 from ..files import read_bytes, read_json, try_link, write_bytes
 from ..transfer import repository
+from ..trial_folder.listing import Listing, describe, describe_if_there, is_unchanged, list_tree
+from ..trial_folder.own_links import LINKS, SHARED, own_links, recorded_links
 from .copy_files import SMALL_BYTES, clone_file, copy_file, for_each
-from .listing import Listing, describe, describe_if_there, is_unchanged, list_tree
-from .own_links import LINKS, SHARED, own_links, recorded_links
 from .template import (
     DATA,
     OUTSIDE,

@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING, Callable, NamedTuple
 from .. import AgentError
 from ..files import make_private, node_path, refresh, try_link, write_bytes, write_json
 from ..scope import Scope
+from ..trial_folder.own_links import LINKS, SHARED, own_links, recorded_links
 from .copy_files import clone_file, copy_file, for_each
 from .likely_writes import WriteGuess
 from .link_views import OURS, ViewEntry, ViewPlanner
 from .output_names import holds_outputs
 from .own_folders import ForeignFolderError, claim_folder, require_own
-from .own_links import LINKS, SHARED, own_links, recorded_links
 from .shared_saves import NOTES, Shared, add_note, facts_of, notes_of
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from typing import Iterable
 from ..checkpoints.directory import CheckpointDirectory
 from ..checkpoints.fenced_copy import seed
 from ..files import make_private, read_bytes
-from .own_links import own_links
+from ..trial_folder.own_links import own_links
 
 _LOCAL_KINDS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"}
 

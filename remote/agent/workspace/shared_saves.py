@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..files import make_private, read_json, write_json
+from ..trial_folder.own_links import SHARED
 from .copy_files import for_each
 from .link_views import MAX_LOOKS, OURS
 from .output_names import is_output_file
-from .own_links import SHARED
 
 NOTES = "outside"
 CLOCK_SKEW_NS = 2 * 10**9  # between the trial's disk and the shared folder's

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 from .. import AgentError
 from ..files import locked, make_private, node_path, read_json, refresh, require_mount, write_json
 from ..scope import Scope
-from ..setup import run_before
 from ..transfer import repository
+from ..trial_folder.listing import Listing, is_unchanged, list_tree
 from .copy_files import SMALL_BYTES
-from .listing import Listing, is_unchanged, list_tree
 from .own_folders import claim_folder
+from .setup import run_before
 
 if TYPE_CHECKING:
     from ..protocol import CheckTemplate, FinishTemplate

@@ -11,25 +11,25 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .. import FOLDER_FORMAT, AgentError
-from ..checkpoints.directory import exists
-from ..checkpoints.failures import LOG_BYTES, fault_in
-from ..checkpoints.layouts import CHECKPOINT_DIR
-from ..checkpoints.resuming import Resumption, look_afresh, put_back, resume
-from ..files import make_private, node_path, read_bytes, require_mount, tail_of, write_json
-from ..processes.stop import terminate
-from ..scope import Scope
-from ..workspace.build import borrow, borrowed_rows, command_of, give_back, shared_write
-from ..workspace.own_folders import require_own
-from ..workspace.own_links import recorded_links
-from ..workspace.portable_links import carried_of, carry, elsewhere, unpack
-from .claims import claim_or_recall
-from .records import AttemptRecord
-from .role import Role
-from .runner import Runner, processes_of
+from . import FOLDER_FORMAT, AgentError
+from .attempt.claims import claim_or_recall
+from .attempt.records import AttemptRecord
+from .attempt.role import Role
+from .attempt.runner import Runner, processes_of
+from .checkpoints.directory import exists
+from .checkpoints.failures import LOG_BYTES, fault_in
+from .checkpoints.layouts import CHECKPOINT_DIR
+from .checkpoints.resuming import Resumption, look_afresh, put_back, resume
+from .files import make_private, node_path, read_bytes, require_mount, tail_of, write_json
+from .processes.stop import terminate
+from .scope import Scope
+from .trial_folder.own_links import recorded_links
+from .workspace.build import borrow, borrowed_rows, command_of, give_back, shared_write
+from .workspace.own_folders import require_own
+from .workspace.portable_links import carried_of, carry, elsewhere, unpack
 
 if TYPE_CHECKING:
-    from ..protocol import AttemptEnd, AttemptSpec, Pulse, StoredResult
+    from .protocol import AttemptEnd, AttemptSpec, Pulse, StoredResult
 
 
 def run_attempt(scope: Scope, spec: AttemptSpec, shares_signals: bool = False) -> bool:
@@ -49,7 +49,7 @@ def run_attempt(scope: Scope, spec: AttemptSpec, shares_signals: bool = False) -
         require_mount(spec["mount"])
         require_own(folder.parents[2])
         if spec["gang"] and spec["gang"]["rank"]:
-            from ..gang.follower import follow  # which a trial on one node never needs
+            from .gang.follower import follow  # which a trial on one node never needs
 
             record.write_end(follow(scope, spec, spec["gang"], record))
             return False
@@ -82,7 +82,7 @@ def run_attempt(scope: Scope, spec: AttemptSpec, shares_signals: bool = False) -
 
 def clean_up_after_runner(scope: Scope, key: str) -> None:
     """The runner was killed or the node rebooted: stop what is left, and record the loss."""
-    from ..gang.ray_cluster import remove_scratch  # which would slow every runner's start
+    from .gang.ray_cluster import remove_scratch  # which would slow every runner's start
 
     fates = terminate(lambda table: processes_of(table, scope, key), grace_s=2)
     survivors = any(fate == "survived" for _, fate in fates)
@@ -140,7 +140,7 @@ def _run(
         return end
 
     if spec["gang"] and not (checkpoint and not exists(checkpoint)):
-        from ..gang.leader import lead
+        from .gang.leader import lead
 
         end = lead(scope, spec, record, folder, start, pulse, run_with)
     else:

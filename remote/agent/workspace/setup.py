@@ -10,22 +10,16 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from . import AgentError
-from .attempt.imports import (
-    LIST_SITES,
-    WITH_STARTUP,
-    import_variables,
-    is_installable,
-    mark_environments,
-)
-from .files import locked, node_path, read_json, require_mount, tail_of, write_json
+from .. import AgentError
+from ..files import locked, node_path, read_json, require_mount, tail_of, write_json
+from ..scope import Scope
+from ..shell import activated, start_bash
+from .imports import LIST_SITES, WITH_STARTUP, import_variables, is_installable, mark_environments
+from .own_folders import claim_folder, require_own
 from .package_locks import calls_apt, held_lock, was_locked_out
-from .scope import Scope
-from .shell import activated, start_bash
-from .workspace.own_folders import claim_folder, require_own
 
 if TYPE_CHECKING:
-    from .protocol import CheckMount, CheckStorage, SetUp, Shell
+    from ..protocol import CheckMount, CheckStorage, SetUp, Shell
 
 LOCK_RETRY_S = 2.0
 

@@ -15,11 +15,11 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from .files import send_message
-from .scope import COMMAND
+from ..files import send_message
+from ..scope import COMMAND
 
 if TYPE_CHECKING:
-    from .protocol import RunCommand
+    from ..protocol import RunCommand
 
 CHUNK_BYTES = 1 << 18
 KILL_AFTER_S = 2.0

@@ -11,14 +11,14 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
-from . import AgentError
-from .files import make_private, node_path, read_json, write_json
-from .processes.ownership import Observer, is_agent, is_visible
-from .processes.table import Process, is_alive, read_table
-from .scope import ATTEMPT_KEY, OWNER, Scope
+from .. import AgentError
+from ..files import make_private, node_path, read_json, write_json
+from ..processes.ownership import Observer, is_agent, is_visible
+from ..processes.table import Process, is_alive, read_table
+from ..scope import ATTEMPT_KEY, OWNER, Scope
 
 if TYPE_CHECKING:
-    from .protocol import ClusterOnNode, FindClusters, Opaque, TakeOver
+    from ..protocol import ClusterOnNode, FindClusters, Opaque, TakeOver
 
 DISK_S = 5.0
 _WORKING_MODES = ("serve", "job", "rank", "setup", "template", "finish")
@@ -129,8 +129,8 @@ def _label_of(process: Process) -> str:
 
 def _jobs_of(scope: Scope, poll_s: float) -> set[str]:
     """By its records, if they show none or it is too soon for another squeue."""
-    from .slurm import commands, rate_limit
-    from .slurm.records import job_records
+    from ..slurm import commands, rate_limit
+    from ..slurm.records import job_records
 
     recorded: list[set[str]] = []
 

@@ -10,12 +10,12 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .attempt.claims import CLAIMS
-from .files import make_private, node_path, refresh, send_message, write_json
-from .scope import Scope
+from ..attempt.claims import CLAIMS
+from ..files import make_private, node_path, refresh, send_message, write_json
+from ..scope import Scope
 
 if TYPE_CHECKING:
-    from .protocol import AttemptFound, DescribeSweep, ReadHistory
+    from ..protocol import AttemptFound, DescribeSweep, ReadHistory
 
 SIGN_OF_LIFE_S = 1.0
 

@@ -6,11 +6,14 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from .attempt.records import live_attempts
-from .gpus.model import AMD, INTEGRATED, NVIDIA, Gpu, GpuProcess
-from .gpus.query import GpuError, read_desktops, read_file_cache_mib, read_gpus, read_mig_instances
-from .gpus.usage import assume_use, unexplained_use
-from .processes.activity import (
+from ..attempt.records import live_attempts
+from ..gpus.model import AMD, INTEGRATED, NVIDIA, Gpu, GpuProcess
+from ..gpus.query import GpuError, read_desktops, read_file_cache_mib, read_gpus, read_mig_instances
+from ..gpus.usage import assume_use, unexplained_use
+from ..processes.ownership import Observer
+from ..processes.table import read_table, user_name
+from ..scope import Scope
+from .activity import (
     Occupant,
     Rules,
     count_sessions,
@@ -19,12 +22,9 @@ from .processes.activity import (
     machine_use,
     unlisted_occupants,
 )
-from .processes.ownership import Observer
-from .processes.table import read_table, user_name
-from .scope import Scope
 
 if TYPE_CHECKING:
-    from .protocol import Caller, GpuRow, Inspection, InspectNode, OccupantRow
+    from ..protocol import Caller, GpuRow, Inspection, InspectNode, OccupantRow
 
 SAMPLE_S = 0.3
 COMMAND_CHARACTERS = 300
@@ -113,7 +113,7 @@ def _occupant_row(occupant: Occupant) -> OccupantRow:
 
 def _inspect_login(scope: Scope) -> Inspection:
     """Slurm's login node is busy with our jobs, and what else runs there is not our concern."""
-    from .slurm.records import job_records
+    from ..slurm.records import job_records
 
     jobs = {
         record.key: record.job()["id"] for record in job_records(scope) if not record.final_end()
@@ -136,6 +136,6 @@ def _cpu_ticks() -> list[int]:
 
 
 def _addresses() -> list[str]:
-    from .networks import read_interfaces, real_addresses  # seldom asked for
+    from ..networks import read_interfaces, real_addresses  # seldom asked for
 
     return real_addresses(read_interfaces())

@@ -9,11 +9,11 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from .files import node_path
-from .scope import Scope
+from ..files import node_path
+from ..scope import Scope
 
 if TYPE_CHECKING:
-    from .protocol import Bridge, Relay
+    from ..protocol import Bridge, Relay
 
 
 def relay(scope: Scope, request: Relay) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..gpus.model import GpuProcess
 from ..gpus.usage import given_gpus
-from .ownership import (
+from ..processes.ownership import (
     Observer,
     callers,
     is_agent,
@@ -17,7 +17,7 @@ from .ownership import (
     origin_of,
     program_of,
 )
-from .table import Process, Table, lineage
+from ..processes.table import Process, Table, lineage
 
 # These match the program alone, so `train.py --logger tensorboard` is still training.
 _LAUNCHER = re.compile(r"(^|/)(torchrun|deepspeed|accelerate|debugpy)(/|$)")

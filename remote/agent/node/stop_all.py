@@ -8,12 +8,12 @@ import time
 from typing import TYPE_CHECKING
 
 from ..attempt.records import AttemptRecord, all_records
-from ..inspection import observer_of
-from ..origins import DISK_S, aside
+from ..processes.ownership import cluster_victims, is_agent, is_visible, origin_of
+from ..processes.stop import POLL_S, terminate
+from ..processes.table import Process, Table, identity, read_table
 from ..scope import ATTEMPT_KEY, Scope
-from .ownership import cluster_victims, is_agent, is_visible, origin_of
-from .stop import POLL_S, terminate
-from .table import Process, Table, identity, read_table
+from .inspection import observer_of
+from .origins import DISK_S, aside
 
 if TYPE_CHECKING:
     from ..protocol import StopAll

@@ -15,18 +15,18 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any, Callable, Literal
 
-from .attempt.lifecycle import clean_up_after_runner, run_attempt
-from .attempt.records import AttemptRecord
+from ..attempt.records import AttemptRecord
+from ..files import node_path, send_message
+from ..lifecycle import clean_up_after_runner, run_attempt
+from ..node.inspection import inspect
+from ..processes.children import Children, Outcome
+from ..processes.table import is_alive
+from ..scope import Scope
+from ..spot_notice import notice_of, watch_for_notice
 from .exec import Commands
-from .files import node_path, send_message
-from .inspection import inspect
-from .processes.children import Children, Outcome
-from .processes.table import is_alive
-from .scope import Scope
-from .spot_notice import notice_of, watch_for_notice
 
 if TYPE_CHECKING:
-    from .protocol import (
+    from ..protocol import (
         AttemptEnd,
         AttemptSpec,
         ExecCopy,
@@ -279,7 +279,7 @@ class AgentServer:
 def _call(scope: Scope, message: ExecInspect | ExecPatch | ExecCopy) -> Inspection | Shipped | None:
     if message["request"] == "look":
         return inspect(scope, message["call"])
-    from .transfer import receive  # in a child, so that the agent stays small
+    from ..transfer import receive  # in a child, so that the agent stays small
 
     if message["request"] == "patch":
         return receive.take_patch(scope, message["call"])

@@ -12,10 +12,10 @@ from ..attempt.records import AttemptRecord
 from ..files import read_json, refresh, send_message
 from ..processes.children import Outcome
 from ..scope import Scope
-from ..server import AgentServer
-from . import rate_limit
-from .polling import make_round
-from .records import JobRecord
+from ..slurm import rate_limit
+from ..slurm.polling import make_round
+from ..slurm.records import JobRecord
+from .loop import AgentServer
 
 if TYPE_CHECKING:
     from ..protocol import AttemptEnd, AttemptSpec, SlurmJob

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING
 
-from . import AgentError
-from .files import locked, make_private, node_path, read_json, refresh, require_mount, write_json
-from .scope import Scope
-from .setup import run_lines
-from .workspace.own_folders import claim_folder
+from .. import AgentError
+from ..files import locked, make_private, node_path, read_json, refresh, require_mount, write_json
+from ..scope import Scope
+from ..workspace.own_folders import claim_folder
+from ..workspace.setup import run_lines
 
 if TYPE_CHECKING:
-    from .protocol import FinishSweep, Shell
+    from ..protocol import FinishSweep, Shell
 
 LOG = "on_finish.log"
 

@@ -9,17 +9,17 @@ import socket
 import time
 from typing import TYPE_CHECKING
 
-from . import AgentError
-from .attempt.records import all_records
-from .files import make_private, read_json, send_message, write_json
-from .origins import record_origin, refuse_a_second
-from .processes.table import boot_id, identity, is_alive
-from .scope import Scope
-from .server import AgentServer
-from .spot_notice import endpoint_in, notice_of
+from .. import AgentError
+from ..attempt.records import all_records
+from ..files import make_private, read_json, send_message, write_json
+from ..node.origins import record_origin, refuse_a_second
+from ..processes.table import boot_id, identity, is_alive
+from ..scope import Scope
+from ..spot_notice import endpoint_in, notice_of
+from .loop import AgentServer
 
 if TYPE_CHECKING:
-    from .protocol import Serve
+    from ..protocol import Serve
 
 HAND_OVER_S = 1.0
 
@@ -36,7 +36,7 @@ def serve(scope: Scope, request: Serve) -> None:
     notice = "" if metadata is None else notice_of(scope)
     send_message({"tickets": tickets, "machine": machine, "notice": notice})
     if request["slurm_poll_s"]:
-        from .slurm.server import SlurmAgentServer
+        from .slurm import SlurmAgentServer
 
         agent: AgentServer = SlurmAgentServer(scope, request["slurm_poll_s"])
     else:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..files import node_path
 from ..scope import Scope
-from ..workspace.copy_files import copy_file
+from .copy_files import copy_file
 
 _STARTUP = Path(__file__).parents[2] / "startup"
 # First, or another sitecustomize would hide it. It runs that one too.

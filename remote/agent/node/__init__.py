@@ -1,0 +1,1 @@
+"""One-shot operations on the whole node: inspect it, stop its work, read its records."""

@@ -1,0 +1,1 @@
+"""What a trial's folder holds, and which of it the trial wrote."""
