@@ -23,8 +23,9 @@ from .checkpoints.resuming import Resumption, look_afresh, put_back, resume
 from .files import make_private, node_path, read_bytes, require_mount, tail_of, write_json
 from .processes.stop import terminate
 from .scope import Scope
+from .trial_folder.contents import borrowed_rows
 from .trial_folder.own_links import recorded_links
-from .workspace.build import borrow, borrowed_rows, command_of, give_back, shared_write
+from .workspace.build import borrow, command_of, give_back, shared_write
 from .workspace.own_folders import require_own
 from .workspace.portable_links import carried_of, carry, elsewhere, unpack
 

@@ -14,8 +14,8 @@ from .scope import Scope
 MODES = {
     "serve": ("server.start", "serve"),
     "inspect": ("node.inspection", "inspect"),
-    "kill": ("processes.stop", "kill_python"),
-    "clean": ("processes.stop", "clean_node"),
+    "kill": ("node.kill", "kill_python"),
+    "clean": ("node.kill", "clean_node"),
     "halt": ("node.stop_all", "halt"),
     "survey": ("node.origins", "survey"),
     "take_over": ("node.origins", "take_over"),

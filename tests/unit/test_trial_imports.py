@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.workspace.build import BORROWED
+from agent.trial_folder.contents import BORROWED
 from agent.workspace.imports import mark_environments
 from tests.support.helpers import ROOT
 from tests.support.installed_projects import Node, write_project

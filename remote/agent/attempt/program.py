@@ -13,7 +13,7 @@ from ..crashes.watch import Crash, examine, has_piped_jobs, tail_at_crash, watch
 from ..files import node_path
 from ..scope import ATTEMPT_KEY, Scope
 from ..shell import activated, start_bash
-from ..workspace.build import KEPT
+from ..trial_folder.contents import KEPT
 from ..workspace.imports import WITH_STARTUP, import_variables
 from .ports import reserve_port
 from .records import AttemptRecord

@@ -15,8 +15,8 @@ from typing import Iterator
 
 from ..files import read_bytes, read_json, write_json
 from ..metrics.files import is_metric_file
+from ..trial_folder.contents import KEPT, RESTED, borrowed_rows
 from ..trial_folder.own_links import own_links
-from ..workspace.build import KEPT, RESTED, borrowed_rows
 from . import layouts, pointers
 from .copies import Copy, copy_together
 from .integrity import has_optimizer, is_from_torch, is_whole

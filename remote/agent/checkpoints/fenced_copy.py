@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Iterator
 
 from ..files import write_bytes
-from ..workspace.build import own_files
+from ..trial_folder.contents import own_files
 from . import layouts
 from .best import candidates
 from .copies import Copy, copy_together

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 from typing import Callable, Collection
 
-from ..workspace.build import KEPT
+from ..trial_folder.contents import KEPT
 from . import layouts
 from .copies import Copy, copy_each, remove
 from .directory import CheckpointDirectory, exists

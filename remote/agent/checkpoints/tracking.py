@@ -7,7 +7,7 @@ import functools
 from typing import Callable, Collection
 
 from ..files import read_json, write_json
-from ..workspace.build import KEPT
+from ..trial_folder.contents import KEPT
 from . import layouts, saves
 from .directory import CheckpointDirectory
 from .grouping import REPLAYED, SaveGrouper

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Callable, Collection
 
-from ..workspace.build import KEPT
+from ..trial_folder.contents import KEPT
 from . import layouts, saves, tracking
 from .directory import CheckpointDirectory
 from .grouping import SaveGrouper

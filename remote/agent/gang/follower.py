@@ -13,7 +13,8 @@ from ..checkpoints.layouts import CHECKPOINT_DIR
 from ..checkpoints.resuming import look_afresh, resume
 from ..files import make_private, node_path
 from ..scope import Scope
-from ..workspace.build import borrow, borrowed_rows, command_of, give_back, links_shown_here
+from ..trial_folder.contents import borrowed_rows
+from ..workspace.build import borrow, command_of, give_back, links_shown_here
 from .ranks import Follower
 from .rendezvous import Cancelled, RendezvousClient
 

@@ -6,12 +6,12 @@ import contextlib
 import os
 import re
 import signal
-import threading
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
 from .. import AgentError
+from ..deadline import DISK_S, try_within
 from ..files import make_private, node_path, read_json, write_json
 from ..processes.ownership import Observer, is_agent, is_visible
 from ..processes.table import Process, is_alive, read_table
@@ -20,7 +20,6 @@ from ..scope import ATTEMPT_KEY, OWNER, Scope
 if TYPE_CHECKING:
     from ..protocol import ClusterOnNode, FindClusters, Opaque, TakeOver
 
-DISK_S = 5.0
 _WORKING_MODES = ("serve", "job", "rank", "setup", "template", "finish")
 
 
@@ -49,7 +48,7 @@ def refuse_a_second(scope: Scope, record: Opaque) -> None:
                 earlier.append(label.rpartition("-")[2])
 
     if not _read_record(scope.cluster):
-        aside(look, DISK_S)
+        try_within(look, DISK_S)
     if earlier:
         # Short, since the live view gives it one line.
         way_out = f"fab attach --id {earlier[0]}, or fab shutdown"
@@ -84,9 +83,9 @@ def survey(scope: Scope, request: FindClusters) -> list[ClusterOnNode]:
     def read_records() -> None:
         for label in filter(is_namesake, os.listdir(node_path("~/.clustertool"))):
             records[label] = None
-            aside(lambda: records.update({label: _read_record(label)}), DISK_S / 2)  # noqa: B023
+            try_within(lambda: records.update({label: _read_record(label)}), DISK_S / 2)  # noqa: B023
 
-    aside(read_records, DISK_S)
+    try_within(read_records, DISK_S)
     labels = sorted({*attempts, *records})
     for label in labels if slurm_poll_s else ():
         if jobs := _jobs_of(Scope(label, scope.node), slurm_poll_s):
@@ -100,21 +99,6 @@ def survey(scope: Scope, request: FindClusters) -> list[ClusterOnNode]:
         }
         for label in labels
     ]
-
-
-def aside(work: Callable[[], object], seconds: float) -> bool:
-    """Whether it was done in time. The disk may be full, read-only or hung."""
-    done = threading.Event()
-
-    def run() -> None:
-        with contextlib.suppress(Exception):
-            work()
-            done.set()
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return done.is_set()
 
 
 def _namesake_of(name: str) -> Callable[[str], object]:
@@ -140,14 +124,14 @@ def _jobs_of(scope: Scope, poll_s: float) -> set[str]:
         if has_none or rate_limit.wait_s(scope, poll_s, time.time()):
             recorded.append(keys)
 
-    if aside(read, DISK_S) and recorded:
+    if try_within(read, DISK_S) and recorded:
         return recorded[0]
     try:
         return {job.key for job in commands.list_jobs(scope.cluster) if job.is_live}
     except commands.SlurmError:
         return {""} if commands.is_installed() else set()  # it may have some
     finally:
-        aside(lambda: rate_limit.note_listing(scope, time.time()), DISK_S)
+        try_within(lambda: rate_limit.note_listing(scope, time.time()), DISK_S)
 
 
 def _record_of(label: str) -> Path:

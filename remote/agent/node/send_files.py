@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from ..files import node_path, send_message
 from ..scope import Scope
+from ..trial_folder.contents import own_files
 from ..trial_folder.own_links import own_links
-from ..workspace.build import own_files
 
 if TYPE_CHECKING:
     from ..protocol import Pack

@@ -8,12 +8,12 @@ import time
 from typing import TYPE_CHECKING
 
 from ..attempt.records import AttemptRecord, all_records
+from ..deadline import DISK_S, try_within
 from ..processes.ownership import cluster_victims, is_agent, is_visible, origin_of
 from ..processes.stop import POLL_S, terminate
 from ..processes.table import Process, Table, identity, read_table
 from ..scope import ATTEMPT_KEY, Scope
 from .inspection import observer_of
-from .origins import DISK_S, aside
 
 if TYPE_CHECKING:
     from ..protocol import StopAll
@@ -55,7 +55,7 @@ def halt(scope: Scope, request: StopAll) -> list[int]:
         dismiss_jobs(scope, slurm_poll_s)
     survivors = [process.pid for process, fate in fates if fate == "survived"]
     if not survivors:
-        aside(lambda: _forget_agents(scope), DISK_S)
+        try_within(lambda: _forget_agents(scope), DISK_S)
     return survivors
 
 
@@ -80,7 +80,8 @@ def _ask_runners(scope: Scope, grace_s: float) -> bool:
         while any(record.runner_is_alive() and not record.end() for record in asked):
             time.sleep(POLL_S)
 
-    if not (aside(ask, DISK_S) and asked):
+    if not (try_within(ask, DISK_S) and asked):
         return False
-    aside(wait, 2 * grace_s + DISK_S)  # once for a save that is under way, and once for the signal
+    # One grace period for a save that is under way, and one after the signal.
+    try_within(wait, 2 * grace_s + DISK_S)
     return True

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator
 
 from .. import AgentError
+from ..deadline import DISK_S, try_within
 from ..files import make_private, node_path, refresh
-from ..node.origins import DISK_S, aside
 from ..scope import Scope
 from . import commands, rate_limit
 from .commands import Job, SlurmError
@@ -92,20 +92,20 @@ def dismiss_jobs(scope: Scope, poll_s: float) -> None:
     def note_listing() -> None:
         rate_limit.note_listing(scope, time.time())
 
-    aside(withdraw, DISK_S)
+    try_within(withdraw, DISK_S)
     list_at = time.monotonic() + waits[-1]
-    aside(cancel_unended, commands.ANSWER_S)  # which does not wait for squeue's turn
+    try_within(cancel_unended, commands.ANSWER_S)  # which does not wait for squeue's turn
     list_at = max(list_at, time.monotonic() + LEAVING_S * bool(unended))
     while records or commands.is_installed():
         time.sleep(max(0.0, list_at - time.monotonic()))
-        is_submitting = bool(records) and aside(try_turn, DISK_S) and not turns[-1]
+        is_submitting = bool(records) and try_within(try_turn, DISK_S) and not turns[-1]
         try:
             left = [job.id for job in commands.list_jobs(scope.cluster) if job.is_live]
         except SlurmError as error:
             raise AgentError(f"its jobs could not be checked: {error}") from None
         finally:
             list_at = time.monotonic() + poll_s
-            aside(note_listing, DISK_S)
+            try_within(note_listing, DISK_S)
         if not (left or is_submitting):
             return
         commands.cancel(left)

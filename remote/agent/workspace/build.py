@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator
 
 from .. import AgentError
-from ..files import read_bytes, read_json, try_link, write_bytes
+from ..files import read_json, try_link, write_bytes
 from ..transfer import repository
-from ..trial_folder.listing import Listing, describe, describe_if_there, is_unchanged, list_tree
-from ..trial_folder.own_links import LINKS, SHARED, own_links, recorded_links
+from ..trial_folder.contents import BORROWED, borrowed_rows, own_files, repositories_in
+from ..trial_folder.listing import Listing, describe, describe_if_there, is_unchanged
+from ..trial_folder.own_links import SHARED, recorded_links
 from .copy_files import SMALL_BYTES, clone_file, copy_file, for_each
 from .template import (
     DATA,
@@ -33,10 +34,6 @@ from .template import (
 
 if TYPE_CHECKING:
     from ..protocol import AttemptSpec
-
-BORROWED = ".borrowed.json"
-RESTED = ".rested.json"
-KEPT = "kept"
 
 
 def borrow(template: Path, folder: Path, command: str = "") -> Listing:
@@ -96,13 +93,6 @@ def command_of(spec: AttemptSpec) -> str:
     return " ".join([spec["script"], *spec["env"].values()])
 
 
-def borrowed_rows(folder: Path) -> Listing:
-    for line in reversed(read_bytes(f"{folder}/{BORROWED}").splitlines()):
-        with contextlib.suppress(ValueError):
-            return list(json.loads(line))
-    return []
-
-
 def shared_write(template: Path, folder: Path, borrowed: Listing) -> str:
     """Why the attempt fails, if it wrote where other trials read."""
     problem = ""
@@ -134,7 +124,7 @@ def give_back(folder: Path, borrowed: Listing) -> None:
     borrowed = _within_trial(folder, borrowed)
     remove = functools.partial(_remove_if_unchanged, folder)
     for_each(remove, [row for row in borrowed if row[1] != "folder"])
-    for top in _repositories_in(borrowed):
+    for top in repositories_in(borrowed):
         repository.remove(f"{folder}/{top}")
     folders = [row for row in reversed(borrowed) if row[1] == "folder"]
     for row in folders:
@@ -148,20 +138,6 @@ def give_back(folder: Path, borrowed: Listing) -> None:
     for name in (SHARED, BORROWED):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{folder}/{name}")
-
-
-def own_files(folder: Path) -> Iterator[str]:
-    """What the trial wrote, whether or not it still runs."""
-    rows, links = borrowed_rows(folder), own_links(folder)
-    borrowed = {tuple(row) for row in rows}
-    repositories = tuple(f"{top}.git/" for top in _repositories_in(rows))
-    for start in ("", *links):
-        for row in list_tree(folder, start):
-            parts = row[0].split("/")
-            internal = parts[0] in (BORROWED, RESTED, KEPT, LINKS, SHARED) or "__pycache__" in parts
-            internal = internal or row[0] in links or row[0].startswith(repositories)
-            if row[1] != "folder" and tuple(row) not in borrowed and not internal:
-                yield row[0]
 
 
 def _within_trial(folder: Path, rows: Listing) -> Listing:
@@ -184,7 +160,7 @@ def _missing(folder: Path, listing: Listing) -> Listing:
     """The rows to show. An environment that `before` made is one link, like those of `setup`."""
     environments = environments_of(listing)
     missing, is_new = [], {"": False}  # by folder that is entered
-    tops = _repositories_in(listing)
+    tops = repositories_in(listing)
     lent = {f"{top}{name}" for top in tops for name in (".git/objects", repository.DESCRIPTION)}
     for row in listing:
         path, parent = row[0], row[0].rpartition("/")[0]
@@ -224,7 +200,7 @@ def _show(template: Path, folder: Path, rows: Listing, bulk: set[str]) -> None:
         with contextlib.suppress(FileExistsError):  # it holds a link that leads outside
             os.mkdir(f"{folder}/{row[0]}")
     for_each(show, [row for row in rows if row[1] != "folder"])
-    for top in _repositories_in(rows):
+    for top in repositories_in(rows):
         repository.lend_objects(f"{template}/{top}", f"{folder}/{top}")
 
 
@@ -237,9 +213,3 @@ def _make_copies_writable(folder: Path, listing: Listing) -> None:
             is_copy = status.st_size in sizes and status.st_nlink == 1
             if is_copy and not status.st_mode & stat.S_IWUSR:
                 os.chmod(f"{folder}/{path}", stat.S_IMODE(status.st_mode) | stat.S_IWUSR)
-
-
-def _repositories_in(listing: Listing) -> list[str]:
-    """The folders, each with its last slash, whose `.git` we built."""
-    built = repository.BUILT
-    return [row[0][: -len(built)] for row in listing if row[0].endswith(f"/{built}")]
