@@ -106,36 +106,36 @@ class Cloud:
             world.machines[id].cut_until = math.inf
             world.later(world.chance.choice([0, 8, 16, 48]), lambda: self._terminate(id))
 
-    def _start(self, wish):
+    def _start(self, action):
         if self.full_until > self._world.now:
             raise CloudError("no capacity", Failure.NO_CAPACITY)
-        started = [self._run(wish, rank) for rank in wish.ranks]
+        started = [self._run(action, rank) for rank in action.ranks]
         if self._world.loses("lost reply from EC2"):
             self._unlisted_until |= {one.id: self._world.now + 60 for one in started}
             raise CloudError("no answer", Failure.NO_ANSWER)
         return started
 
-    def _run(self, wish, rank):
+    def _run(self, action, rank):
         world, id = self._world, f"i-{len(self._histories)}"
         instance = CloudInstance(
             id=id,
             rank=rank,
             state="pending",
-            type=wish.offer.type.name,
+            type=action.offer.type.name,
             market="spot",
-            zone=wish.offer.subnet.zone,
+            zone=action.offer.subnet.zone,
             launched=world.now,
             private=id,
             token=id,
             instance_usd=USD_PER_HOUR,
             extras_usd=0,
-            shape=wish.spec.version("worker" if rank else "master"),
-            generation=wish.master.generation if wish.master else 0,
-            succeeds=wish.master.succeeds if wish.master else "",
+            shape=action.spec.version("worker" if rank else "master"),
+            generation=action.master.generation if action.master else 0,
+            succeeds=action.master.succeeds if action.master else "",
         )
         self._histories[id] = [(world.now, instance)]
-        self.deadlines[id] = min(wish.deadline, world.now + wish.spec.limits.orphan_after_s)
-        world.add_machine(id, instance.name, wish.offer.type.gpus).is_up = False
+        self.deadlines[id] = min(action.deadline, world.now + action.spec.limits.orphan_after_s)
+        world.add_machine(id, instance.name, action.offer.type.gpus).is_up = False
         world.later(world.chance.uniform(0, 20), lambda: self._boot(id))
         return instance
 

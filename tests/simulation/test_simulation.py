@@ -211,7 +211,7 @@ def an_instance_that_is_shutting_down_counts_as_dead(real, master, nodes, record
     return replace(real(master, nodes, records, ranks, ()), dead=ending)
 
 
-@bug(health, "judge", breaks="no instance leaks")
+@bug(health, "reason_to_dismiss", breaks="no instance leaks")
 def a_second_instance_for_a_node_is_kept(real, record, holder, *rest):
     return real(record, record, *rest)
 

@@ -44,5 +44,5 @@ def machine(rank=1, **fields):
 
 
 def why(record, holder=None, ranks=(1,), busy=(), now=10):
-    verdict = health.judge(record, holder or record, spec_with(), ranks, busy, now)
-    return verdict and verdict.why
+    dismissal = health.reason_to_dismiss(record, holder or record, spec_with(), ranks, busy, now)
+    return dismissal and dismissal.why

@@ -180,10 +180,10 @@ class MasterRig:
                 return f.Login(is_through=True)
         return None
 
-    def _start(self, wish, rank):
+    def _start(self, action, rank):
         started = machine(rank, id=f"i-new{len(self.instances)}", private="n", launched=self.now)
-        if wish.master:
-            generation, succeeds = wish.master.generation, wish.master.succeeds
+        if action.master:
+            generation, succeeds = action.master.generation, action.master.succeeds
             started = replace(started, generation=generation, succeeds=succeeds)
         self.instances[started.id] = started
         return started

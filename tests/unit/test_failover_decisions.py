@@ -20,8 +20,8 @@ STATES = ("pending", "running", "shutting-down", "stopped", "terminated")
 
 
 def test_a_successor_leaves_the_old_master_its_notice_and_then_ends_it():
-    assert election.standing_of(NEXT, [OLD, NEXT], 1100).to_end == ()
-    assert election.standing_of(NEXT, [OLD, NEXT], 1200).to_end == ("i-b",)
+    assert election.elect(NEXT, [OLD, NEXT], 1100).to_end == ()
+    assert election.elect(NEXT, [OLD, NEXT], 1200).to_end == ("i-b",)
     old, new = InstanceRecord(OLD, secured=True), InstanceRecord(NEXT)
     assert health.holders([old, new]) == {0: new}
     assert [why(old, new, [0], now=now) for now in (1100, 1200)] == [None, "is a double"]
@@ -29,15 +29,15 @@ def test_a_successor_leaves_the_old_master_its_notice_and_then_ends_it():
 
 def test_a_master_acts_only_when_ec2_calls_every_other_terminated():
     for state in STATES:
-        standing = election.standing_of(NEXT, [replace(OLD, state=state), NEXT, machine(1)], 9000)
-        assert bool(standing.obstacle) == (state != "terminated")
+        outcome = election.elect(NEXT, [replace(OLD, state=state), NEXT, machine(1)], 9000)
+        assert bool(outcome.obstacle) == (state != "terminated")
 
 
 def test_of_any_masters_one_ends_the_others_and_none_ends_that_one():
     for generations in itertools.product((1, 2, 3), repeat=3):
         masters = [machine(0, id=f"i-{n}", generation=g) for n, g in enumerate(generations)]
         winner = masters[generations.index(max(generations))]
-        ends = {m.id: set(election.standing_of(m, masters, 10).to_end) for m in masters}
+        ends = {m.id: set(election.elect(m, masters, 10).to_end) for m in masters}
         assert ends.pop(winner.id) == ends.keys()
         assert not any(ends.values())
         for order in itertools.permutations(masters):

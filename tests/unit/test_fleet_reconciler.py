@@ -1,4 +1,4 @@
-"""How a master keeps its workers: never two for one wish, and none that bills for nothing."""
+"""How a master keeps its workers: never two for one node, and none that bills for nothing."""
 
 import pytest
 from msgspec.structs import replace
@@ -27,9 +27,9 @@ def problem_of(rig):
 
 
 def test_a_request_is_forgotten_and_the_next_made_only_once_its_answer_is_saved(rig):
-    def start_one(wish):
+    def start_one(action):
         rig.hung = (f.SaveInstances,)
-        return rig.usual_answer(replace(wish, ranks=wish.ranks[:1]))
+        return rig.usual_answer(replace(action, ranks=action.ranks[:1]))
 
     rig.answers = {f.StartInstances: start_one}
     rig.ask(rig.deploy(count=3))
@@ -54,9 +54,9 @@ def test_a_listing_from_before_a_start_neither_doubles_nor_ends_the_new_instance
 
 
 def test_a_smaller_type_is_still_asked_for_when_the_quota_refuses_a_larger(rig):
-    def start(wish):
-        is_large = wish.offer.type.vcpus > 4
-        return CloudError("full", Failure.OVER_QUOTA) if is_large else rig.usual_answer(wish)
+    def start(action):
+        is_large = action.offer.type.vcpus > 4
+        return CloudError("full", Failure.OVER_QUOTA) if is_large else rig.usual_answer(action)
 
     rig.answers = {f.StartInstances: start}
     types = (replace(G6, vcpus=8), G5)

@@ -13,9 +13,9 @@ from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import (
     GB,
     Reading,
-    Tally,
     Tariff,
     Traffic,
+    TrafficCounter,
     Volume,
 )
 
@@ -43,12 +43,15 @@ def written(gb):
 
 def run(budget, gb_by, grace_s=30):
     """Until the master would stop. Each worker has written `gb_by(t)`, and is read every 5 s."""
-    ledger, tally = Ledger(at=0, started=0, limits=Limits(budget, None)), Tally(Traffic())
+    ledger, counter = (
+        Ledger(at=0, started=0, limits=Limits(budget, None)),
+        TrafficCounter(Traffic()),
+    )
     for now in range(0, 24 * HOUR, 5):
         ledger = spend.advance(ledger, WORKERS, {}, now)
         for worker in WORKERS:
-            tally.note(worker.id, Reading(written(gb_by(now))), US, now)
-        ledger = spend.with_traffic(ledger, tally.traffic([], now))
+            counter.note(worker.id, Reading(written(gb_by(now))), US, now)
+        ledger = spend.with_traffic(ledger, counter.traffic([], now))
         if spend.reason_to_stop(ledger, 0, grace_s, now):
             return ledger
     raise AssertionError("it never stopped")
@@ -95,29 +98,29 @@ def test_a_burst_past_the_budget_leaves_a_minute_for_the_backup_and_no_more():
 
 def test_a_new_master_reads_the_nodes_that_are_left_and_estimates_the_others():
     stored = Traffic(written(20), efs_usd=1.2, unread_usd=1, usd_per_hour=2, meters=2)
-    tally = Tally(stored)
-    tally.note("left", Reading(written(15), recorded=written(10)), US, 0)
-    tally.note("new", Reading(written(1)), US, 0)
-    traffic = tally.traffic([], 0)
+    counter = TrafficCounter(stored)
+    counter.note("left", Reading(written(15), recorded=written(10)), US, 0)
+    counter.note("new", Reading(written(1)), US, 0)
+    traffic = counter.traffic([], 0)
     assert traffic.volume == written(26)
     assert traffic.usd == pytest.approx(26 * 0.06 + 0.5)
     assert traffic.peak_usd_per_hour == 0
 
 
 def test_a_node_that_ends_or_loses_its_totals_takes_nothing_off_the_spend():
-    tally = Tally(Traffic())
+    counter = TrafficCounter(Traffic())
     for now, gb in enumerate((10, 9, 11)):
-        tally.note("a", Reading(written(gb)), US, now)
-    assert tally.traffic(["a"], 2).volume == written(12)
-    tally.note("a", Reading(written(11)), US, 3)
-    assert tally.traffic([], HOUR).usd == pytest.approx(12 * 0.06)
+        counter.note("a", Reading(written(gb)), US, now)
+    assert counter.traffic(["a"], 2).volume == written(12)
+    counter.note("a", Reading(written(11)), US, 3)
+    assert counter.traffic([], HOUR).usd == pytest.approx(12 * 0.06)
 
 
 def test_what_piled_up_in_a_silence_is_no_burst():
-    tally = Tally(Traffic())
-    tally.note("a", Reading(written(0)), US, 0)
-    tally.note("a", Reading(written(100)), US, HOUR)
-    assert tally.traffic([], HOUR).peak_usd_per_hour == pytest.approx(6, rel=0.05)
+    counter = TrafficCounter(Traffic())
+    counter.note("a", Reading(written(0)), US, 0)
+    counter.note("a", Reading(written(100)), US, HOUR)
+    assert counter.traffic([], HOUR).peak_usd_per_hour == pytest.approx(6, rel=0.05)
 
 
 def test_without_a_master_traffic_counts_until_the_deadline_and_storage_goes_on():

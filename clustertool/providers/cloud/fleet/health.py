@@ -23,7 +23,7 @@ MAX_UNFIT = 3
 TAIL_LINES = 15  # of a log or console, for a boot that has failed
 
 
-class Verdict(Struct, frozen=True):
+class Dismissal(Struct, frozen=True):
     why: str
     drain: bool = False  # its trials get their grace period first
     is_fault: bool = False  # it counts towards giving up on the node
@@ -107,32 +107,32 @@ def may_replace_unfit(machine: CloudInstance, proven_types: Collection[str], tri
     return machine.type in proven_types and tries < MAX_UNFIT
 
 
-def judge(
+def reason_to_dismiss(
     record: InstanceRecord,
     holder: InstanceRecord | None,
     spec: ClusterSpec,
     ranks: Collection[int],
     busy: Collection[str],
     now: float,
-) -> Verdict | None:
+) -> Dismissal | None:
     """For an instance that is neither ending nor dismissed. None keeps it."""
     machine = record.machine
     if not machine.is_live:
-        return Verdict("was stopped")  # its disk would go on billing
+        return Dismissal("was stopped")  # its disk would go on billing
     if record.doomed_at:  # its trials are saving, and the cloud will end it
-        return Verdict("outlived its notice") if now - record.doomed_at > OUTLIVED_S else None
+        return Dismissal("outlived its notice") if now - record.doomed_at > OUTLIVED_S else None
     if holder is not record:
         is_spared = holder and election.is_handing_over(machine, holder.machine, now)
-        return None if is_spared else Verdict("is a double")
+        return None if is_spared else Dismissal("is a double")
     may_have_worked = record.checked or record.adopted or now - machine.launched > spec.boot_s
     patience_s = IMPAIRED_S if may_have_worked else 0
     if record.impaired_since is not None and now - record.impaired_since >= patience_s:
-        return Verdict("failed its status checks", is_fault=True)
+        return Dismissal("failed its status checks", is_fault=True)
     if machine.rank not in ranks:
-        return Verdict("is no longer wanted", drain=record.secured)
+        return Dismissal("is no longer wanted", drain=record.secured)
     if not record.secured and now > max(machine.launched + spec.boot_s, record.spared_until):
         late = f"did not boot within timeouts.launch ({duration(spec.boot_s)})"
-        return Verdict(late, is_fault=True, is_final=True)
+        return Dismissal(late, is_fault=True, is_final=True)
     if machine.rank and machine.name not in busy and is_outdated(machine, spec):
-        return Verdict("no longer matches the cluster file", drain=record.secured)
+        return Dismissal("no longer matches the cluster file", drain=record.secured)
     return None

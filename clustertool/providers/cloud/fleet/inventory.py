@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Iterable, Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from clustertool.providers.cloud.instance import CONSISTENT_S, CloudInstance
@@ -24,7 +24,7 @@ class InstanceRecord(Struct):
     impaired_since: float | None = None
     leaving_since: float | None = None  # it goes once its trials have stopped
     dismissed: bool = False  # it is to be terminated
-    mourned: bool = False  # its end has been acted on
+    is_end_noted: bool = field(default=False, name="mourned")
     doomed_at: float | None = None  # when we heard of its spot notice
     lost_at: float | None = None  # when the cloud ended it
     made_room: bool = False  # it was given up so that the master's successor fits the quota

@@ -1,4 +1,4 @@
-"""Start instances, and never twice for one wish.
+"""Start instances, and never twice for one need.
 
 A request is written to disk, with its idempotency token, before it is sent. Until its answer is on
 disk too, nothing else is started, and whoever comes next sends the same request again.
@@ -54,10 +54,10 @@ class InstanceLauncher:
         """Once what it started is on disk."""
         self._request_file.unlink(missing_ok=True)
 
-    def start(self, wish: StartInstances, keys: Keys) -> list[CloudInstance]:
+    def start(self, action: StartInstances, keys: Keys) -> list[CloudInstance]:
         """As many of its ranks as there is room for. The last request must have been forgotten."""
-        spec, offer, master = wish.spec, wish.offer, wish.master
-        if not (ranks := wish.ranks[: self._cloud.room_to_start(len(wish.ranks))]):
+        spec, offer, master = action.spec, action.offer, action.master
+        if not (ranks := action.ranks[: self._cloud.room_to_start(len(action.ranks))]):
             return []
         token = secrets.token_hex(16)
         own = ""
@@ -73,14 +73,14 @@ class InstanceLauncher:
             keys.public,
             keys.boot_key(token),
             spec.limits.orphan_after_s,
-            wish.deadline,
+            action.deadline,
             own,
         )
         tags = instance_tags(spec, offer, ranks[0], master)
         request = self._cloud.start_request(spec, offer, role_of(ranks[0]), len(ranks), tags, boot)
         request[self._cloud.token_key] = token
         write_atomically(self._request_file, json.dumps(request).encode(), mode=0o600)
-        return self._send(request, was_sent=False, rights_s=wish.new_rights_s)
+        return self._send(request, was_sent=False, rights_s=action.new_rights_s)
 
     def _send(
         self, request: StartRequest, was_sent: bool, rights_s: float = 0

@@ -12,7 +12,7 @@ from clustertool.providers.cloud.calls import Result
 from clustertool.providers.cloud.fleet import actions as a
 from clustertool.providers.cloud.fleet import health
 from clustertool.providers.cloud.fleet.capacity import NodeProblem
-from clustertool.providers.cloud.fleet.health import TAIL_LINES, Verdict
+from clustertool.providers.cloud.fleet.health import TAIL_LINES, Dismissal
 from clustertool.providers.cloud.fleet.inventory import InstanceRecord
 from clustertool.providers.cloud.fleet.state import Boot, Demand, FleetState
 from clustertool.providers.cloud.instance import BY_API, CloudInstance
@@ -45,13 +45,17 @@ def review(fleet: FleetState, demand: Demand, now: float) -> None:
         elif record.dismissed:
             continue
         elif boot and boot.login and boot.login.failure:
-            _dismiss(fleet, record, Verdict(boot.login.failure, is_fault=True, is_final=True), now)
-        elif verdict := health.judge(record, holders.get(machine.rank), spec, ranks, busy, now):
-            if verdict.is_final:
+            _dismiss(
+                fleet, record, Dismissal(boot.login.failure, is_fault=True, is_final=True), now
+            )
+        elif dismissal := health.reason_to_dismiss(
+            record, holders.get(machine.rank), spec, ranks, busy, now
+        ):
+            if dismissal.is_final:
                 consoles += 1
-                verdict = _with_evidence(fleet, record, verdict, consoles <= MOST_CONSOLES)
-            if verdict:
-                _dismiss(fleet, record, verdict, now)
+                dismissal = _with_evidence(fleet, record, dismissal, consoles <= MOST_CONSOLES)
+            if dismissal:
+                _dismiss(fleet, record, dismissal, now)
 
 
 def follow_boots(fleet: FleetState) -> None:
@@ -122,20 +126,20 @@ def dismiss_unfit(
 
 
 def _with_evidence(
-    fleet: FleetState, record: InstanceRecord, verdict: Verdict, with_console: bool
-) -> Verdict | None:
+    fleet: FleetState, record: InstanceRecord, dismissal: Dismissal, with_console: bool
+) -> Dismissal | None:
     """None while the console is being read."""
     machine, boot = record.machine, fleet.boots.setdefault(record.machine.id, Boot())
     obstacle = boot.login.obstacle if boot.login else f"it is still {machine.state}"
     if _may_be_in_use(record):
-        return Verdict(f"it cannot be logged in to: {obstacle}", is_final=True)
-    why = f"it {verdict.why}: {obstacle.rstrip('.')}"
+        return Dismissal(f"it cannot be logged in to: {obstacle}", is_final=True)
+    why = f"it {dismissal.why}: {obstacle.rstrip('.')}"
     if with_console:
         boot.last_look = boot.last_look or fleet.calls.make(a.ReadConsole(machine), CONSOLE_S)
         if not fleet.calls.is_over(boot.last_look):
             return None
         why += f". The end of its console:\n{_tail(fleet, boot.console)}"
-    return Verdict(why, is_fault=True, is_final=True)
+    return Dismissal(why, is_fault=True, is_final=True)
 
 
 def _tail(fleet: FleetState, console: str) -> str:
@@ -148,30 +152,30 @@ def _may_be_in_use(record: InstanceRecord) -> bool:
     return record.adopted and not record.machine.rank
 
 
-def _dismiss(fleet: FleetState, record: InstanceRecord, verdict: Verdict, now: float) -> None:
+def _dismiss(fleet: FleetState, record: InstanceRecord, dismissal: Dismissal, now: float) -> None:
     machine = record.machine
-    if verdict.is_final and _may_be_in_use(record):
-        text = f"{machine.id} is left running, and bills, but {verdict.why}"
+    if dismissal.is_final and _may_be_in_use(record):
+        text = f"{machine.id} is left running, and bills, but {dismissal.why}"
         fleet.out_of_reach[machine.id] = NodeProblem(text, needs_user=True)
         return
-    if verdict.drain:
+    if dismissal.drain:
         record.leaving_since = record.leaving_since or now
         return
     record.dismissed = True
     if machine.succeeds:  # it was not ours to boot, or there is no time to give up
-        verdict = replace(verdict, is_final=False)
-    if verdict.is_final:
+        dismissal = replace(dismissal, is_final=False)
+    if dismissal.is_final:
         # Where others have booted, it may have been that one machine. No one may be watching.
         has_worked = any(r.secured and r.machine.role == machine.role for r in fleet.records())
         retry_at = now + REST_S if has_worked else None
-        fleet.problems[machine.rank] = NodeProblem(verdict.why, True, retry_at)
-    _note_end(fleet, machine, verdict.why, verdict.is_fault and not verdict.is_final, now)
+        fleet.problems[machine.rank] = NodeProblem(dismissal.why, True, retry_at)
+    _note_end(fleet, machine, dismissal.why, dismissal.is_fault and not dismissal.is_final, now)
 
 
 def _note_unasked_end(fleet: FleetState, record: InstanceRecord, now: float) -> None:
     machine, inventory = record.machine, fleet.inventory
     # One that ended before we ever saw it alive is some earlier run's.
-    is_news = not (record.mourned or record.dismissed) and machine.id in inventory.seen_alive
+    is_news = not (record.is_end_noted or record.dismissed) and machine.id in inventory.seen_alive
     if is_news and machine.id not in fleet.terminating:
         record.lost_at = (machine.ended or now) if machine.was_ended_by_cloud else None
         why = "was reclaimed" if machine.is_reclaimed else f"ended ({machine.reason})"
@@ -181,7 +185,7 @@ def _note_unasked_end(fleet: FleetState, record: InstanceRecord, now: float) -> 
         is_succeeded = any(m.succeeds == machine.id for m in inventory.machines())
         if not machine.rank and machine.reason == BY_API and not is_succeeded:
             fleet.problems[0] = NodeProblem("someone else terminated it", needs_user=True)
-    record.mourned = True
+    record.is_end_noted = True
 
 
 def _note_end(

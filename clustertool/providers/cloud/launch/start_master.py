@@ -22,7 +22,7 @@ from clustertool.providers.cloud.launch.plan import ledger_for
 from clustertool.providers.cloud.master.budget import meters, spend
 from clustertool.providers.cloud.master.budget.deadlines import set_deadline
 from clustertool.providers.cloud.master.budget.spend import Ledger
-from clustertool.providers.cloud.master.budget.traffic import Reading, Tally
+from clustertool.providers.cloud.master.budget.traffic import Reading, TrafficCounter
 from clustertool.providers.cloud.master.failover import election
 from clustertool.providers.cloud.spec import ClusterSpec
 from clustertool.providers.cloud.tags import MasterStart
@@ -138,10 +138,10 @@ class MasterLauncher:
         """Of a visit, which no supervisor will count."""
         reading, secret_store = self._read_meter(machine), self._context.account.secret_store
         if (ledger := secret_store.ledger()) and ledger.is_visit:
-            tally = Tally(ledger.traffic.ended())
-            tally.note(machine.id, reading, self.spec.tariff, ledger.at)
+            counter = TrafficCounter(ledger.traffic.ended())
+            counter.note(machine.id, reading, self.spec.tariff, ledger.at)
             secret_store.write_ledger(
-                spend.with_traffic(ledger, tally.traffic([machine.id], ledger.at))
+                spend.with_traffic(ledger, counter.traffic([machine.id], ledger.at))
             )
 
     def _read_meter(self, machine: CloudInstance, share: meters.Share | None = None) -> Reading:

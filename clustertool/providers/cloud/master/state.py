@@ -17,7 +17,7 @@ from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master import protocol as q
 from clustertool.providers.cloud.master.actions import StoreCopy
 from clustertool.providers.cloud.master.budget.spend import Ledger
-from clustertool.providers.cloud.master.budget.traffic import Tally, Volume
+from clustertool.providers.cloud.master.budget.traffic import TrafficCounter, Volume
 from clustertool.providers.cloud.master.settings import MasterSettings
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor import protocol as r
@@ -46,7 +46,7 @@ class BudgetState:
 class MeterState:
     """Its collections are by instance."""
 
-    tally: Tally
+    counter: TrafficCounter
     installed: set[str] = field(default_factory=set)
     problems: dict[str, str] = field(default_factory=dict)
     being_written: dict[str, Volume] = field(default_factory=dict)  # the totals in that ledger

@@ -91,23 +91,23 @@ def is_damaged(store: Path) -> bool:
         return False
 
 
-def copy_store(state: StateFolder, wish: CopyStore, key: Ed25519PrivateKey) -> StoreCopy | None:
+def copy_store(state: StateFolder, action: CopyStore, key: Ed25519PrivateKey) -> StoreCopy | None:
     """Signed, and on the master's own disk. A store that is damaged is never backed up."""
     try:
-        return _copy_store(state, wish, key)
+        return _copy_store(state, action, key)
     except (OSError, sqlite3.Error, ClusterToolError) as error:
         if is_damaged(state.store):
             raise LostStoreError("the store is damaged") from error
         raise
 
 
-def _copy_store(state: StateFolder, wish: CopyStore, key: Ed25519PrivateKey) -> StoreCopy | None:
+def _copy_store(state: StateFolder, action: CopyStore, key: Ed25519PrivateKey) -> StoreCopy | None:
     def read_metadata() -> BackupMetadata:
         deployment = state.read()
         assert deployment
-        return BackupMetadata(spec=wish.spec, deployment=deployment, instances=wish.instances)
+        return BackupMetadata(spec=action.spec, deployment=deployment, instances=action.instances)
 
-    position, metadata, last = replica.position_of(state.store), read_metadata(), wish.last
+    position, metadata, last = replica.position_of(state.store), read_metadata(), action.last
     if last and (last.position, last.metadata) == (position, msgspec.json.encode(metadata)):
         return None
     if last and last.position["sweeps"] and not position["sweeps"]:
@@ -127,16 +127,16 @@ def _copy_store(state: StateFolder, wish: CopyStore, key: Ed25519PrivateKey) -> 
     return StoreCopy(position, encoded, whole.stat().st_size / 1e6)
 
 
-def upload(state: StateFolder, wish: UploadBackup) -> None:
-    folder = Path(supervisor_folder(wish.deployment)).expanduser()
-    if wish.with_kit:
+def upload(state: StateFolder, action: UploadBackup) -> None:
+    folder = Path(supervisor_folder(action.deployment)).expanduser()
+    if action.with_kit:
         _publish(state.path / KIT, folder / KIT)
-    if wish.copy:
+    if action.copy:
         _publish(state.path / _COPY, folder / STORE)
-    if wish.with_tables and folder.exists():
+    if action.with_tables and folder.exists():
         with opened(state.store) as store:
             tables = [store.ranking(sweep.name) for sweep in store.sweeps()]
-        sweeps = Path(wish.deployment.storage).expanduser() / "sweeps"
+        sweeps = Path(action.deployment.storage).expanduser() / "sweeps"
         for results in tables:
             with contextlib.suppress(OSError):
                 write_tables(results, sweeps / results.sweep)

@@ -13,7 +13,7 @@ from clustertool.scheduler.step import step
 from clustertool.store.records import Store
 from clustertool.supervisor import protocol as r
 
-MAX_CHARACTERS = 2000  # of all together, so that the ledger stays within SSM's free size
+MAX_CHARACTERS = 2000  # of all together, so that the ledger stays within a secret store's free size
 
 Command = r.Cancel | r.Kill | r.ReadAgain
 
@@ -21,7 +21,9 @@ Command = r.Cancel | r.Kill | r.ReadAgain
 def encode(command: Command) -> str:
     if isinstance(command, r.ReadAgain):  # the logs can be read once more
         command = r.ReadAgain(command.sweep, command.metric, {})
-    return base64.b64encode(msgspec.json.encode(command)).decode()  # SSM refuses {{ }}
+    return base64.b64encode(
+        msgspec.json.encode(command)
+    ).decode()  # a secret store may refuse {{ }}
 
 
 def replay(store: Store, commands: Iterable[str]) -> None:

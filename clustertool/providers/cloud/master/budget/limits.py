@@ -140,7 +140,7 @@ def _write_ledger(master: MasterState) -> None:
         return
     if not budget.written or _is_worth_writing(budget.ledger, budget.written):
         meters = master.meters
-        meters.being_written = {key: meter.total for key, meter in meters.tally.meters.items()}
+        meters.being_written = {key: meter.total for key, meter in meters.counter.meters.items()}
         budget.may_hold_commands |= bool(budget.ledger.pending)
         calls.make(a.WriteLedger(budget.ledger))
     elif calls.is_asked_for(a.WriteLedger):

@@ -27,7 +27,7 @@ def observe(master: MasterState, result: Result) -> None:
             rate = result.value * tariff.efs_month / HOURS_A_MONTH
             master.budget.ledger = replace(master.budget.ledger, storage_usd_per_hour=rate)
     elif not result.error:
-        state.tally.note(action.instance, result.value, tariff, master.now)
+        state.counter.note(action.instance, result.value, tariff, master.now)
         state.installed.add(action.instance)
         state.problems.pop(action.instance, None)
     elif not isinstance(result.error, UnreachableError):  # then its totals wait for the next
@@ -38,7 +38,7 @@ def observe(master: MasterState, result: Result) -> None:
 def count_traffic(master: MasterState) -> None:
     state, ledger = master.meters, master.budget.ledger
     live = _live(master)
-    traffic = state.tally.traffic(state.tally.meters.keys() - live.keys(), ledger.at)
+    traffic = state.counter.traffic(state.counter.meters.keys() - live.keys(), ledger.at)
     failed = sorted((live[key] for key in state.problems if key in live), key=lambda m: m.rank)
     unmetered = {machine.name: state.problems[machine.id] for machine in failed[:NAMED_FAILURES]}
     master.budget.ledger = replace(spend.with_traffic(ledger, traffic), unmetered=unmetered)
@@ -68,7 +68,7 @@ def _live(master: MasterState) -> dict[str, CloudInstance]:
 
 
 def _share(master: MasterState, machine: CloudInstance) -> meters.Share | None:
-    ledger, meter = master.budget.ledger, master.meters.tally.meters.get(machine.id)
+    ledger, meter = master.budget.ledger, master.meters.counter.meters.get(machine.id)
     if not meter:
         return None
     rate = spend.rate_of(machine, master.budget.spot) or 0

@@ -17,7 +17,7 @@ from clustertool.providers.cloud.master.budget.traffic import Traffic
 FORMAT = 1
 POWER_OFF_S = 15  # from a node's deadline to the end of its bill
 SLACK_S = 3
-FAREWELL_S, LONGEST_FAREWELL_S = 5, 60
+LINGER_S, LONGEST_LINGER_S = 5, 60
 LAST_RENEWALS_S = 15
 UNLISTED_S = 60
 WIND_UP_S = 60  # from the trials' end to the last instance's
@@ -29,7 +29,7 @@ UNSAVED = ". Its last backup failed, so the results lack the last trials until -
 
 
 class Ledger(Struct, frozen=True, kw_only=True):
-    """The spend up to one moment. A cloud may forget an ended instance within an hour."""
+    """The spend up to one moment. A cloud forgets an ended instance within about an hour."""
 
     format: int = FORMAT
     at: float
@@ -201,7 +201,7 @@ def reason_to_stop(ledger: Ledger, idle_s: float, grace_s: float, now: float) ->
 
 def reason_when_done(done_s: float, unasked_s: float) -> str:
     """A command that follows the last sweep gets a moment to bring its results home."""
-    is_left_alone = min(done_s, unasked_s) >= FAREWELL_S or done_s >= LONGEST_FAREWELL_S
+    is_left_alone = min(done_s, unasked_s) >= LINGER_S or done_s >= LONGEST_LINGER_S
     return "its sweeps were done, and one had shutdown_when_done" if is_left_alone else ""
 
 

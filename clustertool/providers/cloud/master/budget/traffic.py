@@ -14,7 +14,7 @@ BURST_S = 60.0
 
 
 class Tariff(Struct, frozen=True):
-    """Dollars for a GB. The defaults are twice the US prices, for those that AWS does not give."""
+    """Dollars for a GB. The defaults are twice the US prices, for those that a cloud does not give."""
 
     efs_read: float = 0.06
     efs_written: float = 0.12
@@ -115,7 +115,7 @@ def _dearest_burst(spends: list[tuple[float, float]]) -> float:
     return most
 
 
-class Tally:
+class TrafficCounter:
     """Adds up the meters. It may take over from an earlier master's, of which the ledger is left.
 
     That has no room for the totals of each node, so each is told how much of its own is in it.

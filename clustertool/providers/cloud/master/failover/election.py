@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from clustertool.providers.cloud.instance import CloudInstance
 
-NOTICE_S = 135.0  # EC2 gives two minutes
+NOTICE_S = 135.0  # a notice gives two minutes
 
 
-class Standing(Struct, frozen=True):
+class Election(Struct, frozen=True):
     obstacle: str = ""  # why it may not act yet
     to_end: tuple[str, ...] = ()
 
@@ -27,8 +27,8 @@ def masters_in(machines: Iterable[CloudInstance]) -> tuple[CloudInstance, ...]:
     return tuple(sorted(masters, key=precedence))
 
 
-def next_generation(current: int, machines: Iterable[CloudInstance]) -> int:
-    return max([current, *(machine.generation for machine in machines)]) + 1
+def next_generation(last: int, machines: Iterable[CloudInstance]) -> int:
+    return max([last, *(machine.generation for machine in machines)]) + 1
 
 
 def is_handing_over(loser: CloudInstance, winner: CloudInstance, now: float) -> bool:
@@ -37,15 +37,15 @@ def is_handing_over(loser: CloudInstance, winner: CloudInstance, now: float) -> 
     return bool(winner.succeeds) and is_older and now < winner.launched + NOTICE_S
 
 
-def standing_of(me: CloudInstance, machines: Iterable[CloudInstance], now: float) -> Standing:
+def elect(me: CloudInstance, machines: Iterable[CloudInstance], now: float) -> Election:
     """For a master that has not acted yet. One that has goes on until the winner ends it."""
     others = [master for master in masters_in(machines) if master.id != me.id]
     if better := [m for m in others if m.is_live and precedence(m) < precedence(me)]:
-        return Standing(f"{better[0].id} is to be the master instead")
+        return Election(f"{better[0].id} is to be the master instead")
     if not others:
-        return Standing()
+        return Election()
     spared = {m.id for m in others if m.is_ending or (m.is_live and is_handing_over(m, me, now))}
-    return Standing(
+    return Election(
         f"it waits for the end of {', '.join(m.id for m in others)}",
         tuple(m.id for m in others if m.id not in spared),
     )

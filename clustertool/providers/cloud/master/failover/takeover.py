@@ -26,7 +26,7 @@ from clustertool.providers.cloud.master import requests
 from clustertool.providers.cloud.master import state as s
 from clustertool.providers.cloud.master.budget import limits
 from clustertool.providers.cloud.master.budget.spend import Ledger
-from clustertool.providers.cloud.master.budget.traffic import Tally
+from clustertool.providers.cloud.master.budget.traffic import TrafficCounter
 from clustertool.providers.cloud.master.failover import election
 from clustertool.providers.cloud.master.settings import (
     BackupMetadata,
@@ -194,10 +194,10 @@ def _when_alone(standby: Standby, attempt: Attempt) -> Action | str:
     if not (attempt.launch or standby.own_login.is_through):
         # No one else may be there to log in, and the key from the user data is no secret.
         return LogIn(me, standby.own_login.needs_boot_key)
-    standing = election.standing_of(me, standby.inventory.machines(), standby.now)
-    if standing.obstacle:
-        attempt.obstacle = standing.obstacle
-        return Terminate(list(standing.to_end)) if standing.to_end else Obstacle(standing.obstacle)
+    outcome = election.elect(me, standby.inventory.machines(), standby.now)
+    if outcome.obstacle:
+        attempt.obstacle = outcome.obstacle
+        return Terminate(list(outcome.to_end)) if outcome.to_end else Obstacle(outcome.obstacle)
     if attempt.is_restored:
         return a.CatchUp(attempt.ledger.pending, is_over=not attempt.ledger.supervised)
     if deploy := attempt.deploy:
@@ -245,7 +245,7 @@ def _master(
         calls=calls,
         fleet=FleetState(standby.cloud, spec, standby.inventory, calls, {"worker"}, True),
         budget=s.BudgetState(ledger, used_at=began, asked_at=began, worked_at=began),
-        meters=s.MeterState(Tally(ledger.traffic)),
+        meters=s.MeterState(TrafficCounter(ledger.traffic)),
         backup=s.BackupState(dict.fromkeys(ledger.pending, calls.ask_for(a.CopyStore))),
         published=s.Published(at_work),
         now=standby.now,
