@@ -11,7 +11,7 @@ from clustertool.config.cluster_file import find_cluster
 from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.cloud.calls import Calls
 from clustertool.providers.cloud.fleet import reconciler
-from clustertool.providers.cloud.fleet.actions import ListInstances, LogIn, Login, ReadConsole
+from clustertool.providers.cloud.fleet.actions import FirstLogin, ListInstances, LogIn, ReadConsole
 from clustertool.providers.cloud.fleet.inventory import Inventory
 from clustertool.providers.cloud.fleet.io import FleetIO, FleetRunner
 from clustertool.providers.cloud.fleet.state import Demand, FleetState
@@ -26,7 +26,7 @@ COUNT = 250
 class WithoutHosts(FleetIO):
     def perform(self, action):
         if isinstance(action, LogIn | ReadConsole):
-            return Login() if isinstance(action, LogIn) else ""
+            return FirstLogin() if isinstance(action, LogIn) else ""
         return super().perform(action)
 
 

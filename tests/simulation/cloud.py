@@ -66,7 +66,7 @@ class Cloud:
             case a.Terminate():
                 return dict(instances.terminate(self, action.ids))
             case a.LogIn():
-                return a.Login(is_through=self._world.machines[action.machine.id].is_reachable)
+                return a.FirstLogin(is_through=self._world.machines[action.machine.id].is_reachable)
             case a.ReadConsole():
                 return ""
         assert isinstance(action, a.SaveInstances | a.ForgetLastRequest), action

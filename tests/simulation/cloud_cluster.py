@@ -104,7 +104,7 @@ class CloudCluster:
 
     def deploy(self, process=None, **changes):
         process, self.spec = process or self.master, replace(self.spec, **changes)
-        return self.ask(q.Deploy(self.world.disk.read(), process.instance, self.spec), process)
+        return self.ask(q.CloudDeploy(self.world.disk.read(), process.instance, self.spec), process)
 
     def is_launched(self):
         masters = [instance.id for instance in self.cloud.live() if not instance.rank]

@@ -23,7 +23,7 @@ from tests.simulation.control import Killed
 
 ROUNDS = 12  # of actions and their results, in one step
 ON_DISK = (f.SaveInstances, f.StartInstances, a.CopyStore, a.ApplyDeployment)
-ON_STORAGE = (a.UploadBackup, a.RestoreBackup, a.CatchUp)
+ON_STORAGE = (a.UploadKit, a.UploadBackup, a.RestoreBackup, a.CatchUp)
 ON_SECRET_STORE = (a.Connect, a.ReadLedger, a.ReadDeployment, a.WriteLedger, a.ApplyDeployment)
 
 
@@ -126,7 +126,7 @@ class MasterProcess:
                 return {}
             case a.TerminateSelf():
                 cloud.end(action.id, BY_API)
-            case a.UploadBackup() | a.LookForUse():
+            case a.UploadKit() | a.UploadBackup() | a.LookForUse():
                 pass
             case _:
                 return self._take_over(action)
@@ -190,7 +190,7 @@ class MasterProcess:
         if isinstance(action, a.Forward):
             return ask(action.request)
         stop = r.Cancel(None, reason=StopReason.SHUTDOWN)
-        if error := ask(r.Retire() if isinstance(action, a.Retire) else stop).error:
+        if error := ask(r.Retire() if isinstance(action, a.RetireSupervisor) else stop).error:
             raise ClusterToolError(error)
         return None
 

@@ -69,7 +69,7 @@ class MasterRig:
         return self.run(1)
 
     def deploy(self, **changes):
-        return q.Deploy(DEPLOYMENT, self.me, replace(self.spec, **changes))
+        return q.CloudDeploy(DEPLOYMENT, self.me, replace(self.spec, **changes))
 
     def ask(self, request):
         """Returns a function that gives the reply, once there is one."""
@@ -177,7 +177,7 @@ class MasterRig:
             case f.SaveInstances():
                 self.saved = action.saved
             case f.LogIn():
-                return f.Login(is_through=True)
+                return f.FirstLogin(is_through=True)
         return None
 
     def _start(self, action, rank):

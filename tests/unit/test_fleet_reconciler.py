@@ -95,7 +95,7 @@ def test_a_worker_that_cannot_be_terminated_is_not_replaced(rig):
 
 def test_a_failed_boot_is_terminated_with_its_console_and_not_repeated_at_once(rig):
     console = "no such package\nclustertool: the boot script failed"
-    rig.answers = {f.LogIn: f.Login(), f.ReadConsole: console}
+    rig.answers = {f.LogIn: f.FirstLogin(), f.ReadConsole: console}
     rig.ask(rig.deploy(count=2))
     assert rig.run(300).live() == {"i-0", "i-1"}
     assert problem_of(rig).text.endswith("no such package")
@@ -103,14 +103,14 @@ def test_a_failed_boot_is_terminated_with_its_console_and_not_repeated_at_once(r
 
 
 def test_a_boot_that_never_ends_is_terminated_although_its_console_hangs(rig):
-    rig.answers, rig.hung = {f.LogIn: f.Login(obstacle="refused")}, (f.ReadConsole,)
+    rig.answers, rig.hung = {f.LogIn: f.FirstLogin(obstacle="refused")}, (f.ReadConsole,)
     rig.ask(rig.deploy(count=2, boot_s=60))
     assert rig.run(80).live() == {"i-0", "i-1"}
     assert "did not boot within timeouts.launch (1m00s): refused" in problem_of(rig).text
 
 
 def test_instances_that_keep_ending_as_they_boot_are_given_up_for_a_while(rig):
-    rig.answers = {f.LogIn: lambda one: rig.end(one.machine.id) or f.Login()}
+    rig.answers = {f.LogIn: lambda one: rig.end(one.machine.id) or f.FirstLogin()}
     rig.ask(rig.deploy(count=2))
     assert len(rig.run(300).made(f.StartInstances)) == 3
     assert "3 instances in a row failed" in problem_of(rig).text

@@ -154,7 +154,7 @@ def test_work_that_comes_before_the_decision_to_stop_prevents_it_and_work_after_
 @pytest.mark.parametrize("use", ["login", "trial", "boot", "command", "status"])
 def test_use_holds_off_the_idle_shutdown_but_a_look_at_the_status_does_not(use):
     rig = MasterRig(idle_shutdown_s=20).launch()
-    rig.answers = {a.LookForUse: use == "login", f.LogIn: f.Login()}
+    rig.answers = {a.LookForUse: use == "login", f.LogIn: f.FirstLogin()}
     rig.ask(rig.deploy(count=1 + (use == "boot")))
     for _ in range(12):
         rig.work(active_at=rig.now * (use == "trial"))
@@ -221,7 +221,7 @@ def test_a_master_without_its_gpus_ends_itself_only_if_it_keeps_no_workers():
 
 def test_a_supervisor_that_hangs_while_a_worker_boots_does_not_keep_an_idle_cluster():
     rig = MasterRig(idle_shutdown_s=20).launch()
-    rig.answers = {f.LogIn: f.Login()}
+    rig.answers = {f.LogIn: f.FirstLogin()}
     rig.ask(rig.deploy(count=2))
     rig.run(5).hung, rig.answers = (a.ToSupervisor,), {}
     assert not until_stopped(rig, 60).live()

@@ -27,7 +27,7 @@ def noticed(rig, *ids):
 def test_a_noticed_master_retires_and_asks_for_a_successor_once_the_ledger_says_so():
     rig = MasterRig().launch()
     rig.hung = (a.WriteLedger,)
-    assert noticed(rig).made(a.Retire)
+    assert noticed(rig).made(a.RetireSupervisor)
     assert not rig.run(5).made(f.StartInstances)
     assert rig.saved.records["i-0"].doomed_at
     rig.hung = ()
@@ -68,7 +68,7 @@ def test_a_process_that_restarts_goes_on_with_the_handover_and_starts_no_trial()
     rig.hung = (f.StartInstances,)
     noticed(rig).work(doomed=frozenset())
     rig.hung, rig.actions = (), []
-    steps = [a.Retire, a.Publish], [f.RepeatLastRequest, f.StartInstances]
+    steps = [a.RetireSupervisor, a.Publish], [f.RepeatLastRequest, f.StartInstances]
     assert [rig.restart().order_of(*pair) for pair in steps] == list(steps)
 
 
@@ -129,7 +129,7 @@ def test_after_fab_shutdown_the_backups_trials_and_instances_are_over():
 def test_after_a_restore_a_worker_that_may_run_trials_is_met_before_any_trial_starts():
     rig = MasterRig(workers=2)
     del rig.saved.records["i-2"]
-    rig.answers = {f.LogIn: lambda one: f.Login(is_through=one.machine.id != "i-2")}
+    rig.answers = {f.LogIn: lambda one: f.FirstLogin(is_through=one.machine.id != "i-2")}
     assert not rig.succeed(replace(OLD, state="terminated")).run(10).made(a.Publish, f.Terminate)
     rig.answers = {}
     assert len(rig.run(2).made(a.Publish)[0].members.nodes) == 3

@@ -1,5 +1,6 @@
 """What a master makes sure of before it answers a command."""
 
+import msgspec
 import pytest
 
 from clustertool.errors import ClusterToolError
@@ -34,7 +35,7 @@ def test_work_is_acknowledged_only_by_a_backup_that_began_after_it(rig):
 
 def test_work_that_cannot_be_backed_up_is_not_acknowledged(rig):
     rig.hung = (a.UploadBackup,)
-    work, launch, sync = map(rig.ask, (WORK, rig.deploy(), q.Deploy(DEPLOYMENT)))
+    work, launch, sync = map(rig.ask, (WORK, rig.deploy(), q.CloudDeploy(DEPLOYMENT)))
     rig.run(31)
     assert "would be lost with it" in work().error
     assert "cannot back it up" in launch().error
@@ -76,7 +77,7 @@ def test_new_work_waits_until_the_ledger_no_longer_holds_a_cancel_that_would_und
 def test_a_submission_needs_no_call_to_the_secret_store(rig):
     rig.ask(WORK)
     rig.run(2).hung = (a.WriteLedger,)
-    assert rig.ask(q.Deploy(DEPLOYMENT))() == rig.ask(WORK)() == r.Reply()
+    assert rig.ask(q.CloudDeploy(DEPLOYMENT))() == rig.ask(WORK)() == r.Reply()
 
 
 @pytest.mark.parametrize("finder", [a.CopyStore, a.Forward])
@@ -120,3 +121,16 @@ def test_a_survey_after_a_launch_has_its_workers_and_a_worker_that_would_not_go(
         assert rig.run(1).ask(q.GetSurvey())().value.problem == "it is broken"
     rig.answers = {}
     assert not rig.run(5).ask(q.GetSurvey())().value.problem
+
+
+def test_a_launch_is_not_acknowledged_without_the_kit_on_the_storage_and_that_is_written_once():
+    rig = MasterRig()
+    rig.answers = {a.UploadKit: BROKEN}
+    assert "cannot back it up" in rig.launch().first_reply().error
+    rig.answers, rig.actions = {a.UploadBackup: BROKEN}, []
+    assert len(rig.run(60).made(a.UploadKit)) == 1 < len(rig.made(a.UploadBackup))
+
+
+def test_a_deployment_keeps_the_form_that_other_releases_read(rig):
+    fields = msgspec.to_builtins(rig.deploy())
+    assert (fields.pop("type"), *fields) == ("Deploy", "deployment", "master", "site", "signers")

@@ -65,7 +65,7 @@ class SaveInstances(FleetAction, frozen=True):
     saved: SavedInstances
 
 
-class Login(Struct, frozen=True):
+class FirstLogin(Struct, frozen=True):
     """How an instance's first login stands."""
 
     is_through: bool = False
@@ -75,7 +75,7 @@ class Login(Struct, frozen=True):
 
 
 class LogIn(FleetAction, frozen=True):
-    """The `Login`, after one more try."""
+    """The `FirstLogin`, after one more try."""
 
     machine: CloudInstance
     needs_boot_key: bool

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from clustertool.errors import HostKeyChangedError, LoginError, NodeError
 from clustertool.nodes.scripts import run_script, script
-from clustertool.providers.cloud.fleet.actions import Login
+from clustertool.providers.cloud.fleet.actions import FirstLogin
 from clustertool.providers.cloud.fleet.health import TAIL_LINES
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.keys import Keys, Route
@@ -24,7 +24,7 @@ true"""
 
 def try_login(
     pool: Pool, keys: Keys, route: Route, machine: CloudInstance, needs_boot_key: bool
-) -> Login:
+) -> FirstLogin:
     """Its own key first: one that is past its first login is not taken back to the boot key."""
     booting, takes_boot_key = keys.target(machine, route, booting=True), needs_boot_key
     try:
@@ -40,20 +40,22 @@ def try_login(
             return try_login(pool, keys, route, machine, needs_boot_key=True)
         # Until our script has run, the key is the image's.
         obstacle = error.summary if isinstance(error, HostKeyChangedError) else str(error)
-        return Login(obstacle=obstacle, needs_boot_key=True)
+        return FirstLogin(obstacle=obstacle, needs_boot_key=True)
     except NodeError as error:
-        login = Login(obstacle=str(error))
+        login = FirstLogin(obstacle=str(error))
     if login.failure or not takes_boot_key:
         pool.drop(booting)
     return replace(login, needs_boot_key=takes_boot_key)
 
 
-def _look_at_boot(link: Link) -> Login:
+def _look_at_boot(link: Link) -> FirstLogin:
     said = run_script(link, script("system.sh") + _LOOK, "look at its boot")
     outcome, _, rest = said.partition("\n")
     if outcome == "failed":
-        return Login(failure=f"its boot failed. The end of its cloud-init log:\n{rest}".rstrip())
-    return Login(is_through=outcome == "ok", obstacle="its boot script has not ended")
+        return FirstLogin(
+            failure=f"its boot failed. The end of its cloud-init log:\n{rest}".rstrip()
+        )
+    return FirstLogin(is_through=outcome == "ok", obstacle="its boot script has not ended")
 
 
 def _replace_host_key(link: Link, key: str) -> None:

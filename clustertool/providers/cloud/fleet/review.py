@@ -69,7 +69,7 @@ def follow_boots(fleet: FleetState) -> None:
         boot = fleet.boots.setdefault(machine.id, Boot())
         address = machine.private if fleet.has_private_route else machine.public
         if not boot.login and address and machine.state == "running":
-            boot.login, boot.console_at = a.Login(), calls.now + CONSOLE_EVERY_S
+            boot.login, boot.console_at = a.FirstLogin(), calls.now + CONSOLE_EVERY_S
         if not boot.login or boot.login.failure:
             continue
         if calls.is_due((a.LogIn, machine.id), LOGIN_AGAIN_S):
@@ -92,10 +92,12 @@ def observe_boot(fleet: FleetState, result: Result) -> None:
         boot.console = result.value or ""
         if _BOOT_FAILED in boot.console:
             said = _tail(fleet, boot.console[: boot.console.rindex(_BOOT_FAILED)])
-            boot.login = a.Login(failure=f"its boot failed. The end of its console:\n{said}")
+            boot.login = a.FirstLogin(failure=f"its boot failed. The end of its console:\n{said}")
         fleet.is_review_due |= bool(boot.last_look)
     elif not (boot.login and boot.login.failure):
-        boot.login = result.value or a.Login(failure=f"its first login failed: {result.error!r}")
+        boot.login = result.value or a.FirstLogin(
+            failure=f"its first login failed: {result.error!r}"
+        )
         record.secured = boot.login.is_through
     fleet.is_review_due |= bool(record.secured or (boot.login and boot.login.failure))
 

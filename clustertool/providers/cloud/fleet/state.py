@@ -14,7 +14,7 @@ from msgspec import field as encoded
 from clustertool.providers.cloud.base import CloudRules
 from clustertool.providers.cloud.calls import Calls, Wait
 from clustertool.providers.cloud.fleet import health
-from clustertool.providers.cloud.fleet.actions import Login
+from clustertool.providers.cloud.fleet.actions import FirstLogin
 from clustertool.providers.cloud.fleet.capacity import NodeProblem, OfferSearch
 from clustertool.providers.cloud.fleet.inventory import InstanceRecord, Inventory, SavedInstances
 from clustertool.providers.cloud.instance import CloudInstance
@@ -60,7 +60,7 @@ class LastRequest(enum.Enum):
 class Boot:
     """Of an instance that is not past its first login."""
 
-    login: Login | None = None  # None until it has an address
+    login: FirstLogin | None = None  # None until it has an address
     console_at: float = 0  # when to look there for a boot that has failed
     console: str = ""
     last_look: Wait | None = None  # at the console, before the instance is given up

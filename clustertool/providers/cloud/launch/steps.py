@@ -160,7 +160,7 @@ class _Launch:
         """A new master takes its settings only once the last one is known to be gone."""
         master, request = (
             self._context.hosting.client,
-            q.Deploy(deployment, machine, self._master.spec, signers),
+            q.CloudDeploy(deployment, machine, self._master.spec, signers),
         )
         for _ in rounds(self._master.spec.boot_s + NOTICE_S, longest_pause_s=2):
             try:

@@ -104,7 +104,7 @@ class ToSupervisor(Action, frozen=True):
     secrets: dict[str, str]
 
 
-class Retire(ToSupervisor, frozen=True):
+class RetireSupervisor(ToSupervisor, frozen=True):
     pass
 
 
@@ -143,13 +143,24 @@ class ApplyDeployment(Action, frozen=True):
         return Asked, self.id
 
 
-# The backup. Its two halves share a key, since the second reads the file that the first writes.
+# The backup. Its parts share a key, since they follow one another in one call.
 
 
 class StoreCopy(Struct, frozen=True):
     position: Position
     metadata: bytes
     megabytes: float
+
+
+class UploadKit(Action, frozen=True):
+    """The code that a successor installs."""
+
+    has_sequel: ClassVar[bool] = True
+    deployment: Deployment
+
+    @property
+    def key(self) -> Hashable:
+        return CopyStore
 
 
 class CopyStore(Action, frozen=True):
@@ -165,7 +176,6 @@ class CopyStore(Action, frozen=True):
 class UploadBackup(Action, frozen=True):
     deployment: Deployment
     copy: StoreCopy | None
-    with_kit: bool
     with_tables: bool
 
     @property

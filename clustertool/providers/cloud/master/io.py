@@ -101,6 +101,8 @@ class MasterIO:
                 return self._apply_deployment(action)
             case a.CopyStore():
                 return archive.copy_store(state, action, self._fleet.keys.signing_key)
+            case a.UploadKit():
+                archive.upload_kit(state, action.deployment)
             case a.UploadBackup():
                 archive.upload(state, action)
             case a.StepDown():
@@ -148,7 +150,9 @@ class MasterIO:
                 return self._answer_from_disk(action.request)
             return self._ask(action.request, action.secrets)
         stop = r.Cancel(None, reason=StopReason.SHUTDOWN)
-        reply = self._ask(r.Retire() if isinstance(action, a.Retire) else stop, action.secrets)
+        reply = self._ask(
+            r.Retire() if isinstance(action, a.RetireSupervisor) else stop, action.secrets
+        )
         if reply.error:
             raise ClusterToolError(reply.error)
         return None

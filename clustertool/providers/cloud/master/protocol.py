@@ -37,7 +37,7 @@ class Closed(Struct, frozen=True):
     problem: str = ""  # why it cannot stop the trials, or record how they end
 
 
-class Deploy(h.Deploy):
+class CloudDeploy(h.Deploy, tag="Deploy"):
     """With what only `launch` gives. A plain `h.Deploy` is read as one without."""
 
     master: CloudInstance | None = None
@@ -53,7 +53,7 @@ class Close(r.Message[Closed]):
     """Start no more instances and stop the trials. Asked again, it tells whether they have."""
 
 
-MasterRequest = r.Request | Deploy | GetSurvey | h.GetDeployment | h.GetRows | Close
+MasterRequest = r.Request | CloudDeploy | GetSurvey | h.GetDeployment | h.GetRows | Close
 Request = MasterRequest | h.GetBucketVersion
 
 

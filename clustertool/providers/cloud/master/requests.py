@@ -90,7 +90,7 @@ def advance(master: MasterState) -> None:
 
 def _advance(master: MasterState, one: OpenRequest) -> r.Reply | Waiting:
     match request := one.request:
-        case q.Deploy():
+        case q.CloudDeploy():
             return _deploy(master, one, request)
         case r.Submit() | r.Resume():
             return _submit(master, one, request)
@@ -109,7 +109,7 @@ def _advance(master: MasterState, one: OpenRequest) -> r.Reply | Waiting:
     return one.reply
 
 
-def _deploy(master: MasterState, one: OpenRequest, request: q.Deploy) -> r.Reply | Waiting:
+def _deploy(master: MasterState, one: OpenRequest, request: q.CloudDeploy) -> r.Reply | Waiting:
     calls, spec = master.calls, request.spec
     match one.stage:
         case Stage.BEGINNING:

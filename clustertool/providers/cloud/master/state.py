@@ -57,6 +57,7 @@ class MeterState:
 class BackupState:
     pending: dict[str, Wait]  # commands that it lacks, each with the backup that will have it
     last: StoreCopy | None = None  # that reached the shared storage
+    has_kit: bool = False
     pause_s: float = 0
     tables: Wait | None = None  # the last one before a shutdown also writes the results' tables
     is_own_disk_at_fault: bool = False  # for the last failure, rather than the storage

@@ -59,11 +59,11 @@ def _observe(master: MasterState, observation: Observation) -> None:
             master.has_supervisor = True
         case a.Publish():
             workers.observe(master, observation)
-        case a.Retire():
+        case a.RetireSupervisor():
             master.is_retired = not observation.error
         case a.StopTrials():
             shutdown.observe(master, observation)
-        case a.CopyStore() | a.UploadBackup():
+        case a.UploadKit() | a.CopyStore() | a.UploadBackup():
             schedule.observe(master, observation)
         case a.ReadMeter() | a.MeasureStorage():
             metering.observe(master, observation)

@@ -23,7 +23,7 @@ from clustertool.providers.cloud.master.backup.signatures import check_and_strip
 from clustertool.providers.cloud.master.settings import BackupMetadata
 from clustertool.providers.cloud.repair_state import is_sound
 from clustertool.store import replica
-from clustertool.store.cluster_state import FORMAT, StateFolder, newer_format
+from clustertool.store.cluster_state import FORMAT, Deployment, StateFolder, newer_format
 from clustertool.store.records import opened
 from clustertool.store.result_tables import write_tables
 from clustertool.supervisor.hosting.install import KIT, SNAPSHOTS, link_snapshots, supervisor_folder
@@ -127,10 +127,12 @@ def _copy_store(state: StateFolder, action: CopyStore, key: Ed25519PrivateKey) -
     return StoreCopy(position, encoded, whole.stat().st_size / 1e6)
 
 
+def upload_kit(state: StateFolder, deployment: Deployment) -> None:
+    _publish(state.path / KIT, Path(supervisor_folder(deployment), KIT).expanduser())
+
+
 def upload(state: StateFolder, action: UploadBackup) -> None:
     folder = Path(supervisor_folder(action.deployment)).expanduser()
-    if action.with_kit:
-        _publish(state.path / KIT, folder / KIT)
     if action.copy:
         _publish(state.path / _COPY, folder / STORE)
     if action.with_tables and folder.exists():

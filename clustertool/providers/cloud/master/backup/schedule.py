@@ -44,13 +44,17 @@ def keep_pending(master: MasterState, command: pending.Command, backup: Wait) ->
 
 
 def decide(master: MasterState) -> None:
-    backup, fleet = master.backup, master.fleet
+    backup = master.backup
     # The master may go at any moment, so every change is due.
     is_urgent = successor.has_notice(master) or backup.tables
     pauses_s = (SOONEST_S, SOONEST_S) if is_urgent else (backup.pause_s, EVERY_S)
     if master.published.members and master.calls.is_due(a.CopyStore, *pauses_s):
-        instances = fleet.saved or fleet.inventory.to_save()
-        master.calls.make(a.CopyStore(fleet.spec, instances, backup.last, bool(backup.tables)))
+        master.calls.make(_copy_store(master) if backup.has_kit else a.UploadKit(master.deployment))
+
+
+def _copy_store(master: MasterState) -> a.CopyStore:
+    backup, fleet = master.backup, master.fleet
+    return a.CopyStore(fleet.spec, fleet.inventory.to_save(), backup.last, bool(backup.tables))
 
 
 def observe(master: MasterState, result: Result) -> None:
@@ -60,10 +64,10 @@ def observe(master: MasterState, result: Result) -> None:
         if isinstance(result.error, LostStoreError):
             step_down(master)
         elif not result.error:
-            with_kit = not backup.last
-            calls.go_on(
-                a.UploadBackup(master.deployment, result.value, with_kit, action.with_tables)
-            )
+            calls.go_on(a.UploadBackup(master.deployment, result.value, action.with_tables))
+    elif isinstance(action, a.UploadKit) and not result.error:
+        backup.has_kit = True
+        calls.go_on(_copy_store(master))
     elif isinstance(action, a.UploadBackup) and not result.error:
         backup.last, backup.pause_s = action.copy or backup.last, SOONEST_S
         if action.copy:

@@ -14,7 +14,7 @@ BURST_S = 60.0
 
 
 class Tariff(Struct, frozen=True):
-    """Dollars for a GB. The defaults are twice the US prices, for those that a cloud does not give."""
+    """Dollars for a GB. The defaults are twice the US prices, for those that are not known."""
 
     efs_read: float = 0.06
     efs_written: float = 0.12

@@ -20,7 +20,7 @@ def has_notice(master: MasterState) -> bool:
 
 
 def is_retiring(master: MasterState) -> bool:
-    return has_notice(master) and not (master.is_retired or master.calls.error(a.Retire))
+    return has_notice(master) and not (master.is_retired or master.calls.error(a.RetireSupervisor))
 
 
 def status(master: MasterState) -> str:
@@ -40,9 +40,9 @@ def decide(master: MasterState) -> None:
         return
     fleet.roles.add("master")
     fleet.wants_master = not fleet.is_ending
-    is_due = calls.is_due(a.Retire, RETIRE_AGAIN_S, RETIRE_AGAIN_S)
+    is_due = calls.is_due(a.RetireSupervisor, RETIRE_AGAIN_S, RETIRE_AGAIN_S)
     if master.has_supervisor and not master.is_retired and is_due:
-        calls.make(a.Retire(master.secrets))
+        calls.make(a.RetireSupervisor(master.secrets))
     if not (start.lacks_master(fleet) and fleet.is_open and (fleet.search or fleet.may_search)):
         master.announcement = None
     elif not master.announcement:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from clustertool.providers.cloud.base import CloudRules
 from clustertool.providers.cloud.calls import Action, Calls, Result
 from clustertool.providers.cloud.fleet import offers
-from clustertool.providers.cloud.fleet.actions import ListInstances, LogIn, Login, Terminate
+from clustertool.providers.cloud.fleet.actions import FirstLogin, ListInstances, LogIn, Terminate
 from clustertool.providers.cloud.fleet.inventory import Inventory
 from clustertool.providers.cloud.fleet.review import LOGIN_S
 from clustertool.providers.cloud.fleet.state import FleetState
@@ -47,7 +47,7 @@ class Obstacle(str):
 
 
 @dataclass
-class Attempt:
+class TakeoverAttempt:
     launch: a.Asked | None  # the request that it serves
     ledger: Ledger | None = None
     obstacle: str = ""
@@ -56,9 +56,9 @@ class Attempt:
     master: s.MasterState | None = None
 
     @property
-    def deploy(self) -> q.Deploy | None:
+    def deploy(self) -> q.CloudDeploy | None:
         request = self.launch and self.launch.request
-        return request if isinstance(request, q.Deploy) else None
+        return request if isinstance(request, q.CloudDeploy) else None
 
 
 @dataclass
@@ -72,8 +72,8 @@ class Standby:
     calls: Calls = field(default_factory=Calls)
     now: float = 0
     cloud: CloudRules | None = None
-    own_login: Login = field(default_factory=Login)
-    attempt: Attempt | None = None
+    own_login: FirstLogin = field(default_factory=FirstLogin)
+    attempt: TakeoverAttempt | None = None
     retry_at: float = 0
     obstacle: str = "it is starting"
     launches: list[a.Asked] = field(default_factory=list)  # that wait for their attempt
@@ -93,13 +93,13 @@ def step(standby: Standby, observations: Iterable[Result | a.Asked]) -> Standby 
     has_own_way = standby.successor or standby.is_restart
     is_due = standby.launches or (has_own_way and standby.calls.now >= standby.retry_at)
     if is_due and not standby.attempt:
-        standby.attempt = Attempt(standby.launches[0] if standby.launches else None)
+        standby.attempt = TakeoverAttempt(standby.launches[0] if standby.launches else None)
         standby.calls.send(a.ReadLedger() if standby.cloud else _connect(standby, standby.attempt))
     return standby
 
 
 def _receive(standby: Standby, asked: a.Asked) -> None:
-    if isinstance(asked.request, q.Deploy) and asked.request.spec and asked.request.master:
+    if isinstance(asked.request, q.CloudDeploy) and asked.request.spec and asked.request.master:
         standby.launches.append(asked)
         return
     if standby.successor:
@@ -109,7 +109,7 @@ def _receive(standby: Standby, asked: a.Asked) -> None:
     standby.calls.send(a.Answer(asked.id, refusal))
 
 
-def _advance(standby: Standby, attempt: Attempt, result: Result) -> s.MasterState | None:
+def _advance(standby: Standby, attempt: TakeoverAttempt, result: Result) -> s.MasterState | None:
     if result.error:
         _give_up(standby, attempt, str(result.error), may_pass=False)
     elif attempt.master:
@@ -124,7 +124,7 @@ def _advance(standby: Standby, attempt: Attempt, result: Result) -> s.MasterStat
     return None
 
 
-def _after(standby: Standby, attempt: Attempt, done: Action, value: Any) -> Action | str:
+def _after(standby: Standby, attempt: TakeoverAttempt, done: Action, value: Any) -> Action | str:
     """The attempt's next action, or why there is none.
 
     It looks at the ledger and the instances before the restore, and again after it: the last
@@ -168,25 +168,25 @@ def _after(standby: Standby, attempt: Attempt, done: Action, value: Any) -> Acti
     return a.WriteLedger(attempt.master.budget.ledger)  # before any agent hears of this generation
 
 
-def _connect(standby: Standby, attempt: Attempt) -> a.Connect:
+def _connect(standby: Standby, attempt: TakeoverAttempt) -> a.Connect:
     told = standby.settings or attempt.deploy
     source = told.spec if told else standby.successor
     assert source
     return a.Connect(source.region, source.identity)
 
 
-def _told_instance(standby: Standby, attempt: Attempt) -> CloudInstance | None:
+def _told_instance(standby: Standby, attempt: TakeoverAttempt) -> CloudInstance | None:
     told = standby.settings or attempt.deploy
     return told.master if told else None
 
 
-def _own_instance(standby: Standby, attempt: Attempt) -> CloudInstance | None:
+def _own_instance(standby: Standby, attempt: TakeoverAttempt) -> CloudInstance | None:
     token = standby.successor and standby.successor.token
     listed = (m for m in standby.inventory.machines() if m.token == token and m.private)
     return _told_instance(standby, attempt) or next(listed, None)
 
 
-def _when_alone(standby: Standby, attempt: Attempt) -> Action | str:
+def _when_alone(standby: Standby, attempt: TakeoverAttempt) -> Action | str:
     assert standby.cloud
     assert attempt.ledger
     if not (me := _own_instance(standby, attempt)):
@@ -206,7 +206,7 @@ def _when_alone(standby: Standby, attempt: Attempt) -> Action | str:
     return a.RestoreBackup(standby.successor.folder, (), trusts_own_key=True)
 
 
-def _settings(standby: Standby, attempt: Attempt) -> a.WriteSettings:
+def _settings(standby: Standby, attempt: TakeoverAttempt) -> a.WriteSettings:
     inventory, ledger, me = standby.inventory, attempt.ledger, _own_instance(standby, attempt)
     source = attempt.deploy or attempt.backup
     assert ledger
@@ -230,7 +230,7 @@ def _want_workers(inventory: Inventory, count: int, before: list[int]) -> None:
 
 
 def _master(
-    standby: Standby, attempt: Attempt, deployment: Deployment, secrets: dict[str, str]
+    standby: Standby, attempt: TakeoverAttempt, deployment: Deployment, secrets: dict[str, str]
 ) -> s.MasterState:
     settings, ledger, calls = standby.settings, attempt.ledger, standby.calls
     assert settings
@@ -263,7 +263,7 @@ def _master(
     return master
 
 
-def _give_up(standby: Standby, attempt: Attempt, why: str, may_pass: bool) -> None:
+def _give_up(standby: Standby, attempt: TakeoverAttempt, why: str, may_pass: bool) -> None:
     """Whatever fails may pass. If it does not, the instance's deadline ends the attempts."""
     calls, standby.attempt = standby.calls, None
     standby.retry_at = calls.now + RETRY_S
