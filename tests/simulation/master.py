@@ -63,6 +63,9 @@ class MasterProcess:
 
     def take_a_turn(self):
         now = self._world.now
+        is_at_rest = not (self._observations or self._actions or self._results)
+        if is_at_rest and not self._cluster.ending and self._world.chance.random() < 0.5:
+            return  # so it hears of some things late
         for round in range(ROUNDS):
             self._carry_out()
             self._observations += [result for at, result in self._results if at <= now]

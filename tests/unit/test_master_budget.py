@@ -109,6 +109,7 @@ def test_an_instance_that_was_being_started_goes_too():
     rig.hung = (f.StartInstances,)
     rig.ask(rig.deploy(count=1))
     assert rig.run(20).ledger.stopped
+    assert rig.live() == {"i-0"}
     rig.hung = ()
     assert not until_stopped(rig, 5).live()
     assert (len(rig.instances), len(rig.made(f.StartInstances))) == (2, 1)

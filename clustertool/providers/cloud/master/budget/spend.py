@@ -29,7 +29,7 @@ UNSAVED = ". Its last backup failed, so the results lack the last trials until -
 
 
 class Ledger(Struct, frozen=True, kw_only=True):
-    """The spend up to one moment. A cloud forgets an ended instance within about an hour."""
+    """The spend up to one moment. A cloud may forget an ended instance within an hour."""
 
     format: int = FORMAT
     at: float
