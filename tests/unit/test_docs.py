@@ -78,3 +78,11 @@ def test_the_reference_is_what_make_docs_writes(tmp_path):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text().partition("## Documentation")[2]
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    page = (ROOT / "docs/architecture.md").read_text().partition("## Stored formats")[0]
+    paths = [path for path in re.findall(r"`([\w/]+(?:/|\.py))`", page) if "NAME" not in path]
+    bases = ("", "clustertool", "remote", "clustertool/providers/cloud")
+    assert len(paths) > 50
+    assert [p for p in paths if not any((ROOT / base / p).exists() for base in bases)] == []
