@@ -39,7 +39,7 @@ def write(root, name, step):
 
 
 def train(root, names, steps, watching=None):
-    """With a look after each file, if there is a keeper."""
+    """With a look after each file, if there is a watcher."""
     for step in steps:
         for name in names:
             write(root, name, step)

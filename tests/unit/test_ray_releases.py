@@ -46,9 +46,9 @@ def first_words(folder, changes, head_release=None, needs_token=False):
         # -S hides the real Ray.
         argv = [sys.executable, "-S", ROOT / "remote/raynode/keep.py", json.dumps(settings)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with subprocess.Popen(argv, cwd=folder, env=env | {"RAY_ADDRESS": "x"}, **pipes) as keeper:
-            line = keeper.stdout.readline()
-            keeper.terminate()
+        with subprocess.Popen(argv, cwd=folder, env=env | {"RAY_ADDRESS": "x"}, **pipes) as node:
+            line = node.stdout.readline()
+            node.terminate()
     assert not os.path.exists(folder / "link")
     return line
 

@@ -1,4 +1,4 @@
-"""`systemctl` for sshd and simple services. Each running service has a keeper process."""
+"""`systemctl` for sshd and simple services. Each running service has a monitor process."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ SELF = Path("/run/lab/self")
 UNITS = Path("/etc/systemd/system")
 WANTED = UNITS / "multi-user.target.wants"
 LOADED = Path("/run/systemd/loaded")
-KEEPERS = Path("/run/systemd/keepers")
+MONITORS = Path("/run/systemd/monitors")
 SSHD_PID = Path("/run/sshd.pid")
 SSHD_LOG = Path("/var/log/auth.log")
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -59,7 +59,7 @@ class Unit:
     def __init__(self, name):
         self.name = name if "." in name else f"{name}.service"
         self.file = UNITS / self.name
-        self.keeper = KEEPERS / self.name
+        self.monitor = MONITORS / self.name
 
     def load(self):
         """As in systemd, a unit that is loaded ignores its file until daemon-reload."""
@@ -80,8 +80,8 @@ class Unit:
         return (self.all(key) or [default])[-1]
 
     def is_active(self):
-        """Its keeper holds a lock, which ends with it however it ends."""
-        with contextlib.suppress(FileNotFoundError), self.keeper.open() as file:
+        """Its monitor holds a lock, which ends with it however it ends."""
+        with contextlib.suppress(FileNotFoundError), self.monitor.open() as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -92,11 +92,11 @@ class Unit:
         self.load()
         if self.is_active():
             return
-        KEEPERS.mkdir(exist_ok=True)
-        with self.keeper.open("w") as lock, open(f"/var/log/units/{self.name}", "a") as log:
+        MONITORS.mkdir(exist_ok=True)
+        with self.monitor.open("w") as lock, open(f"/var/log/units/{self.name}", "a") as log:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            keeper = subprocess.Popen(
-                ["/usr/bin/systemctl", "lab-keep", self.name],
+            monitor = subprocess.Popen(
+                ["/usr/bin/systemctl", "lab-monitor", self.name],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -105,13 +105,13 @@ class Unit:
                 pass_fds=[lock.fileno()],
                 start_new_session=True,
             )
-            lock.write(str(keeper.pid))
-        if block and self.get("Type") == "oneshot" and keeper.wait():
+            lock.write(str(monitor.pid))
+        if block and self.get("Type") == "oneshot" and monitor.wait():
             fail(f"Job for {self.name} failed because the control process exited with error code.")
 
     def stop(self):
         if self.is_active():
-            os.kill(int(self.keeper.read_text()), signal.SIGTERM)
+            os.kill(int(self.monitor.read_text()), signal.SIGTERM)
             wait_until(lambda: not self.is_active())
 
     def enable(self):
@@ -121,7 +121,7 @@ class Unit:
             WANTED.mkdir(exist_ok=True)
             (WANTED / self.name).symlink_to(self.file)
 
-    def keep(self):
+    def supervise(self):
         self.load()
         # Orphans stay its descendants, which stands in for the unit's control group.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -206,8 +206,8 @@ def descendants(pid):
     with contextlib.suppress(OSError):
         for path in Path(f"/proc/{pid}/task").glob("*/children"):
             children += map(int, path.read_text().split())
-    keepers = {path.read_text() for path in KEEPERS.iterdir()}
-    children = [child for child in children if str(child) not in keepers]
+    monitors = {path.read_text() for path in MONITORS.iterdir()}
+    children = [child for child in children if str(child) not in monitors]
     return children + [each for child in children for each in descendants(child)]
 
 
@@ -250,8 +250,8 @@ def main(words):
         for link in WANTED.glob("*.service"):
             Unit(link.name).start(block=False)
         return 0
-    if verb == "lab-keep":
-        return Unit(names[0]).keep()
+    if verb == "lab-monitor":
+        return Unit(names[0]).supervise()
     if verb == "poweroff":
         os.execv("/usr/sbin/poweroff", ["poweroff"])
     if (SELF / "broken-systemctl").exists():
