@@ -58,7 +58,7 @@ def invent(name, runs, nodes=2, slots=1, cluster="test", **keys):
                 pulse=Pulse(),
             )
             if not is_last:
-                attempt.outcome = RECLAIM.format(node)
+                attempt.outcome, attempt.was_reclaimed = RECLAIM.format(node), True
                 attempt.end, attempt.seconds = AttemptEnd(lost=attempt.outcome), seconds / 2
             elif ending is not TrialState.RUNNING:
                 exit_status = int(ending is not TrialState.SUCCEEDED)
