@@ -38,6 +38,7 @@ def resume(
         return None
     files = provider.check_inputs()
     with context.state.locked():
+        context.hosting.refresh()  # whoever held the lock may have given it new code
         record = sweep_record(context, name)
         with context.store() as store:
             settings = [*record.plan.method.bases, *store.settings(name).values()]
