@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from . import FOLDER_FORMAT, AgentError
 from .attempt.claims import claim_or_recall
 from .attempt.records import AttemptRecord
-from .attempt.role import Role
+from .attempt.role import RankRole
 from .attempt.runner import Runner, processes_of
 from .checkpoints.directory import exists
 from .checkpoints.failures import LOG_BYTES, fault_in
@@ -126,7 +126,7 @@ def _run(
         pulse["notes"].append(f"it starts over: its folder has no complete checkpoint{advice}")
     checkpoint = folder / os.path.expanduser(start) if start else None
 
-    def run_with(role: Role) -> AttemptEnd:
+    def run_with(role: RankRole) -> AttemptEnd:
         runner = Runner(scope, spec, record, folder, log, role)
         for note in pulse.pop("notes"):
             runner.note(note)
@@ -145,7 +145,7 @@ def _run(
 
         end = lead(scope, spec, record, folder, start, pulse, run_with)
     else:
-        end = run_with(Role())
+        end = run_with(RankRole())
     if own and (status := end.get("exit")) and not end.get("stopped"):
         with contextlib.suppress(OSError):
             text = end.get("tail") or read_bytes(log, LOG_BYTES).decode(errors="replace")

@@ -91,6 +91,6 @@ def test_folders_that_are_missing_unshared_or_full(lab, project):
 
 def test_a_job_that_slurm_would_refuse_is_found_without_leaving_the_agent(lab, project):
     cluster = Slurm(lab).cluster(project, {"partition": "nowhere"})
-    assert_troubles(cluster, ("failed slurm:", "partition", "Mend `slurm`"))
+    assert_troubles(cluster, ("failed slurm:", "partition", "Fix `slurm`"))
     for host in lab.hosts:
         wait_until(lambda host=host: not host.run("find . /tmp -name '*agent-*' 2>&-; true"))

@@ -10,7 +10,7 @@ import msgspec
 
 from agent import lifecycle
 from agent.attempt import claims
-from agent.attempt.watchdog import Limits, Watchdog
+from agent.attempt.watchdog import Watchdog, WatchdogLimits
 from agent.checkpoints import resuming
 from agent.checkpoints.directory import CheckpointDirectory
 from agent.checkpoints.watcher import CheckpointWatcher
@@ -50,7 +50,7 @@ class _Run:
         self._world = world = machine.world
         self._job = world.jobs[spec["trial"]]
         self._pulse = {"began": world.now}
-        self._watchdog = Watchdog(Limits(**spec["limits"]), spec["metric"], world.now)
+        self._watchdog = Watchdog(WatchdogLimits(**spec["limits"]), spec["metric"], world.now)
         self._step, self._digest = 0, self._job.seed
         self._is_saving = False
         self._metrics = folder / f"metrics-{spec['number']}.jsonl"

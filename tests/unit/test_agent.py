@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.attempt.output import Output
-from agent.attempt.watchdog import Limits, Watchdog
+from agent.attempt.watchdog import Watchdog, WatchdogLimits
 from agent.gpus import query
 from agent.metrics.lines import parse_line
 from agent.metrics.parser import MetricReader
@@ -83,7 +83,7 @@ def test_a_flood_of_metrics_is_thinned_but_the_last_values_are_exact(tmp_path):
     printed = tmp_path / "printed"
     printed.write_text("".join(f"step={n}\n" for n in range(3 * ROWS_AT_FULL_RATE)))
     output = Output(
-        tmp_path / "log", [tmp_path / "points"], MetricReader(), Watchdog(Limits(), "", 0)
+        tmp_path / "log", [tmp_path / "points"], MetricReader(), Watchdog(WatchdogLimits(), "", 0)
     )
     with printed.open() as source:
         output.drain(source.fileno())

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from agent.attempt.watchdog import Limits, Watchdog
+from agent.attempt.watchdog import Watchdog, WatchdogLimits
 from agent.metrics.lines import number_in
 from agent.metrics.parser import MetricReader
 from agent.metrics.points import ROWS_AT_FULL_RATE, OutputPoints
@@ -258,7 +258,7 @@ def test_a_files_steps_are_progress_and_its_nans_diverge(tmp_path):
     assert not any(news.has_stepped for news in tail.read(False))
     shutil.copy(DATA / "lightning" / EVENTS, path)
     assert [news.has_stepped for news in tail.read(False)] == [True]
-    watchdog = Watchdog(Limits(stall_after_s=10), "loss", 0)
+    watchdog = Watchdog(WatchdogLimits(stall_after_s=10), "loss", 0)
     for file in ("metrics.csv", EVENTS):
         watchdog.saw_logged(file, [math.nan] * 2, True, 8)
     assert (watchdog.verdict(17), watchdog.verdict(18)[0]) == (None, "stalled")

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from agent.attempt.output import Output
-from agent.attempt.watchdog import Limits, Watchdog
+from agent.attempt.watchdog import Watchdog, WatchdogLimits
 from agent.metrics.parser import MAX_JSON_BYTES, MetricReader
 from agent.metrics.points import ROWS_AT_FULL_RATE
 from clustertool.model.plan import Metric
@@ -788,7 +788,7 @@ def test_classes_without_a_value_are_no_divergence(tmp_path):
     printed.write_text(
         lines("| class | AP |", "| all | 0.5 |", *(f"| c{n} | nan |" for n in range(5)))
     )
-    watchdog = Watchdog(Limits(), "AP", 0)
+    watchdog = Watchdog(WatchdogLimits(), "AP", 0)
     with printed.open() as source:
         Output(tmp_path / "log", [], MetricReader("AP"), watchdog).drain(source.fileno())
     assert watchdog.verdict(0) is None

@@ -32,7 +32,7 @@ class Site:
 
     def _submit(self, *_):
         self.submitted += 1
-        return slurm.Answer(slurm.ACCEPTED, "", str(self.submitted))
+        return slurm.SbatchAnswer(slurm.ACCEPTED, "", str(self.submitted))
 
     def poll(self, *states, keys=(KEY,)):
         """With jobs 1, 2 and so on in those states. Returns the ones that it cancels."""

@@ -2,13 +2,13 @@
 
 import pytest
 
-from agent.attempt.watchdog import Limits, Watchdog
+from agent.attempt.watchdog import Watchdog, WatchdogLimits
 from agent.metrics.parser import MetricReader, Redrawn
 
 
 def play(lines, until=1000, **limits):
     """`lines` has what is printed, by second. Returns when it is stopped, and why."""
-    watchdog, reader = Watchdog(Limits(**limits), "score", 0), MetricReader("score")
+    watchdog, reader = Watchdog(WatchdogLimits(**limits), "score", 0), MetricReader("score")
     for now in range(until):
         if now in lines:
             watchdog.saw_output(now)
@@ -92,7 +92,7 @@ def test_the_timeout_outranks_the_slice():
 
 
 def test_time_that_the_storage_took_is_not_a_stall():
-    watchdog = Watchdog(Limits(stall_after_s=10, slice_s=100), "", 0)
+    watchdog = Watchdog(WatchdogLimits(stall_after_s=10, slice_s=100), "", 0)
     watchdog.saw_checkpoint(1)
     watchdog.excuse(500, 505)
     assert (watchdog.verdict(510), watchdog.verdict(511)[0]) == (None, "stalled")
@@ -100,7 +100,7 @@ def test_time_that_the_storage_took_is_not_a_stall():
 
 @pytest.mark.parametrize(("gap_s", "flagged_after_s"), [(1, 30), (600, 3000)])
 def test_quiet_is_judged_by_the_trials_own_rhythm(gap_s, flagged_after_s):
-    watchdog = Watchdog(Limits(), "", 0)
+    watchdog = Watchdog(WatchdogLimits(), "", 0)
     for n in range(4):
         watchdog.saw_row({"loss": n}, False, n * gap_s)
     due = 3 * gap_s + flagged_after_s

@@ -64,22 +64,22 @@ def find_clusters(
 
     answers, problems = on_each(config, nodes, survey)
     found: dict[str, SeenCluster] = {}
-    for node, sightings in answers:
-        if node.origin and not any(sighting.is_running for sighting in sightings):
+    for node, seen in answers:
+        if node.origin and not any(one.is_running for one in seen):
             # Its processes name no cluster, as when `run-command` left them in the background.
-            label = sightings[0].label if sightings else NO_ID
-            sightings.append(ClusterOnNode(label, is_running=True))
-        for sighting in sightings:
-            cluster_id = sighting.label.rpartition("-")[2]
-            _add(found.setdefault(cluster_id, SeenCluster(cluster_id)), node, sighting)
+            label = seen[0].label if seen else NO_ID
+            seen.append(ClusterOnNode(label, is_running=True))
+        for one in seen:
+            cluster_id = one.label.rpartition("-")[2]
+            _add(found.setdefault(cluster_id, SeenCluster(cluster_id)), node, one)
     return list(found.values()), problems
 
 
-def _add(cluster: SeenCluster, node: Access, sighting: ClusterOnNode) -> None:
+def _add(cluster: SeenCluster, node: Access, one: ClusterOnNode) -> None:
     record = OriginRecord(node.origin, takeovers=-1) if node.origin else None
     with contextlib.suppress(msgspec.ValidationError):
-        record = msgspec.convert(sighting.record, OriginRecord)
+        record = msgspec.convert(one.record, OriginRecord)
     if record and not (cluster.record and cluster.record.takeovers >= record.takeovers):
         cluster.record = record
-    cluster.running_on += [node.name] * sighting.is_running
-    cluster.trials += sighting.trials
+    cluster.running_on += [node.name] * one.is_running
+    cluster.trials += one.trials

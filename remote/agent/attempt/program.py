@@ -17,7 +17,7 @@ from ..trial_folder.contents import KEPT
 from ..workspace.imports import WITH_STARTUP, import_variables
 from .ports import reserve_port
 from .records import AttemptRecord
-from .role import Role
+from .role import RankRole
 
 if TYPE_CHECKING:
     from ..protocol import AttemptEnd, AttemptSpec
@@ -30,7 +30,7 @@ class Program:
         spec: AttemptSpec,
         record: AttemptRecord,
         folder: Path,
-        role: Role,
+        role: RankRole,
         note: Callable[[str], None],
     ) -> None:
         self._scope, self._spec, self._record, self._folder = scope, spec, record, folder

@@ -12,7 +12,7 @@ Halt = Tuple[str, str]  # the reason, and the details
 PEER = "peer"  # a reason to stop: another rank has failed, or is gone
 
 
-class Role:
+class RankRole:
     leads = True  # its metrics count, and it has the clocks
     keeps_folder = True  # it looks after the checkpoints there
 

@@ -31,9 +31,9 @@ from ..trial_folder.own_links import own_links, path_within
 from .output import Output
 from .program import Program
 from .records import AttemptRecord, StopRequest
-from .role import PEER, Role
+from .role import PEER, RankRole
 from .stacks import dump_stacks
-from .watchdog import Limits, Watchdog
+from .watchdog import Watchdog, WatchdogLimits
 
 if TYPE_CHECKING:
     from ..protocol import AttemptEnd, AttemptSpec, Pulse
@@ -58,13 +58,13 @@ class Runner:
         record: AttemptRecord,
         folder: Path,
         log: str,
-        role: Role,
+        role: RankRole,
     ) -> None:
         self._scope, self._spec, self._record, self._folder = scope, spec, record, folder
         self._role, self._log = role, log
         self._real_folder = f"{_real_path(os.path.dirname(folder))}/{folder.name}"
         self.pulse: Pulse = {"began": time.time(), "notes": []}
-        self.watchdog = Watchdog(Limits(**spec["limits"]), spec["metric"], time.monotonic())
+        self.watchdog = Watchdog(WatchdogLimits(**spec["limits"]), spec["metric"], time.monotonic())
         metrics = f"{folder}/metrics-{spec['number']}.jsonl"
         reader = MetricReader(spec["metric"], spec["pattern"])
         self._output = Output(log, [record.points, metrics] * role.leads, reader, self.watchdog)

@@ -18,7 +18,7 @@ _PLAIN_LOSS = re.compile(r"(?i)((train|val|test|eval|dev|avg|mean|total)\w*[ _/.
 SETTINGS_IN_A_ROW = 3  # this many other names beside a counter make it a list of settings
 
 
-class Limits(NamedTuple):
+class WatchdogLimits(NamedTuple):
     """Zero is no limit."""
 
     stall_after_s: float = 0
@@ -31,7 +31,7 @@ class Limits(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, limits: Limits, metric: str, now: float) -> None:
+    def __init__(self, limits: WatchdogLimits, metric: str, now: float) -> None:
         self.has_reported = limits.has_reported
         self.is_under_way = False  # start-up is over
         self.has_diverged = False

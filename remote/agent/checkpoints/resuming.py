@@ -64,7 +64,7 @@ class _Resumer:
             self._notes = [note for note in self._notes if note not in self._doubt_notes]
             self._doubted = []
             chosen = self._settle({s for s in self._rejected if self._rejected.count(s) > 1})
-        self._mend_pointers(chosen)
+        self._repair_pointers(chosen)
         return Resumption(chosen, self._notes, self._doubted)
 
     def _settle(self, refused: set[str]) -> Checkpoint | None:
@@ -128,7 +128,7 @@ class _Resumer:
             if copy.path not in holder.attached or survey.is_in_a_save(copy)
         ]
         self._restore(copies, heads, vacated)
-        self._mend_links(vacated, heads)
+        self._repair_links(vacated, heads)
         attached = directory.attached.union(*(holder.attached for holder, _ in copies))
         if any(may_be_pointer(head.path) for head in heads.values()):
             directory.scan()  # the first release kept copies of pointers, and one may be back now
@@ -172,7 +172,7 @@ class _Resumer:
             self._doubt_notes.add(self._notes[-1])
             self._doubted.append(checkpoint)
 
-    def _mend_pointers(self, chosen: Checkpoint | None) -> None:
+    def _repair_pointers(self, chosen: Checkpoint | None) -> None:
         """A script that follows DeepSpeed's `latest`, or the like, finds what we chose."""
         directory, found = self._directory, dict(self._pointers)
         if chosen and layouts.is_deepspeeds(chosen.names):  # without it, that loads nothing
@@ -201,7 +201,7 @@ class _Resumer:
             if not pointer.names(heads[0]):
                 self._notes.append(f"{path} now names {heads[0].path}")
 
-    def _mend_links(self, vacated: set[str], heads: dict[str, Checkpoint]) -> None:
+    def _repair_links(self, vacated: set[str], heads: dict[str, Checkpoint]) -> None:
         """A `last.ckpt` that led to what was set aside leads to the one before."""
         root = self._directory.root
         for link in (link for link in self._directory.links if vacated and not link.exists()):

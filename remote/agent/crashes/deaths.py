@@ -15,7 +15,7 @@ from typing import NamedTuple
 from .calls import STOPS, Handling
 from .runs import Run, Runs, text_of
 from .starters import only_waits, reads_status
-from .trace import Death, Stack, Start, Trace
+from .trace import Death, Stack, StartedChild, Trace
 from .verdict import CrashFinder
 
 # A process ends so when it is told to, or when the one that it served has gone.
@@ -32,7 +32,7 @@ class Severity(enum.IntEnum):
 class PythonCrash(NamedTuple):
     weight: Severity
     death: Death
-    start: Start | None  # if it was a Process
+    start: StartedChild | None  # if it was a Process
     run: Run | None  # the command that it was, or was a part of
 
 
@@ -71,7 +71,7 @@ class Deaths:
             return PythonCrash(self._of_process(start, run), death, start, run)
         return PythonCrash(self._of_program(death, run), death, None, run)
 
-    def _of_process(self, start: Start, run: Run | None) -> Severity:
+    def _of_process(self, start: StartedChild, run: Run | None) -> Severity:
         if self._runs.reads_status(start.stack, True) or (run and self._judge.excuses(run)):
             return Severity.NONE
         # A program that has loaded torch may have trained by itself, unless it starts workers.

@@ -12,7 +12,7 @@ from .calls import Handling, handling_at
 from .programs import expanded, is_program, is_within
 from .recipes import may_fail
 from .syntax import Script, SyntaxNode
-from .trace import Start, Step, Trace, after
+from .trace import StartedChild, Step, Trace, after
 
 MOST_SCRIPT_BYTES = 1 << 20
 # Bash prints these in a way of its own, so only the text before them can be compared.
@@ -247,7 +247,7 @@ class Runs:
         run.status, run.last_status = statuses[stage.place], statuses[-1]
 
 
-def place_in(start: Start) -> str:
+def place_in(start: StartedChild) -> str:
     return "".join(f"{os.path.basename(at.file)}, line {at.line}" for at in start.stack[:1])
 
 

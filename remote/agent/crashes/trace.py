@@ -11,7 +11,7 @@ _FIELD, _NEWLINE, _VALUE = "\x1f", "\x1e", "\x1d"
 _LISTED = re.compile(r"(\[\d+\][-+ ]?)? +(\d+) ([A-Z][\w ()-]*?)?(?:  |\| |\(core|$)")
 
 
-class Shell(NamedTuple):
+class TracedShell(NamedTuple):
     caller: str  # the position of the step that started it
     folder: str
     script: str  # its $0
@@ -52,7 +52,7 @@ class Ending(NamedTuple):
     before: str  # the command with which that process began, if it had only just been forked
 
 
-class Call(NamedTuple):
+class WaitedCommand(NamedTuple):
     """A command that Python code started, and waited for. It has a step and a shell of its own."""
 
     status: int
@@ -69,7 +69,7 @@ class Frame(NamedTuple):
 Stack = Tuple[Frame, ...]  # the innermost first
 
 
-class Start(NamedTuple):
+class StartedChild(NamedTuple):
     """A child that the project's Python code started and left to run."""
 
     kind: str  # `command`, `process` or `daemon`
@@ -91,7 +91,7 @@ class Death(NamedTuple):
 
 class Trace:
     def __init__(self, records: str) -> None:
-        self.shells: dict[str, Shell] = {}
+        self.shells: dict[str, TracedShell] = {}
         self.steps: dict[str, Step] = {}  # by position, as the next two
         self.endings: dict[str, list[Ending]] = {}
         self.jobs: dict[str, str] = {}  # the last pid of the job that started there
@@ -100,9 +100,9 @@ class Trace:
         self.waited_at: dict[str, int] = {}  # the order of the record
         self.killed: set[str] = set()  # by the script itself
         self.recipes: dict[str, list[str]] = {}  # the makefiles, by the shell that make started
-        self.calls: dict[str, Call | None] = {}  # by position; None if it was never waited for
+        self.calls: dict[str, WaitedCommand | None] = {}  # by position; None if never waited for
         self.trainers: set[str] = set()  # Pythons that do more than launch others
-        self.starts: dict[str, Start] = {}  # by a command's position, or a Process's pid
+        self.starts: dict[str, StartedChild] = {}  # by a command's position, or a Process's pid
         self.deaths: dict[str, Death] = {}
         self.inputs: dict[str, str] = {}  # by shell, the copy of a script that came through a pipe
         self._paths: dict[str, str] = {}  # by pid; a process writes its PATH only when it changes
@@ -117,7 +117,7 @@ class Trace:
 
     def _add(self, order: int, kind: str, key: str, *fields: str) -> None:
         if kind == "shell":
-            self.shells[key] = Shell(*fields)
+            self.shells[key] = TracedShell(*fields)
         elif kind == "step":
             shell, previous, caller, fork, file, line, echo, options, folder, path, given, text = (
                 fields
@@ -153,12 +153,13 @@ class Trace:
             self.recipes[key] = makefiles.split()
         elif kind == "call":
             caller, folder, path, rank, text = fields
-            self.shells[key], self.calls[key] = Shell(caller, folder, "", "", rank, text), None
+            self.shells[key] = TracedShell(caller, folder, "", "", rank, text)
+            self.calls[key] = None
             where = (key, "", "", "", "", 1)
             self.steps[key] = Step(order, key, *where, False, "", folder, path, {}, text)
         elif kind == "returned" and key in self.calls:
             status, file, line = fields
-            self.calls[key] = Call(int(status), file, int(line))
+            self.calls[key] = WaitedCommand(int(status), file, int(line))
         elif kind == "trains":
             self.trainers.add(key)
         else:
@@ -169,7 +170,7 @@ class Trace:
             how, starter, *frames = fields
             parts = (frame.split(_VALUE) for frame in frames)
             stack = tuple(Frame(file, int(line), function) for file, line, function in parts)
-            self.starts[key] = Start(how, starter, stack)
+            self.starts[key] = StartedChild(how, starter, stack)
         elif kind == "died":
             caller, rank, status, *told = fields
             self.deaths.setdefault(key, Death(key, caller, rank, int(status), *told))

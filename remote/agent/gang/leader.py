@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable
 
 from ..attempt.records import AttemptRecord
-from ..attempt.role import Role
+from ..attempt.role import RankRole
 from ..scope import Scope
 from .ranks import Lead
 from .rendezvous import Cancelled, RendezvousServer
@@ -22,7 +22,7 @@ def lead(
     folder: Path,
     checkpoint: str,
     pulse: Pulse,
-    run_with: Callable[[Role], AttemptEnd],
+    run_with: Callable[[RankRole], AttemptEnd],
 ) -> AttemptEnd:
     try:
         membership, wires = RendezvousServer(scope, spec, record).assemble(

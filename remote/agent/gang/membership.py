@@ -8,7 +8,7 @@ from typing import Mapping, NamedTuple
 from ..networks import INTERFACE_VARIABLES
 
 
-class Membership(NamedTuple):
+class GangMembership(NamedTuple):
     rank: int  # of this node; 0 leads
     names: list[str]  # by node rank, as the next three
     addresses: list[str]

@@ -9,12 +9,12 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Mapping
 
-from ..attempt.role import PEER, Halt, Role
+from ..attempt.role import PEER, Halt, RankRole
 from ..crashes.watch import tail_at_crash
 from ..files import tail_of
 from . import ray_cluster, torchrun
 from .failure import joint_end
-from .membership import Membership, log_name
+from .membership import GangMembership, log_name
 from .wire import Wire, await_any
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ POLL_S = 0.2
 STOP_MARGIN_S = 30.0
 
 
-class _Rank(Role):
-    def __init__(self, spec: AttemptSpec, membership: Membership, folder: Path) -> None:
+class _Rank(RankRole):
+    def __init__(self, spec: AttemptSpec, membership: GangMembership, folder: Path) -> None:
         self._spec, self._membership, self._folder = spec, membership, folder
         assert spec["gang"]
         self._gang, self._launcher = spec["gang"], spec["gang"]["launcher"]
@@ -57,7 +57,7 @@ class _Rank(Role):
 
 class Lead(_Rank):
     def __init__(
-        self, spec: AttemptSpec, membership: Membership, folder: Path, wires: dict[int, Wire]
+        self, spec: AttemptSpec, membership: GangMembership, folder: Path, wires: dict[int, Wire]
     ) -> None:
         super().__init__(spec, membership, folder)
         self._wires = wires  # of those that have not ended
@@ -143,7 +143,12 @@ class Follower(_Rank):
     leads = False
 
     def __init__(
-        self, spec: AttemptSpec, membership: Membership, folder: Path, wire: Wire, is_apart: bool
+        self,
+        spec: AttemptSpec,
+        membership: GangMembership,
+        folder: Path,
+        wire: Wire,
+        is_apart: bool,
     ) -> None:
         super().__init__(spec, membership, folder)
         self.keeps_folder = is_apart

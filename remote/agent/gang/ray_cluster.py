@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..files import write_bytes
 from ..scope import ENGINE, PART, PROGRAM
-from .membership import Membership
+from .membership import GangMembership
 
 RAY_NODE = Path(__file__).parents[2] / "raynode" / "keep.py"
 SCRATCH_LINK = "ray-scratch"
@@ -49,7 +49,9 @@ read -r _ <&9
 exit $clustertool_status"""
 
 
-def wrap(script: str, membership: Membership, python: str = "", needs_token: bool = True) -> str:
+def wrap(
+    script: str, membership: GangMembership, python: str = "", needs_token: bool = True
+) -> str:
     """`python` is shell for the interpreter, if the command names it by its path."""
     token = f"{membership.folder}/ray-token"  # in a file, since `ps` shows the script to everyone
     write_bytes(token, membership.secret.encode())

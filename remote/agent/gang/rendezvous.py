@@ -1,8 +1,8 @@
 """The nodes of an attempt find each other. No program starts before all of them are ready.
 
-The lead opens a door, and publishes an invitation in its pulse. The supervisor starts the others
-with it. Each knocks, and so learns by which addresses the two reach each other. One that cannot
-see the lead's folder works apart in its own, and is sent the checkpoints.
+The lead listens on a port, and publishes an invitation in its pulse. The supervisor starts the
+others with it. Each connects, and so learns by which addresses the two reach each other. One that
+cannot see the lead's folder works apart in its own, and is sent the checkpoints.
 """
 
 from __future__ import annotations
@@ -24,14 +24,14 @@ from ..networks import interface_of, nearest_first, offered, read_interfaces
 from ..scope import VISIBLE_GPUS, Scope
 from ..spot_notice import notice_of
 from .checkpoint_copy import receive_checkpoints, send_checkpoints
-from .membership import Membership
+from .membership import GangMembership
 from .wire import Wire, await_any
 
 if TYPE_CHECKING:
     from ..protocol import AttemptEnd, AttemptSpec, Pulse
 
 POLL_S = 0.2
-KNOCK_S = 3.0
+CONNECT_S = 3.0
 SLOW_S = 20.0
 MOST_STRANGERS = 256
 PROOF = ".meeting"
@@ -47,7 +47,7 @@ class Cancelled(Exception):
 
 class Invitation(NamedTuple):
     addresses: list[str]
-    door: int
+    door: int  # the port. Stored in pulses under this name.
     secret: str
     folder: str
     checkpoint: str  # from the trial's folder, unless it starts with / or ~
@@ -68,9 +68,9 @@ class _Member:
         processes = slots if self._gang["launcher"] == "torchrun" else 1
         return {"addresses": address, "processes": processes, "slots": slots}
 
-    def _membership(self, agreed: dict[str, Any], secret: str) -> Membership:
+    def _membership(self, agreed: dict[str, Any], secret: str) -> GangMembership:
         rank = self._gang["rank"]
-        membership = Membership(
+        membership = GangMembership(
             rank=rank,
             names=self._names,
             secret=secret,
@@ -83,7 +83,7 @@ class _Member:
         write_bytes(membership.hostfile, membership.hostfile_text().encode())
         return membership
 
-    def _heed_stop(self) -> None:
+    def _check_for_stop(self) -> None:
         if request := self._record.stop_request():
             raise Cancelled(
                 {"stopped": True, "cause": request["reason"], "detail": request["detail"]}
@@ -97,7 +97,7 @@ class RendezvousServer(_Member):
 
     def assemble(
         self, folder: Path, checkpoint: str, pulse: Pulse
-    ) -> tuple[Membership, dict[int, Wire]]:
+    ) -> tuple[GangMembership, dict[int, Wire]]:
         """Adds to `pulse` what tells where each rank's log is."""
         addresses = [LOOPBACK] if self._scope.token else offered(self._interfaces, self._env)
         secret = os.urandom(32).hex()
@@ -106,11 +106,11 @@ class RendezvousServer(_Member):
         try:
             write_bytes(folder / PROOF, _proof(secret).encode())
             place = (addresses[0] if len(addresses) == 1 else "", 0)
-            with socket.create_server(place, backlog=len(self._names) + 8) as door:
+            with socket.create_server(place, backlog=len(self._names) + 8) as listener:
                 invitation = Invitation(
-                    addresses, door.getsockname()[1], secret, str(folder), checkpoint
+                    addresses, listener.getsockname()[1], secret, str(folder), checkpoint
                 )
-                self._admit(door, invitation, pulse)
+                self._admit(listener, invitation, pulse)
             apart = sorted(rank for rank, seat in self._seats.items() if seat["is_apart"])
             self._lend(folder, apart)
         except BaseException:
@@ -131,16 +131,16 @@ class RendezvousServer(_Member):
         pulse.update({"ranks": membership.processes, "apart": apart})
         return membership, self._wires
 
-    def _admit(self, door: socket.socket, invitation: Invitation, pulse: Pulse) -> None:
+    def _admit(self, listener: socket.socket, invitation: Invitation, pulse: Pulse) -> None:
         began, is_slow = time.monotonic(), False
         self._record.write_pulse({**pulse, "invitation": invitation._asdict()})
-        door.setblocking(False)
-        knocking: list[Wire] = []
+        listener.setblocking(False)
+        unknown: list[Wire] = []
         try:
             while missing := [n for r, n in enumerate(self._names) if r and r not in self._seats]:
-                self._heed_stop()
+                self._check_for_stop()
                 waited_s = time.monotonic() - began
-                # Twice, so that a node that is knocking in vain is the first to say why.
+                # Twice, so that a node that cannot connect is the first to say why.
                 if waited_s > 2 * self._gang["join_timeout_s"]:
                     raise Cancelled(
                         {"lost": f"{', '.join(missing)} did not join in {waited_s:.0f}s"}
@@ -149,15 +149,15 @@ class RendezvousServer(_Member):
                     is_slow, where = True, _where(invitation)
                     pulse["notes"].append(f"it waited for {', '.join(missing)} to reach {where}")
                     self._record.write_pulse({**pulse, "invitation": invitation._asdict()})
-                await_any([door, *knocking], POLL_S)
+                await_any([listener, *unknown], POLL_S)
                 with contextlib.suppress(BlockingIOError, ConnectionError):
-                    knocking.append(Wire(door.accept()[0], self._gang["patience_s"]))
-                    knocking[-1].say(proof=_proof(invitation.secret))
-                if len(knocking) > MOST_STRANGERS + len(missing):
-                    knocking.pop(0).close()
-                knocking[:] = [wire for wire in knocking if self._is_unknown(wire, invitation)]
+                    unknown.append(Wire(listener.accept()[0], self._gang["patience_s"]))
+                    unknown[-1].say(proof=_proof(invitation.secret))
+                if len(unknown) > MOST_STRANGERS + len(missing):
+                    unknown.pop(0).close()
+                unknown[:] = [wire for wire in unknown if self._is_unknown(wire, invitation)]
         finally:
-            for wire in knocking:
+            for wire in unknown:
                 wire.close()
 
     def _is_unknown(self, wire: Wire, invitation: Invitation) -> bool:
@@ -175,10 +175,10 @@ class RendezvousServer(_Member):
         for rank, wire in self._wires.items():
             try:
                 if rank in apart:
-                    send_checkpoints(wire, folder, self._spec["checkpoints"], self._heed_stop)
+                    send_checkpoints(wire, folder, self._spec["checkpoints"], self._check_for_stop)
                     wire.say(sent=True)
                 while rank in apart and wire.is_open and not wire.hear(POLL_S):
-                    self._heed_stop()
+                    self._check_for_stop()
                 wire.hear()
             except (ConnectionError, socket.timeout, TimeoutError):
                 wire.close()
@@ -189,7 +189,7 @@ class RendezvousServer(_Member):
 class RendezvousClient(_Member):
     """On every other node."""
 
-    def join(self, own_folder: Callable[[], Path]) -> tuple[Membership, Wire, Path]:
+    def join(self, own_folder: Callable[[], Path]) -> tuple[GangMembership, Wire, Path]:
         """`own_folder` makes one, if the lead's is out of sight."""
         if not self._gang["invitation"]:  # the others have met without it
             raise Cancelled
@@ -216,14 +216,14 @@ class RendezvousClient(_Member):
         deadline, problem = time.monotonic() + self._gang["join_timeout_s"], ""
         while time.monotonic() < deadline:
             for address in nearest_first(invitation.addresses, self._interfaces):
-                self._heed_stop()
+                self._check_for_stop()
                 try:
-                    connection = socket.create_connection((address, invitation.door), KNOCK_S)
+                    connection = socket.create_connection((address, invitation.door), CONNECT_S)
                 except OSError as error:
                     problem = error.strerror or str(error)
                     continue
                 wire = Wire(connection, self._gang["patience_s"])
-                if wire.hear(KNOCK_S) == {"proof": _proof(invitation.secret)}:
+                if wire.hear(CONNECT_S) == {"proof": _proof(invitation.secret)}:
                     return wire
                 wire.close()
                 problem = "something else answers there"
@@ -237,7 +237,7 @@ class RendezvousClient(_Member):
     def _await(self, wire: Wire) -> dict[str, Any]:
         """The lead has a deadline of its own, and hangs up then."""
         while (message := wire.hear(POLL_S)) is None:
-            self._heed_stop()
+            self._check_for_stop()
             if not wire.is_open:
                 raise ConnectionError
         return message

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..files import read_bytes, tail_of, write_bytes
 from ..scope import ENGINE, PART, PROGRAM
-from .membership import Membership, log_name
+from .membership import GangMembership, log_name
 
 if TYPE_CHECKING:
     from ..protocol import AttemptEnd, AttemptSpec
@@ -38,7 +38,7 @@ trap {on_signal} {signal}
 {script}"""
 
 
-def wrap(script: str, membership: Membership, spec: AttemptSpec, python: str) -> str:
+def wrap(script: str, membership: GangMembership, spec: AttemptSpec, python: str) -> str:
     each = _EACH_RANK.format(
         number=spec["number"],
         on_signal=shlex.quote(f"[ -e {shlex.quote(membership.folder)}/stop ] && exit 0; exit 143"),
@@ -60,7 +60,7 @@ def wrap(script: str, membership: Membership, spec: AttemptSpec, python: str) ->
     )
 
 
-def failure(folder: Path, membership: Membership, number: int) -> AttemptEnd:
+def failure(folder: Path, membership: GangMembership, number: int) -> AttemptEnd:
     """Which of this node's ranks failed, and how. torchrun itself exits with 1 for all."""
     own_log, first = folder / _own_log(number, membership), membership.first_rank(membership.rank)
     try:
@@ -76,5 +76,5 @@ def failure(folder: Path, membership: Membership, number: int) -> AttemptEnd:
         return {}
 
 
-def _own_log(number: int, membership: Membership) -> str:
+def _own_log(number: int, membership: GangMembership) -> str:
     return f"attempt-{number}.torchrun-{membership.rank}.log"

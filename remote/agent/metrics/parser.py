@@ -20,7 +20,7 @@ from .lines import (
 )
 from .mappings import NULL
 from .nulls import Nulls
-from .progress_bars import Progress, bar_in, progress_in
+from .progress_bars import PassProgress, bar_in, progress_in
 from .rank_lines import RankLines
 
 MAX_JSON_BYTES = 16 << 20
@@ -58,7 +58,7 @@ class Row(Values):
 
     kind = ""  # the split that it is of
     source = ""  # `wandb` for an echo of wandb.log
-    progress: Progress | None = None
+    progress: PassProgress | None = None
     is_repeat = False  # it holds further values of the same names, such as a class's
     is_late = False  # it was held back until its pass was over
 

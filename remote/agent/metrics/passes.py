@@ -11,7 +11,7 @@ from typing import Iterable
 from .labels import BEST, EVALUATION, PLAIN, SETTINGS, Label, split_named_in
 from .lines import COUNTERS
 from .parser import Redrawn, Row
-from .progress_bars import Progress
+from .progress_bars import PassProgress
 
 MAX_WORDS = 10  # that tell one name's series apart; a table of classes has more
 SHORTER = 0.9  # a training pass may itself vary a little in length
@@ -30,7 +30,7 @@ _ALWAYS_KEPT = (
 
 
 class _Pass:
-    def __init__(self, label: Label, progress: Progress, epoch: float | None) -> None:
+    def __init__(self, label: Label, progress: PassProgress, epoch: float | None) -> None:
         self.said = self.label = label  # what its lines say, and what it is taken for
         self.progress, self.epoch = progress, epoch
         self.held = Row()
@@ -43,7 +43,7 @@ class _Pass:
         is_evaluation = self.label.split in EVALUATION and not self.progress.counts_steps
         return is_evaluation and self.has_means and 2 * (done + 1) < total
 
-    def goes_on(self, label: Label, progress: Progress, epoch: float | None) -> bool:
+    def goes_on(self, label: Label, progress: PassProgress, epoch: float | None) -> bool:
         is_alike = (label, progress.total, epoch) == (self.said, self.progress.total, self.epoch)
         # Several processes, or a bar and a line, do not count quite in step.
         return is_alike and progress.done >= self.progress.done - progress.total // 10
@@ -97,7 +97,7 @@ class Passes:
     def finish(self) -> list[Row]:
         return self._release()
 
-    def _take_batch(self, row: Row, progress: Progress, names: list[str]) -> list[Row]:
+    def _take_batch(self, row: Row, progress: PassProgress, names: list[str]) -> list[Row]:
         said = row.labels.get(names[-1] if not row.brackets else next(iter(row.brackets)), PLAIN)
         said = said if said.word == "ema" else Label(said.split)
         is_mixed = any(row.labels.get(name, PLAIN).split not in ("", said.split) for name in names)
@@ -143,7 +143,9 @@ class Passes:
                 labels[name] = _as(labels[name], "batches")
         return [*ready, self._named(row, labels)]
 
-    def _begin(self, said: Label, progress: Progress, has_means: bool, names_epoch: bool) -> _Pass:
+    def _begin(
+        self, said: Label, progress: PassProgress, has_means: bool, names_epoch: bool
+    ) -> _Pass:
         """Of two passes that no word tells apart, the later and shorter is evaluation."""
         earlier, new = self._pass, _Pass(said, progress, self._epoch)
         if said.split in EVALUATION or not (progress.is_bar or has_means) or not progress.total:
@@ -228,14 +230,14 @@ class Passes:
         return word in words
 
 
-def _has_means(progress: Progress, said: Label, names_epoch: bool, epoch: float | None) -> bool:
+def _has_means(progress: PassProgress, said: Label, names_epoch: bool, epoch: float | None) -> bool:
     """Whether `80.2 (66.9)` is a batch's value and the running mean."""
     if progress.is_timed or progress.is_bar or names_epoch:
         return True
     return not progress.counts_steps and (bool(said.split) or epoch is not None)
 
 
-def _may_be_whole(row: Row, progress: Progress) -> bool:
+def _may_be_whole(row: Row, progress: PassProgress) -> bool:
     """`step 100 test acc 71.5 (1.5)` may well be all of an evaluation, and its deviation."""
     if progress.total or len(row.brackets) != 1:
         return False
@@ -244,7 +246,7 @@ def _may_be_whole(row: Row, progress: Progress) -> bool:
     return split in EVALUATION and bool(row.keys() & COUNTERS - {"epoch"})
 
 
-def _may_be_mean(value: float, mean: float, progress: Progress) -> bool:
+def _may_be_mean(value: float, mean: float, progress: PassProgress) -> bool:
     """No mean of a few batches is far below one of them, as in `Test [2/9] 71.5 (1.5)`."""
     return progress.is_timed or not 0 < 2 * mean * (progress.done + 1) < value
 

@@ -33,7 +33,7 @@ class Bar(NamedTuple):
     rest: str = ""  # what the program printed straight after it
 
 
-class Progress(NamedTuple):
+class PassProgress(NamedTuple):
     done: int
     total: int  # 0 if the line does not say
     is_bar: bool = False
@@ -41,7 +41,7 @@ class Progress(NamedTuple):
     is_timed: bool = False  # it speaks of batches, or of how long one takes
 
 
-def progress_in(line: str, has_brackets: bool, has_meters: bool = False) -> Progress | None:
+def progress_in(line: str, has_brackets: bool, has_meters: bool = False) -> PassProgress | None:
     """`[10/391]`, but not `Epoch 3/10`. `iter 10` counts only beside running means."""
     is_timed = has_meters or (has_brackets and bool(_OF_BATCHES.search(line)))
     for match in _OUT_OF.finditer(line) if "/" in line else ():
@@ -50,11 +50,11 @@ def progress_in(line: str, has_brackets: bool, has_meters: bool = False) -> Prog
         is_outer = _ANOTHER_COUNT.match(line, match.end())  # `[3/50][10/391]`
         if done <= total and not is_outer and not _NO_BATCH.fullmatch(word):
             is_bar = bool(_DRAWN.search(line) or (" [" in line and _TQDM.search(line)))
-            return Progress(done, total, is_bar, bool(_STEP.fullmatch(word)), is_timed)
+            return PassProgress(done, total, is_bar, bool(_STEP.fullmatch(word)), is_timed)
     is_counted = is_timed or (has_brackets and "poch" in line and "ter" in line)
     counted = _COUNTED.search(line) if is_counted else "atch" in line and _BATCH.search(line)
     counted = counted or (has_meters and _IN_BRACKETS.search(line))
-    return Progress(int(counted[2]), 0, False, True, True) if counted else None
+    return PassProgress(int(counted[2]), 0, False, True, True) if counted else None
 
 
 def bar_in(line: str) -> Bar | None:

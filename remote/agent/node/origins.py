@@ -40,7 +40,7 @@ def refuse_a_second(scope: Scope, record: Opaque) -> None:
     name, earlier = scope.cluster.rpartition("-")[0], []
 
     def look() -> None:
-        for label in filter(_namesake_of(name), os.listdir(node_path("~/.clustertool"))):
+        for label in filter(_label_matcher(name), os.listdir(node_path("~/.clustertool"))):
             known = _read_record(label)
             is_up = any(_record_of(label).parent.glob("nodes/*/agent"))  # until `shutdown`
             keys = ("machine", "folder")
@@ -67,13 +67,13 @@ def take_over(scope: Scope, request: TakeOver) -> None:
 def survey(scope: Scope, request: FindClusters) -> list[ClusterOnNode]:
     """Each cluster of that name that has processes, jobs or a folder here."""
     slurm_poll_s = request["slurm_poll_s"]
-    is_namesake = _namesake_of(request["name"])
+    has_the_name = _label_matcher(request["name"])
     table, observer = read_table(), Observer(scope.owner, os.getuid(), scope.token)
     attempts: dict[str, set[str]] = {}
     for process in table.values():
         label = _label_of(process)
         if (
-            is_namesake(label)
+            has_the_name(label)
             and process.uid == observer.uid
             and is_visible(process, table, observer)
         ):
@@ -81,7 +81,7 @@ def survey(scope: Scope, request: FindClusters) -> list[ClusterOnNode]:
     records: dict[str, Any] = {}
 
     def read_records() -> None:
-        for label in filter(is_namesake, os.listdir(node_path("~/.clustertool"))):
+        for label in filter(has_the_name, os.listdir(node_path("~/.clustertool"))):
             records[label] = None
             try_within(lambda: records.update({label: _read_record(label)}), DISK_S / 2)  # noqa: B023
 
@@ -101,7 +101,7 @@ def survey(scope: Scope, request: FindClusters) -> list[ClusterOnNode]:
     ]
 
 
-def _namesake_of(name: str) -> Callable[[str], object]:
+def _label_matcher(name: str) -> Callable[[str], object]:
     return re.compile(re.escape(name) + "-[0-9a-f]{8}").fullmatch
 
 

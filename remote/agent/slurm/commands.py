@@ -56,7 +56,7 @@ class Job(NamedTuple):
         return self.state not in _OVER
 
 
-class Answer(NamedTuple):
+class SbatchAnswer(NamedTuple):
     kind: str
     words: str
     job: str = ""
@@ -101,24 +101,26 @@ def is_undisturbed(job: str) -> bool:
     return "JobState=RUNNING" in shown and not re.search(r"\bPreemptTime=(?!None)", shown)
 
 
-def submit(arguments: Sequence[str], script: str, has_others: bool, keep: Sequence[int]) -> Answer:
+def submit(
+    arguments: Sequence[str], script: str, has_others: bool, keep: Sequence[int]
+) -> SbatchAnswer:
     """sbatch holds the descriptors in `keep` for as long as it lives."""
     return parse_answer(*_run(["sbatch", "--parsable", *arguments], script, keep), has_others)
 
 
-def parse_answer(status: int, output: str, complaint: str, has_others: bool) -> Answer:
+def parse_answer(status: int, output: str, complaint: str, has_others: bool) -> SbatchAnswer:
     """`has_others`: Slurm has taken jobs like it, so a limit that it does not name is a count."""
     words = words_of(complaint) or words_of(output)
     # A site's wrapper may send complaints to the output, and lose the exit status.
     said = complaint if "error" in complaint else f"{complaint}\n{output}"
     has_failed = status > 0 or re.search("submission failed|allocation failure", said)
     if not (status or has_failed) and (numbers := _SUBMITTED.findall(output)):
-        return Answer(ACCEPTED, words, numbers[-1])
+        return SbatchAnswer(ACCEPTED, words, numbers[-1])
     if not has_failed or _UNANSWERED.search(said):
-        return Answer(UNANSWERED, words)
+        return SbatchAnswer(UNANSWERED, words)
     is_unnamed = _SOME_LIMIT in said and not re.search(r"(QOS|Assoc)[A-Z]\w+", said)
     is_passing = _PASSING.search(said) or (is_unnamed and has_others)
-    return Answer(PASSING if is_passing else REFUSED, words or f"sbatch: exit {status}")
+    return SbatchAnswer(PASSING if is_passing else REFUSED, words or f"sbatch: exit {status}")
 
 
 def cancel(jobs: Iterable[str], *options: str) -> None:

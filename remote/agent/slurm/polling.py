@@ -132,7 +132,7 @@ class _Round:
         self._has_jobs = True  # without a listing, a limit that sbatch does not name may be a count
         self._unwanted: set[str] = set()
         self._spare: set[str] = set()  # second jobs and second runs, which would find no spec
-        self._refusals: dict[tuple[str, ...], commands.Answer] = {}  # by sbatch's arguments
+        self._refusals: dict[tuple[str, ...], commands.SbatchAnswer] = {}  # by sbatch's arguments
 
     def run(self, keys: list[str]) -> None:
         rate_limit.note_listing(self._scope, time.time())  # also first, in case we are killed
@@ -315,7 +315,7 @@ def _note_of(job: Job) -> str:
 
 
 def _refusal(words: str) -> str:
-    return f"Slurm refuses the job: {words.rstrip('.')}. Mend `slurm` in the cluster file"
+    return f"Slurm refuses the job: {words.rstrip('.')}. Fix `slurm` in the cluster file"
 
 
 def _failed_jobs_text(job: Job, output: str) -> str:

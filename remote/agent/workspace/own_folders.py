@@ -61,10 +61,10 @@ def require_own(folder: AnyPath) -> None:
     problem = why_unsafe(found, ours)
     if problem and os.path.lexists(folder):  # another node may have deleted it meanwhile
         is_mode = stat.S_ISDIR(found.st_mode) and found.st_uid == ours.uid
-        mend = f"If you did that, run: chmod go-w {folder}. Otherwise have" if is_mode else "Have"
+        fix = f"If you did that, run: chmod go-w {folder}. Otherwise have" if is_mode else "Have"
         raise ForeignFolderError(
             f"{folder} {problem}, so it is neither used nor deleted. "
-            f"{mend} it removed, or choose a place that only you can write in"
+            f"{fix} it removed, or choose a place that only you can write in"
         )
 
 

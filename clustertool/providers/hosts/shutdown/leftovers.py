@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.model.host_ranges import fold
-from clustertool.providers.hosts.shutdown.scope import Scope
+from clustertool.providers.hosts.shutdown.scope import ShutdownScope
 from clustertool.providers.hosts.shutdown.stop import Stopped
 
 
-def is_still_ours(scope: Scope, stopped: Stopped) -> bool:
+def is_still_ours(scope: ShutdownScope, stopped: Stopped) -> bool:
     """Another machine may have taken over the cluster that our state knows."""
     return bool(scope.known and scope.known.id not in {one.id for one in stopped.others})
 
 
-def may_delete(scope: Scope, stopped: Stopped) -> bool:
+def may_delete(scope: ShutdownScope, stopped: Stopped) -> bool:
     may_still_write = stopped.failed or scope.reached & stopped.unreached.keys()
     # The files of a silent node would go on record as deleted, and later be deleted unsaved.
     return scope.delete_storage and not may_still_write and scope.used.isdisjoint(stopped.unreached)
 
 
 def find_leftovers(
-    config: ClusterConfig, scope: Scope, stopped: Stopped
+    config: ClusterConfig, scope: ShutdownScope, stopped: Stopped
 ) -> tuple[dict[str, str], list[str]]:
     """Why each node may still run something of ours, and notes on other clusters of this name."""
     notes = []
@@ -51,7 +51,7 @@ def find_leftovers(
     return leftovers, notes
 
 
-def why_not_deleted(scope: Scope, stopped: Stopped, leftovers: dict[str, str]) -> str:
+def why_not_deleted(scope: ShutdownScope, stopped: Stopped, leftovers: dict[str, str]) -> str:
     if stopped.unreached.keys() & leftovers:
         return "a node was not reached"
     if leftovers:

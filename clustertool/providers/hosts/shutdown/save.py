@@ -12,7 +12,7 @@ from clustertool.providers.hosts.base import HostSet
 from clustertool.providers.hosts.clean import clean_nodes
 from clustertool.providers.hosts.rebuild_store import import_history, read_history
 from clustertool.providers.hosts.shutdown.best_effort import ShutdownSteps
-from clustertool.providers.hosts.shutdown.scope import Scope
+from clustertool.providers.hosts.shutdown.scope import ShutdownScope
 from clustertool.providers.save_results import save_results, tidy_state
 from clustertool.store.backup import back_up
 from clustertool.supervisor.offline import cancel_the_rest
@@ -25,7 +25,9 @@ class Saved(Struct, frozen=True):
     problems: dict[str, str] = {}  # of the deletion, by node
 
 
-def close_records(hosts: HostSet, steps: ShutdownSteps, scope: Scope, nodes: list[Node]) -> None:
+def close_records(
+    hosts: HostSet, steps: ShutdownSteps, scope: ShutdownScope, nodes: list[Node]
+) -> None:
     """The nodes are asked first, so that a trial that has finished unheard keeps its result."""
     context, known = hosts.context, scope.known
 
@@ -59,7 +61,7 @@ def close_records(hosts: HostSet, steps: ShutdownSteps, scope: Scope, nodes: lis
 def save_and_clean(
     hosts: HostSet,
     steps: ShutdownSteps,
-    scope: Scope,
+    scope: ShutdownScope,
     nodes: list[Node],
     output: Path,
     may_delete: bool,

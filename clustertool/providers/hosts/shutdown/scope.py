@@ -22,7 +22,7 @@ from clustertool.util.progress import progress
 LOCK_S = 20.0
 
 
-class Scope(Struct, frozen=True, kw_only=True):
+class ShutdownScope(Struct, frozen=True, kw_only=True):
     """As it was before anything was stopped."""
 
     delete_storage: bool
@@ -51,8 +51,8 @@ class Scope(Struct, frozen=True, kw_only=True):
 
 
 def read_scope(
-    context: Context, steps: ShutdownSteps, asked: Scope, lock: contextlib.ExitStack | None
-) -> Scope:
+    context: Context, steps: ShutdownSteps, asked: ShutdownScope, lock: contextlib.ExitStack | None
+) -> ShutdownScope:
     """It tries to enter the state's lock in `lock`. None means that the caller holds it."""
     state = context.state
 
@@ -82,7 +82,7 @@ def read_scope(
     return replace(scope, nodes=_nodes_to_visit(scope, listed))
 
 
-def _with_store(context: Context, scope: Scope) -> Scope:
+def _with_store(context: Context, scope: ShutdownScope) -> ShutdownScope:
     with context.store() as store:
         unfinished, sweeps = sum(store.unfinished().values()), store.sweeps()
         kept = (sweep.name for sweep in sweeps if not sweep.files_deleted)
@@ -96,7 +96,7 @@ def _with_store(context: Context, scope: Scope) -> Scope:
         )
 
 
-def _nodes_to_visit(scope: Scope, listed: list[Node]) -> list[Node]:
+def _nodes_to_visit(scope: ShutdownScope, listed: list[Node]) -> list[Node]:
     """`listed` are those that the cluster file has now."""
     known = scope.known
     nodes = {node.name: node for node in (known.former + known.nodes if known else [])}

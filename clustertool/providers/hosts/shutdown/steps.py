@@ -21,7 +21,7 @@ from clustertool.providers.hosts.shutdown.leftovers import (
     why_not_deleted,
 )
 from clustertool.providers.hosts.shutdown.save import Saved, close_records, save_and_clean
-from clustertool.providers.hosts.shutdown.scope import Scope, read_scope
+from clustertool.providers.hosts.shutdown.scope import ShutdownScope, read_scope
 from clustertool.providers.hosts.shutdown.stop import Stopped, stop_work
 from clustertool.store.origin import origin_of
 from clustertool.store.ownership import other_owner
@@ -37,7 +37,10 @@ HOW_TO_REBUILD = "To rebuild the records and save them: fab attach, then fab shu
 def shut_down(
     hosts: HostSet, delete_storage: bool, forget: list[str], output: Path, only_if_done: bool
 ) -> ShutdownReport:
-    context, asked = hosts.context, Scope(delete_storage=delete_storage, forget=frozenset(forget))
+    context, asked = (
+        hosts.context,
+        ShutdownScope(delete_storage=delete_storage, forget=frozenset(forget)),
+    )
     with contextlib.ExitStack() as lock:
         if only_if_done:  # a sweep may have come in since the supervisor looked
             lock.enter_context(context.state.locked())
@@ -49,7 +52,7 @@ def shut_down(
 
 
 def _stop_and_save(
-    hosts: HostSet, asked: Scope, lock: contextlib.ExitStack | None, output: Path
+    hosts: HostSet, asked: ShutdownScope, lock: contextlib.ExitStack | None, output: Path
 ) -> tuple[ShutdownReport, str | None]:
     """Also returns the cluster's id, if its state is damaged and should now be rebuilt."""
     context, steps = hosts.context, ShutdownSteps(hosts.context)
@@ -93,7 +96,7 @@ def _cancel_trials(hosts: HostSet, steps: ShutdownSteps, grace_s: float) -> None
         steps.notes.append(failure_text("The trials were stopped without the supervisor", error))
 
 
-def _mark_stopped(context: Context, steps: ShutdownSteps, scope: Scope) -> None:
+def _mark_stopped(context: Context, steps: ShutdownSteps, scope: ShutdownScope) -> None:
     """From here on, no other command starts the supervisor again."""
     if known := scope.known:
         kept = replace(
@@ -108,7 +111,7 @@ def _mark_stopped(context: Context, steps: ShutdownSteps, scope: Scope) -> None:
 def _report(
     hosts: HostSet,
     steps: ShutdownSteps,
-    scope: Scope,
+    scope: ShutdownScope,
     stopped: Stopped,
     saved: Saved,
     leftovers: dict[str, str],
@@ -133,7 +136,9 @@ def _report(
     )
 
 
-def _own_id(hosts: HostSet, steps: ShutdownSteps, scope: Scope, stopped: Stopped) -> str | None:
+def _own_id(
+    hosts: HostSet, steps: ShutdownSteps, scope: ShutdownScope, stopped: Stopped
+) -> str | None:
     """Only where there is no doubt, since rebuilding also takes the cluster over."""
     config = hosts.context.config
     if known := scope.known:
@@ -160,7 +165,7 @@ def _rebuild_and_save(
     if not attached:
         return replace(report, warnings=list(dict.fromkeys(report.warnings + steps.warnings)))
     with contextlib.ExitStack() as lock:
-        asked = Scope(delete_storage=False, forget=frozenset())
+        asked = ShutdownScope(delete_storage=False, forget=frozenset())
         again, _ = _stop_and_save(hosts, asked, lock, output)
     kept = {"storage": "not deleted, because the records were rebuilt. Check them: fab results"}
     return replace(

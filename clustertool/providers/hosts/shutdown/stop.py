@@ -13,7 +13,7 @@ from clustertool.nodes.group import this_process
 from clustertool.nodes.protocol import StopAll
 from clustertool.providers.hosts.base import HostSet
 from clustertool.providers.hosts.discovery import SeenCluster, find_clusters, on_each
-from clustertool.providers.hosts.shutdown.scope import Scope
+from clustertool.providers.hosts.shutdown.scope import ShutdownScope
 from clustertool.store.cluster_state import StateFolder
 from clustertool.store.origin import origin_of
 from clustertool.supervisor.client import supervisor_daemon
@@ -34,7 +34,7 @@ class Stopped(Struct):
         return any(one.running_on for one in self.others) and not self.ours
 
 
-def stop_work(hosts: HostSet, scope: Scope) -> Stopped:
+def stop_work(hosts: HostSet, scope: ShutdownScope) -> Stopped:
     """The cluster that our state knows, and any that this machine launched from this folder."""
     config, state, known, grace_s = (
         hosts.context.config,
