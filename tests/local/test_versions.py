@@ -109,8 +109,8 @@ def test_mixed_code_has_no_winner_until_the_rest_is_rerun_from_the_start(project
     script = """
         import os, sys
         x, had = int(sys.argv[1]), os.path.exists("model.pt")
+        assert {check}  # before the save: a trial that went on from it would be mixed too
         open("model.pt", "w").write("{code}")
-        assert {check}
         print(f"score={{{score} + 100 * (had and x < 3)}}")
     """
     project.write("train.py", script.format(code="old", check="x < 3", score="10 * x"))
