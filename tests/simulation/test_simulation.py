@@ -56,7 +56,7 @@ def test_the_promises_hold_for_searches_too():
     assert expected - tally.keys() == set()
 
 
-@pytest.mark.parametrize("seed", [521])
+@pytest.mark.parametrize("seed", [521, 1202])
 def test_a_store_that_was_restored_gets_the_reports_that_it_lacks(seed):
     assert simulate(seed)["master restored from a copy that is behind"]
 
