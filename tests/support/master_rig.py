@@ -48,6 +48,7 @@ class MasterRig:
         self.workload = r.Workload(staged=True, all_ready=True)
         self.hung = ()  # the kinds of action that do not end, for as long as they are listed
         self.answers = {}  # by kind of action: a value, an error, or a function of the action
+        self._reports_to = None  # a new supervisor has no workload until it is told its nodes
         self.actions, self.replies = [], {}
         self.under_way, self._observations, self._ids = [], [], itertools.count()
 
@@ -114,7 +115,8 @@ class MasterRig:
                 return
             assert round < 100, self._observations
             observations, self._observations = self._observations, []
-            self.state, actions = step(self.state, observations, self.workload, self.now, self.now)
+            workload = self.workload if self._reports_to is self.state else r.Workload()
+            self.state, actions = step(self.state, observations, workload, self.now, self.now)
             self.actions += actions
             self.replies |= {one.id: one.reply for one in actions if isinstance(one, a.Answer)}
             ending = (a.Answer, Log, a.Exit, a.StepDown)
@@ -142,6 +144,7 @@ class MasterRig:
             case a.ApplyDeployment():
                 return {}
             case a.Publish():
+                self._reports_to = self.state
                 told = action.members.membership(
                     lambda one: node_of(one, Target(one.id), action.config, action.spec)
                 )

@@ -5,8 +5,10 @@ from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError
 from clustertool.nodes.set_up_outcomes import SetUpFailure
+from clustertool.providers.cloud.calls import Log
 from clustertool.providers.cloud.errors import CloudError, Failure
 from clustertool.providers.cloud.fleet import actions as f
+from clustertool.providers.cloud.instance import CONSISTENT_S
 from clustertool.providers.cloud.master import actions as a
 from clustertool.providers.cloud.master import protocol as q
 from tests.support.cloud_values import G5, G6
@@ -51,6 +53,48 @@ def test_a_listing_from_before_a_start_neither_doubles_nor_ends_the_new_instance
     rig.answers = {f.ListInstances: list(rig.instances.values())}
     rig.ask(rig.deploy(count=2))
     assert len(rig.run(200).made(f.StartInstances, f.Terminate)) == 1
+
+
+def test_a_listing_that_took_minutes_does_not_write_off_an_instance_that_was_new_when_it_began(rig):
+    rig.answers = {f.ListInstances: list(rig.instances.values())}
+    rig.ask(rig.deploy(count=2))
+    rig.hung = (f.ListInstances,)
+    rig.run(CONSISTENT_S + 60).hung = ()
+    rig.run(0).answers = {}
+    assert len(rig.run(60).live()) == 3
+
+
+@pytest.mark.parametrize("error", [BROKEN, OSError("it is broken"), KeyError("it is broken")])
+@pytest.mark.parametrize(
+    "kind", [f.ReadPrices, f.StartInstances, f.SaveInstances, f.ForgetLastRequest]
+)
+def test_launch_is_told_of_whatever_keeps_a_worker_from_being_started(rig, kind, error):
+    def start_one(action):
+        return rig.usual_answer(replace(action, ranks=action.ranks[:1]))
+
+    def causes():
+        survey = rig.ask(q.GetSurvey())().value
+        return survey.problem + "".join(one.problem.text for one in survey.workers if one.problem)
+
+    rig.answers = {f.StartInstances: start_one, kind: error}
+    rig.ask(rig.deploy(count=3))
+    assert len(rig.run(20).live()) < 4
+    assert "it is broken" in causes()
+    rig.answers = {}
+    assert (len(rig.run(150).live()), causes()) == (4, "")
+
+
+def test_a_disk_that_is_full_for_a_while_does_not_cost_a_booting_worker(rig):
+    rig.answers = {f.LogIn: OSError("No space left on device")}
+    rig.ask(rig.deploy(count=2))
+    rig.run(30).answers = {}
+    assert not rig.run(10).made(f.Terminate)
+    assert rig.ask(q.GetSurvey())().value.workers[-1].secured
+
+
+def test_the_log_names_the_instance_on_which_a_call_failed(rig):
+    rig.answers = {a.ReadMeter: BROKEN}
+    assert "ReadMeter i-1: it is broken" in [one.text for one in rig.run(10).made(Log)]
 
 
 def test_a_smaller_type_is_still_asked_for_when_the_quota_refuses_a_larger(rig):

@@ -139,6 +139,15 @@ def test_a_shutdown_is_finished_by_the_next_process_but_not_by_the_next_launch()
         assert bool(start(rig).run(10).live()) == (start is MasterRig.launch)
 
 
+def test_a_shutdown_that_the_next_process_finishes_still_gives_the_trials_their_grace():
+    rig = MasterRig()
+    rig.ledger = replace(rig.ledger, stopped="it was idle", generation=1)
+    rig.work(busy=frozenset({"worker-1"}), grace_s=120)
+    assert rig.restart().run(240).live() == {"i-0", "i-1"}
+    assert deadline_of(rig) > rig.now + 30
+    assert not until_stopped(rig, 40).live()
+
+
 def test_work_that_comes_before_the_decision_to_stop_prevents_it_and_work_after_it_is_refused():
     rig = MasterRig().launch()
     rig.work(is_done=True)

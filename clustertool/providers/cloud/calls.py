@@ -99,7 +99,8 @@ class Calls:
             return
         text = str(error) or repr(error) if error else ""
         if text and text != history.error and not isinstance(error, UnreachableError):
-            self.log(f"{type(action).__name__}: {text}")
+            subject = f" {action.key[1]}" if isinstance(action.key, tuple) else ""
+            self.log(f"{type(action).__name__}{subject}: {text}")
         history.action, history.ended_at, history.error = None, self.now, text
         history.ended = history.begun
         if not error:

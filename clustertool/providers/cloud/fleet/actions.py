@@ -22,6 +22,7 @@ class ListInstances(FleetAction, frozen=True):
     """The cluster's instances. Those of `known` that the listing lacks are looked up by id."""
 
     known: list[CloudInstance]
+    asked_at: float
 
 
 class ReadStatusChecks(FleetAction, frozen=True):

@@ -96,7 +96,10 @@ class OfferSearch:
         )
 
 
-def problem_of(error: CloudError, now: float) -> NodeProblem:
-    """Of a refusal that every other offer would get too."""
+def problem_of(error: Exception, now: float) -> NodeProblem:
+    """Of a failure that every other offer would meet too."""
+    if not isinstance(error, CloudError):
+        text = f"it could not be requested: {str(error) or repr(error)}"
+        return NodeProblem(text, True, now + CAPACITY_RETRY_S)
     pause_s = CAPACITY_RETRY_S if error.may_pass else REFUSAL_RETRY_S
     return NodeProblem(error.advice, not error.may_pass, now + pause_s)

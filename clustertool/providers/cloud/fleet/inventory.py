@@ -71,7 +71,7 @@ class Inventory:
             self.records[key] = replace(record, machine=seen.machine, adopted=True, made_room=False)
 
     def take_listing(
-        self, listing: Iterable[CloudInstance], asked: Collection[CloudInstance], now: float
+        self, listing: Iterable[CloudInstance], asked: Collection[CloudInstance], asked_at: float
     ) -> None:
         """`asked` were known when it was asked for. Of no other does an absence say anything."""
         listed = set()
@@ -84,7 +84,7 @@ class Inventory:
             if record.machine.is_live:
                 self.seen_alive.add(machine.id)
         for machine in asked:
-            is_too_new = now - machine.launched < CONSISTENT_S
+            is_too_new = asked_at - machine.launched < CONSISTENT_S
             if machine.id in listed or machine.id not in self.records:
                 continue
             if is_too_new and not machine.is_ending:

@@ -27,7 +27,7 @@ def observe(fleet: FleetState, result: Result, now: float) -> None:
         case a.ListInstances():
             fleet.may_search = not result.error
             if not result.error:
-                fleet.inventory.take_listing(value, action.known, now)
+                fleet.inventory.take_listing(value, action.known, action.asked_at)
                 fleet.is_review_due = True
                 _read_status_checks(fleet, now)
         case a.ReadStatusChecks() if not result.error:
@@ -52,7 +52,7 @@ def decide(fleet: FleetState, demand: Demand, now: float) -> None:
         _terminate(fleet, demand, now)
         start.decide(fleet, demand, now)
     if fleet.calls.is_due(a.ListInstances, demand.list_every_s, give_up_s=_give_up_s(fleet)):
-        fleet.calls.make(a.ListInstances(fleet.inventory.machines()))
+        fleet.calls.make(a.ListInstances(fleet.inventory.machines(), now))
 
 
 def want_workers(fleet: FleetState, ranks: list[int]) -> None:
@@ -78,8 +78,9 @@ def has_stopped_starting(fleet: FleetState) -> bool:
 
 
 def problem(fleet: FleetState) -> str:
-    """With the cloud."""
-    kinds = (a.ListInstances, a.ReadStatusChecks, a.Terminate, a.RepeatLastRequest)
+    """With the cloud, or with the disk, without which nothing is started."""
+    cloud = (a.ListInstances, a.ReadStatusChecks, a.Terminate, a.RepeatLastRequest)
+    kinds = (*cloud, a.SaveInstances, a.ForgetLastRequest)
     return next(filter(None, map(fleet.calls.error, kinds)), "")
 
 

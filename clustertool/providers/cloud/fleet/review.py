@@ -94,6 +94,8 @@ def observe_boot(fleet: FleetState, result: Result) -> None:
             said = _tail(fleet, boot.console[: boot.console.rindex(_BOOT_FAILED)])
             boot.login = a.FirstLogin(failure=f"its boot failed. The end of its console:\n{said}")
         fleet.is_review_due |= bool(boot.last_look)
+    elif boot.login and isinstance(result.error, OSError):  # our own disk, so no fault of its boot
+        boot.login = replace(boot.login, obstacle=str(result.error))
     elif not (boot.login and boot.login.failure):
         boot.login = result.value or a.FirstLogin(
             failure=f"its first login failed: {result.error!r}"

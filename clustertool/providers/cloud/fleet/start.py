@@ -30,12 +30,14 @@ def observe(fleet: FleetState, result: Result, now: float) -> None:
     match action:
         case a.ForgetLastRequest() if not error:
             fleet.last_request = LastRequest.FORGOTTEN
-        case a.ReadPrices() | a.RepeatLastRequest() if error:
+        case a.RepeatLastRequest() if error:
             fleet.search = None
-        case a.ReadPrices() if search and search.spot is None:
-            _rank_offers(fleet, search, result.value, now)
         case a.StartInstances() if isinstance(error, CloudError):
             _take_refusal(fleet, action, error, now)
+        case a.ReadPrices() | a.StartInstances() if error:  # or `launch` would wait for ever
+            _give_up_search(fleet, capacity.problem_of(error, now), now)
+        case a.ReadPrices() if search and search.spot is None:
+            _rank_offers(fleet, search, result.value, now)
         case a.StartInstances() if not result.value:  # the next search goes on
             fleet.search = None
 

@@ -43,7 +43,7 @@ def user_data(
 
 
 def _scalar(text: str) -> str:
-    """A readable block where YAML allows one. It would alter or refuse context characters."""
+    """A readable block where YAML allows one. It would alter or refuse control characters."""
     if re.fullmatch(r"[ -~\t\n]*", text):
         return "|\n" + textwrap.indent(text, " " * 6, lambda line: line != "\n")
     escaped = text.encode("unicode_escape").decode().replace('"', '\\"')

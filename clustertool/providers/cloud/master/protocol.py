@@ -19,7 +19,7 @@ class Survey(Struct, frozen=True):
     workers: list[FleetNode]
     nodes: list[Readiness]
     staged: bool
-    problem: str = ""  # with the cloud
+    problem: str = ""  # with the cloud, or the master's disk
     closing: str = ""  # why
     succession: str = ""  # how it stands, once the master has had a spot notice
     refusal: str = ""  # what new work is told, if it is closing. The first release gave none.

@@ -114,8 +114,8 @@ class OpenRequest:
 class Shutdown:
     waiting: Waiting
     reason: str
-    patience_s: float  # for the trials
-    backup_s: float
+    patience_s: float = 0  # for the trials
+    backup_s: float = 0
     can_stop_trials: bool = False
     backup: Wait | None = None  # the first to be asked for after the trials had stopped
 

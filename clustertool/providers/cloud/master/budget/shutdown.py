@@ -25,16 +25,9 @@ def begin_if_due(master: MasterState) -> None:
     if master.shutdown or not (reason := _reason(master)):
         return
     master.calls.log(f"shutting down, because {reason}")
-    left_s = spend.last_moment(budget.ledger) - master.now
-    # A save that is under way gets one grace period before the signal.
-    patience_s = min(2 * master.workload.grace_s + spend.STOP_MARGIN_S, 2 * left_s / 3)
-    # From here on, the nodes' own deadlines end the bill whatever fails.
-    budget.cut_off = master.now + patience_s + LAST_STEPS_S
     budget.ledger = replace(budget.ledger, stopped=reason)
     master.stop_taking_work(reason)
-    backup_s = min(BACKUP_S, max(1, left_s / 6))
-    beginning = Waiting(Stage.BEGINNING, until=master.calls.now + STEP_S)
-    master.shutdown = Shutdown(beginning, reason, patience_s, backup_s)
+    master.shutdown = Shutdown(Waiting(Stage.BEGINNING, until=master.calls.now + STEP_S), reason)
 
 
 def observe(master: MasterState, result: Result) -> None:
@@ -64,6 +57,8 @@ def _next_step(master: MasterState, shutdown: Shutdown) -> Waiting | None:
     calls, fleet, now, waiting = master.calls, master.fleet, master.calls.now, shutdown.waiting
     is_late = now >= waiting.until
     is_over = bool(waiting.wait and calls.is_over(waiting.wait))
+    if waiting.stage is Stage.BEGINNING:
+        _share_out_time(master, shutdown)
     match waiting.stage:
         case Stage.BEGINNING if master.published.members:
             return Waiting(Stage.SUPERVISOR, calls.make(a.StopTrials(master.secrets), STEP_S))
@@ -89,6 +84,16 @@ def _next_step(master: MasterState, shutdown: Shutdown) -> Waiting | None:
             if calls.error(a.TerminateSelf) and calls.is_due(a.TerminateSelf):
                 calls.make(a.TerminateSelf(master.me.id))
     return None
+
+
+def _share_out_time(master: MasterState, shutdown: Shutdown) -> None:
+    """Anew until the supervisor has answered: a new process knows no grace period before that."""
+    left_s = spend.last_moment(master.budget.ledger) - master.now
+    # A save that is under way gets one grace period before the signal.
+    shutdown.patience_s = min(2 * master.workload.grace_s + spend.STOP_MARGIN_S, 2 * left_s / 3)
+    shutdown.backup_s = min(BACKUP_S, max(1, left_s / 6))
+    # From here on, the nodes' own deadlines end the bill whatever fails.
+    master.budget.cut_off = master.now + shutdown.patience_s + LAST_STEPS_S
 
 
 def _is_alone(master: MasterState, waiting: Waiting) -> bool:

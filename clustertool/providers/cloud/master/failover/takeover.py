@@ -142,9 +142,9 @@ def _after(standby: Standby, attempt: TakeoverAttempt, done: Action, value: Any)
             if me := _told_instance(standby, attempt):
                 inventory.remember([me])
             inventory.expect(value.masters)
-            return ListInstances(inventory.machines())
+            return ListInstances(inventory.machines(), standby.now)
         case ListInstances():
-            inventory.take_listing(value, done.known, standby.now)
+            inventory.take_listing(value, done.known, done.asked_at)
             return a.ReadDeployment() if standby.settings else _when_alone(standby, attempt)
         case LogIn():
             standby.own_login = value
