@@ -18,6 +18,7 @@ from clustertool.config.item import Item
 MAX_TAGS = 35  # AWS allows 50, and we need the rest
 IMAGE_ALIAS = re.compile(r"pytorch(-[0-9]+\.[0-9]+)?|ubuntu(-2[246]\.04)?|amazon-linux")
 
+_REGION = (r"[a-z]{2,4}(-[a-z]+)+-[0-9]+", "a region such as us-west-2")
 _TYPE = (r"[a-z0-9-]+\.[a-z0-9-]+", "a type such as g5.xlarge")
 _TAG_TEXT = r"[\w .:/=+@-]"  # what all the services accept
 _CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -55,7 +56,7 @@ def _options(item: Item) -> CloudOptions:
 
 
 def read_region(item: Item) -> str | None:
-    return one_matching(item, r"[a-z]{2,4}(-[a-z]+)+-[0-9]+", "a region such as us-west-2")
+    return one_matching(item, *_REGION)
 
 
 def read_image(item: Item) -> str | None:
@@ -103,5 +104,6 @@ SYNTAX = CloudSyntax(
     read_file_system=_file_system,
     check_root=_refuse_credentials,
     instance_type=_TYPE,
+    region=_REGION,
     activate=_PYTORCH_IMAGE,
 )

@@ -92,6 +92,7 @@ class CloudSyntax(Struct, frozen=True, kw_only=True):
     read_file_system: Callable[[Item], str] = lambda shared: "create"
     check_root: Callable[[Item], None] = lambda root: None
     instance_type: tuple[str, str] = (r"[\w.-]+", "the name of an instance type")  # with a pattern
+    region: tuple[str, str] = (r"[\w-]+", "the name of a region")
     activate: str = ""  # the default, which suits its default image
 
 

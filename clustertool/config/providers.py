@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from clustertool.config import aws
-from clustertool.config.cloud import CloudSyntax
+from clustertool.config.cloud import CloudSyntax, one_matching
 from clustertool.config.item import Item
 from clustertool.errors import InputError
 from clustertool.model.capabilities import Capabilities
@@ -32,6 +32,10 @@ def provider_for_flags(provider: str | None, hosts: str | None, region: str | No
             others = " and ".join(f"`{one}`" for one in takers)
             raise InputError(f"--{name} has no meaning on `{chosen}`. It is for {others}.")
     return chosen
+
+
+def read_region(cloud: str, item: Item) -> str | None:
+    return one_matching(item, *CLOUDS[cloud].region)
 
 
 def provider_names() -> tuple[str, ...]:

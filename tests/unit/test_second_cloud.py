@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from clustertool import ClusterToolError, InputError, providers
+from clustertool.api.init import files as init_files
 from clustertool.config.cloud import CloudSyntax
 from clustertool.config.providers import CLOUDS
 from clustertool.providers.cloud.errors import Failure
@@ -51,6 +52,11 @@ def launch_until_the_master_is_requested(cluster):
 
     with pytest.raises(KeyboardInterrupt):
         cluster.launch(on_change=on_change)
+
+
+def test_init_takes_its_own_regions(region, project):
+    text = init_files._cluster_text(project.folder / "cluster.yaml", "toy", None, "north")
+    assert "north" in text
 
 
 def test_it_is_planned_started_listed_costed_and_removed(region, project):

@@ -16,11 +16,10 @@ from msgspec import Struct
 
 from clustertool.api.init.first_sweep import first_sweep, is_uv_project, scalar
 from clustertool.api.init.guess import guess_data, guess_script
-from clustertool.config.aws import read_region
 from clustertool.config.cluster_file import built_in_cluster
 from clustertool.config.hosts import read_hosts
 from clustertool.config.item import Item
-from clustertool.config.providers import capabilities_of, provider_for_flags
+from clustertool.config.providers import capabilities_of, provider_for_flags, read_region
 from clustertool.config.script import source_files
 from clustertool.config.script_options import ScriptInterface
 from clustertool.errors import InputError
@@ -123,7 +122,7 @@ def _cluster_text(file: Path, provider: str, hosts: str | None, region: str | No
         if not count or (can.queues_jobs and count > 1):
             raise InputError("--hosts takes your machines, or on `slurm` one login node.")
     if region := region or kind.default_region():
-        region = read_region(_flag("region", region))
+        region = read_region(provider, _flag("region", region))
     install = "pip install -r requirements.txt" * (folder / "requirements.txt").exists()
     template = kind.template.text
     if is_uv_project(folder):  # so that an install that fails shows at `launch`

@@ -13,6 +13,7 @@ import msgspec
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.config.document import lists_named_in
+from clustertool.config.providers import provider_names
 from clustertool.config.text import read_text
 from clustertool.errors import InputError
 from clustertool.model.sweep_versions import VERBS
@@ -30,7 +31,7 @@ _HOST_FILES = ("hosts", "hosts_alias", "hosts_address", "hostfile")
 _YAML = (".yaml", ".yml")
 _OUR_FILES = [
     (r"^command\s*:", r"^(parameters|trials|metric)\s*:"),
-    (r"^name\s*:", r"^provider\s*:\s*['\"]?(local|ssh|aws|slurm)\b"),
+    (r"^name\s*:", rf"""^provider\s*:\s*['"]?({"|".join(provider_names())})\b"""),
 ]
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Iterator
 
 from ..files import read_bytes, read_json, write_json
-from ..metrics.files import is_metric_file
+from ..metrics.files import metric_file_kind
 from ..trial_folder.contents import KEPT, RESTED, borrowed_rows
 from ..trial_folder.own_links import own_links
 from . import layouts, pointers
@@ -49,7 +49,7 @@ class CheckpointDirectory:
         self.metric_files: set[str] = set()  # files of metrics, as far as scans have met them
         self._rested: list[str] = read_json(f"{root}/{RESTED}") or []
         self._borrowed = {tuple(row) for row in borrowed_rows(root)}
-        self.metric_files.update(row[0] for row in self._borrowed if is_metric_file(row[0]))
+        self.metric_files.update(row[0] for row in self._borrowed if metric_file_kind(row[0]))
         self._from_torch: dict[str, bool] = {}
         self._has_optimizer: dict[str, bool] = {}
 
@@ -252,7 +252,7 @@ class CheckpointDirectory:
         return None
 
     def _as_file(self, path: str) -> Iterator[Checkpoint]:
-        if is_metric_file(path):
+        if metric_file_kind(path):
             self.metric_files.add(path)
         if pointers.may_be_pointer(path):
             self._may_point.append(path)
@@ -300,7 +300,7 @@ class CheckpointDirectory:
             for inner in (Path(folder, name) for name in names):
                 with contextlib.suppress(FileNotFoundError):
                     facts = inner.stat()
-                    if is_metric_file(inner.name):
+                    if metric_file_kind(inner.name):
                         self.metric_files.add(str(inner.relative_to(self.root)))
                     files.append((str(inner.relative_to(top)), facts.st_size, facts.st_mtime_ns))
         return Checkpoint(path, True, tuple(sorted(files)))

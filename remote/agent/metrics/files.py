@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Callable
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from .tails import CsvTail, EventTail, NewPoints
+    from .tails import NewPoints, Tail
 
 LOOK_EVERY_S = 0.5
 IDLE_PER_LOOK = 20
 
 
-def is_metric_file(path: str) -> bool:
+def metric_file_kind(path: str) -> str:
+    """Its key in `tails.READERS`. Empty for any other file."""
     name = path.rpartition("/")[2]
-    return name == "metrics.csv" or ".tfevents." in name
+    return "csv" if name == "metrics.csv" else "events" if ".tfevents." in name else ""
 
 
 class MetricFiles:
@@ -37,7 +38,7 @@ class MetricFiles:
         """
         self._folder, self._found = folder, found
         self._metric, self._on_points = metric, on_points
-        self._tails: dict[str, EventTail | CsvTail] = {}
+        self._tails: dict[str, Tail] = {}
         self._done = threading.Event()
         self._thread: threading.Thread | None = None
         for path in sorted(self._found):
@@ -78,9 +79,9 @@ class MetricFiles:
                 for points in tail.read(is_over):
                     self._on_points(path, points, changed[path])
 
-    def _tail(self, path: str) -> EventTail | CsvTail:
-        from .tails import tail_of  # most trials have no such file, and start sooner without
+    def _tail(self, path: str) -> Tail:
+        from .tails import READERS  # most trials have no such file, and start sooner without
 
         if path not in self._tails:
-            self._tails[path] = tail_of(self._folder / path, self._metric)
+            self._tails[path] = READERS[metric_file_kind(path)](self._folder / path, self._metric)
         return self._tails[path]

@@ -10,7 +10,7 @@ from ..files import send_message
 from ..scope import Scope
 from .parser import MetricReader
 from .points import READ_BYTES, OutputPoints, Point
-from .tails import CsvTail, EventTail
+from .tails import READERS
 
 if TYPE_CHECKING:
     from ..protocol import ReadMetrics
@@ -23,7 +23,7 @@ def read_files(scope: Scope, request: ReadMetrics) -> None:
         if kind == "log":
             points = list(_printed(path, metric, pattern))
         else:
-            tail = (EventTail if kind == "events" else CsvTail)(Path(path), metric)
+            tail = READERS[kind](Path(path), metric)
             points = [point for news in tail.read(is_over=True) for point in news.points]
         send_message({"points": points})
 

@@ -9,7 +9,7 @@ import re
 import struct
 import time
 from pathlib import Path
-from typing import BinaryIO, Iterator, NamedTuple, Sequence
+from typing import BinaryIO, Callable, Iterator, NamedTuple, Protocol, Sequence
 
 from .extremes import extreme_places
 from .labels import SPLIT_IN_A_NAME, split_of
@@ -38,6 +38,13 @@ class NewPoints(NamedTuple):
     points: list[Point]
     has_stepped: bool = False  # past step 0, where a program may still be starting
     reports: Sequence[float] = ()  # of the sweep's metric, as far as a node can tell
+
+
+class Tail(Protocol):
+    def skip(self) -> None:
+        """Pass over what the file holds now."""
+
+    def read(self, is_over: bool) -> Iterator[NewPoints]: ...
 
 
 class EventTail:
@@ -174,8 +181,7 @@ class CsvTail:
         return self._names.admit({name: n for name, n in numbers if name and n is not None})
 
 
-def tail_of(path: Path, metric: str) -> EventTail | CsvTail:
-    return (EventTail if "tfevents" in path.name else CsvTail)(path, metric)
+READERS: dict[str, Callable[[Path, str], Tail]] = {"events": EventTail, "csv": CsvTail}
 
 
 def split_of_folder(folder: Path) -> str:
