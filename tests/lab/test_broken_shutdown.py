@@ -1,6 +1,7 @@
 """`shutdown` stops the work whatever else is broken, and says what it could not save."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,13 @@ from tests.support.helpers import is_alive, said, states, wait_until, wait_until
 from tests.support.lab.slurm import Slurm
 
 FILL = "cat /dev/zero > {}/filler 2>/dev/null; true"
+LEASE = """
+import fcntl, os, signal, sys, time
+signal.signal(signal.SIGIO, signal.SIG_IGN)
+fcntl.fcntl(os.open(sys.argv[1], os.O_RDWR), fcntl.F_SETLEASE, fcntl.F_WRLCK)
+open("/home/ubuntu/leased", "w")
+time.sleep(60)
+"""
 
 
 def fill_the_state_folder(scene):
@@ -24,8 +32,11 @@ def freeze_the_state_folder(scene):
 
 def hang_the_nodes_files(scene):
     scene.hurry()
-    files = "origin.json descriptions/sweep.json"
-    scene.on_node(f"cd .clustertool/test-*; rm {files}; mkfifo -m 666 {files}")
+    scene.on_node("cd .clustertool/test-*; rm origin.json; mkfifo -m 666 origin.json")
+    # The agent reads only plain files here. Opening one waits while another holds its lease.
+    description = "/home/ubuntu/.clustertool/test-*/descriptions/sweep.json"
+    scene.host.spawn(f"python3 -c {shlex.quote(LEASE)} {description}", "root")
+    wait_until(lambda: (scene.host.home / "leased").exists())
 
 
 ON_SSH = {

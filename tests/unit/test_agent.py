@@ -3,6 +3,8 @@
 import ast
 import math
 import os
+import shutil
+import subprocess
 import sys
 from collections import ChainMap
 
@@ -210,3 +212,16 @@ def test_a_flood_is_read_as_its_lines_would_be_one_by_one(only_latest):
         assert len(rows) < 20
         rows, expected = ([dict(ChainMap(*reversed(found)))] for found in (rows, expected))
     assert rows == expected
+
+
+def test_bytecode_that_a_full_disk_cut_short_does_not_stop_the_agent(tmp_path):
+    folder = shutil.copytree(ROOT / "remote", tmp_path / "agent")
+
+    def greeting():
+        command = [sys.executable, "-I", folder, "inspect", "cluster", "node"]
+        return subprocess.run(command, input=b"", capture_output=True, check=True).stdout
+
+    sound = greeting()
+    (compiled,) = folder.glob(f"agent/__pycache__/main.{sys.implementation.cache_tag}.pyc")
+    compiled.write_bytes(compiled.read_bytes()[:100])
+    assert greeting() == sound != b""
