@@ -14,11 +14,11 @@ from tests.support.lab.slurm import Slurm
 
 FILL = "cat /dev/zero > {}/filler 2>/dev/null; true"
 LEASE = """
-import fcntl, os, signal, sys, time
+import fcntl, os, signal, sys
 signal.signal(signal.SIGIO, signal.SIG_IGN)
 fcntl.fcntl(os.open(sys.argv[1], os.O_RDWR), fcntl.F_SETLEASE, fcntl.F_WRLCK)
 open("/home/ubuntu/leased", "w")
-time.sleep(60)
+signal.pause()
 """
 
 
