@@ -1,7 +1,6 @@
 """`shutdown` stops the work whatever else is broken, and says what it could not save."""
 
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -14,9 +13,10 @@ from tests.support.lab.slurm import Slurm
 
 FILL = "cat /dev/zero > {}/filler 2>/dev/null; true"
 LEASE = """
-import fcntl, os, signal, sys
+import fcntl, glob, os, signal
+(path,) = glob.glob("/home/ubuntu/.clustertool/test-*/descriptions/sweep.json")
 signal.signal(signal.SIGIO, signal.SIG_IGN)
-fcntl.fcntl(os.open(sys.argv[1], os.O_RDWR), fcntl.F_SETLEASE, fcntl.F_WRLCK)
+fcntl.fcntl(os.open(path, os.O_RDWR), fcntl.F_SETLEASE, fcntl.F_WRLCK)
 open("/home/ubuntu/leased", "w")
 signal.pause()
 """
@@ -34,8 +34,8 @@ def hang_the_nodes_files(scene):
     scene.hurry()
     scene.on_node("cd .clustertool/test-*; rm origin.json; mkfifo -m 666 origin.json")
     # The agent reads only plain files here. Opening one waits while another holds its lease.
-    description = "/home/ubuntu/.clustertool/test-*/descriptions/sweep.json"
-    scene.host.spawn(f"python3 -c {shlex.quote(LEASE)} {description}", "root")
+    (scene.host.home / "lease.py").write_text(LEASE)
+    scene.host.spawn("python3 /home/ubuntu/lease.py", "root")
     wait_until(lambda: (scene.host.home / "leased").exists())
 
 
