@@ -9,7 +9,7 @@ import math
 
 from clustertool.providers.cloud.calls import Result
 from clustertool.providers.cloud.fleet import actions as a
-from clustertool.providers.cloud.fleet import review, start
+from clustertool.providers.cloud.fleet import lifecycle, start
 from clustertool.providers.cloud.fleet.inventory import InstanceRecord
 from clustertool.providers.cloud.fleet.state import Demand, FleetState, LastRequest
 from clustertool.providers.cloud.instance import IMPAIRED, OK
@@ -37,7 +37,7 @@ def observe(fleet: FleetState, result: Result, now: float) -> None:
                 record.dismissed |= record.machine.id in action.ids
             fleet.inventory.take_terminated(value or {}, now)
         case a.LogIn() | a.ReadConsole():
-            review.observe_boot(fleet, result)
+            lifecycle.observe_boot(fleet, result)
         case _:
             start.observe(fleet, result, now)
 
@@ -45,8 +45,8 @@ def observe(fleet: FleetState, result: Result, now: float) -> None:
 def decide(fleet: FleetState, demand: Demand, now: float) -> None:
     if fleet.is_review_due:
         fleet.is_review_due = False
-        review.review(fleet, demand, now)
-    review.follow_boots(fleet)
+        lifecycle.review(fleet, demand, now)
+    lifecycle.follow_boots(fleet)
     # A process that restarts is to know what was decided, but a disk that fails holds up nothing.
     if _save(fleet) or fleet.is_ending:
         _terminate(fleet, demand, now)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from clustertool.model.node import name_of
 from clustertool.providers.cloud.calls import Result
-from clustertool.providers.cloud.fleet import health, offers, reconciler, review
+from clustertool.providers.cloud.fleet import health, lifecycle, offers, reconciler
 from clustertool.providers.cloud.fleet.membership import members_of
 from clustertool.providers.cloud.fleet.state import Demand
 from clustertool.providers.cloud.master import actions as a
@@ -39,13 +39,13 @@ def take_workload(master: MasterState) -> None:
     working = (node.instance for node in published.nodes if node.name in workload.busy)
     published.at_work = {instance.id for instance in working if instance}
     # From the same workload, so that no trial can have started there since.
-    review.take_notices(master.fleet, workload.doomed, master.now)
+    lifecycle.take_notices(master.fleet, workload.doomed, master.now)
     config = master.deployment.config
     has_setup = bool(config.setup or config.workers.setup)
     for key, failure in workload.set_up_failures.items():
         is_spared = key == master.me.id or key in published.at_work
         if not is_spared and health.is_given_up(failure, has_setup, master.now):
-            review.dismiss_unfit(master.fleet, key, failure, workload.proven_types, master.now)
+            lifecycle.dismiss_unfit(master.fleet, key, failure, workload.proven_types, master.now)
 
 
 def demand(master: MasterState) -> Demand:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from clustertool.providers.cloud.fleet import health, review, start
+from clustertool.providers.cloud.fleet import health, lifecycle, start
 from clustertool.providers.cloud.launch.stages import stage_of
 from clustertool.providers.cloud.master import actions as a
 from clustertool.providers.cloud.master.failover import election
@@ -35,7 +35,7 @@ def status(master: MasterState) -> str:
 def decide(master: MasterState) -> None:
     fleet, calls = master.fleet, master.calls
     if master.me.id in master.workload.doomed:
-        review.take_notices(fleet, [master.me.id], master.now)
+        lifecycle.take_notices(fleet, [master.me.id], master.now)
     if not has_notice(master):
         return
     fleet.roles.add("master")

@@ -17,7 +17,7 @@ from clustertool.providers.cloud.calls import Action, Calls, Result
 from clustertool.providers.cloud.fleet import offers
 from clustertool.providers.cloud.fleet.actions import FirstLogin, ListInstances, LogIn, Terminate
 from clustertool.providers.cloud.fleet.inventory import Inventory
-from clustertool.providers.cloud.fleet.review import LOGIN_S
+from clustertool.providers.cloud.fleet.lifecycle import LOGIN_S
 from clustertool.providers.cloud.fleet.state import FleetState
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master import actions as a
