@@ -22,7 +22,7 @@ TRIED_ON_THE_STAND_IN = {
     "traffic-prices",
     "quotas",
     "master",
-}  # in test_aws_check.py
+}  # in test_check_aws.py
 
 
 def instance(rank, state="running", reason="", **more):

@@ -23,11 +23,11 @@ LOGIN_S = 120.0  # for an instance whose time to boot ran out before we first lo
 LOGIN_AGAIN_S = 1.0
 CONSOLE_EVERY_S = 20.0
 CONSOLE_S = 10.0
-MOST_CONSOLES = 3  # in one review: when hundreds fail, they fail alike
+MOST_CONSOLES = 3  # in one step: when hundreds fail, they fail alike
 _BOOT_FAILED = "clustertool: the boot script failed"
 
 
-def review(fleet: FleetState, demand: Demand, now: float) -> None:
+def advance(fleet: FleetState, demand: Demand, now: float) -> None:
     """It marks the instances that are to go, and terminates none."""
     spec, ranks, records, busy = fleet.spec, fleet.ranks, fleet.records(), demand.busy
     holders, consoles = health.holders(records), 0

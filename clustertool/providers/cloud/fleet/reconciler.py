@@ -45,7 +45,7 @@ def observe(fleet: FleetState, result: Result, now: float) -> None:
 def decide(fleet: FleetState, demand: Demand, now: float) -> None:
     if fleet.is_review_due:
         fleet.is_review_due = False
-        lifecycle.review(fleet, demand, now)
+        lifecycle.advance(fleet, demand, now)
     lifecycle.follow_boots(fleet)
     # A process that restarts is to know what was decided, but a disk that fails holds up nothing.
     if _save(fleet) or fleet.is_ending:

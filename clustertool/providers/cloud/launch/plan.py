@@ -58,7 +58,7 @@ def plan(context: CloudContext, workers: int | None, after_shutdown: bool) -> Cl
     cache = account.cache
     running = cache.spec if cache and account.is_launched else None
     spec = cloud.resolve(config, account.identity_for(ours), count, running)
-    doubts = cloud.check_launch(config, spec)
+    reported = cloud.check_launch(config, spec)
     spot = cloud.spot_prices({kind.name for kind in spec.master.types + spec.workers.types})
     machines = ours.machines if ours and not after_shutdown else []
     live = {machine.rank: machine for machine in machines if machine.is_live}
@@ -85,7 +85,7 @@ def plan(context: CloudContext, workers: int | None, after_shutdown: bool) -> Cl
         if not is_live and (shortfall := quota_shortfall(cloud, spec, role))
     ]
     # What the image lacks may have been installed by hand on a node that runs.
-    shortfalls += [replace(doubt, is_total=doubt.is_total and not live) for doubt in doubts]
+    shortfalls += [replace(one, is_total=one.is_total and not live) for one in reported]
     return CloudPlan(
         spec=spec,
         nodes=[name_of(rank) for rank in ranks],
