@@ -30,9 +30,11 @@ def describe_sweep(scope: Scope, request: DescribeSweep) -> None:
 def read_history(scope: Scope, request: ReadHistory) -> None:
     """Send each sweep of the `storages`, then the attempts of those and of the `sweep_folders`."""
     folders = [node_path(folder) for folder in request["sweep_folders"]]
+    # Whole storages are read before they are deleted, so a record that is refused must show.
+    strict = bool(request["storages"])
     for root in map(node_path, request["storages"]):
         for name in _names_in(root / "sweeps"):
-            record = _read_object(_description_of(root, name))
+            record = _read_object(_description_of(root, name), strict)
             send_message({"event": "sweep", "sweep": name, "record": record})
             folders.append(root / "sweeps" / name)
     known, said_at = set(request["known"]), time.monotonic()
@@ -42,9 +44,9 @@ def read_history(scope: Scope, request: ReadHistory) -> None:
             for number in _unknown_attempts(sweep, trial, known):
                 # Any trial can write here, and none may keep the others' results out.
                 with contextlib.suppress(LookupError, TypeError, ValueError):
-                    claim = json.loads(_read(sweep / CLAIMS / trial / str(number)))
+                    claim = json.loads(_read(sweep / CLAIMS / trial / str(number), strict))
                     if claim["origin"]["node"] not in request["others"]:
-                        send_message(_attempt(sweep, trial, number, claim))
+                        send_message(_attempt(sweep, trial, number, claim, strict))
             if time.monotonic() - said_at > SIGN_OF_LIFE_S:
                 said_at = time.monotonic()
                 send_message({"event": "reading"})
@@ -56,13 +58,16 @@ def _unknown_attempts(sweep: Path, trial: str, known: set[str]) -> list[int]:
     return sorted(int(name) for name in names if name.isdecimal() and f"{key}.{name}" not in known)
 
 
-def _attempt(sweep: Path, trial: str, number: int, claim: dict[str, Any]) -> AttemptFound:
+def _attempt(
+    sweep: Path, trial: str, number: int, claim: dict[str, Any], strict: bool
+) -> AttemptFound:
     fence = int(claim["origin"]["fence"])
     folder = sweep / (f"{trial}.{fence}" if fence else trial)
     refresh(folder)
-    result = _read_object(folder / f"result-{number}.json")  # first: the metrics are then complete
+    # First, since the metrics are then complete.
+    result = _read_object(folder / f"result-{number}.json", strict)
     rows, offset = [], 0
-    for line in _read(folder / f"metrics-{number}.jsonl").split(b"\n")[:-1]:
+    for line in _read(folder / f"metrics-{number}.jsonl", strict).split(b"\n")[:-1]:
         offset += len(line) + 1
         if row := _parse_object(line):  # it may be torn by a full disk or a power cut
             rows.append((offset, row))
@@ -76,7 +81,7 @@ def _attempt(sweep: Path, trial: str, number: int, claim: dict[str, Any]) -> Att
         "fence": fence,
         "version": claim["version"],
         # The first release kept them only in the folder, where the program may change them.
-        "params": params or _read_object(folder / "params.json") or {},
+        "params": params or _read_object(folder / "params.json", strict=False) or {},
         "ticket": claim.get("ticket"),
         "setting": claim.get("setting"),
         "result": result,
@@ -95,16 +100,20 @@ def _names_in(folder: Path) -> list[str]:
         return []
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path, strict: bool) -> bytes:
     """Only a plain file: a pipe would hang the reader, and a link may lead to a secret."""
     try:
         return path.read_bytes() if stat.S_ISREG(path.lstat().st_mode) else b""
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+    except PermissionError:
+        if strict:
+            raise
         return b""
 
 
-def _read_object(path: Path) -> dict[str, Any] | None:
-    return _parse_object(_read(path))
+def _read_object(path: Path, strict: bool) -> dict[str, Any] | None:
+    return _parse_object(_read(path, strict))
 
 
 def _parse_object(data: bytes) -> dict[str, Any] | None:
