@@ -12,6 +12,7 @@ from clustertool.config.file_keys import cluster_keys
 from clustertool.config.item import Item
 
 MAX_WORKERS = 2000
+RELEASE_AFTER_S = 600.0
 SPOT, ON_DEMAND = "spot", "on-demand"
 
 
@@ -52,6 +53,20 @@ class Limits(Struct, frozen=True):
     idle_shutdown_s: float | None = 3600
     max_lifetime_s: float | None = None
     orphan_after_s: float = 3600
+
+
+class Scaling(Struct, frozen=True):
+    """How the workers follow the queue. The default, for a stored config without it, keeps them."""
+
+    min_workers: int = 0
+    release_after_s: float | None = None
+
+
+def read_scaling(workers: Item, count: int) -> Scaling:
+    least = workers.get("min")
+    if least.integer(0) > count:
+        raise least.error(f"`workers.min` is more than `workers.count`, which is {count}.")
+    return Scaling(least.integer(0), _unless_never(workers.get("release_after"), RELEASE_AFTER_S))
 
 
 def read_machines(role: Item, syntax: CloudSyntax) -> Machines:
@@ -106,18 +121,18 @@ def read_bastion(item: Item) -> str | None:
 
 def read_limits(item: Item) -> Limits:
     item.with_keys(*cluster_keys("limits"))
-
-    def unless_never(limit: Item, default: float | None) -> float | None:
-        if limit.text().strip().lower() in ("never", "off"):
-            return None
-        return limit.duration_s(0) if limit else default
-
     return Limits(
         budget_usd=item.get("budget_usd").dollars(),
-        idle_shutdown_s=unless_never(item.get("idle_shutdown"), Limits().idle_shutdown_s),
-        max_lifetime_s=unless_never(item.get("max_lifetime"), None),
+        idle_shutdown_s=_unless_never(item.get("idle_shutdown"), Limits().idle_shutdown_s),
+        max_lifetime_s=_unless_never(item.get("max_lifetime"), None),
         orphan_after_s=item.get("orphan_after").duration_s(Limits().orphan_after_s),
     )
+
+
+def _unless_never(limit: Item, default: float | None) -> float | None:
+    if limit.text().strip().lower() in ("never", "off"):
+        return None
+    return limit.duration_s(0) if limit else default
 
 
 def one_matching(item: Item, pattern: str, expected: str) -> str | None:

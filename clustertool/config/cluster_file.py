@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from clustertool.config import aws, cloud
-from clustertool.config.cloud import CloudOptions, CloudSyntax, Limits, Machines
+from clustertool.config.cloud import CloudOptions, CloudSyntax, Limits, Machines, Scaling
 from clustertool.config.command import read_command
 from clustertool.config.document import read_yaml
 from clustertool.config.file_keys import cluster_keys, providers_by_path
@@ -96,6 +96,8 @@ class ClusterConfig(Struct, frozen=True):
     timeouts: Timeouts = Timeouts()
     slurm: SlurmOptions | None = None
     ship_keys: tuple[str, ...] = ()
+    asks_for_master: bool = False  # `supervisor: master`
+    scaling: Scaling = Scaling()
 
     @property
     def capabilities(self) -> Capabilities:
@@ -104,7 +106,7 @@ class ClusterConfig(Struct, frozen=True):
     @property
     def supervisor(self) -> Literal["here", "master"]:
         """Where it runs. On the master, it cannot read the user's files."""
-        return "master" if self.capabilities.rents_nodes else "here"
+        return "master" if self.asks_for_master or self.capabilities.rents_nodes else "here"
 
     @property
     def region(self) -> str | None:
@@ -180,6 +182,7 @@ def read_cluster(path: Path) -> ClusterConfig:
     slurm = read_slurm(root.get("slurm")) if provider == "slurm" else None
     hosts = _hosts(root, folder) if provider == "ssh" else ()
     most_workers = cloud.MAX_WORKERS if options else MAX_LOCAL_WORKERS
+    worker_count = workers.get("count").integer(1 if options else 2, most=most_workers)
     syntax.check_root(root)
     workdir = root.get("workdir").path(folder) if root.get("workdir") else folder
     if not workdir.is_dir():
@@ -190,7 +193,7 @@ def read_cluster(path: Path) -> ClusterConfig:
         workdir=str(workdir),
         file=str(path),
         hosts=(_login_node(root, slurm),) if slurm else hosts,
-        worker_count=workers.get("count").integer(1 if options else 2, most=most_workers),
+        worker_count=worker_count,
         master=_role(master, syntax),
         workers=_role(workers, syntax),
         slots=root.get("slots").optional_integer(MAX_SLOTS),
@@ -211,6 +214,8 @@ def read_cluster(path: Path) -> ClusterConfig:
         timeouts=_timeouts(root.get("timeouts")),
         slurm=slurm,
         ship_keys=tuple(posixpath.normpath(one.text()) for one in root.get("ship_keys").members()),
+        asks_for_master=root.get("supervisor").choice(("here", "master"), "here") == "master",
+        scaling=cloud.read_scaling(workers, worker_count) if options else Scaling(),
     )
 
 

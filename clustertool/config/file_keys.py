@@ -76,6 +76,9 @@ CLUSTER = (
     Key("hosts.slots", "integer", "Overrides `slots` for it."),
     Key("hosts.gpus", "list", "The GPU numbers to use on it."),
     Key("hosts_file", "path", "A host file, in place of `hosts`.", providers="ssh"),
+    Key("supervisor", "text",
+        "`here`, or `master` to run it on the first host, so that this machine may sleep.",
+        "here", "ssh slurm"),
     Key("slots", "integer",
         "Trials at once on a node; by default one per GPU, or 1.", providers="local ssh cloud"),
 
@@ -97,7 +100,10 @@ CLUSTER = (
     Key("master", "mapping", "Settings for the master.", providers="local ssh cloud"),
     Key("workers", "mapping", "Settings for the other nodes.", providers="local ssh cloud"),
     Key("workers.count", "integer", "How many to start.", "2", "local"),
-    Key("workers.count", "integer", "How many to rent.", "1", "cloud"),
+    Key("workers.count", "integer", "The most to rent.", "1", "cloud"),
+    Key("workers.min", "integer", "How many to keep when there is nothing to do.", "0", "cloud"),
+    Key("workers.release_after", "duration",
+        "A worker with nothing to do for this long is given back; or `never`.", "10m", "cloud"),
     *(k._replace(path=f"{role}.{k.path}") for k in _ROLE for role in ("master", "workers")),
 
     Key("ssh", "mapping", "How to log in.", providers="ssh slurm cloud"),
