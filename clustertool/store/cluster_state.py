@@ -49,6 +49,15 @@ class Deployment(Struct, kw_only=True):
     file_text: str = ""  # the cluster file, for whoever attaches without it
     origin: Origin | None = None  # None in what an earlier release stored
     takeovers: int = 0  # how often `attach` has claimed the nodes
+    # On machines that exist already. Only `launch` changes these, whatever the file says.
+    supervisor_node: Node | None = None  # where the supervisor is installed; None is here
+    is_moving: bool = False  # until it has arrived, the store here is the original
+    former_masters: list[Node] = []  # out of reach when they were replaced
+
+    @property
+    def hosted_on(self) -> Node | None:
+        """The node of whose store the one here is a replica, if it is one."""
+        return self.supervisor_node if self.launched and not self.is_moving else None
 
     @property
     def was_ever_launched(self) -> bool:
@@ -63,6 +72,11 @@ class Deployment(Struct, kw_only=True):
     @property
     def home(self) -> str:
         return f"~/.clustertool/{self.label}"
+
+    @property
+    def supervisor_folder(self) -> str:
+        """The state folder on `supervisor_node`."""
+        return f"{self.home}/supervisor"
 
     @property
     def workdir(self) -> str:

@@ -105,7 +105,7 @@ class LocalClient:
 
     def _check_launched(self) -> None:
         deployment = self._state.read()
-        if not deployment or not deployment.launched:
+        if not deployment or not deployment.launched or deployment.supervisor_node:
             raise NotLaunchedError(f"`{self._state.path.name}` is not launched. Run: fab launch")
 
     def _exchange(self, line: bytes) -> bytes:
