@@ -58,6 +58,17 @@ class Sweep:
     def metric(self) -> Metric | None:
         return self.plan.metric
 
+    @property
+    def awake_notice(self) -> str:
+        """That it stalls while this machine sleeps, and the way out. Empty if it would not."""
+        deployment = self._context.state.read()
+        if not deployment or deployment.config.supervisor != "here":
+            return ""
+        can = deployment.config.capabilities
+        if can.on_this_machine:
+            return "Keep this machine awake: the trials run on it."
+        return "Keep this machine awake, or set `supervisor: master` and run: fab launch"
+
     def status(self, history: bool = False) -> SweepStatus:
         return sweep_status(self._context, self.name, history)
 

@@ -48,6 +48,7 @@ class OriginRecord(Struct, frozen=True):
     takeovers: int = 0  # the nodes refuse a supervisor that knows of fewer
     state: str = ""  # its folder on that machine
     nodes: tuple[str, ...] = ()
+    master: str = ""  # the node that runs the supervisor; none if the origin does
 
 
 def origin_of(config: ClusterConfig) -> Origin:

@@ -27,7 +27,9 @@ def test_nothing_is_overwritten_and_bad_flags_write_nothing(project):
         assert flags[0] in project.fab("init", *flags, expect=2).stderr or flags[1] == "a,a"
     assert sorted(path.name for path in project.folder.iterdir()) == ["fabfile.py", "waiter.py"]
     (project.folder / "grid-search.yaml").symlink_to("elsewhere")
-    assert project.fab("init", "--hosts", "gpu[1-2,4],me@box:22").stdout.count("Kept") == 2
+    printed = project.fab("init", "--hosts", "gpu[1-2,4],me@box:22").stdout
+    assert printed.count("Kept") == 2
+    assert "uncomment `supervisor: master`" in printed
     assert len(read_cluster(project.folder / "cluster.yaml").hosts) == 4
     assert "# mine" in (project.folder / "fabfile.py").read_text()
     assert not (project.folder / "elsewhere").exists()

@@ -30,13 +30,14 @@ def test_the_files_load_as_written_and_with_their_suggestions_taken(project, pro
         assert (read_cluster(cluster).provider, read_sweep(sweep).space.size) == (provider, 3)
         for path in (cluster, sweep):
             lines = path.read_text().splitlines()
-            assert len(lines) <= 12
+            assert len(lines) <= 13
             keys = [
                 n.replace("# ", "", 1) if n.lstrip()[2:3].islower() and n.lstrip()[0] == "#" else n
                 for n in lines
             ]
             path.write_text("\n".join(keys))
     assert read_sweep(sweep).plan.resuming.command
+    assert read_cluster(cluster).asks_for_master == (provider in ("ssh", "slurm"))
 
 
 def test_no_two_files_get_one_name_and_so_each_others_sweeps(project):

@@ -34,6 +34,9 @@ FABFILE = '''\
 from clustertool.tasks import *  # noqa: F403
 '''
 
+_OVERNIGHT = """\
+# supervisor: master  # runs it on {master}, so that this machine may sleep
+"""
 _OUTRANKED = {"fabfile.py": "fabfile/__init__.py", "grid-search.yaml": "configs/grid-search.yaml"}
 
 
@@ -41,6 +44,7 @@ class InitFiles(Struct, frozen=True):
     files: dict[Path, str]
     script: str | None
     to_edit: dict[Path, dict[str, str]]  # by key: what could not be guessed
+    offer: str = ""  # what the cluster file has a line for, which is easy to overlook
 
 
 def plan_files(
@@ -67,9 +71,13 @@ def plan_files(
         text = re.sub(r"(?m)^# data: .*\n", "", text) + _data_line(folder, data, is_here, is_sent)
         if not is_sent:
             unknown["data"] = f"Say where the nodes get {', '.join(data)}, which is large."
+    offer, can = "", capabilities_of(chosen)
+    if can.uses_own_logins:
+        text += _OVERNIGHT.format(master="the login node" if can.queues_jobs else "the first host")
+        offer = "To let this machine sleep during a sweep, uncomment `supervisor: master`."
     files = {cluster_file: text, sweep_file: sweep.text}
     to_edit = {cluster_file: unknown, sweep_file: sweep.to_edit}
-    return InitFiles({**files, folder / "fabfile.py": FABFILE}, path, to_edit)
+    return InitFiles({**files, folder / "fabfile.py": FABFILE}, path, to_edit, offer)
 
 
 def write_new(path: Path, text: str) -> bool:

@@ -39,6 +39,8 @@ def init(
         elif write_new(path, text):
             guess = f", for {plain(start.script)}" if start.script else "; no script was found here"
             print(f"Wrote {name}{guess * is_sweep}.")
+            if path == file and start.offer:
+                print(f"  {start.offer}")
             if keys := start.to_edit.get(path):
                 for key, lack in keys.items():
                     tell(plain(f"  `{key}`: {lack}"))

@@ -176,6 +176,8 @@ def resume(
     sweep = run.sweep(name)
     count = sweep.resume(trial, new_code, rerun_old_code)
     print(f"Queued {counted(count, 'trial')} of {sweep.address} again.", *sweep.notices, flush=True)
+    if detach:
+        _note_if_tied_here(sweep)
     return detach or _follow_interruptibly(run.cluster, sweep, as_json=False)
 
 
@@ -235,6 +237,7 @@ def submit_and_follow(
     say(counts_text(sweep.status()) + ".")
     if detach:
         say(f"To follow it, run this again without --detach, or: fab status --name {sweep.address}")
+        _note_if_tied_here(sweep)
         if as_json:
             print(results_json(sweep.results()))
         return True
@@ -246,6 +249,11 @@ def submit_and_follow(
         if succeeded:  # else the trials' failure is the cause, and has been shown
             raise
     return succeeded
+
+
+def _note_if_tied_here(sweep: Sweep) -> None:
+    if (text := sweep.awake_notice) and sweep.status().unfinished:
+        note(text)
 
 
 def follow_to_end(
