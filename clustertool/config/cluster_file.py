@@ -21,6 +21,7 @@ from clustertool.config.file_keys import cluster_keys, providers_by_path
 from clustertool.config.hosts import MAX_SLOTS, Host, read_hosts
 from clustertool.config.hosts_file import read_hosts_file
 from clustertool.config.item import Item
+from clustertool.config.notify import Notify, read_notify
 from clustertool.config.providers import CLOUDS, capabilities_of, provider_names
 from clustertool.config.slurm import SlurmOptions, read_slurm
 from clustertool.errors import InputError
@@ -98,6 +99,17 @@ class ClusterConfig(Struct, frozen=True):
     ship_keys: tuple[str, ...] = ()
     asks_for_master: bool = False  # `supervisor: master`
     scaling: Scaling = Scaling()
+    notify: Notify = Notify()
+
+    @property
+    def secret_names(self) -> tuple[str, ...]:
+        """All that the supervisor needs. Trials get only `secrets`, and no address of `notify`."""
+        return tuple(dict.fromkeys((*self.secrets, *self.notify.names)))
+
+    def secrets_here(self) -> dict[str, str]:
+        """Those of `secret_names` that this machine knows."""
+        exported = {name: os.environ[name] for name in self.secrets if name in os.environ}
+        return self.notify.addresses_here() | exported
 
     @property
     def capabilities(self) -> Capabilities:
@@ -216,6 +228,7 @@ def read_cluster(path: Path) -> ClusterConfig:
         ship_keys=tuple(posixpath.normpath(one.text()) for one in root.get("ship_keys").members()),
         asks_for_master=root.get("supervisor").choice(("here", "master"), "here") == "master",
         scaling=cloud.read_scaling(workers, worker_count) if options else Scaling(),
+        notify=read_notify(root.get("notify")),
     )
 
 

@@ -44,8 +44,11 @@ _COMMA_NUMBER = re.compile(r"(?<![^\s\[;])[-+]?(0|[1-9][0-9]*),([0-9]+)(?=[,;]\s
 
 
 def read_yaml(path: Path) -> Item:
-    name = shown(path)
     text = read_text(path, "Many trials fit in a CSV file: `trials: FILE.csv`.")
+    return parse_yaml(text, shown(path))
+
+
+def parse_yaml(text: str, name: str) -> Item:
     text += "" if text.endswith("\n") else "\n"  # or a block at the end would lack its own
     text = _AFTER_BLOCK_SIGN.sub(r"\1", text)
     root = _composed(text, name)

@@ -92,6 +92,12 @@ CLUSTER = (
     Key("secrets", "list", "Names of variables to pass on from your environment."),
     Key("python", "text", "The Python 3.8+ for clustertool's agent, not for trials."),
 
+    Key("notify", "list",
+        "Where to send messages: addresses, or `$NAME` for a variable that holds one."),
+    Key("notify.urls", "list", "The addresses, if `notify` is a mapping."),
+    Key("notify.events", "list",
+        "Some of `done`, `failed`, `paused`, `stalled`, `needs_login`, `budget`, `shutdown`."),
+
     Key("shared", "mapping", "Storage for trials' files and uploaded data."),
     Key("shared.path", "text", "Its path on the nodes; on `aws`, `~/shared` by default."),
     Key("shared.nfs", "text", "An export to mount there.", providers="ssh cloud"),

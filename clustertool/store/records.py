@@ -26,11 +26,12 @@ from clustertool.results.summary import MetricSummary
 from clustertool.scheduler.events import Change
 from clustertool.scheduler.state import SchedulerState
 from clustertool.store.cluster_state import StateFolder
+from clustertool.store.events import EventStore
 from clustertool.store.metrics import MetricStore
 from clustertool.store.schema import TO_THE_END, check_not_lost, explained
 
 
-class Store(MetricStore):
+class Store(MetricStore, EventStore):
     def record(self, changes: Iterable[Change]) -> None:
         for change in changes:
             text = _encode(_without_secret(change))

@@ -19,10 +19,10 @@ from msgspec import Struct
 from clustertool.errors import ClusterToolError
 from clustertool.model.sweeps import Code
 from clustertool.store.records import Store
-from clustertool.store.schema import BUSY_S
+from clustertool.store.schema import BUSY_S, LATER_TABLES, add_later_tables, tables_in
 
 PAGE_ROWS = 5000
-_TABLES = ("sweeps", "settings", "trials", "attempts", "points", "journal")
+_TABLES = ("sweeps", "settings", "trials", "attempts", "points", "journal", *LATER_TABLES)
 
 Position = dict[str, int]
 
@@ -46,12 +46,14 @@ def position_of(path: Path) -> Position:
 def page_after(path: Path, position: Position) -> Page:
     with _connect(path) as db:
         db.execute("BEGIN")  # one moment's view of all the tables
+        missing = LATER_TABLES.keys() - tables_in(db)  # the first release has and asks for none
         rows = {
             table: db.execute(
                 f"SELECT rowid, * FROM {table} WHERE rowid > ? ORDER BY rowid LIMIT {PAGE_ROWS}",
                 (position[table],),
             ).fetchall()
             for table in _TABLES
+            if table in position and table not in missing
         }
         epoch = db.execute("PRAGMA application_id").fetchone()[0]
     return Page(rows, all(len(page) < PAGE_ROWS for page in rows.values()), epoch)
@@ -61,6 +63,7 @@ def catch_up(path: Path, source: str, next_page: Callable[[Position], Page]) -> 
     """`source` names the original. A copy of another one is replaced, all at once."""
     with _connect(path) as db, db:
         db.execute("BEGIN IMMEDIATE")
+        add_later_tables(db)
         saved_logs: dict[str, str | None] = {}
         while True:
             position = _position(db)
@@ -80,7 +83,7 @@ def catch_up(path: Path, source: str, next_page: Callable[[Position], Page]) -> 
                 saved_logs.update((row[1], log) for (log,) in known if log)
             page.rows["attempts"] = [[*row[:-1], None] for row in page.rows["attempts"]]
             for table in _TABLES:
-                _insert(db, table, page.rows[table])
+                _insert(db, table, page.rows.get(table, []))
             if page.is_last:
                 break
         db.executemany(
@@ -111,7 +114,11 @@ def _connect(path: Path) -> contextlib.closing[sqlite3.Connection]:
 
 
 def _position(db: sqlite3.Connection) -> Position:
-    return {t: db.execute(f"SELECT max(rowid) FROM {t}").fetchone()[0] or 0 for t in _TABLES}
+    def end_of(table: str) -> int:
+        return db.execute(f"SELECT max(rowid) FROM {table}").fetchone()[0] or 0
+
+    missing = LATER_TABLES.keys() - tables_in(db)
+    return {table: 0 if table in missing else end_of(table) for table in _TABLES}
 
 
 def _insert(db: sqlite3.Connection, table: str, rows: list[list[Any]]) -> None:

@@ -43,6 +43,11 @@ CREATE TABLE IF NOT EXISTS reached (node TEXT PRIMARY KEY);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+# Added since format 3 was released, whose programs pass them over. Whoever writes one makes them.
+LATER_TABLES = {
+    "events": "key TEXT PRIMARY KEY, at REAL, record TEXT",
+    "deliveries": "name TEXT PRIMARY KEY, record TEXT",
+}
 # A changed row goes to the end of its table, as with REPLACE. A replica relies on that.
 TO_THE_END = "rowid = (SELECT max(rowid) + 1 FROM attempts)"
 
@@ -91,6 +96,18 @@ class Database:
     def _all(self, kind: type[T], query: str, *arguments: str) -> list[T]:
         rows = self._db.execute(query, arguments)
         return [msgspec.json.decode(text, type=kind) for (text,) in rows]
+
+
+def tables_in(db: sqlite3.Connection) -> set[str]:
+    return {name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+
+
+def add_later_tables(db: sqlite3.Connection) -> None:
+    """As part of the caller's transaction, so that a reader finds all or none."""
+    if not db.in_transaction:
+        db.execute("BEGIN IMMEDIATE")
+    for table, columns in LATER_TABLES.items():
+        db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,109 @@
+"""The cluster file's `notify`.
+
+An address is a secret, so the configuration holds only the name of one: the variable's, or for an
+address that is written out, a name made from its place in the list. No message here quotes it.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+
+from msgspec import Struct
+
+from clustertool.config.document import parse_yaml
+from clustertool.config.file_keys import cluster_keys
+from clustertool.config.item import Item
+from clustertool.errors import InputError
+from clustertool.model.cluster_events import EventKind
+
+MAX_ADDRESSES = 20
+_WRITTEN_OUT = "CLUSTERTOOL_NOTIFY_"
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
+_HOLDS_VARIABLE = re.compile(r"\$\{\w+\}|[/=:@]\$[A-Z_][A-Z0-9_]{2,}(?![^/?&:@])")
+_SCHEME = re.compile(r"[A-Za-z0-9][A-Za-z0-9+.-]*://")
+_FORMS = "an address such as https://… or ntfy://…, or $NAME for a variable that holds one"
+
+
+class Notify(Struct, frozen=True, dict=True):
+    names: tuple[str, ...] = ()  # of the secrets that hold the addresses
+    events: tuple[EventKind, ...] = tuple(EventKind)
+
+    @functools.cached_property
+    def written_out(self) -> dict[str, str]:
+        """The addresses in the file, by name. No field, so it is never stored, sent or shown."""
+        return {}
+
+    def addresses_here(self) -> dict[str, str]:
+        """Those that this machine knows, from the file or its environment."""
+        exported = {name: os.environ[name].strip() for name in self.names if os.environ.get(name)}
+        return exported | self.written_out
+
+
+def read_notify(item: Item) -> Notify:
+    notify = Notify(events=_events(item), names=tuple(_addresses(item)))
+    notify.written_out.update({name: one.text().strip() for name, one in _written_out(item)})
+    return notify
+
+
+def without_addresses(text: str) -> str:
+    """A cluster file that means the same to the cluster, with `$NAME` in place of each address."""
+    if not ("notify" in text and "://" in text):  # parsing is slow
+        return text
+    try:
+        found = _written_out(parse_yaml(text, "the cluster file").get("notify"))
+    except InputError:  # where its addresses are is unknown
+        return re.sub(rf"""{_SCHEME.pattern}[^\s'"]+""", "***", text)
+    for name, item in sorted(found, key=lambda pair: -len(pair[1].text())):
+        address = item.text().strip()
+        text = text.replace(address if address in item.source else item.source, f"${name}")
+    return text
+
+
+def label_of(name: str) -> str:
+    """What messages call the address."""
+    place = name.removeprefix(_WRITTEN_OUT)
+    return f"${name}" if place == name else f"address {place}"
+
+
+def _events(item: Item) -> tuple[EventKind, ...]:
+    if not (isinstance(item.value, dict) and (chosen := item.get("events"))):
+        return tuple(EventKind)
+    kinds, written = [str(kind) for kind in EventKind], chosen.members()
+    if not written:
+        raise chosen.error("`notify.events` is empty. List some, or leave it out to get all.")
+    if any("://" in one.text() for one in written):
+        raise chosen.error("`notify.events` holds an address. Move it to `notify.urls`.")
+    return tuple(EventKind(one.choice(kinds, "")) for one in written)
+
+
+def _written_out(item: Item) -> list[tuple[str, Item]]:
+    named = _addresses(item).items()
+    return [(name, one) for name, one in named if not one.text().strip().startswith("$")]
+
+
+def _addresses(item: Item) -> dict[str, Item]:
+    """By name. One that is given twice counts once."""
+    if isinstance(item.value, dict):
+        if any("://" in key for key in item.value):
+            raise item.error("`notify` has an address as a key. List addresses under `urls`.")
+        item = item.with_keys(*cluster_keys("notify")).require("urls", "[$SLACK_WEBHOOK]")
+    if len(item.members()) > MAX_ADDRESSES:
+        raise item.error(f"`{item.key}` has more than {MAX_ADDRESSES} addresses. Remove some.")
+    named: dict[str, tuple[str, Item]] = {}
+    for place, member in enumerate(item.members(), 1):
+        text = member.text().strip()
+        if variable := _VARIABLE.fullmatch(text):
+            name = variable[1] or variable[2]
+            named.setdefault(name, (name, member))
+        elif _HOLDS_VARIABLE.search(text):
+            raise member.error(
+                f"`{item.key}` has a variable inside an address. Put the whole address in the "
+                "variable, and write only $NAME. For a `$` that is part of it, write %24."
+            )
+        elif _SCHEME.match(text):
+            named.setdefault(text, (f"{_WRITTEN_OUT}{place}", member))
+        else:
+            raise member.error(f"entry {place} of `{item.key}` must be {_FORMS}.")
+    return dict(named.values())
