@@ -67,6 +67,7 @@ class Supervisor:
         generation: int = 0,
         is_restored: bool = False,
         on_done: Callable[[Credentials, str], None] | None = None,
+        pool: Pool | None = None,
     ) -> None:
         """`is_restored`: the store is a copy, which may be behind what the nodes have done."""
         self._state, self._open_bucket = state, open_bucket
@@ -80,7 +81,7 @@ class Supervisor:
         self._load()
         self._deployment = self._read_deployment()
         timeouts = self._deployment.config.timeouts
-        self._pool = Pool(Keyring(), timeouts.connect_s, timeouts.silence_s)
+        self._pool = pool or Pool(Keyring(), timeouts.connect_s, timeouts.silence_s)
         # A script that waits for its sweep on one of the nodes must not block that node.
         self._callers = collections.deque[Caller](maxlen=KNOWN_CALLERS)
         # None until the first request: it brings the keys, and may forbid what would start.
@@ -103,6 +104,8 @@ class Supervisor:
         while True:
             batch = self._next_batch()
             if self._is_time("end", TICK_S) and should_end():
+                if self._executor:  # or its sessions would go on starting agents
+                    self._executor.stop()
                 return
             requests = [source.request for source, _ in batch if isinstance(source, r.Envelope)]
             try:
