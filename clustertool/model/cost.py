@@ -34,3 +34,5 @@ class Cost(Struct, frozen=True):
     traffic_bytes: dict[str, int] = {}  # efs_read, efs_written, between_zones and out
     prices_assumed: bool = False
     unmetered: dict[str, str] = {}  # why the traffic of a node is left out; three at most
+    on_demand_usd: float | None = None  # `spent_usd`, had no instance been a spot one
+    stopped_at: float | None = None  # with `stopped`, by the master's clock

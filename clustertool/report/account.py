@@ -31,6 +31,15 @@ def cost_line(cost: Cost | None) -> str:
     return "\n".join([" ".join(words), *gaps, *advice * bool(gaps)])
 
 
+def on_demand_line(cost: Cost) -> str:
+    """Empty if a price is unknown, or if spot instances have made no difference."""
+    spent, instead = cost.spent_usd, cost.on_demand_usd
+    if not (spent and instead) or dollars(spent) == dollars(instead):
+        return ""
+    saving = f", so spot saved {1 - spent / instead:.0%}" * (spent < 0.99 * instead)
+    return f"On demand it would have cost {dollars(instead)}{saving}."
+
+
 def parts_line(cost: Cost) -> str:
     assumed = f" {assumed_prices_text('AWS', 'EFS')}" * cost.prices_assumed
     return (
@@ -48,7 +57,7 @@ def cost_text(cost: Cost) -> str:
     headers = ["node", "instance", "type", "market", "zone", "state", "an hour"]
     lines = [table(headers, rows), ""] if rows else []
     lines += [f"It shut itself down, because {cost.stopped}."] if cost.stopped else []
-    lines += [cost_line(cost), parts_line(cost)]
+    lines += filter(None, [cost_line(cost), parts_line(cost), on_demand_line(cost)])
     return "\n".join([*lines, *cost.storage])
 
 

@@ -67,6 +67,8 @@ def cost_of(
         traffic_bytes=asdict(traffic.volume),
         prices_assumed=traffic.prices_assumed,
         unmetered=spend.unmetered(parts) if live else {},
+        on_demand_usd=parts.on_demand_usd and round(parts.on_demand_usd, 6),
+        stopped_at=parts.heard_at if parts.stopped and not live else None,
     )
 
 

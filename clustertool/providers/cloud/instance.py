@@ -33,6 +33,7 @@ class CloudInstance(Struct, frozen=True, kw_only=True):
     shape: str = ""
     instance_usd: float | None = None
     extras_usd: float | None = None
+    on_demand_usd: float | None = None  # of its type, when it was started
     reason: str = ""  # why it ended
     ended: float | None = None  # the cloud does not always say
     generation: int = 0

@@ -25,6 +25,7 @@ GENERATION = "clustertool:generation"  # of a master
 SUCCEEDS = "clustertool:succeeds"  # the master that started this one, which installs itself
 PRICE = "clustertool:instance-usd-per-hour"  # when it was started
 EXTRAS = "clustertool:extras-usd-per-hour"  # its disk and its address
+ON_DEMAND_PRICE = "clustertool:on-demand-usd-per-hour"  # of its type, to compare the bill with
 
 
 class MasterStart(Struct, frozen=True):
@@ -52,6 +53,7 @@ def instance_tags(
     spec: ClusterSpec, offer: Offer, first_rank: int, master: MasterStart | None = None
 ) -> dict[str, str]:
     role, prices = role_of(first_rank), {PRICE: offer.instance_usd, EXTRAS: offer.extras_usd}
+    prices[ON_DEMAND_PRICE] = offer.type.on_demand_usd
     tags = {
         "Name": f"{spec.identity.name} {role}",
         **spec.tags,
@@ -79,6 +81,7 @@ def with_tags(machine: CloudInstance, tags: dict[str, str], launch_index: int) -
         shape=tags.get(SHAPE, ""),
         instance_usd=_price(tags.get(PRICE)),
         extras_usd=_price(tags.get(EXTRAS)),
+        on_demand_usd=_price(tags.get(ON_DEMAND_PRICE)),
         generation=int(generation) if generation.isdecimal() else 0,
         succeeds=tags.get(SUCCEEDS, ""),
     )

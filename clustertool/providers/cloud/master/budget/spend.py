@@ -55,6 +55,13 @@ class Ledger(Struct, frozen=True, kw_only=True):
     spared_until: float = 0  # a burst of traffic leaves this long for a clean stop
     is_backup_signed: bool = False  # the first release did not sign it
     pending: tuple[str, ...] = ()  # commands that the backup lacks
+    # What the same instance-hours would have cost more on demand. None once any is unknown.
+    saved_usd: float | None = None
+    saved_usd_per_hour: float | None = None
+
+    @property
+    def on_demand_usd(self) -> float | None:
+        return None if self.incomplete else total([self.usd, self.saved_usd])
 
 
 def unmetered(ledger: Ledger) -> dict[str, str]:
@@ -74,6 +81,14 @@ def rate_of(machine: CloudInstance, spot: SpotPrices) -> float | None:
     return total([now or machine.instance_usd, machine.extras_usd])
 
 
+def saving_of(machine: CloudInstance, spot: SpotPrices) -> float | None:
+    """An hour, against its type's price on demand."""
+    if machine.market != SPOT:
+        return 0
+    paid = spot.get((machine.type, machine.zone)) or machine.instance_usd
+    return None if paid is None or machine.on_demand_usd is None else machine.on_demand_usd - paid
+
+
 def advance(
     ledger: Ledger, machines: Iterable[CloudInstance], spot: SpotPrices, now: float
 ) -> Ledger:
@@ -83,6 +98,9 @@ def advance(
     accounted: list[float] = []  # the rates of those in the ledger whose fate is known
     live: list[float] = []
     last_end, goes_on = ledger.at, False  # of the instances in the ledger
+    # The first release did not count the savings, so only an empty ledger can begin to.
+    saved = [ledger.saved_usd if ledger.usd or ledger.instances else 0]
+    unseen_saving, live_saving = ledger.saved_usd_per_hour or 0, []
     for machine in machines:
         is_new = machine.launched > ledger.at
         if machine.is_live:
@@ -97,7 +115,14 @@ def advance(
             continue
         rate = rate_of(machine, spot)
         incomplete |= rate is None
-        usd += (rate or 0) * max(0, end - max(machine.launched, ledger.at)) / 3600
+        hours, saving = (
+            max(0, end - max(machine.launched, ledger.at)) / 3600,
+            saving_of(machine, spot),
+        )
+        usd += (rate or 0) * hours
+        saved.append(saving and saving * hours)
+        unseen_saving -= 0 if is_new else saving or 0
+        live_saving += [saving] if machine.is_live else []
         accounted += [] if is_new else [rate or 0]
         live += [rate or 0] if machine.is_live else []
         if not is_new:
@@ -105,6 +130,7 @@ def advance(
     if len(accounted) < ledger.instances:
         unseen_s = max(0, min(now, ledger.deadline + POWER_OFF_S) - ledger.at)
         usd += max(0, ledger.usd_per_hour - sum(accounted)) * unseen_s / 3600
+        saved.append(unseen_saving * unseen_s / 3600)
         last_end = max(last_end, ledger.at + unseen_s)
     stored = ledger.storage_usd_per_hour * (now - ledger.at) / 3600
     # Nodes keep to their shares of the budget, so an estimate does not go beyond it.
@@ -120,6 +146,8 @@ def advance(
         usd_per_hour=sum(live),
         traffic=traffic if goes_on else traffic.ended(),
         storage_usd=ledger.storage_usd + stored,
+        saved_usd=total(saved),
+        saved_usd_per_hour=total(live_saving),
     )
 
 
