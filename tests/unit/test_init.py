@@ -30,7 +30,7 @@ def test_the_files_load_as_written_and_with_their_suggestions_taken(project, pro
         assert (read_cluster(cluster).provider, read_sweep(sweep).space.size) == (provider, 3)
         for path in (cluster, sweep):
             lines = path.read_text().splitlines()
-            assert len(lines) <= 13
+            assert len(lines) <= 14
             keys = [
                 n.replace("# ", "", 1) if n.lstrip()[2:3].islower() and n.lstrip()[0] == "#" else n
                 for n in lines

@@ -36,6 +36,7 @@ from clustertool.tasks import *  # noqa: F403
 
 _OVERNIGHT = """\
 # supervisor: master  # runs it on {master}, so that this machine may sleep
+# notify: https://hooks.example/x  # or Slack, mail, ntfy…; hears when a sweep is done or stuck
 """
 _OUTRANKED = {"fabfile.py": "fabfile/__init__.py", "grid-search.yaml": "configs/grid-search.yaml"}
 
