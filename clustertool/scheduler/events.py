@@ -75,6 +75,7 @@ class NodeDisconnected(Struct):
     node: str
     problem: str
     needs_login: bool = False
+    is_taken_over: bool = False  # it works for a later supervisor
 
 
 class NodeSetUp(Struct):

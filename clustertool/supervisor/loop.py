@@ -37,6 +37,7 @@ from clustertool.supervisor import status
 from clustertool.supervisor.exec import dispatch
 from clustertool.supervisor.executors.agent import AgentExecutor
 from clustertool.supervisor.executors.slurm import SlurmExecutor
+from clustertool.supervisor.fence import Fence
 from clustertool.supervisor.membership import events_of
 from clustertool.supervisor.node_session import NodeSession, Observation, longest_retry_s
 from clustertool.supervisor.search_worker import SearchWorker, SearchWorkers
@@ -72,7 +73,7 @@ class Supervisor:
         """`is_restored`: the store is a copy, which may be behind what the nodes have done."""
         self._state, self._open_bucket = state, open_bucket
         self._generation, self._is_restored, self._on_done = generation, is_restored, on_done
-        self._is_retired = False
+        self._is_retired, self._fence = False, Fence()
         self._trouble = ""
         self._due: dict[str, float] = {}
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
@@ -198,6 +199,8 @@ class Supervisor:
         return batch
 
     def _decide(self, event: e.Event) -> None:
+        self._fence.observe(event, self._deployment.supervisor_node)
+        self._scheduler.is_retired = self._is_retired or self._fence.is_closed
         outcome = step(self._scheduler, event, self._clock.now())
         self._store.record(outcome.changes)
         self._actions += outcome.actions
@@ -243,6 +246,8 @@ class Supervisor:
         self._pool.keyring.secrets.update(envelope.secrets)
         self._callers.extend(c for c in envelope.callers if c not in self._callers)
         request = envelope.request
+        if fenced := self._fence.answer(request):
+            return fenced
         if isinstance(request, r.Configure) and request.deployment:
             nodes, former = self._deployment.nodes, self._deployment.former
             self._state.write(replace(request.deployment, nodes=nodes, former=former))

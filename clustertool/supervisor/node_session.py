@@ -177,7 +177,8 @@ class NodeSession:
                     log.exception("%s", self.node.name)
                 refused = isinstance(error, LoginError)
                 problem = f"unreachable: {error}" if isinstance(error, UnreachableError) else error
-                self._post(self, e.NodeDisconnected(self.node.name, str(problem), refused))
+                is_late = isinstance(error, NodeError) and error.code == "taken_over"
+                self._post(self, e.NodeDisconnected(self.node.name, str(problem), refused, is_late))
                 self._wake.wait(LOGIN_RETRY_S if refused else pause_s)
                 pause_s = min(2 * pause_s, self._retry_s)
 

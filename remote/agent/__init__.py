@@ -12,3 +12,7 @@ class AgentError(Exception):
 
 class NeedsLaunchError(AgentError):
     code = "needs_launch"
+
+
+class TakenOverError(AgentError):
+    code = "taken_over"

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
-from .. import AgentError
+from .. import AgentError, TakenOverError
 from ..deadline import DISK_S, try_within
 from ..files import make_private, node_path, read_json, write_json
 from ..processes.ownership import Observer, is_agent, is_visible
@@ -28,7 +28,7 @@ def record_origin(scope: Scope, record: Opaque) -> None:
     path, known = _record_of(scope.cluster), _read_record(scope.cluster)
     if known and known["takeovers"] > record["takeovers"]:
         place = "{folder} on {host}".format(**known["origin"])
-        raise AgentError(f"the cluster was taken over by {place}. To take it back: fab attach")
+        raise TakenOverError(f"the cluster was taken over by {place}. To take it back: fab attach")
     if known != record:
         with contextlib.suppress(OSError):
             make_private(path.parent)
