@@ -8,6 +8,7 @@ from clustertool.config.cloud import (
     CloudOptions,
     CloudSyntax,
     all_matching,
+    is_in,
     one_matching,
     read_bastion,
     read_networks,
@@ -19,6 +20,7 @@ MAX_TAGS = 35  # AWS allows 50, and we need the rest
 IMAGE_ALIAS = re.compile(r"pytorch(-[0-9]+\.[0-9]+)?|ubuntu(-2[246]\.04)?|amazon-linux")
 
 _REGION = (r"[a-z]{2,4}(-[a-z]+)+-[0-9]+", "a region such as us-west-2")
+_ZONE = (r"[a-z0-9-]+", "a zone such as us-west-2a")
 _TYPE = (r"[a-z0-9-]+\.[a-z0-9-]+", "a type such as g5.xlarge")
 _TAG_TEXT = r"[\w .:/=+@-]"  # what all the services accept
 _CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -32,10 +34,12 @@ def _options(item: Item) -> CloudOptions:
             "`aws.ssh_from` has no effect on your own `aws.security_groups`. Remove one of them."
         )
     image = read_image(item.get("image"))
+    regions = _regions(item)
     return CloudOptions(
-        region=read_region(item.get("region")),
+        region=regions[0] if len(regions) == 1 else None,
+        regions=regions if len(regions) > 1 else (),
         profile=item.get("profile").text() or None,
-        zones=all_matching(item.get("zones"), r"[a-z0-9-]+", "a zone such as us-west-2a"),
+        zones=all_matching(item.get("zones"), *_ZONE),
         subnets=all_matching(
             item.get("subnets"), r"subnet-[0-9a-f]+", "an id such as subnet-0abc1234"
         ),
@@ -53,6 +57,10 @@ def _options(item: Item) -> CloudOptions:
         instance_profile=item.get("instance_profile").text() or None,
         worker_instance_profile=item.get("worker_instance_profile").text() or None,
     )
+
+
+def _regions(section: Item) -> tuple[str, ...]:
+    return all_matching(section.get("region"), *_REGION)
 
 
 def read_region(item: Item) -> str | None:
@@ -74,6 +82,39 @@ def _file_system(shared: Item) -> str:
         one_matching(item, r"create|fs-[0-9a-f]+", "`create`, or an id such as fs-0abc1234")
         or "create"
     )
+
+
+def _check_root(root: Item) -> None:
+    _refuse_credentials(root)
+    if len(regions := _regions(root.get("aws"))) > 1:
+        _refuse_regional_keys(root)
+        _check_zones(root.get("aws").get("zones"), regions)
+
+
+def _refuse_regional_keys(root: Item) -> None:
+    """A key pair and an `ssm:` image go by name, and so may be in every region."""
+    section, shared = root.get("aws"), root.get("shared")
+    bound = [*map(section.get, ("subnets", "security_groups", "bastion")), shared.get("nfs")]
+    bound += [section.get("image")] * (read_image(section.get("image")) or "").startswith("ami-")
+    bound += [shared.get("efs")] * (_file_system(shared) != "create")
+    for item in bound:
+        if item.members():
+            raise item.error(
+                f"`{item.key}` names something in one region, but `aws.region` lists several. "
+                f"Name that region alone, or remove `{item.key}`."
+            )
+
+
+def _check_zones(item: Item, regions: tuple[str, ...]) -> None:
+    zones = all_matching(item, *_ZONE)
+    for zone in zones:
+        if not any(is_in(zone, region) for region in regions):
+            raise item.error(f"`{zone}` is in none of the regions under `aws.region`. Remove it.")
+    for region in regions if zones else ():
+        if not any(is_in(zone, region) for zone in zones):
+            raise item.error(
+                f"`aws.zones` has no zone in {region}. Add one, or take it out of `aws.region`."
+            )
 
 
 def _refuse_credentials(root: Item) -> None:
@@ -102,7 +143,7 @@ def _tags(item: Item) -> dict[str, str]:
 SYNTAX = CloudSyntax(
     read_options=_options,
     read_file_system=_file_system,
-    check_root=_refuse_credentials,
+    check_root=_check_root,
     instance_type=_TYPE,
     region=_REGION,
     activate=_PYTORCH_IMAGE,

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from clustertool.config.file_keys import cluster_keys
+from clustertool.config.gpus import GpuRequest, read_gpus
 from clustertool.config.item import Item
 
 MAX_WORKERS = 2000
@@ -19,11 +20,12 @@ SPOT, ON_DEMAND = "spot", "on-demand"
 class Machines(Struct, frozen=True):
     """What to rent for one role."""
 
-    instance_types: tuple[str, ...] = ()  # none: a small one without a GPU
+    instance_types: tuple[str, ...] = ()  # with no `gpus` either: a small one without a GPU
     market: str = SPOT
     max_price: float | None = None
     on_demand_fallback: bool = False
     disk_gb: int | None = None
+    gpus: tuple[GpuRequest, ...] = ()  # any of these, in place of `instance_types`
 
     @property
     def markets(self) -> tuple[str, ...]:
@@ -34,6 +36,7 @@ class CloudOptions(Struct, frozen=True):
     """The section named after the provider. A cloud fills in the fields that it has a use for."""
 
     region: str | None = None
+    regions: tuple[str, ...] = ()  # in place of `region`: two or more to choose from
     profile: str | None = None
     zones: tuple[str, ...] = ()
     subnets: tuple[str, ...] = ()
@@ -46,6 +49,18 @@ class CloudOptions(Struct, frozen=True):
     security_groups: tuple[str, ...] = ()
     instance_profile: str | None = None
     worker_instance_profile: str | None = None
+
+    @property
+    def named_regions(self) -> tuple[str, ...]:
+        return (self.region,) if self.region else self.regions
+
+    def zones_in(self, region: str) -> tuple[str, ...]:
+        """With several regions, `zones` has some of each."""
+        return tuple(zone for zone in self.zones if not self.regions or is_in(zone, region))
+
+
+def is_in(zone: str, region: str) -> bool:
+    return bool(re.match(rf"{re.escape(region)}\D", zone))
 
 
 class Limits(Struct, frozen=True):
@@ -76,13 +91,19 @@ def read_machines(role: Item, syntax: CloudSyntax) -> Machines:
         if spot_only:
             raise spot_only.error(f"`{spot_only.key}` is for `market: spot`. Remove one of them.")
     types = all_matching(role.get("instance_types"), *syntax.instance_type)
-    disk = role.get("disk_gb")
+    gpus, disk = read_gpus(role.get("gpu")), role.get("disk_gb")
+    if gpus and types:
+        gpu, named = role.get("gpu"), role.get("instance_types")
+        raise gpu.error(
+            f"`{gpu.key}` chooses the types that `{named.key}` names. Keep one of them."
+        )
     return Machines(
         instance_types=types,
         market=market,
         max_price=role.get("max_price").dollars(),
         on_demand_fallback=fallback.boolean(),
         disk_gb=disk.integer(least=1, most=16_384) if disk else None,
+        gpus=gpus,
     )
 
 
