@@ -56,6 +56,9 @@ def providers_by_path(clouds: Collection[str]) -> dict[str, list[str]]:
 _ROLE = (
     Key("slots", "integer", "Overrides `slots`."),
     Key("setup", "list", "Runs after the common `setup`."),
+    Key("gpu", "list",
+        "Any of these GPUs will do, as in `[L4, A10G]`; `A100:8` asks for eight in each instance.",
+        providers="cloud"),
     Key("instance_types", "list",
         "Any of these will do; by default `m7i.large`, `m6i.large`, `m5.large` or their Arm forms.",
         providers="cloud"),
@@ -142,7 +145,9 @@ CLUSTER = (
     Key("slurm.poll", "duration", "The least time between `squeue` calls, 1s to 10m.", "20s"),
 
     Key("aws", "mapping", "The account and the network.", providers="aws"),
-    Key("aws.region", "text", "By default as in your AWS configuration."),
+    Key("aws.region", "list",
+        "One, or several for the first `launch` to choose from; by default as in your AWS "
+        "configuration."),
     Key("aws.profile", "text", "By default as in your AWS configuration."),
     Key("aws.image", "text", "An [alias or AMI](run-on-aws.md#launch-a-cluster).", "pytorch"),
     Key("aws.zones", "list", "Where instances may go; by default anywhere in the default VPC."),

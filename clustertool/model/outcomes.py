@@ -6,6 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from clustertool.model.offer import LaunchOffer
+
 
 class LaunchPlan(Struct, frozen=True):
     nodes: list[str]
@@ -17,6 +19,8 @@ class LaunchPlan(Struct, frozen=True):
     usd_per_hour: float | None = 0.0  # None is unknown
     notes: list[str] = []  # what is rented, at what price, and until when
     obstacle: str = ""  # why it would be refused
+    region: str = ""  # in a cloud: where it would be, or be tried first
+    offers: list[LaunchOffer] = []  # for a worker, cheapest first; with no workers, for the master
 
 
 class ShutdownReport(Struct, frozen=True):

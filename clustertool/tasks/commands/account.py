@@ -66,7 +66,7 @@ def attach(
     needs_file = not os.path.lexists(file) and bool(name or region or not has_built_in(file.parent))
     if needs_file:
         run.cluster = Cluster.named(required("name", name, "cifar"), region, file)
-    elif name not in (None, run.cluster.name) or region not in (None, run.cluster.region):
+    elif name not in (None, run.cluster.name) or region not in (None, *run.cluster.regions):
         raise InputError(
             f"{file} is another cluster's file. Go to another folder, or add: --cluster NEW.yaml"
         )

@@ -55,9 +55,11 @@ def read_local_state(state: StateFolder, provider: str, limit_s: float) -> Local
     return LocalState(deployment, cache)
 
 
-def locate(cloud_type: type[Cloud], config: ClusterConfig, known: LocalState) -> ShutdownTarget:
+def locate(
+    cloud_type: type[Cloud], config: ClusterConfig, known: LocalState, region: str | None = None
+) -> ShutdownTarget:
     cache, limit_s = known.cache, config.timeouts.silence_s + config.timeouts.connect_s
-    cloud = connect(cloud_type, config, _region(config, known))
+    cloud = connect(cloud_type, config, region or _region(config, known))
     caller, no_caller = attempt(limit_s, cloud.caller)
     if caller and cache and known.is_launched:
         check_account(cache, caller, cloud.terms)

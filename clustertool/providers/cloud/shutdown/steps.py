@@ -45,9 +45,16 @@ NOT_SAVED = (
 
 
 def shut_down(
-    context: CloudContext, delete_storage: bool, forget: list[str], output: Path
+    context: CloudContext,
+    delete_storage: bool,
+    forget: list[str],
+    output: Path,
+    region: str | None = None,
 ) -> ShutdownReport:
-    """With the master in `forget`, it is not asked for its results."""
+    """With the master in `forget`, it is not asked for its results.
+
+    `region` is given by a caller that searches several.
+    """
     for name in set(forget) - {"master"}:
         raise InputError(
             f"--forget {name}: on `{context.config.provider}`, only the master can be forgotten."
@@ -56,7 +63,7 @@ def shut_down(
     with contextlib.ExitStack() as stack:
         warnings, is_usable = _take_state(context, stack, limit_s)
         known = read_local_state(context.state, config.provider, limit_s)
-        target = locate(context.account.cloud_type, config, known)
+        target = locate(context.account.cloud_type, config, known, region)
         billing = left_billing(target.others, known, target.owner)
         notes = [describe_other(other) for other in target.others]
         left = {
@@ -71,7 +78,7 @@ def shut_down(
             left |= {target.cloud.terms.cloud: target.problems[0]} if target.problems else {}
             if delete_storage and not forget and known.cache:
                 left |= delete_our_folder(context, None)
-            if not known.cache:  # so the region and the credentials may not be those of `launch`
+            if not (known.cache or region):  # so `launch` may have had another region or account
                 notes.append(
                     f"Only {target.cloud.region} of the account {target.account} was searched. "
                     "For every region: fab list-clusters --all-regions"
