@@ -33,9 +33,15 @@ class HostKeyCheck(paramiko.MissingHostKeyPolicy):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         known = [entry for entry in _entries(settings) if _names(entry.hosts, settings.key_name)]
+        self._known = known
         self._trusted = [entry for entry in known if not entry.marker]
         self._revoked = {entry.key for entry in known if entry.marker == "@revoked"}
         self.has_authority = any(entry.marker == "@cert-authority" for entry in known)
+
+    def lines_for(self, alias: str) -> list[str]:
+        """All that the user's files say of this host, for another machine's known_hosts."""
+        lines = (f"{one.marker} {alias} {one.kind} {one.key}".lstrip() for one in self._known)
+        return list(dict.fromkeys(lines))
 
     def preferring_known(self, algorithms: tuple[str, ...]) -> list[str]:
         """A host has several keys; ask for one that we can check."""

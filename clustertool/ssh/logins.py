@@ -47,8 +47,10 @@ class RefusedError(LoginError):
 
 
 class Keyring:
-    def __init__(self, ask: Ask | None = None) -> None:
-        self.credentials = Credentials(os.environ.get("SSH_AUTH_SOCK", ""))
+    def __init__(self, ask: Ask | None = None, cluster: str = "") -> None:
+        """`cluster` is a label. On that cluster's master, its key and routes are the only ones."""
+        self.cluster = cluster
+        self.credentials = Credentials("" if cluster else os.environ.get("SSH_AUTH_SOCK", ""))
         self.secrets: dict[str, str] = {}  # the cluster file's, for the nodes' programs
         self._ask = ask
         self._lock = threading.Lock()  # one prompt at a time, and one for all hosts

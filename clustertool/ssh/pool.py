@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from clustertool.errors import LoginError, NodeError, UnreachableError
 from clustertool.model.ssh_target import Target
@@ -19,6 +20,7 @@ from clustertool.ssh.link import ByteStream, Link
 from clustertool.ssh.logins import Keyring, Login, RefusedError
 from clustertool.ssh.openssh import OpenSshLink, ProcessChannel, environment
 from clustertool.ssh.overflow import OverflowLink
+from clustertool.ssh.own_shell import OwnShellLink
 from clustertool.ssh.penalties import (
     FAILED_LOGIN_S,
     ROUTE_S,
@@ -28,7 +30,8 @@ from clustertool.ssh.penalties import (
     ProxyRefusedError,
 )
 from clustertool.ssh.resolver import Resolver
-from clustertool.ssh.settings import Settings
+from clustertool.ssh.routes import explained, key_folder, read_routes, route_name
+from clustertool.ssh.settings import Settings, own_settings
 from clustertool.util.trace import trace
 
 HANDSHAKES = 32
@@ -70,7 +73,11 @@ class Pool:
             if error and failed_at >= asked_at:
                 raise error
             try:
-                link = self._links[target] = self._open(self.settings(target), hops)
+                link = self._links[target] = (
+                    self._open_from_master(target)
+                    if self.keyring.cluster
+                    else self._open(self.settings(target), hops)
+                )
             except NodeError as failure:
                 trace(f"ssh {target.host}: failed:", str(failure))
                 self._failures[target] = (time.monotonic(), failure)
@@ -84,6 +91,20 @@ class Pool:
     def close(self) -> None:
         for target in reversed(list(self._links)):  # a bastion after the hosts behind it
             self.drop(target)
+
+    def _open_from_master(self, target: Target) -> Link:
+        folder = Path(key_folder(self.keyring.cluster)).expanduser()
+        routes, name = read_routes(folder), route_name(target)
+        if name in routes.own:
+            return OwnShellLink(routes.login)
+        if not (route := routes.others.get(name)):
+            raise LoginError(
+                routes.problems.get(name, "the master has no route to it. Run: fab launch")
+            )
+        try:
+            return self._open(own_settings(route.target(folder)), hops=0)
+        except NodeError as error:
+            raise explained(error, route) from None
 
     def _open(self, settings: Settings, hops: int) -> Link:
         route = settings.proxy_jump or settings.proxy_command

@@ -73,6 +73,7 @@ class Session(io.RawIOBase):
         on_stderr: Callable[[bytes], None] | None = None,
         start_s: float = START_S,
         shown: str | None = None,
+        shell: str = SHELL,
     ) -> None:
         """`shown` stands for the script in a trace, if that is long or may hold a secret."""
         self.heading = f"ssh {link.name}:"
@@ -81,7 +82,7 @@ class Session(io.RawIOBase):
         self.patience_s = math.inf  # the longest wait for any one read or write
         self._errors = b""
         self._on_stderr = on_stderr
-        self._channel = link.execute(SHELL)
+        self._channel = link.execute(shell)
         self._channel.settimeout(TICK_S)
         marker, printed = new_marker()
         self._draining = threading.Thread(target=self._drain_stderr, args=(marker,), daemon=True)
