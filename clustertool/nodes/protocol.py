@@ -12,6 +12,7 @@ from msgspec import Struct
 from clustertool.config.cluster_file import IdleRules
 from clustertool.model.node import Inspection
 from clustertool.model.node_results import Shipped, StoppedProcess
+from clustertool.model.scaling import NodeUse
 from clustertool.model.space import Setting
 from clustertool.model.sweeps import (
     Attempt,
@@ -160,6 +161,14 @@ class InspectNode(Call[Inspection], omit_defaults=True):
     callers: list[Caller]
     addresses: bool = False
     is_login: bool = False  # Slurm's login node
+
+
+class FindUse(Call[NodeUse]):
+    mode = "use"
+    rules: IdleRules
+    shared: str
+    code: str  # the folder that the workdir is shipped to
+    env: dict[str, str]  # of the cluster file, which may say where caches are
 
 
 class KillPython(Call[list[StoppedProcess]]):

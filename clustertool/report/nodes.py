@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from clustertool.model.host_ranges import fold
+from clustertool.model.host_ranges import fold, names_in
 from clustertool.model.node import NodeStatus, Occupant, short_command
 from clustertool.model.node_results import CommandResult, NodeResult, StoppedProcess
 from clustertool.model.outcomes import LaunchPlan, ShutdownReport
 from clustertool.model.readiness import Readiness
-from clustertool.model.text import clipped, counted, paragraph, plain, problem, size_text
+from clustertool.model.scaling import ScalingStatus
+from clustertool.model.text import clipped, counted, duration, paragraph, plain, problem, size_text
 from clustertool.report.table import table
 
 _WHY = {"gpu": "GPU", "python": "Python", "pattern": "idle.busy", "cpu": "CPU"}
@@ -33,6 +35,26 @@ def by_problem(problems: dict[str, str]) -> list[str]:
     """Each problem once, after the nodes that have it."""
     nodes = {text: [n for n in problems if problems[n] == text] for text in problems.values()}
     return [problem(fold(names), text) for text, names in nodes.items()]
+
+
+def scaling_lines(scaling: ScalingStatus) -> list[str]:
+    """Why each worker that runs no trial is there, or is not."""
+    texts = {name: f"kept, because {why}" for name, why in scaling.kept.items()}
+    for name, left_s in scaling.release_in_s.items():
+        when = duration(math.ceil(left_s / 60) * 60 if left_s > 60 else max(1, left_s))
+        texts[name] = f"given back within {when}, unless it is in use or has files of yours"
+    texts |= dict.fromkeys(scaling.released, "given back, until trials wait or: fab launch")
+    return by_problem(texts)
+
+
+def released_note(scaling: ScalingStatus, hosts: str) -> str:
+    """For a command that was meant for all workers."""
+    is_for_all = not {"all", "workers"}.isdisjoint(names_in(hosts))
+    if not (is_for_all and scaling.released):
+        return ""
+    return (
+        f"{fold(scaling.released)}: given back, so left out. To bring the workers back: fab launch"
+    )
 
 
 def idle_line(nodes: list[NodeStatus]) -> str:

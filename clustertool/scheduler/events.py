@@ -42,6 +42,18 @@ class NodeAwaited(Struct):
     is_reclaimed: bool = False
 
 
+class NodePlan(Struct, frozen=True):
+    slots: tuple[Slot, ...] = ()  # that its instance type gives it
+    is_released: bool = False
+    is_cordoned: bool = False
+
+
+class NodesPlanned(Struct):
+    """Where nodes are given back while they have nothing to do: how each stands."""
+
+    plans: dict[str, NodePlan]
+
+
 class NodeRemoved(Struct):
     node: str
 
@@ -168,6 +180,7 @@ Event = (
     Tick
     | NodesConfigured
     | NodeAwaited
+    | NodesPlanned
     | NodeRemoved
     | NodeConnected
     | NodeDisconnected

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -118,6 +118,10 @@ class NodeState:
     needs_user: bool = False  # the problem will not go away by itself
     removed: bool = False
     awaited: bool = False  # its machine is still to come, which may take any time
+    is_released: bool = False  # it is awaited, and gets a machine only once trials need it
+    is_cordoned: bool = False  # it takes no trials, since it is about to be released
+    expected: tuple[Slot, ...] = ()  # going by its instance type, where nodes are released
+    uses: int = 0  # how many attempts it has been given
     has_gpus: bool = False
     is_spare: bool = False
     is_master: bool = False
@@ -155,24 +159,40 @@ class NodeState:
         if self.connected and self.hung_since is not None:
             return self.hung
         clearing = "stopping attempts that are no longer wanted" if self.strays else ""
-        return self.problem or (self.notice and f"got a spot notice: {self.notice}") or clearing
+        noticed = self.notice and f"got a spot notice: {self.notice}"
+        return self.problem or noticed or clearing or "is being given back" * self.is_cordoned
+
+    @property
+    def likely_slots(self) -> Sequence[Slot]:
+        return self.expected if self.slots is None else self.slots
+
+    def expect(self, slots: tuple[Slot, ...]) -> None:
+        """So that trials wait for the GPUs of a node that has no machine now."""
+        self.expected = slots
+        if self.awaited:
+            self.has_gpus = any(slot.gpu is not None for slot in slots)
 
     def has_room(self) -> bool:
         """Now, or once one of our trials ends."""
         return bool(self.attempts) or any(not slot.blocker for slot in self.slots or ())
 
     def gpu_count(self) -> int:
-        return len({slot.gpu for slot in self.slots or ()} - {None})
+        return len({slot.gpu for slot in self.likely_slots} - {None})
 
     def is_too_small(self, sweep: SweepState) -> bool:
-        if sweep.width == 1 or not self.slots or (sweep.gang and sweep.gang.is_served):
+        if self.slots is None and not self.awaited:  # its first inspection will tell
             return False
-        may_hide_gpus = any(slot.gpu is None and slot.blocker for slot in self.slots)
+        if sweep.width == 1 or not self.likely_slots or (sweep.gang and sweep.gang.is_served):
+            return False
+        may_hide_gpus = any(slot.gpu is None and slot.blocker for slot in self.likely_slots)
         return self.gpu_count() < sweep.width and not may_hide_gpus
 
-    def unused_slots(self) -> list[int]:
+    def used_slots(self) -> set[int]:
         places = (p for a in self.attempts.values() for p in a.places if p.node == self.name)
-        used = {slot for place in places for slot in place.slots}
+        return {slot for place in places for slot in place.slots}
+
+    def unused_slots(self) -> list[int]:
+        used = self.used_slots()
         return [index for index in range(len(self.slots or ())) if index not in used]
 
     def unblocked_slots(self) -> list[int]:
@@ -222,6 +242,7 @@ class SchedulerState:
         for place, name in enumerate(attempt.nodes):
             if attempt.holds(place):
                 self.nodes[name].attempts[attempt.key] = attempt
+                self.nodes[name].uses += 1
         if not attempt.is_over:
             self.sweeps[attempt.sweep].running[attempt.trial] = attempt
 

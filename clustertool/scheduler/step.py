@@ -60,6 +60,11 @@ class _Step(Transitions):
                 self._configure(event)
             case e.NodeAwaited():
                 self._await(event)
+            case e.NodesPlanned():
+                for node in nodes.values():
+                    plan = event.plans.get(node.name, e.NodePlan())
+                    node.is_released, node.is_cordoned = plan.is_released, plan.is_cordoned
+                    node.expect(plan.slots)
             case e.NodeRemoved():
                 if event.node in nodes:
                     self._remove(nodes[event.node])
@@ -239,6 +244,10 @@ class _Step(Transitions):
         node = NodeState(event.node, self.now, needs_user=event.needs_user, awaited=True)
         node.enter(NodePhase.SETTLED if event.problem else NodePhase.CONNECTING, event.problem)
         node.attempts = old.attempts if old else {}  # gangs whose part there had finished
+        if old and old.expected:
+            node.expect(old.expected)
+            # Or it would return for a sweep whose `before` fails, and be given back, for ever.
+            node.prepared = {name: why for name, why in old.prepared.items() if why}
         self.scheduler.nodes[event.node] = node
         for sweep in self.scheduler.sweeps.values():  # the next machine starts with a clean record
             sweep.proven.discard(event.node)

@@ -108,7 +108,7 @@ def _obstacle(
     name = sweep.record.name
     if node.name in sweep.record.held:
         return _Obstacle(f"held since kill-python, until: {_resume(scheduler, name)}")
-    if node.obstacle:
+    if node.obstacle and not (node.is_released or node.is_cordoned):  # those are back when needed
         is_down = node.needs_user or scheduler.is_lost(node, now) or scheduler.is_hung(node, now)
         return _Obstacle(node.obstacle, may_pass=not is_down)
     if sweep.has_set_aside(node.name):
@@ -117,8 +117,9 @@ def _obstacle(
         )
     if problem := node.prepared.get(name):
         return _Obstacle(problem)
-    if node.slots == [] or scheduler.yields_to_gpu_nodes(node, sweep):
-        is_odd = node.slots != [] and not node.is_spare
+    has_none = not node.expected if node.is_released else node.slots == []
+    if has_none or scheduler.yields_to_gpu_nodes(node, sweep):
+        is_odd = not (has_none or node.is_spare)
         return _Obstacle(
             "has no GPU, while other nodes have some" if is_odd else "has no slots", is_unfit=True
         )

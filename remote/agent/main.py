@@ -14,6 +14,7 @@ from .scope import Scope
 MODES = {
     "serve": ("server.start", "serve"),
     "inspect": ("node.inspection", "inspect"),
+    "use": ("node.use", "find_use"),
     "kill": ("node.kill", "kill_python"),
     "clean": ("node.kill", "clean_node"),
     "halt": ("node.stop_all", "halt"),

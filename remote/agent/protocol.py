@@ -209,6 +209,19 @@ class Inspection(TypedDict, total=False):
     cpu_percent: float | None
 
 
+class FindUse(TypedDict):
+    rules: IdleRules
+    shared: str
+    code: str
+    env: dict[str, str]
+
+
+class NodeUse(TypedDict):
+    busy: list[str]
+    logins: list[str]
+    files: list[str]
+
+
 class KillPython(TypedDict):
     trials_only: bool
     dry_run: bool

@@ -10,7 +10,6 @@ from ..gpus.usage import given_gpus
 from ..processes.ownership import (
     Observer,
     callers,
-    is_agent,
     is_daemon,
     is_tool,
     is_visible,
@@ -33,7 +32,6 @@ _DESKTOP = re.compile(
     r"(^|/)(Xorg|Xwayland|gnome-shell|gnome-remote-desktop-daemon|kwin_\w+|plasmashell|nautilus"
     r"|snapd-desktop-integration)( |$)| --type=gpu-process\b"
 )
-_SSHD = re.compile(r"^(\S*/)?sshd(-\w+)?(:|$)")
 _INTERACTIVE = re.compile(r"(^|/)(ipykernel\w*|ipython3?|IPython|jupyter[\w.-]*|notebook|marimo)$")
 
 
@@ -133,20 +131,6 @@ def unlisted_occupants(uses: dict[int, str], rules: Rules) -> list[Occupant]:
         for gpu, use in uses.items()
         if use and not _matches(rules.ignore, use)
     ]
-
-
-def count_sessions(table: Table) -> int:
-    """What runs directly under sshd, less the agents that only watch."""
-
-    def is_sshd(process: Process | None) -> bool:
-        return bool(process and _SSHD.search(process.argv[0]))
-
-    return sum(
-        is_sshd(table.get(process.parent))
-        and not is_sshd(process)
-        and not (is_agent(process) and process.argv[-3] in ("serve", "inspect", "relay"))
-        for process in table.values()
-    )
 
 
 def _kind(process: Process, percent: float, rules: Rules, resting: bool) -> str:

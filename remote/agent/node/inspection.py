@@ -10,13 +10,13 @@ from ..attempt.records import live_attempts
 from ..gpus.model import AMD, INTEGRATED, NVIDIA, Gpu, GpuProcess
 from ..gpus.query import GpuError, read_desktops, read_file_cache_mib, read_gpus, read_mig_instances
 from ..gpus.usage import assume_use, unexplained_use
+from ..processes.logins import sessions
 from ..processes.ownership import Observer
 from ..processes.table import read_table, user_name
 from ..scope import Scope
 from .activity import (
     Occupant,
     Rules,
-    count_sessions,
     cpu_use,
     find_occupants,
     machine_use,
@@ -73,7 +73,7 @@ def inspect(scope: Scope, request: InspectNode) -> Inspection:
         "other_gpus": [_gpu_row(gpu) for gpu in gpus if gpu.kind not in (NVIDIA, AMD)],
         "gpu_error": gpu_error,
         "cpu_percent": machine_use(ticks, _cpu_ticks(), cpu, os.cpu_count() or 1),
-        "sessions": count_sessions(table),
+        "sessions": len(sessions(table, os.getpid())),
         "addresses": _addresses() if request.get("addresses") else [],
     }
 

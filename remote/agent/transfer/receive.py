@@ -120,6 +120,10 @@ def stamp(scope: Scope, request: Stamp) -> DataStamp | None:
     return read_json(note) if root.is_dir() else None
 
 
+def shipped_files(folder: str) -> list[str]:
+    return [line[0] for line in _read_lines(f"{folder}.journal") if line[1] in ("file", "link")]
+
+
 def stamp_of(folder: Path) -> Path:
     return folder.with_name(folder.name + ".staged")
 

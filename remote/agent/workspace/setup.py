@@ -17,6 +17,7 @@ from ..shell import activated, start_bash
 from .imports import LIST_SITES, WITH_STARTUP, import_variables, is_installable, mark_environments
 from .own_folders import claim_folder, require_own
 from .package_locks import calls_apt, held_lock, was_locked_out
+from .set_up_times import setting_up
 
 if TYPE_CHECKING:
     from ..protocol import CheckMount, CheckStorage, SetUp, Shell
@@ -46,8 +47,9 @@ def set_up(scope: Scope, request: SetUp) -> None:
             stamp = scope.folder / f"{stage['name']}.done"
             if read_json(stamp) != stage["version"]:
                 stamp.unlink(missing_ok=True)
-                run_lines(scope, stage["name"], stage["lines"], folder, shell)
-                _mark_installs(scope, folder, shell)
+                with setting_up(scope):
+                    run_lines(scope, stage["name"], stage["lines"], folder, shell)
+                    _mark_installs(scope, folder, shell)
                 write_json(stamp, stage["version"])
         if shell["activate"]:
             unactivated: Shell = {**shell, "activate": ""}
@@ -61,8 +63,9 @@ def run_before(
     if lines:
         env = {**import_variables(scope, template, work, template, copies), **shell["env"]}
         shell = {**shell, "env": env}
-        run_lines(scope, "before", lines, template / work, shell, prelude=WITH_STARTUP)
-        _mark_installs(scope, template / work, shell)
+        with setting_up(scope):
+            run_lines(scope, "before", lines, template / work, shell, prelude=WITH_STARTUP)
+            _mark_installs(scope, template / work, shell)
 
 
 def _mark_installs(scope: Scope, folder: Path, shell: Shell) -> None:

@@ -227,5 +227,11 @@ class ReadMeter(OnNode, frozen=True):
     install: bool
 
 
+class LookAtWorker(OnNode, frozen=True):
+    """Its `NodeUse`."""
+
+    deployment: Deployment
+
+
 class TerminateSelf(Action, frozen=True):
     id: str

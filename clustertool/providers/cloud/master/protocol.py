@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct, field
 
 from clustertool.model.readiness import Readiness
+from clustertool.model.scaling import ScalingStatus
 from clustertool.providers.cloud.fleet.state import FleetNode
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.spec import ClusterSpec
@@ -23,6 +24,7 @@ class Survey(Struct, frozen=True):
     closing: str = ""  # why
     succession: str = ""  # how it stands, once the master has had a spot notice
     refusal: str = ""  # what new work is told, if it is closing. The first release gave none.
+    scaling: ScalingStatus = field(default_factory=ScalingStatus)
 
     @property
     def closing_text(self) -> str:
@@ -47,6 +49,7 @@ class CloudDeploy(h.Deploy, tag="Deploy"):
 
 class GetSurvey(r.Message[Survey]):
     is_use: bool = False  # a command is about to use the nodes, so the cluster is not idle
+    hosts: tuple[str, ...] = ()  # which, in the words of `--hosts`, so that they are not released
 
 
 class Close(r.Message[Closed]):

@@ -1,0 +1,66 @@
+"""When `setup` and `before` ran. What they wrote, they would write again on another machine."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from typing import Iterator, NamedTuple
+
+from ..files import read_bytes, write_bytes
+from ..processes.ownership import origin_of
+from ..processes.table import read_table
+from ..scope import COMMAND, Scope
+
+_FILE = "set-up-times"
+
+
+class Period(NamedTuple):
+    """By the clock of the node's files."""
+
+    began_ns: int
+    ended_ns: int
+    was_alone: bool  # else a trial or a person may have written meanwhile
+
+
+@contextlib.contextmanager
+def setting_up(scope: Scope) -> Iterator[None]:
+    path = scope.folder / _FILE
+
+    def now_ns() -> int:
+        path.touch()
+        return path.stat().st_ctime_ns
+
+    def activity() -> int | None:
+        """It differs after a trial that came and went. None while anyone else is at work."""
+        attempts = scope.folder / "attempts"
+        changed_ns = attempts.stat().st_ctime_ns if attempts.exists() else 0
+        return None if _has_company() else changed_ns
+
+    before, began_ns = activity(), now_ns()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # its files then count as the user's
+            period = Period(began_ns, now_ns(), before is not None and before == activity())
+            write_bytes(path, json.dumps(period).encode() + b"\n", os.O_APPEND)
+
+
+def periods(scope: Scope) -> list[Period]:
+    """Without a record, all that is known is when each stage of `setup` ended."""
+    found = []
+    for line in read_bytes(scope.folder / _FILE).splitlines():
+        with contextlib.suppress(ValueError, TypeError):
+            found.append(Period(*json.loads(line)))
+    ends = (stamp.stat().st_ctime_ns for stamp in scope.folder.glob("*.done"))
+    first_ns = min((period.began_ns for period in found), default=None)
+    return found + [Period(0, end, False) for end in ends if first_ns is None or end < first_ns]
+
+
+def _has_company() -> bool:
+    table, uid = read_table(), os.getuid()
+    return any(
+        process.has_terminal or COMMAND in process.marks or origin_of(process, table).attempt
+        for process in table.values()
+        if process.uid == uid
+    )
