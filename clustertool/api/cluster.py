@@ -31,6 +31,7 @@ from clustertool.model.node import NodeStatus
 from clustertool.model.node_results import CommandResult, Mount, NodeResult, Shipped, StoppedProcess
 from clustertool.model.outcomes import Attached, ClusterList, LaunchPlan, ShutdownReport, Stale
 from clustertool.model.readiness import Readiness
+from clustertool.model.scaling import ScalingStatus
 from clustertool.model.sweep_names import versions_of
 from clustertool.model.text import plain
 from clustertool.nodes.group import OnOutput
@@ -218,6 +219,15 @@ class Cluster:
         """On `aws`: the nodes that are wanted but cannot be used yet, and why."""
         return self._provider.missing_nodes()
 
+    def scaling(self, *, refresh: bool = True) -> ScalingStatus:
+        """On `aws`: the workers that were given back, and why the other idle ones are kept.
+
+        Without `refresh`, as the last operation on nodes found them.
+        """
+        if refresh:
+            self._provider.nodes()
+        return self._provider.scaling_status()
+
     def status(self, sweep: Sweep | None = None) -> ClusterStatus:
         """The nodes, the bill, and that sweep or else the unfinished ones and the latest."""
         return cluster_status(self._provider, sweep.name if sweep else None)
@@ -228,7 +238,11 @@ class Cluster:
 
         return ClusterMonitor(self._provider)
 
-    def node_names(self, hosts: Hosts = "all") -> list[str]:
+    def node_names(self, hosts: Hosts = "all", *, with_absent: bool = False) -> list[str]:
+        """`with_absent` adds the workers that are given back, or on their way."""
+        if with_absent:
+            nodes, absent = self._provider.select_with_absent(hosts)
+            return [node.name for node in nodes] + absent
         return [node.name for node in self._provider.select(hosts)]
 
     def run(
@@ -259,8 +273,10 @@ class Cluster:
         self.require("kill-python")
         if all and trials_only:
             raise InputError("--all and --trials-only are both given. Keep one of them.")
-        nodes = self._provider.select(hosts)
-        return kill_python(self._context, nodes, trials_only, dry_run, grace_s, spares=not all)
+        nodes, absent = self._provider.select_with_absent(hosts)
+        return kill_python(
+            self._context, nodes, absent, trials_only, dry_run, grace_s, spares=not all
+        )
 
     def sync(self, hosts: Hosts = "all") -> list[NodeResult[Shipped]]:
         """Bring each node's copy of the workdir up to date. Sweeps keep their snapshots."""

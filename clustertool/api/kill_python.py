@@ -12,14 +12,16 @@ from clustertool.supervisor.protocol import Kill
 def kill_python(
     context: Context,
     nodes: list[Node],
+    absent: list[str],
     trials_only: bool,
     dry_run: bool,
     grace_s: float,
     spares: bool,
 ) -> list[NodeResult[list[StoppedProcess]]]:
+    """`absent` workers are only held, or the sweeps would go on there."""
     if dry_run:
         return context.node_group().kill_python(nodes, trials_only, True, grace_s, spares)
-    names = [node.name for node in nodes]
+    names = [node.name for node in nodes] + absent
     troubles: list[NodeResult[list[StoppedProcess]]] = []
 
     def tell(signalled: bool) -> bool:

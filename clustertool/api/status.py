@@ -68,6 +68,7 @@ def cluster_status(provider: Provider, sweep: str | None) -> ClusterStatus:
         launched=context.is_launched,
         nodes=nodes,
         missing=provider.missing_nodes(),
+        scaling=provider.scaling_status(),
         sweeps=sweeps,
         cost=cost,
         cost_error=cost_error,

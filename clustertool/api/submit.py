@@ -205,17 +205,20 @@ def _check_fit(plan: SweepPlan, slots: dict[str, int | None], seen: list[NodeSta
 def _choose_nodes(
     provider: Provider, plan: SweepPlan, hosts: Hosts | None
 ) -> tuple[str, ...] | None:
-    chosen = None if hosts is None else provider.select(hosts)
+    chosen, absent = (None, []) if hosts is None else provider.select_with_absent(hosts)
     if _needs_our_nodes(provider, plan):
-        _check_nodes(provider, plan, chosen)
-    return tuple(node.name for node in chosen) if chosen else None
+        _check_nodes(provider, plan, chosen, absent)
+    return None if chosen is None else (*(node.name for node in chosen), *absent)
 
 
-def _check_nodes(provider: Provider, plan: SweepPlan, chosen: list[Node] | None) -> None:
-    nodes = chosen or provider.nodes()
+def _check_nodes(
+    provider: Provider, plan: SweepPlan, chosen: list[Node] | None, to_come: list[str]
+) -> None:
+    nodes = provider.nodes() if chosen is None else chosen
     slots = {node.name: node.slots for node in nodes}
+    slots |= dict.fromkeys(to_come, provider.context.config.slots_for(1))
     may_lack_some = provider.context.config.capabilities.rents_nodes or not nodes
-    if may_lack_some and not chosen:
+    if may_lack_some and chosen is None:
         planned = provider.planned_slots()
         absent = [name for name in planned if name not in slots]
         # After a shrink, the workers that are left may have any numbers.

@@ -190,7 +190,8 @@ class Provisioner:
 
     def template(self, node: Node, sweep: SweepRecord, code: Code) -> str:
         # What `before` writes is the sweep's own, and it runs on every node.
-        own = (sweep.name, node.name) if sweep.plan.before else None
+        machine = (node.name, node.instance.id) if node.instance else (node.name,)
+        own = (sweep.name, *machine) if sweep.plan.before else None
         setup = (self._config.setup, self._config.master.setup, self._config.workers.setup)
         return f"{sweep.storage}/templates/{digest([code.snapshot, self._links(code), setup, own])}"
 

@@ -23,6 +23,7 @@ from clustertool.model.outcomes import (
     ShutdownReport,
 )
 from clustertool.model.readiness import Readiness
+from clustertool.model.scaling import ScalingStatus
 from clustertool.model.sweeps import Code
 from clustertool.nodes.examine import Facts
 from clustertool.nodes.selection import Hosts
@@ -96,6 +97,14 @@ class Provider(ABC):
     @abstractmethod
     def select(self, hosts: Hosts) -> list[Node]:
         """Those that the user means. Raises `NotLaunchedError` if there are no nodes."""
+
+    def select_with_absent(self, hosts: Hosts) -> tuple[list[Node], list[str]]:
+        """For what concerns trials still to come: also the workers that have no machine now."""
+        return self.select(hosts), []
+
+    def scaling_status(self) -> ScalingStatus:
+        """As it was at the last listing or selection of nodes. It contacts nothing."""
+        return ScalingStatus()
 
     @abstractmethod
     def check_names(self, hosts: Hosts) -> None:

@@ -8,7 +8,7 @@ import msgspec
 
 from clustertool.model.capabilities import Capabilities
 from clustertool.report.account import cost_line
-from clustertool.report.nodes import by_problem, node_table
+from clustertool.report.nodes import by_problem, node_table, scaling_lines
 from clustertool.report.sweeps import status_text
 from clustertool.results.export import to_json
 from clustertool.results.status import ClusterStatus, SweepStatus
@@ -24,13 +24,13 @@ def cluster_text(status: ClusterStatus, can: Capabilities) -> str:
         parts[0] += f"\nIt shut itself down, because {cost.stopped}. To go on: fab launch"
     has_processes = not can.queues_jobs  # jobs are listed with their sweeps
     parts += [node_table(nodes, with_occupants=has_processes)] if nodes else []
-    parts += ["\n".join(by_problem(status.missing))] if status.missing else []
+    parts += filter(None, ["\n".join(by_problem(status.missing) + scaling_lines(status.scaling))])
     parts += [cost_line(cost)] if can.rents_nodes and status.launched else []
     return "\n\n".join([*parts, *map(status_text, status.sweeps)])
 
 
 def cluster_json(status: ClusterStatus) -> str:
-    fields = ("name", "provider", "launched", "nodes", "cost")
+    fields = ("name", "provider", "launched", "nodes", "scaling", "cost")
     sweeps = [_sweep_json(sweep) for sweep in status.sweeps]
     return to_json({field: getattr(status, field) for field in fields} | {"sweeps": sweeps})
 

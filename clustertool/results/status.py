@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from clustertool.model.cost import Cost
 from clustertool.model.node import NodeStatus
 from clustertool.model.outcomes import Stale
 from clustertool.model.plan import Metric
+from clustertool.model.scaling import ScalingStatus
 from clustertool.model.sweeps import (
     UNFINISHED,
     JournalEntry,
@@ -73,6 +74,7 @@ class ClusterStatus(Struct, frozen=True, kw_only=True):
     launched: bool
     nodes: list[NodeStatus]
     missing: dict[str, str]  # the nodes that are wanted but cannot be used yet, and why
+    scaling: ScalingStatus = field(default_factory=ScalingStatus)
     sweeps: list[SweepStatus]
     cost: Cost | None  # None where nothing is rented, or with `cost_error`
     cost_error: str

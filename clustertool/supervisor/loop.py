@@ -361,6 +361,8 @@ class Supervisor:
         workload = status.workload_of(
             scheduler, deployment, active_at, self._executor.staged.is_set()
         )
+        if self._membership and self._membership.plans:
+            workload = status.with_demand(workload, scheduler, self._clock.now())
         outcomes = self._executor.outcomes
         return replace(
             workload, set_up_failures=dict(outcomes.failures), proven_types=outcomes.proven_types()

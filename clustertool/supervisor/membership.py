@@ -29,4 +29,12 @@ def events_of(
             events.append(e.NodeRemoved(name))
     listed = wanted | old.keys() | new.keys()
     unwanted = (n.name for n in scheduler.nodes.values() if n.name not in listed and not n.removed)
-    return events + [e.NodeRemoved(name) for name in unwanted]
+    events += [e.NodeRemoved(name) for name in unwanted]
+    plans = {
+        name: e.NodePlan(node.expected, node.is_released, node.is_cordoned)
+        for name, node in scheduler.nodes.items()
+    }
+    is_news = any(plan != membership.plans.get(name, e.NodePlan()) for name, plan in plans.items())
+    if is_news or (events and membership.plans):
+        events.append(e.NodesPlanned(membership.plans))
+    return events

@@ -15,6 +15,7 @@ from clustertool.model.space import Setting
 from clustertool.model.sweeps import Code, StopReason
 from clustertool.nodes.protocol import Caller, answer_type
 from clustertool.nodes.set_up_outcomes import SetUpFailure
+from clustertool.scheduler.events import NodePlan
 from clustertool.scheduler.wait_reasons import WaitStatus
 from clustertool.ssh.logins import Credentials
 from clustertool.store.cluster_state import Deployment
@@ -50,6 +51,7 @@ class Membership(Message[None]):
     awaited: dict[str, tuple[str, bool]]  # why each is missing, and whether the user must act
     dead: frozenset[str]  # the instances that are confirmed to have ended
     reclaimed: frozenset[str] = frozenset()  # those that EC2 took back
+    plans: dict[str, NodePlan] = {}  # where workers follow the queue
 
 
 class Retire(Message[None]):
@@ -168,3 +170,8 @@ class Workload(Struct, frozen=True):
     is_done: bool = False  # `shutdown_when_done` is due
     set_up_failures: dict[str, SetUpFailure] = {}  # by instance
     proven_types: frozenset[str] = frozenset()  # a worker of each has been set up
+    # Where workers follow the queue, by node:
+    needed: dict[str, str] = {}  # the sweep whose waiting trials can use it
+    occupied: frozenset[str] = frozenset()  # it has attempts, also ones that are being cleared up
+    setting_up: frozenset[str] = frozenset()
+    uses: dict[str, int] = {}  # grows with each attempt, however short

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from clustertool.model.readiness import Readiness, SetUpStep
 from clustertool.model.sweeps import SweepStage
+from clustertool.scheduler.demand import needed_nodes
 from clustertool.scheduler.state import NodePhase, NodeState, SchedulerState
 from clustertool.scheduler.wait_reasons import wait_status
 from clustertool.store.cluster_state import Deployment
@@ -38,6 +41,17 @@ def workload_of(
         grace_s=max((sweep.record.plan.stop_grace_s for sweep in sweeps), default=0),
         doomed=frozenset(n.instance.id for n in machines if n.instance and n.name in noticed),
         is_done=scheduler.is_done(),
+    )
+
+
+def with_demand(workload: Workload, scheduler: SchedulerState, now: float) -> Workload:
+    nodes = scheduler.nodes.values()
+    return replace(
+        workload,
+        needed=needed_nodes(scheduler, now),
+        occupied=frozenset(node.name for node in nodes if node.attempts or node.strays),
+        setting_up=frozenset(node.name for node in nodes if node.phase is not NodePhase.SETTLED),
+        uses={node.name: node.uses for node in nodes},
     )
 
 

@@ -37,23 +37,25 @@ class CloudContext(Context):
         super().__init__(HostedOnNode(config, state, pool, self.master, open_bucket), pool)
         self.open_bucket = open_bucket
         self.visited: list[Node] = []  # a master that is up only to give us its files
+        self.last_survey: q.Survey | None = None
 
     def use_master(self, machine: CloudInstance | None) -> None:
         """Forget all that was learned. With None, the master is looked for again."""
         self.hosting.client.reset()
         self.master.use(machine)
 
-    def survey(self, is_use: bool = False) -> q.Survey:
-        survey = self.hosting.client.ask(q.GetSurvey(is_use))
+    def survey(self, is_use: bool = False, hosts: tuple[str, ...] = ()) -> q.Survey:
+        self.last_survey = survey = self.hosting.client.ask(q.GetSurvey(is_use, hosts))
         self.account.update_cache(spec=survey.spec, is_current=False)  # trials may run from now on
         return survey
 
-    def nodes(self, is_use: bool = False) -> list[Node]:
+    def nodes(self, is_use: bool = False, hosts: tuple[str, ...] = ()) -> list[Node]:
         self.check_provider()
+        self.last_survey = None
         if not self.account.is_launched:
             return []
         try:
-            workers = [worker.machine for worker in self.survey(is_use).workers if worker.secured]
+            workers = [one.machine for one in self.survey(is_use, hosts).workers if one.secured]
             machines = [self.master.machine(), *filter(None, workers)]
         except NotLaunchedError as error:
             listed = self.account.cloud.list_instances(self.account.identity)

@@ -73,14 +73,19 @@ class CloudInstance(Struct, frozen=True, kw_only=True):
         return Instance(self.id, self.type, self.market, self.zone)
 
 
-def node_of(
-    machine: CloudInstance, target: Target, config: ClusterConfig, spec: ClusterSpec | None
-) -> Node:
-    slots = config.slots_for(machine.rank)
-    if spec and not machine.rank and config.master.slots is None and not spec.master.has_gpus:
+def slots_of_node(rank: int, config: ClusterConfig, spec: ClusterSpec | None) -> int | None:
+    slots = config.slots_for(rank)
+    if spec and not rank and config.master.slots is None and not spec.master.has_gpus:
         # From the file, not from the workers there are: trials must wait for their GPUs.
         waits_for_gpus = spec.workers.has_gpus and bool(config.worker_count or spec.count)
         slots = 0 if waits_for_gpus else 1 if slots is None else slots
+    return slots
+
+
+def node_of(
+    machine: CloudInstance, target: Target, config: ClusterConfig, spec: ClusterSpec | None
+) -> Node:
+    slots = slots_of_node(machine.rank, config, spec)
     kinds = spec.shape(machine.role).types if spec and slots != 0 else ()
     return Node(
         name=machine.name,

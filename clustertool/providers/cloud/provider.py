@@ -18,6 +18,7 @@ from clustertool.model.host_ranges import names_in
 from clustertool.model.node import Node, name_of, role_of
 from clustertool.model.outcomes import Attached, ClusterList, LaunchPlan, ShutdownReport
 from clustertool.model.readiness import Readiness
+from clustertool.model.scaling import ScalingStatus
 from clustertool.model.ssh_target import Target
 from clustertool.model.sweeps import Code
 from clustertool.nodes.selection import Hosts, select
@@ -30,6 +31,7 @@ from clustertool.providers.cloud.launch import steps as launch_steps
 from clustertool.providers.cloud.launch.plan import CloudPlan, plan
 from clustertool.providers.cloud.launch.stages import stage_of
 from clustertool.providers.cloud.list_clusters import list_clusters
+from clustertool.providers.cloud.selection import select_present, select_with_absent, words_of
 from clustertool.providers.cloud.shutdown import steps as shutdown_steps
 from clustertool.providers.context import OpenBucket
 from clustertool.providers.relocate import take_from_folder
@@ -101,10 +103,23 @@ class CloudProvider(Provider):
         return self.context.nodes()
 
     def select(self, hosts: Hosts) -> list[Node]:
-        nodes = self.context.nodes(is_use=True)
-        if not nodes:
-            raise self.context.hosting.why_not_running()
-        return select(hosts, nodes, lambda: self.context.statuses(nodes))
+        nodes = self._nodes_to_use(words := words_of(hosts))
+        released = self.scaling_status().released
+        return select_present(words, nodes, released, lambda: self.context.statuses(nodes))
+
+    def select_with_absent(self, hosts: Hosts) -> tuple[list[Node], list[str]]:
+        nodes, survey = self._nodes_to_use(words := words_of(hosts)), self.context.last_survey
+        absent = [name_of(worker.rank) for worker in survey.workers] if survey else []
+        absent += self.scaling_status().released
+        return select_with_absent(words, nodes, absent, lambda: self.context.statuses(nodes))
+
+    def _nodes_to_use(self, words: tuple[str, ...]) -> list[Node]:
+        if nodes := self.context.nodes(is_use=True, hosts=words):
+            return nodes
+        raise self.context.hosting.why_not_running()
+
+    def scaling_status(self) -> ScalingStatus:
+        return self.context.last_survey.scaling if self.context.last_survey else ScalingStatus()
 
     def check_names(self, hosts: Hosts) -> None:
         """Ids and addresses are known only to the cloud, so they pass here."""

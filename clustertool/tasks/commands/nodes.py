@@ -68,6 +68,7 @@ def run_command(
         for result in ended if stream else ():
             if not result.ok:
                 note(f"{result.node}: {show.exit_text(result)}")
+    note_released(run, hosts)
     return all(result.ok for result in ended)
 
 
@@ -121,6 +122,7 @@ def put(
     """Copy a file or a folder to the nodes."""
     with ticking(f"copying {local}"):
         results = run.cluster.put(required("local", local, "notes.txt"), remote, or_all(hosts))
+    note_released(run, hosts)
     return print_results(results, str)
 
 
@@ -137,6 +139,7 @@ def get(
     """Copy a file or a folder from the nodes."""
     with ticking(f"copying {remote}"):
         results = run.cluster.get(required("remote", remote, "logs/"), local, or_all(hosts))
+    note_released(run, hosts)
     return print_results(
         results, lambda files: str(files[0]) if len(files) == 1 else counted(len(files), "file")
     )
@@ -180,6 +183,13 @@ def forward(
         return threading.Event().wait()
 
 
+def note_released(run: Invocation, hosts: str | None) -> None:
+    from clustertool.report.nodes import released_note
+
+    if text := released_note(run.cluster.scaling(refresh=False), or_all(hosts)):
+        note(text)
+
+
 def _kill(
     run: Invocation,
     hosts: str,
@@ -196,7 +206,8 @@ def _kill(
 
     cluster, grace_s = run.cluster, seconds("grace", grace) or 10
     cluster.require("kill-python")
-    names = cluster.node_names(hosts)  # once: `busy` may mean other nodes a moment later
+    # Once: `busy` may mean other nodes a moment later.
+    names = cluster.node_names(hosts, with_absent=True)
     kill = functools.partial(cluster.kill_python, names, trials_only=trials_only, all=everything)
     if run.on_terminal and not (yes or dry_run):
         found = kill(dry_run=True)
@@ -209,7 +220,7 @@ def _kill(
     if as_json:
         print(to_json([{"node": r.node, "processes": r.value, "error": r.error} for r in results]))
     else:
-        print(show.stopped_table(results))
+        print(show.stopped_table(results) if results else "These workers have no instance now.")
         reached = [result.node for result in results if not result.error]
         if reached and not dry_run:
             after = cluster.nodes(reached)
@@ -244,4 +255,5 @@ def get_hosts(run: Invocation, output: str = "clustertool-results") -> bool:
     print("\n".join(map(str, files)))
     for node, why in missing.items():
         note(problem(node, f"left out, because it is unreachable: {why}"))
+    note_released(run, None)
     return not missing

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from clustertool.errors import InputError
 from clustertool.model.text import plain, problem
+from clustertool.tasks.commands.nodes import note_released
 from clustertool.tasks.decorator import command
 from clustertool.tasks.flags import or_all
 from clustertool.tasks.invocation import Invocation
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 def list_running_instances(run: Invocation, hosts: str | None = None, json: bool = False) -> bool:
     """List the nodes, each as idle, busy or unreachable."""
     _print_nodes(run, run.cluster.nodes(or_all(hosts)), json)
+    note_released(run, hosts)
     return True
 
 

@@ -8,7 +8,7 @@ import time
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clustertool.config.cloud import MAX_WORKERS
+from clustertool.config.cloud import MAX_WORKERS, Scaling
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.cost import assumed_prices_text
 from clustertool.model.host_ranges import fold
@@ -75,7 +75,7 @@ def plan(context: CloudContext, workers: int | None, after_shutdown: bool) -> Cl
     )
     stored = cloud.secret_store(spec.identity).ledger() if ours and not after_shutdown else None
     ledger = ledger_for(stored, spec, machines, spot, has_master=0 in live)
-    lines += limit_lines(ledger, rate)
+    lines += [*limit_lines(ledger, rate), *_scaling_lines(config.scaling, count)]
     _check_budget(ledger, rate)
     lines += _outdated_lines(kept, spec, running)
     has_one = {"master": 0 in live, "worker": len(live) > 1}
@@ -136,6 +136,15 @@ def limit_lines(ledger: Ledger, rate: float | None) -> list[str]:
         ends.append("before the budget is spent")
     when = ", or ".join(ends)
     return [*lines, f"It shuts itself down {when}." if ends else "It bills until: fab shutdown"]
+
+
+def _scaling_lines(scaling: Scaling, count: int) -> list[str]:
+    if scaling.release_after_s is None or count <= scaling.min_workers:
+        return []
+    return [
+        f"From the first sweep on, workers that are idle for {duration(scaling.release_after_s)} "
+        f"are given back, down to {scaling.min_workers}, and return when trials wait."
+    ]
 
 
 def describe_other(other: FoundCluster) -> str:

@@ -13,6 +13,7 @@ from clustertool.model.node import Inspection
 from clustertool.model.sweeps import StopReason
 from clustertool.nodes.group import NodeGroup
 from clustertool.nodes.ship.data_versions import Source
+from clustertool.nodes.use import use_of
 from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.calls import Action
 from clustertool.providers.cloud.fleet import instances
@@ -127,6 +128,8 @@ class MasterIO:
                 return any(
                     isinstance(one, Inspection) and (one.occupants or one.sessions) for one in looks
                 )
+            case a.LookAtWorker():
+                return use_of(NodeGroup(pool, action.deployment), action.deployment, action.node)
             case a.SetDeadline():
                 set_deadline(pool.link(action.node.target), action.deadline)
             case a.ReadMeter():
