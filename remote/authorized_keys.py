@@ -22,6 +22,7 @@ from typing import Any, Iterator, NamedTuple
 
 LOCK_WAIT_S = 120
 STALE_LOCK_S = 20
+LATE_WRITE_S = 0.05
 TRIES = 20
 _OURS = re.compile(
     rb" clustertool:(\S+) file=(\w+)(?: probe=(\w+))?(?: made=(file|folder))?[ \t\r]*\n?\Z"
@@ -123,13 +124,31 @@ def _replace(path: str, old: bytes | None, new: bytes) -> bool:
             os.fsync(file.fileno())
         if old is not None:
             _copy_attributes(path, draft)
-        if _read(path) != old:
+            return _swap(path, draft, old)
+        if os.path.exists(path):
             return False
         os.rename(draft, path)
         return True
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
+
+
+def _swap(path: str, draft: str, old: bytes) -> bool:
+    """Whoever has just opened the file, as `>>` does, still writes to the one that is replaced."""
+    with open(path, "rb", buffering=0) as replaced:
+        if replaced.readall() != old:
+            return False
+        os.rename(draft, path)
+        time.sleep(LATE_WRITE_S)
+        replaced.seek(0)
+        late = replaced.readall()
+    if late == old:
+        return True
+    is_appended = late.startswith(old)
+    with open(path, "ab" if is_appended else "wb") as file:
+        file.write(late[len(old) :] if is_appended else late)
+    return is_appended
 
 
 def _copy_attributes(path: str, draft: str) -> None:

@@ -39,13 +39,14 @@ class ProcessChannel:
         on_exit: Callable[[int], None] = lambda _: None,
     ) -> None:
         self._on_exit = on_exit
+        self._input, their_input = socket.socketpair()
         self._data, their_data = socket.socketpair()
         self._errors, their_errors = socket.socketpair()
-        with their_data, their_errors:
+        with their_input, their_data, their_errors:
             # In a session of its own it cannot reach the terminal, to prompt or to break it.
             self._process = subprocess.Popen(
                 argv,
-                stdin=their_data.fileno(),
+                stdin=their_input.fileno(),
                 stdout=their_data.fileno(),
                 stderr=their_errors.fileno(),
                 env=env,
@@ -53,8 +54,8 @@ class ProcessChannel:
             )
 
     def settimeout(self, timeout: float | None) -> None:
-        self._data.settimeout(timeout)
-        self._errors.settimeout(timeout)
+        for stream in (self._input, self._data, self._errors):
+            stream.settimeout(timeout)
 
     def recv(self, size: int) -> bytes:
         return self._data.recv(size)
@@ -63,10 +64,12 @@ class ProcessChannel:
         return self._errors.recv(size)
 
     def send(self, data: bytes) -> int:
-        return self._data.send(data)
+        return self._input.send(data)
 
     def shutdown(self, how: int) -> None:
-        self._data.shutdown(how)
+        if how != socket.SHUT_WR:
+            self._data.shutdown(how)
+        self._input.shutdown(how)
 
     def exit_status_ready(self) -> bool:
         return self._process.poll() is not None
@@ -88,6 +91,10 @@ class ProcessChannel:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+        self._close_streams()
+
+    def _close_streams(self) -> None:
+        self._input.close()
         self._data.close()
 
 

@@ -6,8 +6,6 @@ It needs no key, so it also works where sshd asks for a second factor.
 from __future__ import annotations
 
 import contextlib
-import os
-import pwd
 import shlex
 import socket
 import threading
@@ -33,8 +31,7 @@ class OwnShellLink:
         self.is_alive = True
         self._channels: weakref.WeakSet[ProcessChannel] = weakref.WeakSet()
         self._login = login
-        self._account = pwd.getpwuid(os.getuid())
-        self.name = f"{self._account.pw_name}@localhost"
+        self.name = f"{login.variables.get('USER', '')}@localhost"
 
     def execute(self, command: str) -> ProcessChannel:
         limits = [["ulimit", "-S", f"-{flag}", soft] for flag, soft in self._login.limits.items()]
@@ -42,7 +39,7 @@ class OwnShellLink:
         prepare = "; ".join(map(shlex.join, steps))
         # bash reads ~/.bashrc for a remote command only if no other shell is above it.
         script = f'{{ {prepare}; }} 2>/dev/null; exec env -u SHLVL "$@"'
-        shell = [self._account.pw_shell or "/bin/sh", "-c", command]
+        shell = [self._login.variables.get("SHELL", "/bin/sh"), "-c", command]
         argv = ["bash", "--norc", "-c", script, "bash", *shell]
         try:
             channel = _ShellChannel(argv, self._login.variables)
@@ -64,6 +61,6 @@ class _ShellChannel(ProcessChannel):
     def close(self) -> None:
         """As with sshd, the command finds its streams closed, and gets no signal."""
         with contextlib.suppress(OSError):
-            self._data.shutdown(socket.SHUT_RDWR)
-        self._data.close()
+            self.shutdown(socket.SHUT_RDWR)  # wakes a thread that is reading
+        self._close_streams()
         threading.Thread(target=self._process.wait, daemon=True).start()

@@ -1,8 +1,10 @@
 """The key and routes with which a master reaches the user's own hosts, on real sshd."""
 
 import json
+import re
 import shlex
 import shutil
+import subprocess
 import sys
 
 import msgspec
@@ -10,6 +12,7 @@ import msgspec
 from clustertool.nodes.cluster_key.key import ClusterKey
 from clustertool.store.cluster_state import Deployment
 from tests.support.helpers import ROOT
+from tests.support.lab import make_key
 
 ON_THE_MASTER = """
 import json, sys, msgspec
@@ -89,3 +92,136 @@ def test_the_master_reaches_every_node_and_removes_its_key_by_itself(lab, projec
     assert scene.from_master("revoke") == {}
     assert [keys_of(host) for host in hosts] == before
     assert master.run("ls -A .clustertool") == ""
+
+
+def test_in_a_shared_home_one_line_admits_the_master_to_the_clusters_nodes_alone(lab, project):
+    (master,) = lab.start()
+    _, leaving, off, outsider = lab.start(4, home=master)
+    before = keys_of(master)
+    scene = Scene(lab, project, hosts=["node1", "node2", "node3", "node4"])
+    assert scene.key.authorize(scene.nodes) == {}
+    assert keys_of(master).count(b"clustertool:") == 1
+
+    def try_key(source, host):
+        options = "-F /dev/null -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"
+        ssh = f"ssh {options} -i {scene.folder}/key {host.address}"
+        return source.run(f"echo 'echo inside' | {ssh} 2>&1 | tail -n 1")
+
+    assert try_key(master, leaving) == "inside\n"
+    assert "not a node of the cluster" in try_key(master, outsider)
+    assert "Permission denied" in try_key(outsider, leaving)
+
+    assert scene.key.authorize([*scene.nodes[:2], scene.nodes[3]]) == {}
+    assert scene.from_master() == ["node1", "node2", "node3", "node4"]  # until its trials stop
+    assert scene.key.remove_nodes([scene.nodes[2]]) == {}
+    assert "not a node of the cluster" in try_key(master, leaving)
+    assert scene.from_master()[1::2] == ["node2", "node4"]
+
+    del scene.nodes[2]
+    master.run(f"ip route add unreachable {off.address}", "root")
+    assert scene.from_master("revoke") == {}
+    assert keys_of(master) == before
+
+
+def test_the_master_finds_nodes_that_the_user_reaches_by_ways_that_it_lacks(lab, project):
+    master, forwarded, behind, two_homed, _ = lab.start(5)
+    (other_port,) = lab.start(sshd=["Port=22", "Port=2200"])
+    for host in (forwarded, behind):  # as made from one image
+        shutil.copy(master.host_key, host.host_key)
+        host.reboot()
+    # Between these two, only a second network works, and only by IPv6.
+    master.run(f"ip route add unreachable {two_homed.address}", "root")
+    for host, address in ((master, "fd00::1"), (two_homed, "fd00::4")):
+        host.run(f"ip address add {address}/64 dev eth0 nodad", "root")
+    lab.configure(
+        f"Host node2\n HostName localhost\n ProxyCommand nc {forwarded.address} 22\n"
+        " HostKeyAlias second\n"
+        "Host node3\n ProxyJump node1\n User tcsh\n"
+        "Host node5\n UserKnownHostsFile /dev/null\n User fish\n"
+        f"Host node6\n HostName laptop-only.invalid\n ProxyCommand nc {other_port.address} 2200\n"
+        "Host *\n HashKnownHosts yes\n"
+    )
+    scene = Scene(lab, project, hosts=[*(host.name for host in lab.hosts), "other@node1"])
+    assert scene.key.authorize(scene.nodes) == {}
+    assert scene.from_master("echo $USER@$(uname -n) ${SSH_CONNECTION##* }") == [
+        "ubuntu@node1 22",
+        "ubuntu@node2 22",
+        "tcsh@node3 22",
+        "ubuntu@node4 22",
+        "fish@node5 22",
+        "ubuntu@node6 2200",
+        "other@node1 22",
+    ]
+    assert b'from="fd00::1"' in keys_of(two_homed)
+    assert scene.key.revoke(scene.nodes) == {}
+    assert not [p for p in lab.folder.glob("*/home/*/.ssh/*") if "clustertool" in p.read_text()]
+
+
+def test_a_host_certificate_is_checked_against_the_users_authority(lab, project):
+    _, certified = lab.start(2)
+    authority = make_key(lab.folder / "authority")
+    sign = ["ssh-keygen", "-qhs", authority, "-I", "node2", "-n", certified.address]
+    subprocess.run([*sign, f"{certified.host_key}.pub"], check=True)
+    certified.sshd_options.append("HostCertificate=/run/lab/folder/host_key-cert.pub")
+    certified.reboot()
+    public = authority.with_suffix(".pub").read_text()
+    lab.known_hosts.write_text(f"@cert-authority {certified.address} {public}")
+    scene = Scene(lab, project)
+    assert scene.key.authorize(scene.nodes) == {}
+    assert scene.from_master() == ["node1", "node2"]
+    assert lab.hosts[0].run(f"cut -d' ' -f1 {scene.folder}/known_hosts") == "@cert-authority\n"
+    assert scene.from_master("revoke") == {}
+
+
+def test_a_new_address_or_host_key_is_refused_until_the_next_launch(lab, project):
+    master, worker = lab.start(2)
+    scene = Scene(lab, project)
+    assert "no route to it yet" in scene.key.check(scene.nodes, is_launched=True)["node2"].detail
+    assert scene.key.authorize(scene.nodes) == {}
+    assert scene.key.check(scene.nodes, is_launched=True) == {}
+
+    master.run("ip address add 10.77.200.1/16 dev eth0", "root")
+    master.run(f"ip route add {worker.address} dev eth0 src 10.77.200.1", "root")
+    assert re.search("address may have changed.*fab launch", scene.from_master()[1])
+    problem = scene.key.check(scene.nodes, is_launched=True)["node2"]
+    assert f"changed, from {master.address} to 10.77.200.1" in problem.detail
+    assert scene.key.authorize(scene.nodes) == {}
+    assert scene.from_master() == ["node1", "node2"]
+    assert master.address.encode() not in keys_of(worker)
+
+    worker.host_key.unlink()
+    make_key(worker.host_key)
+    worker.reboot()
+    assert re.search("host key has changed.*fab launch", scene.from_master()[1])
+
+
+def test_each_node_that_the_master_cannot_use_is_named_with_its_fix(lab, project):
+    only_the_users = "AuthorizedKeysFile=/srv/site-keys"
+    shutil.copy(f"{lab.key}.pub", lab.shared / "site-keys")
+    master, _ = lab.start(2, sshd=[only_the_users, "StrictModes=no"])
+    cut_off, full, _ = lab.start(3)
+    master.run(f"ip route add unreachable {cut_off.address}", "root")
+    full.run("mount -t tmpfs -o size=16k,mode=755,uid=2000 full /home/ubuntu", "root")
+    full.run("mkdir .ssh; cat /srv/site-keys >.ssh/authorized_keys")
+    fill = "cat /dev/zero >>filler 2>/dev/null; true"
+    full.run(f"head -c 3950 /dev/zero | tr '\\0' '#' >>.ssh/authorized_keys; {fill}")
+    seen = "md5sum .ssh/*; ls -A"
+    before = [host.run(seen) for host in lab.hosts[1:4]]
+    scene = Scene(lab, project)
+
+    problems = scene.key.authorize(scene.nodes)
+    texts = {name: f"{check.detail} => {check.fix}" for name, check in problems.items()}
+    assert sorted(texts) == ["node2", "node3", "node4"]
+    assert re.search("refuses the master's key.*ignore ~/.ssh/authorized_keys", texts["node2"])
+    assert re.search(f"{cut_off.address} port 22: No route to host.*=> Open its", texts["node3"])
+    assert re.search("No space left on device => Make room", texts["node4"])
+    assert [host.run(seen) for host in lab.hosts[1:4]] == before
+    said = scene.from_master()
+    assert (said[0], said[4]) == ("node1", "node5")
+    assert problems["node3"].fix in said[2]
+
+    full.run("rm filler")
+    assert "node4" not in scene.key.authorize(scene.nodes)
+    full.run(fill)
+    assert scene.key.revoke(scene.nodes) == {}
+    assert full.run(seen) == before[2]

@@ -87,8 +87,8 @@ class ClusterKey:
         """From the user's machine, or from the master, whose own access it ends."""
         # Every login comes first: in a shared home, the first removal locks the master out of all.
         failures = self._each([*dict.fromkeys([*nodes, self._master])], lambda node, link: None)
-        routes = Routes()
-        if self._master not in failures:
+        routes, no_master = Routes(), str(failures.get(self._master, ""))
+        if not no_master:
             with contextlib.suppress(NodeError):
                 routes = folder.read_routes(self._link(), self._label)
         failures |= self._write_lines([n for n in nodes if n not in failures], Routes())
@@ -99,7 +99,7 @@ class ClusterKey:
             for node, error in failures.items()
             if files.get(node) not in clean and node != self._master
         }
-        if problem := str(failures.get(self._master, "")) or self.delete():
+        if problem := no_master or self.delete():
             leftovers[self._master.name] = f"{key_folder(self._label)} may be left: {problem}"
         return leftovers
 
