@@ -15,6 +15,7 @@ from msgspec import Struct
 from clustertool.config.document import parse_yaml
 from clustertool.config.file_keys import cluster_keys
 from clustertool.config.item import Item
+from clustertool.config.text import decoded
 from clustertool.errors import InputError
 from clustertool.model.cluster_events import EventKind
 
@@ -48,17 +49,31 @@ def read_notify(item: Item) -> Notify:
 
 
 def without_addresses(text: str) -> str:
-    """A cluster file that means the same to the cluster, with `$NAME` in place of each address."""
+    """A cluster file that means the same to the cluster, with `$NAME` in place of each address.
+
+    Any other text stays as it is.
+    """
     if not ("notify" in text and "://" in text):  # parsing is slow
         return text
     try:
-        found = _written_out(parse_yaml(text, "the cluster file").get("notify"))
-    except InputError:  # where its addresses are is unknown
-        return re.sub(rf"""{_SCHEME.pattern}[^\s'"]+""", "***", text)
+        root = parse_yaml(text, "the cluster file")
+        is_ours = bool(root.get("name") and root.get("provider"))
+        found = _written_out(root.get("notify")) if is_ours else []
+    except InputError:  # so where its addresses are is unknown
+        is_ours = all(re.search(rf"(?m)^{key} *:", text) for key in ("name", "provider", "notify"))
+        return re.sub(rf"""{_SCHEME.pattern}[^\s'"]+""", "***", text) if is_ours else text
     for name, item in sorted(found, key=lambda pair: -len(pair[1].text())):
         address = item.text().strip()
         text = text.replace(address if address in item.source else item.source, f"${name}")
     return text
+
+
+def file_without_addresses(content: bytes) -> bytes:
+    try:
+        text = decoded(content, "the cluster file")
+    except InputError:
+        return content
+    return content if (shipped := without_addresses(text)) == text else shipped.encode()
 
 
 def label_of(name: str) -> str:

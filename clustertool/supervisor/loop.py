@@ -40,6 +40,10 @@ from clustertool.supervisor.executors.slurm import SlurmExecutor
 from clustertool.supervisor.fence import Fence
 from clustertool.supervisor.membership import events_of
 from clustertool.supervisor.node_session import NodeSession, Observation, longest_retry_s
+from clustertool.supervisor.notify.events import WHEN_DONE, EventFinder, shutdown_events
+from clustertool.supervisor.notify.message import message_for_test
+from clustertool.supervisor.notify.notifier import Notifier
+from clustertool.supervisor.notify.send import send_to_each
 from clustertool.supervisor.search_worker import SearchWorker, SearchWorkers
 
 TICK_S = 0.5
@@ -50,6 +54,7 @@ ROOM_BYTES = 1 << 20
 CLOSE_AGAIN_S = 300.0
 RECONNECT_S = 5.0  # from a node's return to its agent's greeting
 LONGEST_STEP_S = 5.0
+LOOK_FOR_TROUBLE_S = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -76,13 +81,16 @@ class Supervisor:
         self._is_retired, self._fence = False, Fence()
         self._trouble = ""
         self._due: dict[str, float] = {}
-        self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Message | None] = queue.SimpleQueue()  # None only wakes it
         self._store = Store(state.store)
         self._clock = _Clock()
         self._load()
         self._deployment = self._read_deployment()
         timeouts = self._deployment.config.timeouts
         self._pool = pool or Pool(Keyring(), timeouts.connect_s, timeouts.silence_s)
+        self._notifier = Notifier(
+            self._store, state.store, self._pool.keyring.secrets, lambda: self._inbox.put(None)
+        )
         # A script that waits for its sweep on one of the nodes must not block that node.
         self._callers = collections.deque[Caller](maxlen=KNOWN_CALLERS)
         # None until the first request: it brings the keys, and may forbid what would start.
@@ -93,6 +101,9 @@ class Supervisor:
 
     def handle(self, envelope: r.Envelope[r.Request]) -> r.Reply:
         """For other threads. The reply comes once what it changed is on disk."""
+        if isinstance(test := envelope.request, r.SendTest):  # which the loop must not wait for
+            message = message_for_test(self._deployment.config)
+            return r.answer(test, send_to_each(test.addresses, message))
         reply: Future[r.Reply] = Future()
         self._inbox.put((envelope, reply))
         return reply.result()
@@ -125,6 +136,9 @@ class Supervisor:
         for source, content in batch:
             if isinstance(source, r.Envelope):
                 answers.append(self._answer(source))
+                is_work = isinstance(source.request, r.Configure | r.Submit | r.Resume)
+                if is_work and not self._scheduler.is_done():
+                    self._notifier.call_off_shutdown()
             elif isinstance(source, SearchWorker):
                 assert isinstance(content, e.SearchUpdated)
                 self._take_search_update(source, content)
@@ -133,7 +147,9 @@ class Supervisor:
         is_tick = self._is_time("tick", TICK_S)
         if is_tick:
             self._decide(e.Tick())
+        self._record_for_notify()
         self._store.commit()
+        self._notifier.send_what_is_due(is_tick)
         if self._membership and (answers or is_tick):
             self.workload = self._workload()
         actions, self._actions = self._actions, []
@@ -142,14 +158,24 @@ class Supervisor:
             self._executor.act(action)
         if self._executor:
             self._search_workers.begin(self._scheduler)
+        may_close = is_tick and self._notifier.is_closing and not self._notifier.holds_up_shutdown
         if not self._scheduler.is_done():
             self._due.pop("close", None)
-        elif is_tick and self._executor and self._on_done and self._is_time("close", CLOSE_AGAIN_S):
+        elif may_close and self._on_done and self._is_time("close", CLOSE_AGAIN_S):
             asking = [
                 s.record for s in self._scheduler.sweeps.values() if s.record.ending.shuts_down
             ]
             self._on_done(self._pool.keyring.credentials, asking[-1].output)
         return answers
+
+    def _record_for_notify(self) -> None:
+        if not self._executor:
+            return
+        if self._is_time("troubles", LOOK_FOR_TROUBLE_S):
+            self._notifier.record(self._finder.lasting(self._clock.now(), time.time()))
+        if self._on_done and self._scheduler.is_done():
+            self._notifier.announce(shutdown_events(WHEN_DONE, time.time()))
+        self._notifier.take_outcomes()
 
     def _is_time(self, purpose: str, every_s: float) -> bool:
         is_due = time.monotonic() >= self._due.get(purpose, 0)
@@ -163,6 +189,7 @@ class Supervisor:
             self._is_restored,
             self._is_retired,
         )
+        self._finder = EventFinder(self._scheduler)
         self._search_workers = SearchWorkers(
             self._state.store, lambda *update: self._inbox.put(update)
         )
@@ -191,18 +218,20 @@ class Supervisor:
         self._trouble = ""
 
     def _next_batch(self) -> list[_Message]:
-        batch: list[_Message] = []
+        batch: list[_Message | None] = []
         with contextlib.suppress(queue.Empty):
             batch.append(self._inbox.get(timeout=TICK_S))
             while len(batch) < BATCH:
                 batch.append(self._inbox.get_nowait())
-        return batch
+        return [message for message in batch if message]
 
     def _decide(self, event: e.Event) -> None:
         self._fence.observe(event, self._deployment.supervisor_node)
         self._scheduler.is_retired = self._is_retired or self._fence.is_closed
         outcome = step(self._scheduler, event, self._clock.now())
         self._store.record(outcome.changes)
+        if outcome.changes:
+            self._notifier.record(self._finder.in_step(event, outcome.changes, time.time()))
         self._actions += outcome.actions
 
     def _observe(self, session: NodeSession, observation: Observation) -> None:
@@ -281,6 +310,9 @@ class Supervisor:
                 )
             case r.Membership():
                 self._take_membership(request)
+            case r.Announce():
+                self._notifier.announce(request.events)
+                return r.answer(request, self._notifier.holds_up_shutdown)
             case r.Retire():
                 self._is_retired = self._scheduler.is_retired = True
             case r.Cancel():
@@ -302,6 +334,7 @@ class Supervisor:
     def _configure(self, keeps_agents: bool = False) -> None:
         before, deployment = self._deployment, self._read_deployment()
         self._deployment = deployment
+        self._notifier.configure(deployment.config)
         kept: dict[str, NodeSession] = {}
         if self._executor:
             is_same = keeps_agents and before.config == deployment.config
@@ -365,7 +398,11 @@ class Supervisor:
             workload = status.with_demand(workload, scheduler, self._clock.now())
         outcomes = self._executor.outcomes
         return replace(
-            workload, set_up_failures=dict(outcomes.failures), proven_types=outcomes.proven_types()
+            workload,
+            set_up_failures=dict(outcomes.failures),
+            proven_types=outcomes.proven_types(),
+            messages_sent=self._notifier.messages_sent,
+            has_last_messages=self._notifier.holds_up_shutdown,
         )
 
     def _submit(self, request: r.Submit) -> r.Submitted:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct, field
 
 from clustertool.errors import ClusterToolError
+from clustertool.model.cluster_events import ClusterEvent
 from clustertool.model.node import Node
 from clustertool.model.plan import Metric, SweepPlan
 from clustertool.model.readiness import Readiness
@@ -102,6 +103,18 @@ class GetNodes(Message[list[Readiness]]):
     pass
 
 
+class Announce(Message[bool]):
+    """Record events that only others know of. True while a shutdown should wait for messages."""
+
+    events: list[ClusterEvent]
+
+
+class SendTest(Message[dict[str, str]]):
+    """Answered with each address's problem, by its name; empty for one that took the message."""
+
+    addresses: dict[str, str]
+
+
 Request = (
     Configure
     | Membership
@@ -113,6 +126,8 @@ Request = (
     | Kill
     | GetProgress
     | GetNodes
+    | Announce
+    | SendTest
 )
 
 
@@ -175,3 +190,5 @@ class Workload(Struct, frozen=True):
     occupied: frozenset[str] = frozenset()  # it has attempts, also ones that are being cleared up
     setting_up: frozenset[str] = frozenset()
     uses: dict[str, int] = {}  # grows with each attempt, however short
+    messages_sent: int = 0  # through `notify`, by this process
+    has_last_messages: bool = False  # a shutdown has been announced, and should wait for them

@@ -17,7 +17,7 @@ _SECRET_WORD = (
 )
 SECRET_NAME = re.compile(rf"(?i){_SECRET_WORD}(?:_id)?$|_key$")
 _HIDDEN_FIELDS = {"credentials", "contents", "UserData", "PublicKeyMaterial", "file_text", "Body"}
-_VARIABLES = {"env", "secrets"}
+_VARIABLES = {"env", "secrets", "addresses"}
 _VALUE = r"""(?:'[^']*'|"[^"]*"|\S+)"""
 _LOOKS_SECRET = [
     re.compile(r"(?s)()-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|$)"),

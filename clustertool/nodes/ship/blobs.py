@@ -7,7 +7,7 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import msgspec
@@ -20,6 +20,8 @@ SETTLED_NS = 2 * 10**9  # a file that changes twice within its disk's clock tick
 SMALL_BYTES = 1 << 20
 
 _RESULTS = (b"trial,state,attempts,node,", b'[\n  {\n    "trial": ', b"#    trial    ")
+
+Edit = Callable[[Entry, bytes], bytes]
 
 
 class FrozenFile(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -37,9 +39,17 @@ class Blobs:
         return self._folder / name
 
     def freeze(
-        self, root: Path, files: list[Entry], index: Path, copy: bool = True
+        self,
+        root: Path,
+        files: list[Entry],
+        index: Path,
+        copy: bool = True,
+        edit: Edit | None = None,
     ) -> dict[str, FrozenFile]:
-        """By path. What the `index` has seen is not read again. Without `copy`, it only names."""
+        """By path. What the `index` has seen is not read again. Without `copy`, it only names.
+
+        `edit` gives what is kept of a small file, in place of its content.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
         known = {}
         with contextlib.suppress(OSError, msgspec.DecodeError):
@@ -50,7 +60,7 @@ class Blobs:
         for file in files:
             one = known.get(file.path)
             if not (one and one.listed == file.version and _has(present, one.blob)):
-                one = self._freeze(f"{root}/{file.path}", file.version, present)
+                one = self._freeze(f"{root}/{file.path}", file, present, edit)
                 if changed_at_ns(file) > settled_ns:
                     fresh.add(file.path)
             frozen[file.path] = one
@@ -71,12 +81,15 @@ class Blobs:
             if path.name not in names:
                 path.unlink()
 
-    def _freeze(self, path: str, listed: str, present: set[str] | None) -> FrozenFile:
+    def _freeze(
+        self, path: str, entry: Entry, present: set[str] | None, edit: Edit | None
+    ) -> FrozenFile:
         draft = f"{self._folder}/draft"
         try:
             with open(path, "rb") as file:
                 head = file.read(SMALL_BYTES)
             if len(head) < SMALL_BYTES:
+                head = edit(entry, head) if edit else head
                 name, size = hashlib.sha256(head).hexdigest(), len(head)
                 if not _has(present, name):
                     with open(draft, "wb") as copy:
@@ -94,7 +107,7 @@ class Blobs:
             ) from None
         if present is not None:
             present.add(name)
-        return FrozenFile(listed, name, size, head.startswith(_RESULTS))
+        return FrozenFile(entry.version, name, size, head.startswith(_RESULTS))
 
 
 def _has(present: set[str] | None, name: str) -> bool:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import msgspec
 
+from clustertool.config.notify import file_without_addresses
 from clustertool.nodes.ship.file_kinds import holds_a_secret, is_named_like_a_secret, is_source
 from clustertool.nodes.ship.git import GitError, git, git_bytes, git_if_it_can, split_nuls
 from clustertool.nodes.ship.gitignore import is_ignored_in
@@ -143,9 +144,13 @@ def _add_old_versions(
         name: path for path, name in old if may_ship(path) and not is_named_like_a_secret(path)
     }
     blobs = _read(folder, _small_ones(folder, paths))
-    sent = {name: blob for name, blob in blobs.items() if not holds_a_secret(paths[name], blob[1])}
+    sent = {name: blob for name, blob in blobs.items() if not _is_secret(paths[name], blob[1])}
     described.objects += sent.values()
     described.withheld = sorted({name for _, name in old} - sent.keys())
+
+
+def _is_secret(path: str, content: bytes) -> bool:
+    return holds_a_secret(path, content) or file_without_addresses(content) != content
 
 
 def _small_ones(folder: Path, names: Collection[str]) -> list[str]:

@@ -13,6 +13,7 @@ import msgspec
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.config.document import lists_named_in
+from clustertool.config.notify import file_without_addresses
 from clustertool.config.providers import provider_names
 from clustertool.config.text import read_text
 from clustertool.errors import InputError
@@ -59,7 +60,13 @@ class Snapshots:
         """
         root = Path(config.workdir)
         files = [entry for entry in listed if entry.kind == "file"]
-        frozen = self._blobs.freeze(root, files, self._folder / "index")
+        cluster_file = _identities([config.file] if config.file else [])
+
+        def without_secrets(file: Entry, content: bytes) -> bytes:
+            may_have_notify = file.path.endswith(_YAML) or file.version.startswith(cluster_file)
+            return file_without_addresses(content) if may_have_notify else content
+
+        frozen = self._blobs.freeze(root, files, self._folder / "index", edit=without_secrets)
         named = {Path(file).absolute() for file in (config.file, *apart) if file}
         ours = {path: root / path for path, copy in frozen.items() if self._is_ours(path, copy)}
         lists = [found for file in {*named, *ours.values()} for found in lists_named_in(file)]
@@ -175,8 +182,12 @@ def digest(value: object, digits: int = 12) -> str:
 
 def _our_outputs() -> tuple[str, ...]:
     """As in `fab run-grid-search > notes.txt`."""
+    return _identities((1, 2))
+
+
+def _identities(files: Iterable[str | int]) -> tuple[str, ...]:
     identities = []
-    for stream in (1, 2):
+    for file in files:
         with contextlib.suppress(OSError):
-            identities.append(identity_of(os.fstat(stream)))
+            identities.append(identity_of(os.stat(file)))
     return tuple(identities)

@@ -183,7 +183,7 @@ def _node_environment(config: ClusterConfig) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("CLUSTERTOOL_", "SSH_")) and name not in config.secrets
+        if not name.startswith(("CLUSTERTOOL_", "SSH_")) and name not in config.secret_names
     }
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
     # Without SPT_NOENV, setproctitle wipes the environment, and the node's token with it.

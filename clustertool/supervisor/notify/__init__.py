@@ -1,0 +1,1 @@
+"""`notify`: find the events, record them, and send each address its messages."""
