@@ -108,7 +108,8 @@ class _ClusterChecks:
         workdir = self._deployment.workdir
         text = questions(config, expected.disks, workdir, self._call, self._needs, expected.links)
         secrets = self._context.pool.keyring.secrets
-        env = {**config.env, **secrets, **(self._plan.env if self._plan else {})}
+        passed_on = {name: secrets[name] for name in config.secrets if name in secrets}
+        env = {**config.env, **passed_on, **(self._plan.env if self._plan else {})}
 
         def ask(node: Node, link: Link) -> Facts:
             return examine(link, text, env | node_variables(node, nodes), list(secrets.values()))

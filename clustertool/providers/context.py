@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Callable
 
@@ -30,7 +29,7 @@ OpenBucket = Callable[[str], Source]
 
 
 def open_pool(config: ClusterConfig, keyring: Keyring) -> Pool:
-    keyring.secrets.update({n: os.environ[n] for n in config.secrets if n in os.environ})
+    keyring.secrets.update(config.secrets_here())
     return Pool(keyring, config.timeouts.connect_s, config.timeouts.silence_s)
 
 

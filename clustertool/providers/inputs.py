@@ -8,6 +8,7 @@ from clustertool.errors import InputError
 from clustertool.nodes.ship.data_versions import list_without_keys
 from clustertool.nodes.ship.workdir import Entry, list_workdir
 from clustertool.providers.context import Context
+from clustertool.supervisor.notify.send import check_addresses
 
 
 def check_inputs(context: Context) -> list[Entry]:
@@ -17,6 +18,7 @@ def check_inputs(context: Context) -> list[Entry]:
     for name in config.secrets:
         if name not in context.hosting.secrets():
             raise InputError(f"{config.file}: `secrets` names {name}, which is not set. Export it.")
+    check_addresses(config, context.hosting.secrets() if config.notify.names else {})
     for data in config.data:
         # A running master has its copy, and a colleague may have no other.
         is_needed = data.is_here and not (config.supervisor == "master" and context.is_launched)

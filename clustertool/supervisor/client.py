@@ -6,6 +6,7 @@ import os
 import socket
 from typing import Protocol, TypeVar
 
+from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import ClusterToolError
 from clustertool.model.sweeps import StopReason
 from clustertool.nodes.exec import line_to
@@ -52,17 +53,17 @@ class Client(Protocol):
 
 
 class LocalClient:
-    def __init__(self, state: StateFolder, keyring: Keyring, secrets: tuple[str, ...]) -> None:
+    def __init__(self, state: StateFolder, keyring: Keyring, config: ClusterConfig) -> None:
         self._daemon = supervisor_daemon(state)
         self._state = state
         self._keyring = keyring
-        self._secrets = secrets
+        self._config = config
 
     def ask(self, request: Message[T]) -> T:
         """Every request is safe to repeat, so one that a dying supervisor dropped is sent again."""
-        secrets = {name: os.environ[name] for name in self._secrets if name in os.environ}
+        secrets = self._config.secrets_here()
         envelope = Envelope(PROTOCOL, request, self._keyring.credentials, secrets, this_process())
-        has_secrets = secrets.keys() >= set(self._secrets)  # which a successor would need
+        has_secrets = secrets.keys() >= set(self._config.secret_names)  # a successor needs them
         if isinstance(request, Submit) or (isinstance(request, Configure) and has_secrets):
             envelope.fingerprint = fingerprint()
         try:
@@ -100,7 +101,8 @@ class LocalClient:
 
     def _start(self, wait_s: float) -> None:
         self._daemon.is_running(wait_s)
-        env = {name: value for name, value in os.environ.items() if name not in self._secrets}
+        secrets = self._config.secret_names
+        env = {name: value for name, value in os.environ.items() if name not in secrets}
         self._daemon.start(env, self._check_launched)
 
     def _check_launched(self) -> None:

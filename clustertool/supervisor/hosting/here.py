@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 
 from clustertool.config.cluster_file import ClusterConfig
@@ -23,7 +22,7 @@ class HostedHere(Hosting):
         bucket_version: Callable[[str], str],
     ) -> None:
         super().__init__(config, state)
-        self.client = LocalClient(state, keyring, config.secrets)
+        self.client = LocalClient(state, keyring, config)
         self._bucket_version = bucket_version
 
     def refresh(self) -> None:
@@ -43,7 +42,7 @@ class HostedHere(Hosting):
         return None
 
     def secrets(self) -> Mapping[str, str]:
-        return os.environ
+        return self.config.secrets_here()
 
     def bucket_version(self, url: str) -> str:
         return self._bucket_version(url)

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
+from clustertool.config.notify import without_addresses
 from clustertool.config.text import read_text
 from clustertool.errors import ClusterToolError, NodeError
 from clustertool.model.outcomes import Stale
@@ -93,7 +94,7 @@ class HostedOnNode(Hosting):
     def next_deployment(self, code: Code, last: Deployment | None, update_data: bool) -> Deployment:
         """The master's supervisor must be running."""
         file = self.config.file
-        text = read_text(Path(file)) if file and os.path.exists(file) else ""
+        text = without_addresses(read_text(Path(file))) if file and os.path.exists(file) else ""
         return replace(super().next_deployment(code, last, update_data), file_text=text)
 
     def deploy(self, deployment: Deployment, keeps_agents: bool) -> None:
@@ -124,10 +125,10 @@ class HostedOnNode(Hosting):
 
     def secrets(self) -> Mapping[str, str]:
         """Whoever attaches need not know them: the cluster has them."""
-        known, names = self._pool.keyring.secrets, self.config.secrets
+        known, names = self._pool.keyring.secrets, self.config.secret_names
         if self._is_launched() and set(names) - known.keys():
             known.update(self._locator.read_secrets() | known)
-        known.update({name: os.environ[name] for name in names if name in os.environ})
+        known.update(self.config.secrets_here())
         return known
 
     def bucket_version(self, url: str) -> str:
@@ -139,7 +140,8 @@ class HostedOnNode(Hosting):
             self.client.patience_s = patience_s
 
     def send_secrets(self) -> None:
-        self._locator.write_secrets({name: self.secrets()[name] for name in self.config.secrets})
+        known = self.secrets()
+        self._locator.write_secrets({name: known[name] for name in self.config.secret_names})
 
     def send_files(
         self, deployment: Deployment, report: Callable[[str], None] = lambda _: None

@@ -49,7 +49,7 @@ def plan(context: CloudContext, workers: int | None, after_shutdown: bool) -> Cl
     if not 0 <= count <= MAX_WORKERS:
         raise InputError(f"--workers must be from 0 to {MAX_WORKERS:,} on `{config.provider}`.")
     cloud = account.cloud
-    _check_secrets(cloud, {name: context.hosting.secrets()[name] for name in config.secrets})
+    _check_secrets(cloud, {name: context.hosting.secrets()[name] for name in config.secret_names})
     ours, others = account.find()
     if ours and ours.state == "running" and not account.is_launched:
         with contextlib.suppress(NotLaunchedError):  # `launch` will deal with a silent master
