@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clustertool.api import known_clusters, node_commands, shutdown, submit, sync
+from clustertool.api import known_clusters, news, node_commands, shutdown, submit, sync
 from clustertool.api.kill_python import kill_python
 from clustertool.api.lookup import choose_sweep
 from clustertool.api.setup_nfs import setup_nfs
@@ -39,6 +39,7 @@ from clustertool.nodes.selection import Hosts
 from clustertool.providers import provider_for
 from clustertool.providers.base import OnReadiness, Provider
 from clustertool.providers.context import Context
+from clustertool.results.news import News
 from clustertool.results.status import ClusterStatus
 from clustertool.ssh.logins import Ask, Keyring
 from clustertool.store.cluster_state import RESULTS_FOLDER
@@ -228,9 +229,18 @@ class Cluster:
             self._provider.nodes()
         return self._provider.scaling_status()
 
-    def status(self, sweep: Sweep | None = None) -> ClusterStatus:
-        """The nodes, the bill, and that sweep or else the unfinished ones and the latest."""
-        return cluster_status(self._provider, sweep.name if sweep else None)
+    def status(self, sweep: Sweep | None = None, *, again: bool = False) -> ClusterStatus:
+        """The news, the nodes, the bill, and that sweep or else the unfinished ones and the latest.
+
+        News stays news until `mark_seen`. With `again`, it includes the last that was marked.
+        """
+        return cluster_status(self._provider, sweep.name if sweep else None, again)
+
+    def mark_seen(self, shown: News | Sweep) -> bool:
+        """That news, or a sweep's so far, is news no more. False if this cannot be recorded."""
+        if isinstance(shown, Sweep):
+            return news.mark_followed(self._context, shown.name)
+        return news.mark_seen(self._context, shown)
 
     def monitor(self) -> ClusterMonitor:
         """Keeps the nodes, the bill and the sweeps' forecasts fresh, until it is closed."""

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
+from clustertool.api import news
 from clustertool.api.lookup import sweep_record
 from clustertool.errors import ClusterToolError
 from clustertool.model.cost import Cost
@@ -33,9 +34,9 @@ from clustertool.util.fanout import fan_out
 WARNED_OF = 300  # trials of each state that `status` looks at; `results` looks at all
 
 
-def cluster_status(provider: Provider, sweep: str | None) -> ClusterStatus:
+def cluster_status(provider: Provider, sweep: str | None, again: bool = False) -> ClusterStatus:
     context, config = provider.context, provider.context.config
-    stale = context.hosting.staleness()
+    stale, last = context.hosting.staleness(), news.last_look(context, again)
 
     def sweep_statuses() -> list[SweepStatus]:
         names = [sweep] if sweep else _unfinished_and_latest(context)
@@ -53,15 +54,18 @@ def cluster_status(provider: Provider, sweep: str | None) -> ClusterStatus:
         lambda: context.statuses(provider.nodes()),
         sweep_statuses,
         bill,
+        lambda: news.sweeps_news(provider, sweep, last),
     ]
     logins = msgspec.json.encode(context.pool.keyring.credentials)
     answers: list[Any] = fan_out(lambda part: part(), parts, len(parts))
     for error in (answer for answer in answers if isinstance(answer, Exception)):
         raise error
-    nodes, sweeps, (cost, cost_error) = answers
+    nodes, sweeps, (cost, cost_error), of_sweeps = answers
     has_new_login = msgspec.json.encode(context.pool.keyring.credentials) != logins
     if has_new_login and any(status.waiting_for for status in sweeps):
         sweeps = sweep_statuses()  # hands the supervisor a key that was unlocked meanwhile
+    with context.store() as store:
+        undelivered = store.delivery_problems()
     return ClusterStatus(
         name=config.name,
         provider=config.provider,
@@ -73,6 +77,8 @@ def cluster_status(provider: Provider, sweep: str | None) -> ClusterStatus:
         cost=cost,
         cost_error=cost_error,
         stale=stale,
+        news=news.with_cluster_news(context, of_sweeps, sweep, last, cost),
+        notify=undelivered,
     )
 
 

@@ -36,3 +36,4 @@ class Cost(Struct, frozen=True):
     unmetered: dict[str, str] = {}  # why the traffic of a node is left out; three at most
     on_demand_usd: float | None = None  # `spent_usd`, had no instance been a spot one
     stopped_at: float | None = None  # with `stopped`, by the master's clock
+    reclaimed_masters: list[str] = []  # the ids of the last ones that a successor followed

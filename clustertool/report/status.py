@@ -7,8 +7,10 @@ from typing import Any
 import msgspec
 
 from clustertool.model.capabilities import Capabilities
-from clustertool.report.account import cost_line
+from clustertool.report.account import cost_line, on_demand_line
+from clustertool.report.news import news_json, news_text
 from clustertool.report.nodes import by_problem, node_table, scaling_lines
+from clustertool.report.notifications import delivery_problem_text
 from clustertool.report.sweeps import status_text
 from clustertool.results.export import to_json
 from clustertool.results.status import ClusterStatus, SweepStatus
@@ -26,13 +28,17 @@ def cluster_text(status: ClusterStatus, can: Capabilities) -> str:
     parts += [node_table(nodes, with_occupants=has_processes)] if nodes else []
     parts += filter(None, ["\n".join(by_problem(status.missing) + scaling_lines(status.scaling))])
     parts += [cost_line(cost)] if can.rents_nodes and status.launched else []
-    return "\n\n".join([*parts, *map(status_text, status.sweeps)])
+    if cost and not status.news and (instead := on_demand_line(cost)):
+        parts[-1] += f"\n{instead}"
+    parts = [news_text(status.news), *parts, "\n".join(map(delivery_problem_text, status.notify))]
+    return "\n\n".join(filter(None, [*parts, *map(status_text, status.sweeps)]))
 
 
 def cluster_json(status: ClusterStatus) -> str:
-    fields = ("name", "provider", "launched", "nodes", "scaling", "cost")
+    fields = ("name", "provider", "launched", "nodes", "scaling", "cost", "notify")
     sweeps = [_sweep_json(sweep) for sweep in status.sweeps]
-    return to_json({field: getattr(status, field) for field in fields} | {"sweeps": sweeps})
+    more = {"sweeps": sweeps, "news": news_json(status.news)}
+    return to_json({field: getattr(status, field) for field in fields} | more)
 
 
 def _sweep_json(sweep: SweepStatus) -> dict[str, Any]:

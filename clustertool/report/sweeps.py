@@ -137,9 +137,9 @@ def failure_detail(sweep: str, result: TrialResult) -> str:
     return f"{tail}\nFull log: fab logs --name {sweep} --trial {result.trial}{rank}"
 
 
-def advice_lines(status: SweepStatus, advice: Sequence[Advice], submission: str = "") -> list[str]:
+def next_commands(sweep: str, is_paused: bool, submission: str = "") -> dict[NextStep, str]:
     """`submission` is the command that runs the sweep, if we know one that can be pasted."""
-    resume = f"fab resume --name {status.address}"
+    resume = f"fab resume --name {sweep}"
     again = submission or "run the sweep again"
     steps = {
         NextStep.RESUME: resume,
@@ -149,10 +149,14 @@ def advice_lines(status: SweepStatus, advice: Sequence[Advice], submission: str 
         if submission
         else f"{again}, and then: {resume}",
     }
-    if status.paused:
+    if is_paused:
         replacing = f"{again} --replace" if submission else f"{again}, with --replace"
         steps |= dict.fromkeys((NextStep.SUBMIT, NextStep.SUBMIT_AND_RESUME), replacing)
-    lines = []
+    return steps
+
+
+def advice_lines(status: SweepStatus, advice: Sequence[Advice], submission: str = "") -> list[str]:
+    steps, lines = next_commands(status.address, bool(status.paused), submission), []
     for one in advice:
         more = f" and {len(one.trials) - 1:,} more" * (len(one.trials) > 1)
         lead = f"For trial {one.trials[0]}{more}: " * (len(advice) > 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct, field
 
+from clustertool.model.cluster_events import DeliveryProblem
 from clustertool.model.cost import Cost
 from clustertool.model.node import NodeStatus
 from clustertool.model.outcomes import Stale
@@ -16,6 +17,7 @@ from clustertool.model.sweeps import (
 )
 from clustertool.results.advice import Advice
 from clustertool.results.eta import Forecast
+from clustertool.results.news import News
 from clustertool.results.trial_result import TrialResult
 
 
@@ -79,3 +81,5 @@ class ClusterStatus(Struct, frozen=True, kw_only=True):
     cost: Cost | None  # None where nothing is rented, or with `cost_error`
     cost_error: str
     stale: Stale | None
+    news: News = field(default_factory=News)  # since the last look; false if there is none
+    notify: list[DeliveryProblem] = []  # the addresses that do not take their messages

@@ -29,9 +29,10 @@ from clustertool.store.cluster_state import StateFolder
 from clustertool.store.events import EventStore
 from clustertool.store.metrics import MetricStore
 from clustertool.store.schema import TO_THE_END, check_not_lost, explained
+from clustertool.store.troubles import TroubleStore
 
 
-class Store(MetricStore, EventStore):
+class Store(MetricStore, EventStore, TroubleStore):
     def record(self, changes: Iterable[Change]) -> None:
         for change in changes:
             text = _encode(_without_secret(change))

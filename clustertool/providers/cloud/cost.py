@@ -69,6 +69,7 @@ def cost_of(
         unmetered=spend.unmetered(parts) if live else {},
         on_demand_usd=parts.on_demand_usd and round(parts.on_demand_usd, 6),
         stopped_at=parts.heard_at if parts.stopped and not live else None,
+        reclaimed_masters=sorted({m.succeeds for m in (*parts.masters, *machines) if m.succeeds}),
     )
 
 

@@ -46,13 +46,19 @@ def list_idle_instances(run: Invocation, hosts: str | None = None, json: bool = 
 @command(
     name="Only this sweep. Default: the unfinished ones and the latest.",
     watch="Keep a live view until Ctrl-C; without a terminal, print it until the sweeps end.",
+    again="Begin with the last news once more, and with all that has happened since.",
 )
 def status(
-    run: Invocation, name: str | None = None, json: bool = False, watch: bool = False
+    run: Invocation,
+    name: str | None = None,
+    json: bool = False,
+    watch: bool = False,
+    again: bool = False,
 ) -> bool:
-    """Show the nodes, who and what makes them busy, and the sweeps' progress."""
-    if watch and json:
-        raise InputError("--watch and --json are both given. Keep one of them.")
+    """Show what happened since you last looked, the nodes, and the sweeps' progress."""
+    if watch and (json or again):
+        other = "--json" if json else "--again"
+        raise InputError(f"--watch and {other} are both given. Keep one of them.")
     cluster, chosen = run.cluster, None if name is None else run.sweep(name)
     if watch:
         from clustertool.tasks.terminal import live_view
@@ -61,7 +67,7 @@ def status(
         return True
     # Slow to import, so that happens while the nodes are inspected.
     threading.Thread(target=importlib.import_module, args=["tabulate"]).start()
-    found = cluster.status(chosen)
+    found = cluster.status(chosen, again=again)
 
     from clustertool.report.status import cluster_json, cluster_text
     from clustertool.report.sweeps import stale_text
@@ -74,6 +80,9 @@ def status(
         tell(cluster_text(found, cluster.capabilities))
     if found.stale:
         note(stale_text(found.stale))
+    # Only now that it is printed, and never for a script that polls.
+    if not (json or again or cluster.mark_seen(found.news)) and found.news:
+        note("The state folder cannot be written, so this news will be shown again.")
     return True
 
 

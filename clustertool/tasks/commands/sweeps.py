@@ -275,6 +275,8 @@ def follow_to_end(
         print_ranking(found, RANKING_ROWS)
     if hints:
         (note if as_json else tell)("\n" + next_steps(status, found, sweep.advice(), again))
+    if not as_json:
+        cluster.mark_seen(sweep)
     return found.ok and not (status.hook_failures or status.finishing)
 
 
