@@ -31,6 +31,7 @@ mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' \
     "Release: $release" 'Component: main' | head -n 1)
 [ -n "$mirror" ] || { echo "apt's sources name no mirror of $release"; exit 1; }
 packages=systemd-sysv,dbus,udev,kmod,iproute2,procps,nfs-common,openssh-server,sudo,cloud-init
+packages=$packages,libpam-systemd,polkitd,cron # for a supervisor that has no root
 packages=$packages,python3-cffi-backend # a virtual dependency, which debootstrap cannot resolve
 PATH=$PATH:$guests/usr/bin DEBOOTSTRAP_DIR=$guests/usr/share/debootstrap \
     "$guests/usr/sbin/debootstrap" --foreign --variant=minbase --include=$packages \

@@ -16,8 +16,10 @@ import msgspec
 
 from clustertool.errors import ClusterToolError
 from clustertool.nodes.exec import ExecRequest
+from clustertool.supervisor.hosting.lease import end_with_lease
 from clustertool.supervisor.protocol import Reply, refusal
 from clustertool.supervisor.versions import fingerprint, mismatch
+from clustertool.util.sockets import socket_address
 from clustertool.util.trace import send_to
 
 T = TypeVar("T")
@@ -31,6 +33,7 @@ class _Versioned(msgspec.Struct):
 
 
 def set_up_process() -> None:
+    end_with_lease()
     os.umask(0o077)
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.WARNING)
     logging.getLogger("paramiko").propagate = False
@@ -71,4 +74,5 @@ def listen(
         request_queue_size = 128
 
     socket.unlink(missing_ok=True)
-    threading.Thread(target=Server(str(socket), Handler).serve_forever, daemon=True).start()
+    with socket_address(socket) as address:
+        threading.Thread(target=Server(address, Handler).serve_forever, daemon=True).start()

@@ -29,7 +29,15 @@ KIT = "kit.tar.gz"
 SNAPSHOTS = "snapshots"
 _CODE = "~/.clustertool/supervisor-code"
 _VENV = "~/.clustertool/supervisor-venv"
-_ONLY_FOR_THE_USER = ("asyncssh", "botocore[crt]", "matplotlib", "plotly", "rich", "tabulate")
+_ONLY_FOR_THE_USER = (
+    "asyncssh",
+    "botocore[crt]",
+    "matplotlib",
+    "packaging",
+    "plotly",
+    "rich",
+    "tabulate",
+)
 _KIT_PATH = f"kit={remote_path(f'{STATE}/{KIT}')}\n"
 MAKE_STATE = f"(umask 077; mkdir -p {remote_path(STATE)})"
 _REFUSE_KIT = (
@@ -97,9 +105,11 @@ def _listed() -> list[str]:
 
 
 def _kit(module: str) -> bytes:
+    return pack(package_contents() | {"install.sh": _installer(module).encode()})
+
+
+def pack(files: dict[str, bytes]) -> bytes:
     """The same bytes for the same code, since their hash is the supervisor's version."""
-    files = {name: path.read_bytes() for name, path in _package_files().items()}
-    files["install.sh"] = _installer(module).encode()
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         for name, content in files.items():
@@ -122,9 +132,9 @@ def _installer(module: str) -> str:
     )
 
 
-def _package_files() -> dict[str, Path]:
+def package_contents() -> dict[str, bytes]:
     package, remote = Path(__file__).resolve().parents[2], bundled("remote")
     files = {f"clustertool/{path.relative_to(package)}": path for path in package.rglob("*.py")}
     for path in code_files(remote):
         files[f"clustertool/_bundled/remote/{path.relative_to(remote)}"] = path
-    return dict(sorted(files.items()))
+    return {name: path.read_bytes() for name, path in sorted(files.items())}

@@ -10,13 +10,14 @@ from typing import TypeVar, cast
 from clustertool.errors import ClusterToolError, NodeError, UnreachableError
 from clustertool.model.node import Node
 from clustertool.nodes.agent import Agent, AgentChannel
+from clustertool.nodes.group import this_process
 from clustertool.nodes.protocol import Bridge, Relay
 from clustertool.nodes.scripts import run_script
 from clustertool.scheduler.wait_reasons import WaitStatus
 from clustertool.ssh.commands import remote_path
 from clustertool.ssh.pool import Pool
 from clustertool.ssh.session import as_socket
-from clustertool.store.cluster_state import StateFolder
+from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.supervisor.client import ANSWER_S, NotLaunchedError
 from clustertool.supervisor.hosting.install import STATE
 from clustertool.supervisor.hosting.locator import MasterLocator
@@ -28,6 +29,7 @@ from clustertool.supervisor.hosting.protocol import (
     NoAnswerError,
     NotDeployedError,
 )
+from clustertool.supervisor.hosting.user_service import ensure_running
 from clustertool.supervisor.protocol import (
     PROTOCOL,
     Envelope,
@@ -43,13 +45,16 @@ from clustertool.util.waiting import rounds
 
 T = TypeVar("T")
 
-SOCKET = f"{STATE}/socket"
 RESTART_S = 30.0
 REMEMBER_FAILURE_S = 15.0  # so that one command does not time out many times
 OTHER_VERSION = (
     "The master runs another version of clustertool. To give it this one: fab launch. "
     "Running trials go on meanwhile."
 )
+
+
+class _SilentError(Exception):
+    """The master answers, and its supervisor does not. It may be for us to start it."""
 
 
 def id_of(node: Node) -> str:
@@ -96,12 +101,19 @@ class SshClient:
         with self._lock:
             if not self._channel:
                 raise NoAnswerError("The master's supervisor has not answered.")
-            return as_socket(self._agent(self.master()).open(Bridge(SOCKET)))
+            return as_socket(self._agent(self.master()).open(Bridge(f"{self._folder()}/socket")))
 
-    def _agent(self, master: Node) -> Agent:
+    def _deployment(self) -> Deployment:
         deployment = self._state.read()
         assert deployment
-        return Agent(self._pool, deployment, master)
+        return deployment
+
+    def _agent(self, master: Node) -> Agent:
+        return Agent(self._pool, self._deployment(), master)
+
+    def _folder(self) -> str:
+        deployment = self._deployment()
+        return deployment.supervisor_folder if deployment.supervisor_node else STATE
 
     def _ask(self, request: Message[T]) -> T:
         reply = self._reply_to(request)
@@ -119,7 +131,8 @@ class SshClient:
         wanted = fingerprint() if isinstance(request, Deploy | GetBucketVersion | Submit) else ""
         with self._lock:
             try:
-                return negotiate(Envelope(PROTOCOL, request, fingerprint=wanted), self._send)
+                envelope = Envelope(PROTOCOL, request, callers=this_process(), fingerprint=wanted)
+                return negotiate(envelope, self._send)
             except OtherVersionError:
                 raise ClusterToolError(OTHER_VERSION) from None
             except NotLaunchedError as error:
@@ -132,6 +145,21 @@ class SshClient:
                 raise
 
     def _send(self, line: bytes) -> bytes:
+        try:
+            return self._send_patiently(line, may_wait=not self._deployment().supervisor_node)
+        except _SilentError:
+            pass
+        try:
+            is_installed = ensure_running(
+                self._pool.link(self.master().target), self._deployment().label
+            )
+        except NodeError as error:
+            raise NoAnswerError(f"The master's supervisor does not run: {error}") from None
+        if not is_installed:
+            raise NotDeployedError
+        return self._send_patiently(line, may_wait=True)
+
+    def _send_patiently(self, line: bytes, may_wait: bool) -> bytes:
         may_retry = self._channel is not None  # a connection that has worked gets a second try
         may_open_firewall = True
         for _ in rounds(RESTART_S, 2):
@@ -139,6 +167,8 @@ class SshClient:
             try:
                 if reply := self._exchange(master, line):
                     return reply
+                if not may_wait:
+                    raise _SilentError
                 log = self._log_of(master)
             except NodeError as error:
                 self.reset()
@@ -159,7 +189,7 @@ class SshClient:
 
     def _exchange(self, master: Node, line: bytes) -> bytes:
         if not self._channel:
-            self._channel = self._agent(master).open(Relay(SOCKET))
+            self._channel = self._agent(master).open(Relay(f"{self._folder()}/socket"))
         follow_supervisor(self.connect, PROTOCOL)
         self._channel.patience_s = self.patience_s
         self._channel.write(line)
@@ -170,9 +200,9 @@ class SshClient:
 
     def _log_of(self, master: Node) -> str | None:
         """None if no supervisor was ever installed."""
-        text = (
-            f"cd {remote_path(STATE)} && [ -e version ] && echo && tail -n 8 supervisor.log; true"
-        )
+        mark = "supervisor.log" if self._deployment().supervisor_node else "version"
+        folder = remote_path(self._folder())
+        text = f"cd {folder} && [ -e {mark} ] && echo && tail -n 8 supervisor.log; true"
         return run_script(self._pool.link(master.target), text, "read its log") or None
 
     def _hang_up(self) -> None:

@@ -7,6 +7,8 @@ import os
 import socket
 import sys
 import threading
+import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..files import node_path
@@ -15,17 +17,20 @@ from ..scope import Scope
 if TYPE_CHECKING:
     from ..protocol import Bridge, Relay
 
+SILENCE_S = 5.0  # whoever has taken a request shows that every second
+
 
 def relay(scope: Scope, request: Relay) -> None:
     """An empty line goes back if the supervisor does not answer."""
+    path = node_path(request["path"])
     for line in sys.stdin.buffer:
         try:
             with socket.socket(socket.AF_UNIX) as connection:
-                connection.connect(str(node_path(request["path"])))
+                _connect(connection, path)
                 connection.sendall(line)
                 reply = connection.makefile("rb").readline()
         except OSError:
-            reply = b""
+            reply = _by_mail(path.with_name("mail"), line)
         sys.stdout.buffer.write(reply if reply.endswith(b"\n") else b"\n")
         sys.stdout.buffer.flush()
 
@@ -41,9 +46,49 @@ def bridge(scope: Scope, request: Bridge) -> None:
         os._exit(0)
 
     with contextlib.suppress(OSError):
-        connection.connect(str(node_path(request["path"])))
+        _connect(connection, node_path(request["path"]))
         threading.Thread(target=inwards, daemon=True).start()
         while chunk := connection.recv(1 << 18):
             sys.stdout.buffer.write(chunk)
             sys.stdout.buffer.flush()
     os._exit(0)  # with no result, which would be taken for the supervisor's words
+
+
+def _connect(connection: socket.socket, path: Path) -> None:
+    """From its folder, since the whole path may be longer than an address can be."""
+    os.chdir(path.parent)
+    connection.connect(path.name)
+
+
+def _by_mail(folder: Path, line: bytes) -> bytes:
+    """To a supervisor on another login node. The other end is supervisor/hosting/mailbox.py."""
+    name = os.urandom(8).hex()
+    draft, request, reply = (folder / f"{name}.{kind}" for kind in ("draft", "request", "reply"))
+    try:
+        os.listdir(folder.parent)  # or an NFS client may remember that there was no such folder
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        if (folder / "boot").read_text() == f"{boot}/{os.readlink('/proc/self/ns/pid')}":
+            return b""
+        reply.touch(0o600)  # by us, as NFS is slow to show a file that was once looked for
+        draft.touch(0o600)
+        draft.write_bytes(line)
+        draft.rename(request)
+        return _await_reply(reply)
+    except OSError:
+        return b""
+    finally:
+        for path in (draft, request, reply):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _await_reply(path: Path) -> bytes:
+    size, grew_at = 0, time.monotonic()
+    while time.monotonic() - grew_at < SILENCE_S:
+        time.sleep(0.02 if size == 0 else 0.1)
+        data = path.read_bytes()
+        if data.endswith(b"\n") and b"\0" not in data:  # NFS may write its pages in any order
+            return data.lstrip(b"+")
+        if len(data) > size:
+            size, grew_at = len(data), time.monotonic()
+    return b""

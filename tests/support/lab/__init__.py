@@ -14,11 +14,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import cpu
 from tests.support.helpers import ROOT, wait_until
 
 INSIDE = "LAB_IS_ISOLATED"
 UNSHARE = ["unshare", "--net", "--pid", "--mount", "--fork", "--kill-child", "--mount-proc"]
+UNPACKED = ROOT / ".lab"
 RECENT_SSHD = ROOT / ".lab/openssh"
 PASSWORD = "correct horse"
 UIDS = {"ubuntu": 2000, "other": 2001, "tcsh": 2002, "fish": 2003, "root": 0}
@@ -32,6 +35,13 @@ ip link set br0 up
 [ ! -e /etc/resolv.conf ] || mount --bind /dev/null /etc/resolv.conf
 "$@"
 exit $?
+"""
+_QUICK_PIP = """
+set -e
+mount -t tmpfs -o mode=755 tmpfs /usr/local/lib
+pip=$(/usr/bin/python3 -c 'import site; print(site.getsitepackages()[0])')/pip
+mkdir -p "$pip" && touch "$pip/__init__.py"
+install -m 644 /run/lab/folder/quick_pip.py "$pip/__main__.py"
 """
 _numbers = itertools.count(258)
 
@@ -108,6 +118,21 @@ class Lab:
             f"  UserKnownHostsFile {self.known_hosts}\n  GlobalKnownHostsFile /dev/null\n"
             "  KexAlgorithms curve25519-sha256\n"
         )
+
+    def start_twin(self, host):
+        """Another login node, with the home and the host key of `host`. See `point`."""
+        twin = Host(self, f"node{len(self.hosts) + 1}", host.sshd_options, host)
+        for ending in ("", ".pub"):
+            shutil.copy(f"{host.host_key}{ending}", f"{twin.host_key}{ending}")
+        self.hosts.append(twin)
+        twin.boot()
+        self.configure(self._first)
+        twin.wait_for_sshd()
+        return twin
+
+    def point(self, name, host):
+        """New connections to `name` land on this host, as with a name in round-robin DNS."""
+        self.configure(f"Host {name}\n  HostName {host.address}\n  HostKeyAlias {name}")
 
     def close(self):
         for host in self.hosts:
@@ -225,6 +250,30 @@ class Host(Machine):
         (self.bin / name).write_text(script)
         (self.bin / name).chmod(0o755)
 
+    def at_boot(self, name, script):
+        """Root runs it now, and before sshd at each boot, in the order of the names."""
+        (self.folder / "at_boot").mkdir(exist_ok=True)
+        (self.folder / "at_boot" / name).write_text(script)
+        self.run(f"PATH=$PATH:/usr/sbin bash /run/lab/folder/at_boot/{name}", "root")
+
+    def start_cron(self):
+        _require("usr/sbin/cron")
+        self.at_boot("90-cron", Path(__file__).with_name("cron.sh").read_text())
+
+    def crontab(self, user="ubuntu"):
+        """None if the user has none."""
+        exists = (self.folder / "spool/cron/crontabs" / user).exists()
+        return self.run("crontab -l", user) if exists else None
+
+    def offer_packages(self, is_quick=True):
+        """Its pip installs from the lab's wheels. A quick one only links to them all."""
+        _require("preinstalled")
+        settings = "[global]\nno-index = true\nfind-links = /run/lab/unpacked/wheelhouse\n"
+        self.run(f"printf %s '{settings}' >/etc/pip.conf", "root")
+        if is_quick:
+            shutil.copy(Path(__file__).with_name("quick_pip.py"), self.folder)
+            self.at_boot("50-pip", _QUICK_PIP)
+
     def boot(self):
         shown = [str(Path(p).resolve()) for p in (sys.base_prefix, sys.prefix)]
         closed = {p for path in shown for p in Path(path).parents if not p.stat().st_mode & 0o001}
@@ -236,6 +285,7 @@ class Host(Machine):
             "HOMES": self.homes,
             "SHARED": self.lab.shared,
             "SSHD_ROOT": self._sshd_root,
+            "UNPACKED": UNPACKED,
             "PASSWORD": PASSWORD,
             "SHOWN": "\n".join(path for path in shown if not path.startswith("/usr")),
             "HIDDEN": "\n".join(sorted({"/tmp", "/root", *outermost})),
@@ -268,6 +318,11 @@ class Host(Machine):
         """Run it on the host without going through SSH or clustertool."""
         env = {"HOME": f"/home/{user}", "PATH": "/usr/local/bin:/usr/bin:/bin"}
         return self._enter(command, UIDS[user], env)
+
+
+def _require(name):
+    if not (UNPACKED / name).exists():
+        pytest.skip(f"this needs .lab/{name}, which `make labs` makes on Debian")
 
 
 def _ip(*words):

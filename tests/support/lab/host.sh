@@ -6,9 +6,10 @@ rm -f "$FOLDER"/etc/{passwd,group,shadow}
 mount -t overlay overlay -o "lowerdir=/etc,upperdir=$FOLDER/etc,workdir=$FOLDER/etc.work" /etc
 mount -t tmpfs -o mode=755 tmpfs /run
 mount -t tmpfs tmpfs /dev/shm
-mkdir -p /run/sshd /run/lab/{folder,sshd,homes}
+mkdir -p /run/sshd /run/lab/{folder,sshd,homes,unpacked}
 mount --bind "$FOLDER" /run/lab/folder
 mount --bind "$SSHD_ROOT" /run/lab/sshd
+[ ! -d "$UNPACKED" ] || mount --bind "$UNPACKED" /run/lab/unpacked
 mount --bind "$HOMES" /run/lab/homes
 mount --bind "$SHARED" /srv
 
@@ -35,6 +36,8 @@ until ip link show eth0 >/dev/null 2>&1; do sleep 0.01; done
 ip link set lo up
 ip address add "$ADDRESS/16" dev eth0
 ip link set eth0 up
+
+for script in /run/lab/folder/at_boot/*; do [ ! -e "$script" ] || bash "$script"; done
 
 # From OpenSSH 9.8, sshd is several programs.
 for part in Session Auth; do

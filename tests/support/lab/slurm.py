@@ -13,7 +13,7 @@ _CONFIG = """\
 ClusterName=lab
 SlurmctldHost={login.name}({login.address})
 SlurmUser=root
-StateSaveLocation=/run/slurm/state
+StateSaveLocation=/run/lab/folder/slurm/state
 SlurmdSpoolDir=/run/slurm/spool
 SlurmctldPidFile=/run/slurm/slurmctld.pid
 SlurmdPidFile=/run/slurm/slurmd.pid
@@ -48,7 +48,7 @@ set -e
 mount --bind /usr/local/bin /mnt
 mount -t overlay overlay -o ro,lowerdir=/run/lab/folder/slurm/usr:/usr /usr
 mount --move /mnt /usr/local/bin
-mkdir -p /etc/slurm /run/munge /run/slurm/{state,spool}
+mkdir -p /etc/slurm /run/munge /run/slurm/spool /run/lab/folder/slurm/state
 cp /srv/slurm/*.conf /etc/slurm
 cp /srv/slurm/hosts /etc/hosts
 install -m 600 /srv/slurm/key /run/munge/key
@@ -71,18 +71,28 @@ class Slurm:
         (site / "slurm.conf").write_text(config)
         (site / "gres.conf").write_text(_GPUS)
         (site / "key").write_bytes(os.urandom(128))
-        names = "".join(f"{host.address} {host.name}\n" for host in lab.hosts)
-        (site / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
         for host in lab.hosts:
-            usr = host.folder / "slurm/usr"
-            shutil.copytree(PACKAGES / "usr", usr, symlinks=True, ignore=lambda *_: ["share"])
-            for daemon in (usr / "sbin").glob("*-wlm"):  # Debian links these when it installs
-                daemon.with_name(daemon.name.removesuffix("-wlm")).symlink_to(daemon.name)
-            host.run(_INSTALL, "root")
-        self.start_controller()
+            self._install(host)
+        self.login.at_boot("30-slurmctld", "/usr/sbin/slurmctld")
+        wait_until(lambda: "is UP" in self.run("scontrol ping; true"))
         for host in self.computers:
-            host.run("/usr/sbin/slurmd", "root")
+            host.at_boot("30-slurmd", "/usr/sbin/slurmd")
         wait_until(lambda: self.run("sinfo -h -N -p main -o %t").split() == ["idle"] * 2)
+
+    def add_login(self):
+        """A second login node. `lab.point` makes a name lead to it."""
+        twin = self.lab.start_twin(self.login)
+        self._install(twin)
+        return twin
+
+    def _install(self, host):
+        names = "".join(f"{one.address} {one.name}\n" for one in self.lab.hosts)
+        (self.lab.shared / "slurm/hosts").write_text(f"127.0.0.1 localhost\n{names}")
+        usr = host.folder / "slurm/usr"
+        shutil.copytree(PACKAGES / "usr", usr, symlinks=True, ignore=lambda *_: ["share"])
+        for daemon in (usr / "sbin").glob("*-wlm"):  # Debian links these when it installs
+            daemon.with_name(daemon.name.removesuffix("-wlm")).symlink_to(daemon.name)
+        host.at_boot("20-slurm", _INSTALL)
 
     def start_controller(self):
         self.login.run("/usr/sbin/slurmctld", "root")

@@ -1,0 +1,143 @@
+# Start and remove a supervisor that has no root. With supervisor_autostart.sh before it, this is
+# also the file `service`, which cron and systemd run. It is to run while `version` exists.
+# Given: state, expiry_s; in `service` also venv, code and environment (an array).
+umask 077
+exec </dev/null
+
+# Listing a folder makes an NFS client forget what it knew of the names in it.
+read_fresh() { ls "${1%/*}" >/dev/null 2>&1 && cat "$1" 2>/dev/null; }
+is_wanted() { [ -n "$(read_fresh "$root/version")" ]; }
+
+# In one environment, whoever starts it.
+exec_watchdog() {
+    local name
+    cd "$root/$code" || exit
+    for name in $(compgen -e); do export -n "$name"; done
+    export "${environment[@]}"
+    exec "$root/$venv/bin/python" -s -m clustertool.daemons.watchdog "$1" "$root" "$state" "$host"
+}
+
+# Sets `holder`, the host that is to run it.
+claim() { holder=$(exec_watchdog claim); }
+
+log_output() { mkdir -p "$state" && exec >>"$state/supervisor.log" 2>&1; }
+
+# $1 is the module. Only ours has the state folder among its words.
+pids_of() {
+    local file word words
+    for file in $(grep -lsaF "clustertool.daemons.$1" /proc/[0-9]*/cmdline); do
+        words=()
+        while IFS= read -r -d '' word; do words+=("$word"); done 2>/dev/null <"$file"
+        [ -O "$file" ] && [ "${words[3]-}" = "clustertool.daemons.$1" ] || continue
+        if [ "${words[4]-}" = "$state" ] || [ "${words[4]-} ${words[6]-}" = "run $state" ]; then
+            echo "${file//[^0-9]/}"
+        fi
+    done
+}
+
+start() {
+    local give_up
+    claim || fail "It cannot start. To install it again: fab launch"
+    if [ "$holder" = "$host" ]; then
+        register
+        if [ $method = cron ] && logout_kills; then # what we start would end with this login
+            give_up=$((SECONDS + 70))
+            while [ -z "$(pids_of watchdog)" ] && [ $SECONDS -lt $give_up ]; do sleep 0.5; done
+        fi
+        [ -n "$(pids_of watchdog)" ] ||
+            { [ $method = systemd ] && quietly systemctl --user start "$unit"; } ||
+            (log_output && exec_watchdog detach)
+    fi
+    give_up=$((SECONDS + 60))
+    until [ "$(read_fresh "$root/running")" = "$(read_fresh "$root/version")" ]; do
+        [ $SECONDS -lt $give_up ] ||
+            fail "It does not start on $holder:"$'\n'"$(tail -n 8 "$state/supervisor.log")"
+        sleep 0.1
+    done
+    say host "$holder"
+    say method "$(registered "$holder")"
+    say no-cron "${cron_said-}"
+    [ ! -e "$our_lingering" ] || say our-lingering
+    ! logout_kills || say logout-kills
+}
+
+# In the foreground: where cron's jobs are logins, their end would be the supervisor's too.
+start_by_itself() {
+    is_wanted || { leave; exit; }
+    log_output
+    [ "$1" != cron ] || touch "$root/cron-ran"
+    claim || exit
+    [ "$holder" = "$host" ] || { leave; exit; }
+    [ -n "$(pids_of watchdog)" ] || exec_watchdog run
+}
+
+# This machine no longer runs it. The last to learn of a removal deletes what was kept for it.
+leave() {
+    if is_wanted; then unregister " $host"; else unregister ""; fi
+    undo_lingering
+    [ ! -e "$root/removed" ] || ! rmdir "$root/hosts" 2>/dev/null || exec rm -rf "$root"
+}
+
+stop_processes() {
+    local signal pids give_up
+    for signal in TERM KILL; do
+        give_up=$((SECONDS + 10))
+        while pids=$(pids_of watchdog; pids_of node_supervisor); [ -n "$pids" ]; do
+            [ $SECONDS -lt $give_up ] || continue 2
+            kill -$signal $pids 2>/dev/null
+            kill -CONT $pids 2>/dev/null
+            sleep 0.1
+        done
+        return
+    done
+    fail "process ${pids//$'\n'/, } on $host will not stop"
+}
+
+# The watchdog on another machine sees that `version` has gone. If it is silent for as long as a
+# lease lasts, its supervisor has ended.
+wait_for_holder() {
+    local claim holder= age began=$SECONDS
+    claim=$root/claims/$(ls "$root/claims" 2>/dev/null | sort -n | tail -n 1)
+    [ ! -f "$claim" ] || read -r holder _ <"$claim"
+    [ -n "$holder" ] && [ "$holder" != "$host" ] || return 0
+    while [ -n "$(read_fresh "$root/hosts/$holder")" ]; do
+        touch "$root/claims" && cat "$claim" >/dev/null 2>&1 &&
+            age=$(($(stat -c %Y "$root/claims") - $(stat -c %Y "$claim"))) || age=$expiry_s
+        [ $age -lt $expiry_s ] || [ $((SECONDS - began)) -lt 5 ] || return 0
+        [ $((SECONDS - began)) -lt $((expiry_s + 30)) ] || fail "it still runs on $holder"
+        sleep 0.2
+    done
+}
+
+remove() {
+    local other
+    rm -f "$root/version" || exit
+    [ ! -e "$units/$unit" ] || quietly systemctl --user stop "$unit"
+    stop_processes
+    wait_for_holder
+    rm -rf "$state/socket" "$state/mail" "$root"/{code,venv,draft}-* "$root/wheels"
+    unregister ""
+    for other in $(ls "$root/hosts" 2>/dev/null); do
+        remove_unit "$other"
+        if [[ $(registered "$other") == *cron ]]; then say "cron-left-on $other"
+        else rm -f "$root/hosts/$other"
+        fi
+    done
+    # The script stays for a machine that is down, whose crontab lines then remove themselves.
+    if [ -n "$(ls "$root/hosts" 2>/dev/null)" ]; then : >"$root/removed"; else rm -rf "$root"; fi
+    undo_lingering
+    if [ -z "$(ls "$services" 2>/dev/null)" ]; then
+        rm -f "$services/.crontab-lock"
+        rmdir "$services" 2>/dev/null
+    fi
+    return 0
+}
+
+case $1 in
+start) start ;;
+cron | systemd) start_by_itself "$1" ;;
+run) log_output && exec_watchdog run ;;
+leave) leave ;;
+remove) remove ;;
+esac
+exit
