@@ -22,10 +22,15 @@ from typing import Any, Iterator, NamedTuple
 
 LOCK_WAIT_S = 120
 STALE_LOCK_S = 20
+ABANDONED_PROBE_S = 3600
 LATE_WRITE_S = 0.05
 TRIES = 20
+_ADVICE = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Make room in that home"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Make it writable for your user"),
+}
 _OURS = re.compile(
-    rb" clustertool:(\S+) file=(\w+)(?: probe=(\w+))?(?: made=(file|folder))?[ \t\r]*\n?\Z"
+    rb" clustertool:(\S+) file=(\w+)(?: probe=(\d+_\w+))?(?: made=(file|folder))?[ \t\r]*\n?\Z"
 )
 
 
@@ -35,6 +40,9 @@ class Line(NamedTuple):
     file_id: str = ""
     probe: str = ""
     made: str = ""
+
+    def is_abandoned(self, now: float) -> bool:
+        return bool(self.probe) and now - int(self.probe.partition("_")[0]) > ABANDONED_PROBE_S
 
 
 def parse(content: bytes) -> list[Line]:
@@ -48,6 +56,7 @@ def parse(content: bytes) -> list[Line]:
 def edited(lines: list[Line], request: dict[str, Any], made: str) -> tuple[bytes, str]:
     """The new content, and the file's id."""
     label, action, probe = request["label"], request["action"], request.get("probe", "")
+    lines = [line for line in lines if not line.is_abandoned(request["now"])]
     own = [line for line in lines if line.label == label]
     file_id = own[0].file_id if own else request.get("new_id", "")
     if action == "replace":
@@ -244,7 +253,7 @@ def main(request: dict[str, Any]) -> None:
         with locked(path):
             file_id = apply(path, request)
     except OSError as error:
-        sys.exit(error.strerror)
+        sys.exit(f"{error.strerror}. {_ADVICE.get(error.errno or 0, '')}".strip(". "))
     opened = open_to_others(home, os.path.dirname(path), path)
     print(json.dumps({"id": file_id, "open_to_others": opened}))
 

@@ -6,24 +6,45 @@ It needs no key, so it also works where sshd asks for a second factor.
 from __future__ import annotations
 
 import contextlib
-import shlex
+import os
 import socket
+import sys
 import threading
 import weakref
 
+import msgspec
 from msgspec import Struct
 
 from clustertool.errors import NodeError, UnreachableError
 from clustertool.ssh.link import ByteStream
 from clustertool.ssh.openssh import ProcessChannel
 
+# A signal that is ignored, as under nohup, would stay so in every trial.
+_BECOME_LOGIN = """\
+# clustertool
+import contextlib, json, os, resource, signal, sys
+login = json.loads(os.environ["CLUSTERTOOL_LOGIN"])
+for number in signal.valid_signals():
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, signal.SIG_DFL)
+for name, soft in login["limits"].items():
+    kind = getattr(resource, "RLIMIT_" + name)
+    hard = resource.getrlimit(kind)[1]
+    is_too_high = soft is None or soft > hard != resource.RLIM_INFINITY
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(kind, (hard if is_too_high else soft, hard))
+os.umask(login["umask"])
+os.chdir(login["variables"]["HOME"])
+shell = login["variables"].get("SHELL", "/bin/sh")
+os.execve(shell, [os.path.basename(shell), "-c", sys.argv[1]], login["variables"])"""
+
 
 class LoginEnvironment(Struct, frozen=True):
     """What a real login got, since systemd and cron give a supervisor something else."""
 
     variables: dict[str, str] = {}  # before the shell's start-up files, which are read each time
-    umask: str = "022"
-    limits: dict[str, str] = {}  # the soft ones, by their flag in bash's `ulimit`
+    umask: int = 0o022
+    limits: dict[str, int | None] = {}  # the soft ones, such as NOFILE; None is unlimited
 
 
 class OwnShellLink:
@@ -34,15 +55,10 @@ class OwnShellLink:
         self.name = f"{login.variables.get('USER', '')}@localhost"
 
     def execute(self, command: str) -> ProcessChannel:
-        limits = [["ulimit", "-S", f"-{flag}", soft] for flag, soft in self._login.limits.items()]
-        steps = [["cd"], ["umask", self._login.umask], *limits]
-        prepare = "; ".join(map(shlex.join, steps))
-        # bash reads ~/.bashrc for a remote command only if no other shell is above it.
-        script = f'{{ {prepare}; }} 2>/dev/null; exec env -u SHLVL "$@"'
-        shell = [self._login.variables.get("SHELL", "/bin/sh"), "-c", command]
-        argv = ["bash", "--norc", "-c", script, "bash", *shell]
+        argv = [sys.executable, "-IS", "-c", _BECOME_LOGIN, command]
+        login = msgspec.json.encode(self._login).decode()  # not an argument, which all can read
         try:
-            channel = _ShellChannel(argv, self._login.variables)
+            channel = _ShellChannel(argv, {**os.environ, "CLUSTERTOOL_LOGIN": login})
         except OSError as error:
             raise UnreachableError(f"could not start a shell: {error}") from None
         self._channels.add(channel)

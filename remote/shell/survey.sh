@@ -30,5 +30,5 @@ if [ "$wants_login" = 1 ]; then
         } | base64
     )"
     say umask "$(umask)"
-    say limits "$(for flag in c l n s u; do echo "$flag=$(ulimit -S -$flag)"; done)"
+    say limits "$(for flag in c l n s u; do ulimit -S -$flag; done)"
 fi

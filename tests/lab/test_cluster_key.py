@@ -52,7 +52,8 @@ class Scene:
         """What the script says on each node, in a process with no environment, as under cron."""
         stored = msgspec.json.encode(self.deployment).decode()
         words = [sys.executable, "-c", ON_THE_MASTER, stored, script]
-        return json.loads(self._lab.hosts[0].run(f"cd /srv/code; umask 077; {shlex.join(words)}"))
+        as_a_service = "cd /srv/code; umask 077; ulimit -Ss 4096; trap '' HUP INT"
+        return json.loads(self._lab.hosts[0].run(f"{as_a_service}; {shlex.join(words)}"))
 
 
 def keys_of(host):
@@ -85,6 +86,8 @@ def test_the_master_reaches_every_node_and_removes_its_key_by_itself(lab, projec
         "node2 /home/ubuntu ubuntu 0022",
         "node3 /home/ubuntu ubuntu 0022",
     ]
+    own, by_sshd, _ = scene.from_master("ulimit -S -clnsu; trap -p; echo $SHLVL $PATH")
+    assert own == by_sshd
     assert master.logins() == logins
 
     assert scene.key.authorize(scene.nodes) == {}
@@ -125,10 +128,15 @@ def test_in_a_shared_home_one_line_admits_the_master_to_the_clusters_nodes_alone
 
 def test_the_master_finds_nodes_that_the_user_reaches_by_ways_that_it_lacks(lab, project):
     master, forwarded, behind, two_homed, _ = lab.start(5)
-    (other_port,) = lab.start(sshd=["Port=22", "Port=2200"])
+    other_port, translated = lab.start(2, sshd=["Port=22", "Port=2200"])
+    # This one is behind a gateway that translates addresses, and so it never sees the master's.
+    master.run(f"ip route add unreachable {translated.address}", "root")
+    relay = f"-L 0.0.0.0:2022:{translated.address}:22 -o StrictHostKeyChecking=no -i .key"
+    behind.run(f"umask 077; echo '{lab.key.read_text()}' >.key")
     for host in (forwarded, behind):  # as made from one image
         shutil.copy(master.host_key, host.host_key)
         host.reboot()
+    behind.run(f"ssh -fN {relay} {behind.address} >/dev/null 2>&1")
     # Between these two, only a second network works, and only by IPv6.
     master.run(f"ip route add unreachable {two_homed.address}", "root")
     for host, address in ((master, "fd00::1"), (two_homed, "fd00::4")):
@@ -139,6 +147,7 @@ def test_the_master_finds_nodes_that_the_user_reaches_by_ways_that_it_lacks(lab,
         "Host node3\n ProxyJump node1\n User tcsh\n"
         "Host node5\n UserKnownHostsFile /dev/null\n User fish\n"
         f"Host node6\n HostName laptop-only.invalid\n ProxyCommand nc {other_port.address} 2200\n"
+        f"Host node7\n HostName {behind.address}\n Port 2022\n"
         "Host *\n HashKnownHosts yes\n"
     )
     scene = Scene(lab, project, hosts=[*(host.name for host in lab.hosts), "other@node1"])
@@ -150,9 +159,11 @@ def test_the_master_finds_nodes_that_the_user_reaches_by_ways_that_it_lacks(lab,
         "ubuntu@node4 22",
         "fish@node5 22",
         "ubuntu@node6 2200",
+        "ubuntu@node7 22",
         "other@node1 22",
     ]
     assert b'from="fd00::1"' in keys_of(two_homed)
+    assert f'from="{behind.address}"'.encode() in keys_of(translated)
     assert scene.key.revoke(scene.nodes) == {}
     assert not [p for p in lab.folder.glob("*/home/*/.ssh/*") if "clustertool" in p.read_text()]
 
@@ -214,7 +225,7 @@ def test_each_node_that_the_master_cannot_use_is_named_with_its_fix(lab, project
     assert sorted(texts) == ["node2", "node3", "node4"]
     assert re.search("refuses the master's key.*ignore ~/.ssh/authorized_keys", texts["node2"])
     assert re.search(f"{cut_off.address} port 22: No route to host.*=> Open its", texts["node3"])
-    assert re.search("No space left on device => Make room", texts["node4"])
+    assert re.search("No space left on device. Make room", texts["node4"])
     assert [host.run(seen) for host in lab.hosts[1:4]] == before
     said = scene.from_master()
     assert (said[0], said[4]) == ("node1", "node5")

@@ -10,14 +10,16 @@ import authorized_keys
 MINE = b"ssh-ed25519 AAAA me@laptop\n"
 
 
-def edit(path, action, label="a-1", **request):
+def edit(path, action, label="a-1", now=0, **request):
     real = os.path.realpath(path)
     with authorized_keys.locked(real):
-        return authorized_keys.apply(real, {"action": action, "label": label, **request})
+        return authorized_keys.apply(
+            real, {"action": action, "label": label, "now": now, **request}
+        )
 
 
 def add(path, label="a-1"):
-    file_id = edit(path, "add_probe", label, probe="p1", line="probe KEY", new_id="f1")
+    file_id = edit(path, "add_probe", label, probe="0_a", line="probe KEY", new_id="f1")
     edit(path, "replace", label, lines={file_id: "restrict KEY"})
 
 
@@ -79,10 +81,18 @@ def test_what_the_user_changed_in_between_stays(keys):
 def test_a_probe_leaves_the_line_of_a_running_cluster_alone(keys):
     add(keys)
     before = keys.read_bytes()
-    assert edit(keys, "add_probe", probe="p2", line="probe KEY", new_id="f2") == "f1"
+    assert edit(keys, "add_probe", probe="0_b", line="probe KEY", new_id="f2") == "f1"
     assert keys.read_bytes().endswith(before)
-    edit(keys, "remove_probe", probe="p2")
+    edit(keys, "remove_probe", probe="0_b")
     assert keys.read_bytes() == before
+
+
+def test_the_probe_of_a_doctor_that_was_killed_goes_with_any_later_edit(keys):
+    edit(keys, "add_probe", "b-doctor", probe="0_a", line="probe KEY", new_id="f1")
+    edit(keys, "replace", now=60, lines={})
+    assert keys.read_bytes().startswith(b"probe KEY")
+    edit(keys, "replace", now=4000, lines={})
+    assert keys.read_bytes() == MINE
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("ab", MINE + b"new\n"), ("r+b", b"new\n")])

@@ -97,7 +97,7 @@ class ClusterKey:
         leftovers = {
             node.name: f"{self._leftover()}: {error}"
             for node, error in failures.items()
-            if files.get(node) not in clean and node != self._master
+            if files.get(node) not in clean and node.name != self._master.name
         }
         if problem := no_master or self.delete():
             leftovers[self._master.name] = f"{key_folder(self._label)} may be left: {problem}"

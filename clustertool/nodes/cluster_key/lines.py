@@ -6,6 +6,7 @@ import json
 import re
 import secrets
 import shlex
+import time
 from collections.abc import Iterable, Mapping
 
 import msgspec
@@ -61,6 +62,7 @@ class KeysEditor:
         )
 
     def add_probe(self, link: Link, probe: str, line: str) -> KeysFile:
+        """`probe` is TIME_TOKEN, so that a later edit can remove one whose command was killed."""
         request = {"probe": probe, "line": line, "new_id": secrets.token_hex(4)}
         try:
             return msgspec.json.decode(self._edit(link, "add_probe", request), type=KeysFile)
@@ -75,9 +77,10 @@ class KeysEditor:
         self._edit(link, "replace", {"lines": dict(lines)})
 
     def _edit(self, link: Link, action: str, request: Mapping[str, object]) -> str:
+        common = {"action": action, "label": self._label, "now": time.time()}
         text = f"set -- {self._pythons}\n" + script(
             "authorized_keys.sh",
             source=(bundled("remote") / "authorized_keys.py").read_text(),
-            request=json.dumps({"action": action, "label": self._label, **request}),
+            request=json.dumps({**common, **request}),
         )
         return run_script(link, text, "edit ~/.ssh/authorized_keys", PATIENCE_S)

@@ -28,14 +28,14 @@ def no_route(probes: list[Probe], keys_file: KeysFile) -> Check:
     )
     if keys_file.open_to_others:
         command = shlex.join(["chmod", "go-w", *keys_file.open_to_others])
-        fix = f"sshd ignores keys that others can change. There, run: {command}"
+        fix = f"sshd ignores keys that others can change. There, run: {command}\nOtherwise: {fix}"
     methods = refusal.complaint.partition("Permission denied (")[2].partition(")")[0]
     return Check(NAME, FAILED, f"it refuses the master's key (it asks for: {methods})", fix)
 
 
 def not_authorized(error: NodeError) -> Check:
     """It failed over the user's own connection."""
-    fix = f"Make room in that home, or make the file writable, {_OR_HERE}"
+    fix = f"Run `fab launch` once that is fixed, {_OR_HERE}"
     if isinstance(error, UnreachableError | LoginError):
         fix = "Once `ssh` reaches it from this machine, run: fab launch"
     return Check(NAME, FAILED, f"the master's key could not be put there: {error}", fix)

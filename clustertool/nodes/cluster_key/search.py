@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -31,7 +32,7 @@ class RouteSearch:
 
     def __init__(self, pool: Pool, config: ClusterConfig, editor: KeysEditor, master: Node) -> None:
         self._pool, self._config, self._editor, self._master = pool, config, editor, master
-        self._probe_id = secrets.token_hex(4)
+        self._probe_id = f"{int(time.time())}_{secrets.token_hex(4)}"
         self.master = self._survey(master)
         self.own: list[Node] = []  # that are the master itself
         self.reached: list[Node] = []  # from here, so they may have the probe's line
@@ -39,7 +40,8 @@ class RouteSearch:
         self.problems: dict[Node, Check] = {}
 
     def run(self, nodes: list[Node]) -> None:
-        hosts = self._each(nodes, lambda n: self.master if n == self._master else self._survey(n))
+        # Not asked again: behind one name, a second login may reach another machine.
+        hosts = self._each(nodes, lambda n: self.master if self._is_master(n) else self._survey(n))
         self.own = [node for node, host in hosts.items() if host.is_same_login(self.master)]
         self.reached = [node for node in hosts if node not in self.own]
         private_key, public_key = _new_key()
@@ -73,7 +75,10 @@ class RouteSearch:
 
     def _survey(self, node: Node) -> Host:
         link = self._pool.link(node.target)  # first: it may record the host's key
-        return survey(link, self._pool.settings(node.target), node == self._master)
+        return survey(link, self._pool.settings(node.target), self._is_master(node))
+
+    def _is_master(self, node: Node) -> bool:
+        return node.name == self._master.name
 
     def _ways(self, node: Node, host: Host, file: KeysFile) -> list[Route]:
         return [

@@ -21,6 +21,7 @@ MACHINE = "$(uname -n; cat /proc/sys/kernel/random/boot_id; readlink /proc/self/
 # The login shell stays, as the parent, so that the environment which sshd gave it can be read.
 _UNDER_LOGIN_SHELL = "sh -c 'login_shell=$PPID exec bash --noprofile --norc -s'; exit"
 _ENDS_WITH_THE_SESSION = re.compile(r"SSH_(AUTH_SOCK|TTY|USER_AUTH)|XDG_SESSION_\w+|KRB5CCNAME")
+_LIMIT_UNITS = {"CORE": 1024, "MEMLOCK": 1024, "NOFILE": 1, "STACK": 1024, "NPROC": 1}  # `ulimit`'s
 
 
 class Host(Struct, frozen=True, kw_only=True):
@@ -84,5 +85,8 @@ def _login(said: dict[str, list[str]]) -> LoginEnvironment:
     block = base64.b64decode("".join(said["environment"])).decode(errors="replace")
     pairs = (entry.partition("=")[::2] for entry in block.split("\0"))
     variables = {n: value for n, value in pairs if n and not _ENDS_WITH_THE_SESSION.fullmatch(n)}
-    limits = dict(word.partition("=")[::2] for word in said["limits"])
-    return LoginEnvironment({"PATH": os.defpath} | variables, said["umask"][0], limits)
+    limits = {
+        name: int(soft) * unit if soft.isdigit() else None
+        for (name, unit), soft in zip(_LIMIT_UNITS.items(), said["limits"], strict=True)
+    }
+    return LoginEnvironment({"PATH": os.defpath} | variables, int(said["umask"][0], 8), limits)
