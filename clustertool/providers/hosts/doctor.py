@@ -13,6 +13,7 @@ from clustertool.nodes.cluster_key.problems import NAME
 from clustertool.nodes.diagnosis import folded
 from clustertool.providers.context import Context
 from clustertool.store.cluster_state import Deployment
+from clustertool.supervisor.hosting.user_service import check_service
 from clustertool.supervisor.protocol import GetNodes
 
 
@@ -21,10 +22,13 @@ def check_master(context: Context, deployment: Deployment, answering: list[Node]
     master = next((node for node in answering if node.role == "master"), None)
     if context.config.supervisor != "master" or not master:
         return []
+    checks: list[Check] = []
     try:
-        return _check_reach(context, deployment, master, answering)
+        checks += check_service(context.pool.link(master.target), deployment)
+        checks += _check_reach(context, deployment, master, answering)
     except NodeError as error:
-        return [Check(master.name, FAILED, str(error))]
+        checks.append(Check(master.name, FAILED, str(error)))
+    return checks
 
 
 def _check_reach(
