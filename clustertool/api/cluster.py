@@ -173,11 +173,15 @@ class Cluster:
         """`forget` names nodes that are gone for good, and so cannot be checked."""
         return shutdown.shut_down(self._unchecked, delete_storage, names_in(forget), Path(output))
 
-    def doctor(self, sweep: SweepSource | None = None) -> list[Check]:
-        """What would go wrong with `sweep`, by default ./grid-search.yaml. It starts nothing."""
-        from clustertool.api.doctor import run_checks
+    def doctor(self, sweep: SweepSource | None = None, notify: bool = False) -> list[Check]:
+        """What would go wrong with `sweep`, by default ./grid-search.yaml. It starts nothing.
 
-        return run_checks(self._provider, sweep)
+        With `notify`, each address under `notify` in the cluster file gets a test message.
+        """
+        from clustertool.api.doctor import run_checks
+        from clustertool.api.notify import check_notify
+
+        return run_checks(self._provider, sweep) + check_notify(self._provider.context, notify)
 
     def cost(self) -> Cost:
         return self._provider.cost()

@@ -33,6 +33,7 @@ class ClusterEvent(Struct, frozen=True, kw_only=True, omit_defaults=True):
     node: str = ""
     cause: str = ""  # in the user's words; may have several lines
     ends_sweep: bool = False
+    ends_cluster: bool = False  # then `cause` follows "because"
     counts: dict[TrialState, int] = {}  # of its sweep's trials, if it ends that
 
 

@@ -8,7 +8,7 @@ EXAMPLES = {
     "completion": ["completion --shell bash >> ~/.bashrc"],
     "cost": ["cost --json"],
     "demo": ["demo"],
-    "doctor": ["doctor", "doctor --sweep wide.yaml"],
+    "doctor": ["doctor", "doctor --sweep wide.yaml", "doctor --notify"],
     "fetch": ["fetch --best", "fetch --trial 7f3a9c --output runs"],
     "forward": ["forward --port 6006 --hosts worker-1"],
     "get": ["get --remote logs --local from-nodes --hosts workers"],

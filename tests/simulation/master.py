@@ -192,6 +192,8 @@ class MasterProcess:
             return told.nodes + told.leaving, ask(told)
         if isinstance(action, a.Forward):
             return ask(action.request)
+        if isinstance(action, a.Announce):
+            return ask(r.Announce(action.events))
         stop = r.Cancel(None, reason=StopReason.SHUTDOWN)
         if error := ask(r.Retire() if isinstance(action, a.RetireSupervisor) else stop).error:
             raise ClusterToolError(error)

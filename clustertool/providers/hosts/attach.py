@@ -23,6 +23,7 @@ from clustertool.store.origin import origin_of
 from clustertool.store.records import Store, opened
 from clustertool.supervisor import protocol as r
 from clustertool.supervisor.client import supervisor_daemon
+from clustertool.supervisor.notify.restored import settle_restored
 from clustertool.supervisor.offline import cancel_the_rest, cancel_waiting
 
 
@@ -196,6 +197,7 @@ def _catch_up(
 ) -> list[str]:
     history = read_history(store, deployment, access)
     imported = import_history(store, history)
+    settle_restored(store)
     for node in access:
         store.mark_reached(node.name)
     if not (deployment.launched or chosen.running_on):

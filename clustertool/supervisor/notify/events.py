@@ -173,7 +173,10 @@ def unrecorded_ends(scheduler: SchedulerState, now: float) -> Iterator[ClusterEv
 def shutdown_events(why: str, now: float, is_out_of_budget: bool = False) -> list[ClusterEvent]:
     """`why` follows "because"."""
     kinds = [EventKind.BUDGET] * is_out_of_budget + [EventKind.SHUTDOWN]
-    return [ClusterEvent(key=f"{kind} {now}", kind=kind, at=now, cause=why) for kind in kinds]
+    return [
+        ClusterEvent(key=f"{kind} {now}", kind=kind, at=now, cause=why, ends_cluster=True)
+        for kind in kinds
+    ]
 
 
 def with_tail(reason: str, tail: str) -> str:

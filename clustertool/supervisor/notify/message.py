@@ -115,14 +115,13 @@ def _main_event(events: list[ClusterEvent]) -> ClusterEvent:
     """The latest of those that say most."""
 
     def weight(event: ClusterEvent) -> int:
-        if event.ends_sweep or event.kind in (EventKind.PAUSED, EventKind.BUDGET):
+        if event.ends_cluster:
+            return 3 if event.kind is EventKind.BUDGET else 2
+        if event.ends_sweep or event.kind is EventKind.PAUSED:
             return 2
         return int(not event.trial)
 
-    last = events[-1]
-    # A warning that could not be sent at the time is not why it shuts down.
-    current = [e for e in events if last.kind is not EventKind.SHUTDOWN or e.cause == last.cause]
-    return max(reversed(current), key=weight)
+    return max(reversed(events), key=weight)
 
 
 class _Writer:
@@ -139,7 +138,7 @@ class _Writer:
             self._add_cause(f"{main.node}: {main.cause}")
             self._step("To log in and go on", "status")
             return f"{fold(nodes)} need{'s' * (len(nodes) == 1)} a login"
-        if events[-1].kind is not EventKind.SHUTDOWN:
+        if not main.ends_cluster:
             self.lines.append("It shuts itself down before the rest is spent.")
             self._step("To see the cost", "cost")
             self._step("To allow more, raise the budget under `limits`, then", "launch")

@@ -17,7 +17,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.model.cluster_events import ClusterEvent, Delivery, EventKind
+from clustertool.model.cluster_events import ClusterEvent, Delivery
 from clustertool.model.sweeps import UNFINISHED
 from clustertool.store.records import Store, opened
 from clustertool.supervisor.notify import schedule
@@ -77,7 +77,7 @@ class Notifier:
 
     def announce(self, events: list[ClusterEvent]) -> None:
         """From a shutdown on, nothing is held back for a burst or a retry."""
-        if not any(event.kind is EventKind.SHUTDOWN for event in events):
+        if not any(event.ends_cluster for event in events):
             self.record(events)
         elif self._closing_since is None:  # else it goes on with one that has been announced
             self.record(events)
@@ -148,9 +148,9 @@ class Notifier:
         deliveries = self._deliveries.values()
         kinds, events = self._config.notify.events, self._events + new
         # A shutdown that was called off, or that a launch has followed, is no longer true.
-        last = max((at for at, one in events if one.kind is EventKind.SHUTDOWN), default=0)
+        last = next((one.at for _, one in reversed(events) if one.ends_cluster), None)
         current = None if self._closing_since is None else last
-        events = [(at, e) for at, e in events if e.kind is not EventKind.SHUTDOWN or at == current]
+        events = [(at, e) for at, e in events if not e.ends_cluster or e.at == current]
         batches = [schedule.unsent(events, delivery, kinds, now) for delivery in deliveries]
         for outbox, its in zip(self._outboxes.values(), batches, strict=True):
             outbox.batches = its

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -15,7 +16,6 @@ from clustertool.config.notify import label_of
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.supervisor.notify.message import Message
 from clustertool.util.deadline import within
-from clustertool.util.fanout import fan_out
 
 if TYPE_CHECKING:
     import apprise
@@ -56,8 +56,9 @@ def send(address: str, message: Message) -> None:
 
 def send_to_each(addresses: Mapping[str, str], message: Message) -> dict[str, str]:
     """Returns each one's problem by its name, or nothing for one that took it."""
-    outcomes = fan_out(lambda one: send(one, message), list(addresses.values()), len(addresses))
-    return {name: problem_of(error) for name, error in zip(addresses, outcomes, strict=True)}
+    with ThreadPoolExecutor(len(addresses) or 1) as pool:
+        outcomes = {name: pool.submit(send, one, message) for name, one in addresses.items()}
+    return {name: problem_of(outcome.exception()) for name, outcome in outcomes.items()}
 
 
 def problem_of(error: BaseException | None) -> str:

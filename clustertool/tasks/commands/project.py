@@ -57,8 +57,13 @@ def init(
     return True
 
 
-@command(sweep="The sweep whose script is checked. Default: ./grid-search.yaml, if there is one.")
-def doctor(run: Invocation, sweep: str | None = None, json: bool = False) -> bool:
+@command(
+    sweep="The sweep whose script is checked. Default: ./grid-search.yaml, if there is one.",
+    notify="Send a test message to each address under `notify`.",
+)
+def doctor(
+    run: Invocation, sweep: str | None = None, notify: bool = False, json: bool = False
+) -> bool:
     """Find what would go wrong, and say how to fix it. It starts and rents nothing.
 
     It checks the files, logins, keys, Python, the script's imports, shared folders and disks.
@@ -68,7 +73,7 @@ def doctor(run: Invocation, sweep: str | None = None, json: bool = False) -> boo
     from clustertool.results.export import to_json
 
     with ticking("checking"):
-        checks = run.cluster.doctor(sweep)
+        checks = run.cluster.doctor(sweep, notify)
     if json:
         print(to_json(checks))
     else:

@@ -8,6 +8,7 @@ from typing import ClassVar
 from msgspec import Struct
 
 from clustertool.config.cluster_file import ClusterConfig
+from clustertool.model.cluster_events import ClusterEvent
 from clustertool.model.node import Node
 from clustertool.providers.cloud.calls import Action
 from clustertool.providers.cloud.fleet.actions import ReadPrices
@@ -109,7 +110,11 @@ class RetireSupervisor(ToSupervisor, frozen=True):
 
 
 class StopTrials(ToSupervisor, frozen=True):
-    pass
+    events: list[ClusterEvent]  # that tell why
+
+
+class Announce(ToSupervisor, frozen=True):
+    events: list[ClusterEvent]
 
 
 class Publish(ToSupervisor, frozen=True):

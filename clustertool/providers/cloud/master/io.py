@@ -152,10 +152,13 @@ class MasterIO:
             if isinstance(action.request, h.GetRows | h.GetDeployment):
                 return self._answer_from_disk(action.request)
             return self._ask(action.request, action.secrets)
-        stop = r.Cancel(None, reason=StopReason.SHUTDOWN)
-        reply = self._ask(
-            r.Retire() if isinstance(action, a.RetireSupervisor) else stop, action.secrets
-        )
+        if isinstance(action, a.Announce | a.StopTrials):
+            reply = self._ask(r.Announce(action.events), action.secrets)
+        if not isinstance(action, a.Announce):
+            stop = r.Cancel(None, reason=StopReason.SHUTDOWN)
+            reply = self._ask(
+                r.Retire() if isinstance(action, a.RetireSupervisor) else stop, action.secrets
+            )
         if reply.error:
             raise ClusterToolError(reply.error)
         return None

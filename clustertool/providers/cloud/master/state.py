@@ -33,6 +33,7 @@ class BudgetState:
     spot: SpotPrices = field(default_factory=dict)
     cut_off: float = math.inf  # no deadline is later, once the cluster is shutting down
     deadlines: dict[str, float] = field(default_factory=dict)  # as each instance last heard it
+    warned_of: str = ""  # the key of the last warning that the supervisor has recorded
     # By the monotonic clock:
     renews_from: float = 0
     used_at: float = 0  # by a command, a login or a process
@@ -59,6 +60,7 @@ class BackupState:
     last: StoreCopy | None = None  # that reached the shared storage
     has_kit: bool = False
     pause_s: float = 0
+    messages_sent: int = 0  # when one was last asked for on their account
     tables: Wait | None = None  # the last one before a shutdown also writes the results' tables
     is_own_disk_at_fault: bool = False  # for the last failure, rather than the storage
 

@@ -67,7 +67,7 @@ def _observe(master: MasterState, observation: Observation) -> None:
             schedule.observe(master, observation)
         case a.ReadMeter() | a.MeasureStorage():
             metering.observe(master, observation)
-        case a.FollowPrices() | a.WriteLedger() | a.SetDeadline() | a.LookForUse():
+        case a.FollowPrices() | a.WriteLedger() | a.SetDeadline() | a.LookForUse() | a.Announce():
             limits.observe(master, observation)
         case FleetAction() as action:
             if isinstance(action, ListInstances):  # the loop may have learnt of nodes that are none

@@ -18,6 +18,7 @@ from clustertool.providers.cloud.shutdown.locate import ShutdownTarget
 from clustertool.providers.save_results import save_results
 from clustertool.store.records import opened
 from clustertool.supervisor.hosting.protocol import NoMasterError, NotDeployedError
+from clustertool.supervisor.notify.shutdown import announce_shutdown
 from clustertool.supervisor.offline import cancel_the_rest
 from clustertool.util.deadline import BestEffort, attempt
 from clustertool.util.progress import progress
@@ -81,6 +82,7 @@ class ResultSaver(BestEffort):
         progress.begin("stopping the trials")
         if not self._is_bound or not self._try(_NO_GRACE, self._greet):
             return
+        announce_shutdown(self.context.hosting)  # first, so that the last backup has it as sent
         counted, _ = attempt(self._limit_s, self._count, self._silence_s)
         self.cancelled, grace_s = counted or (0, 0)
         patience_s = 2 * grace_s + STOP_MARGIN_S

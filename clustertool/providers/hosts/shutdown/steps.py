@@ -26,6 +26,7 @@ from clustertool.providers.hosts.shutdown.stop import Stopped, stop_work
 from clustertool.store.origin import origin_of
 from clustertool.store.ownership import other_owner
 from clustertool.supervisor import protocol as r
+from clustertool.supervisor.notify.shutdown import announce_shutdown
 from clustertool.util import deadline
 from clustertool.util.progress import progress
 
@@ -59,6 +60,8 @@ def _stop_and_save(
     scope = read_scope(context, steps, asked, lock)
     if scope.was_running and scope.unfinished:
         _cancel_trials(hosts, steps, scope.grace_s)
+    if scope.was_running:
+        announce_shutdown(context.hosting)
     _mark_stopped(context, steps, scope)
     stopped = stop_work(hosts, scope)
     leftovers, notes = find_leftovers(context.config, scope, stopped)

@@ -45,6 +45,9 @@ def keep_pending(master: MasterState, command: pending.Command, backup: Wait) ->
 
 def decide(master: MasterState) -> None:
     backup = master.backup
+    if backup.messages_sent != master.workload.messages_sent:  # or a successor sends them again
+        backup.messages_sent = master.workload.messages_sent
+        ask_for_backup(master, BACKUP_S)
     # The master may go at any moment, so every change is due.
     is_urgent = successor.has_notice(master) or backup.tables
     pauses_s = (SOONEST_S, SOONEST_S) if is_urgent else (backup.pause_s, EVERY_S)

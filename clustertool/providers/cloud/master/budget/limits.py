@@ -10,6 +10,8 @@ import math
 from msgspec.structs import replace
 
 from clustertool.config.cloud import Limits
+from clustertool.model.cluster_events import ClusterEvent, EventKind
+from clustertool.model.text import dollars
 from clustertool.providers.cloud.calls import Result
 from clustertool.providers.cloud.master import actions as a
 from clustertool.providers.cloud.master.budget import spend
@@ -23,6 +25,7 @@ RETIRING_WRITE_EVERY_S = 10.0
 WRITE_EVERY_USD = 0.05  # of traffic
 PRICES_EVERY_S = 60.0
 LOOK_EVERY_S = 60.0
+WARN_AT = 0.8  # of the budget
 READINGS_S = 5.0  # that a look waits for those under way
 
 
@@ -59,6 +62,13 @@ def reason_to_stop(master: MasterState) -> str:
     return spend.reason_to_stop(budget.ledger, idle_s, workload.grace_s, master.now)
 
 
+def is_out_of_budget(master: MasterState) -> bool:
+    ledger = master.budget.ledger
+    alone = replace(ledger.limits, max_lifetime_s=None, idle_shutdown_s=None)
+    grace_s = master.workload.grace_s
+    return bool(spend.reason_to_stop(replace(ledger, limits=alone), 0, grace_s, master.now))
+
+
 def observe(master: MasterState, result: Result) -> None:
     budget, action = master.budget, result.action
     if isinstance(action, a.LookForUse):
@@ -73,6 +83,8 @@ def observe(master: MasterState, result: Result) -> None:
     elif isinstance(action, a.FollowPrices):
         count_spend(master)  # up to now, at the old prices
         budget.spot = budget.spot | result.value
+    elif isinstance(action, a.Announce):
+        budget.warned_of = action.events[0].key
     elif isinstance(action, a.SetDeadline):
         budget.deadlines[action.instance] = action.deadline
     elif isinstance(action, a.WriteLedger):
@@ -84,10 +96,24 @@ def decide(master: MasterState) -> None:
     _note_masters(master)
     _renew_deadlines(master)
     _look_for_use(master)
+    _warn_of_budget(master)
     if master.calls.is_due(a.FollowPrices, PRICES_EVERY_S, PRICES_EVERY_S):
         live = (machine for machine in master.fleet.inventory.machines() if machine.is_live)
         master.calls.make(a.FollowPrices(frozenset(machine.type for machine in live)))
     _write_ledger(master)
+
+
+def _warn_of_budget(master: MasterState) -> None:
+    """In time to raise it. A successor gives the same key, so the warning is not repeated."""
+    ledger = master.budget.ledger
+    usd = ledger.limits.budget_usd
+    if usd is None or ledger.usd < WARN_AT * usd or master.closing or not master.published.members:
+        return
+    key = f"budget {usd} since {ledger.started}"
+    if key != master.budget.warned_of and master.calls.is_due(a.Announce):
+        cause = f"{dollars(ledger.usd)} of its budget of {dollars(usd)} is spent"
+        event = ClusterEvent(key=key, kind=EventKind.BUDGET, at=master.now, cause=cause)
+        master.calls.make(a.Announce(master.secrets, [event]))
 
 
 def _note_masters(master: MasterState) -> None:

@@ -16,6 +16,7 @@ from clustertool.providers.cloud.master.backup import schedule
 from clustertool.providers.cloud.master.backup.schedule import BACKUP_S
 from clustertool.providers.cloud.master.budget import limits, spend
 from clustertool.providers.cloud.master.state import STEP_S, MasterState, Shutdown, Stage, Waiting
+from clustertool.supervisor.notify.events import shutdown_events
 
 LAST_STEPS_S = 180.0
 
@@ -61,10 +62,12 @@ def _next_step(master: MasterState, shutdown: Shutdown) -> Waiting | None:
         _share_out_time(master, shutdown)
     match waiting.stage:
         case Stage.BEGINNING if master.published.members:
-            return Waiting(Stage.SUPERVISOR, calls.make(a.StopTrials(master.secrets), STEP_S))
+            events = shutdown_events(shutdown.reason, master.now, limits.is_out_of_budget(master))
+            stop = a.StopTrials(master.secrets, events)
+            return Waiting(Stage.SUPERVISOR, calls.make(stop, STEP_S))
         case Stage.BEGINNING | Stage.SUPERVISOR if is_over or is_late:
             return Waiting(Stage.TRIALS, until=now + shutdown.patience_s)
-        case Stage.TRIALS if is_late or not (shutdown.can_stop_trials and master.workload.busy):
+        case Stage.TRIALS if is_late or not (shutdown.can_stop_trials and _is_winding_up(master)):
             shutdown.backup = schedule.ask_for_backup(master, shutdown.backup_s, with_tables=True)
             return Waiting(Stage.BACKUP, shutdown.backup)
         case Stage.BACKUP if is_over:
@@ -84,6 +87,11 @@ def _next_step(master: MasterState, shutdown: Shutdown) -> Waiting | None:
             if calls.error(a.TerminateSelf) and calls.is_due(a.TerminateSelf):
                 calls.make(a.TerminateSelf(master.me.id))
     return None
+
+
+def _is_winding_up(master: MasterState) -> bool:
+    """Messages go out before the last backup, so that it has them as sent."""
+    return bool(master.workload.busy or master.workload.has_last_messages)
 
 
 def _share_out_time(master: MasterState, shutdown: Shutdown) -> None:
