@@ -43,7 +43,8 @@ class Scene:
         self.deployment = Deployment(
             id="1234abcd", config=cluster._context.config, nodes=self.nodes
         )
-        self.key = ClusterKey(cluster._context.pool, self.deployment, self.nodes[0])
+        self.pool = cluster._context.pool
+        self.key = ClusterKey(self.pool, self.deployment, self.nodes[0])
         self.folder = f".clustertool/keys/{self.deployment.label}"
         for name in ("clustertool", "remote"):
             shutil.copytree(ROOT / name, lab.shared / "code" / name, dirs_exist_ok=True)
@@ -116,6 +117,9 @@ def test_in_a_shared_home_one_line_admits_the_master_to_the_clusters_nodes_alone
 
     assert scene.key.authorize([*scene.nodes[:2], scene.nodes[3]]) == {}
     assert scene.from_master() == ["node1", "node2", "node3", "node4"]  # until its trials stop
+    scene.pool.drop(scene.nodes[2].target)
+    lab.configure("Host node3\n Port 1")  # out of the user's reach, so the others edit its file
+    scene.pool.reread_settings()
     assert scene.key.remove_nodes([scene.nodes[2]]) == {}
     assert "not a node of the cluster" in try_key(master, leaving)
     assert scene.from_master()[1::2] == ["node2", "node4"]
@@ -234,5 +238,9 @@ def test_each_node_that_the_master_cannot_use_is_named_with_its_fix(lab, project
     full.run("rm filler")
     assert "node4" not in scene.key.authorize(scene.nodes)
     full.run(fill)
-    assert scene.key.revoke(scene.nodes) == {}
+    lab.hosts[4].run("chmod a-w .ssh .ssh/authorized_keys")
+    left = scene.key.revoke(scene.nodes)
+    assert list(left) == ["node5"]
+    assert re.search("clustertool:test-1234abcd may be left.*Make it writable", left["node5"])
+    assert master.run("ls -A .clustertool") == ""  # so that line lets nobody in
     assert full.run(seen) == before[2]

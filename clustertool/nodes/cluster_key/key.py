@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from clustertool.errors import NodeError
 from clustertool.model.check import Check
 from clustertool.model.node import Node
 from clustertool.nodes.cluster_key import folder
-from clustertool.nodes.cluster_key.lines import KeysEditor, cluster_lines
+from clustertool.nodes.cluster_key.lines import KeysEditor, KeysFile, cluster_lines
 from clustertool.nodes.cluster_key.probe import probe_from
 from clustertool.nodes.cluster_key.problems import not_authorized, out_of_date
 from clustertool.nodes.cluster_key.search import RouteSearch
@@ -21,12 +22,14 @@ from clustertool.ssh.routes import Route, Routes, key_folder, route_name
 from clustertool.store.cluster_state import Deployment
 from clustertool.util.fanout import fan_out
 
+T = TypeVar("T")
+
 
 class ClusterKey:
     """Each method is safe to repeat. What goes wrong on a node is returned by its name."""
 
     def __init__(self, pool: Pool, deployment: Deployment, master: Node) -> None:
-        self._pool, self._master = pool, master
+        self._pool, self._master, self._nodes = pool, master, deployment.nodes
         self._config, self._label = deployment.config, deployment.label
         self._editor = KeysEditor(self._label, self._config.python)
 
@@ -55,8 +58,12 @@ class ClusterKey:
             search.remove_probe()
             raise
         # The master too, which may have been another master's worker.
-        failures = self._write_lines([*search.reached, *search.own], routes)
-        problems = {n: not_authorized(e) for n, e in failures.items() if n not in search.own}
+        edits = self._write_lines([*search.reached, *search.own], routes)
+        problems = {
+            node: not_authorized(error)
+            for node in search.reached
+            if isinstance(error := edits[node], NodeError)
+        }
         return {node.name: check for node, check in (problems | search.problems).items()}
 
     def check(self, nodes: list[Node], is_launched: bool) -> dict[str, Check]:
@@ -79,29 +86,28 @@ class ClusterKey:
             routes = replace(old, others={n: r for n, r in old.others.items() if n not in names})
             folder.write_routes(self._link(), self._label, routes)
         except NodeError as error:
-            return {node.name: f"{self._leftover()}: master: {error}" for node in leaving}
-        failures = self._write_lines(leaving, routes)
-        return {node.name: f"{self._leftover()}: {error}" for node, error in failures.items()}
+            return self._leftovers(dict.fromkeys(leaving, error), Routes())
+        files = {_keys_file(node, old) for node in leaving} - {""}
+        sharing = [node for node in self._nodes if _keys_file(node, routes) in files]
+        edits = self._write_lines([*leaving, *sharing, self._master], routes)
+        left = self._leftovers(edits, old)
+        return {node.name: left[node.name] for node in leaving if node.name in left}
 
     def revoke(self, nodes: list[Node]) -> dict[str, str]:
         """From the user's machine, or from the master, whose own access it ends."""
         # Every login comes first: in a shared home, the first removal locks the master out of all.
-        failures = self._each([*dict.fromkeys([*nodes, self._master])], lambda node, link: None)
-        routes, no_master = Routes(), str(failures.get(self._master, ""))
+        logins = self._each([*nodes, self._master], lambda node, link: link)
+        failed = {node: error for node, error in logins.items() if isinstance(error, NodeError)}
+        routes, no_master = Routes(), str(failed.get(self._master, ""))
         if not no_master:
             with contextlib.suppress(NodeError):
                 routes = folder.read_routes(self._link(), self._label)
-        failures |= self._write_lines([n for n in nodes if n not in failures], Routes())
-        files = {n: r.keys_file for n in nodes if (r := routes.others.get(route_name(n.target)))}
-        clean = {file for node, file in files.items() if node not in failures}
-        leftovers = {
-            node.name: f"{self._leftover()}: {error}"
-            for node, error in failures.items()
-            if files.get(node) not in clean and node.name != self._master.name
-        }
+        edits = self._write_lines([node for node in logins if node not in failed], Routes())
+        left = self._leftovers({**edits, **failed}, routes)
+        left.pop(self._master.name, None)  # it has no line of its own
         if problem := no_master or self.delete():
-            leftovers[self._master.name] = f"{key_folder(self._label)} may be left: {problem}"
-        return leftovers
+            left[self._master.name] = f"{key_folder(self._label)} may be left: {problem}"
+        return left
 
     def delete(self) -> str:
         """The private key and the routes. Returns why they may still be there."""
@@ -124,28 +130,41 @@ class ClusterKey:
             if node not in probes or not probes[node].source
         }
 
-    def _write_lines(self, nodes: list[Node], routes: Routes) -> dict[Node, NodeError]:
+    def _write_lines(self, nodes: list[Node], routes: Routes) -> dict[Node, KeysFile | NodeError]:
         lines = cluster_lines(routes.others.values(), routes.public_key)
 
-        def write(node: Node, link: Link) -> None:
-            route = routes.others.get(route_name(node.target))
-            self._editor.replace(
-                link, {route.keys_file: lines[route.keys_file]} if route else lines
-            )
+        def write(node: Node, link: Link) -> KeysFile:
+            file = _keys_file(node, routes)
+            return self._editor.replace(link, {file: lines[file]} if file else lines)
 
         return self._each(nodes, write)
 
-    def _each(self, nodes: list[Node], work: Callable[[Node, Link], None]) -> dict[Node, NodeError]:
+    def _leftovers(self, edits: Mapping[Node, KeysFile | NodeError], old: Routes) -> dict[str, str]:
+        """A node that failed is clean if another has edited the file that they share."""
+        edited = {file.id for file in edits.values() if isinstance(file, KeysFile) and file.id}
+        left = f"the line clustertool:{self._label} may be left in ~/.ssh/authorized_keys"
+        return {
+            node.name: f"{left}: {error}"
+            for node, error in edits.items()
+            if isinstance(error, NodeError) and _keys_file(node, old) not in edited
+        }
+
+    def _each(
+        self, nodes: list[Node], work: Callable[[Node, Link], T]
+    ) -> dict[Node, T | NodeError]:
+        nodes = list(dict.fromkeys(nodes))
         done = fan_out(
             lambda node: work(node, self._pool.link(node.target)), nodes, self._config.ssh.parallel
         )
-        return {node: error for node, error in zip(nodes, done, strict=True) if error}
+        return dict(zip(nodes, done, strict=True))
 
     def _link(self) -> Link:
         return self._pool.link(self._master.target)
 
-    def _leftover(self) -> str:
-        return f"the line clustertool:{self._label} may be left in ~/.ssh/authorized_keys"
+
+def _keys_file(node: Node, routes: Routes) -> str:
+    route = routes.others.get(route_name(node.target))
+    return route.keys_file if route else ""
 
 
 def _merged(old: dict[str, Route], search: RouteSearch) -> dict[str, Route]:

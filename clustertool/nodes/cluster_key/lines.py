@@ -26,7 +26,7 @@ PATIENCE_S = 150  # beyond the script's own wait for its lock
 
 
 class KeysFile(Struct, frozen=True):
-    id: str
+    id: str  # empty if it had no line of this cluster
     open_to_others: list[str]  # paths for which sshd, by default, ignores the file
 
 
@@ -64,23 +64,24 @@ class KeysEditor:
     def add_probe(self, link: Link, probe: str, line: str) -> KeysFile:
         """`probe` is TIME_TOKEN, so that a later edit can remove one whose command was killed."""
         request = {"probe": probe, "line": line, "new_id": secrets.token_hex(4)}
-        try:
-            return msgspec.json.decode(self._edit(link, "add_probe", request), type=KeysFile)
-        except msgspec.DecodeError as error:
-            raise NodeError(f"it said something unreadable: {error}") from None
+        return self._edit(link, "add_probe", request)
 
     def remove_probe(self, link: Link, probe: str) -> None:
         self._edit(link, "remove_probe", {"probe": probe})
 
-    def replace(self, link: Link, lines: Mapping[str, str]) -> None:
+    def replace(self, link: Link, lines: Mapping[str, str]) -> KeysFile:
         """The one for that file's id, if there is one, becomes the cluster's only line there."""
-        self._edit(link, "replace", {"lines": dict(lines)})
+        return self._edit(link, "replace", {"lines": dict(lines)})
 
-    def _edit(self, link: Link, action: str, request: Mapping[str, object]) -> str:
+    def _edit(self, link: Link, action: str, request: Mapping[str, object]) -> KeysFile:
         common = {"action": action, "label": self._label, "now": time.time()}
         text = f"set -- {self._pythons}\n" + script(
             "authorized_keys.sh",
             source=(bundled("remote") / "authorized_keys.py").read_text(),
             request=json.dumps({**common, **request}),
         )
-        return run_script(link, text, "edit ~/.ssh/authorized_keys", PATIENCE_S)
+        said = run_script(link, text, "edit ~/.ssh/authorized_keys", PATIENCE_S)
+        try:
+            return msgspec.json.decode(said, type=KeysFile)
+        except msgspec.DecodeError as error:
+            raise NodeError(f"it said something unreadable: {error}") from None
