@@ -53,7 +53,7 @@ def without_addresses(text: str) -> str:
 
     Any other text stays as it is.
     """
-    if not ("notify" in text and "://" in text):  # parsing is slow
+    if not ("notify" in text and re.search(r":\\?/", text)):  # parsing is slow
         return text
     try:
         root = parse_yaml(text, "the cluster file")

@@ -1,4 +1,4 @@
-"""A message's words and fields, from its events. No I/O, no clock."""
+"""A message's words and fields, from its events."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.model.cluster_events import ClusterEvent, EventKind
 from clustertool.model.host_ranges import fold
-from clustertool.model.sweeps import RESUMABLE, TrialState
+from clustertool.model.sweeps import RESUMABLE, UNFINISHED, TrialState
 from clustertool.model.text import (
     clipped,
     counted,
@@ -26,6 +27,7 @@ from clustertool.model.text import (
     without_numbers,
 )
 from clustertool.results.ranking import Results
+from clustertool.store.records import Store
 from clustertool.supervisor.notify.events import LINE_WIDTH, WENT_WRONG, with_tail
 from clustertool.util.masking import masked, scrubbed
 
@@ -73,6 +75,22 @@ class _Trouble(NamedTuple):
     node: str
     verb: str
     cause: str
+
+
+def read_facts(
+    store: Store, events: list[ClusterEvent], config: ClusterConfig
+) -> SweepFacts | None:
+    if not (name := events[0].sweep):
+        return None
+    facts = SweepFacts(store.address(name), store.counts(name))
+    if not any(event.ends_sweep for event in events):
+        return facts
+    results, (logs, event_files) = store.ranking(name), store.stale(name)
+    if any(result.state in UNFINISHED for result in results):
+        return facts
+    # The user's machine may be able to read event files that the master could not.
+    is_unread = bool(results.metric and (logs or (event_files and config.supervisor != "here")))
+    return replace(facts, results=results, is_unread=is_unread)
 
 
 def compose(
@@ -231,7 +249,7 @@ class _Writer:
         """One example of each of the commonest causes."""
         alike: dict[str, list[_Trouble]] = {}
         for trouble in troubles:
-            last_line = without_numbers(trouble.cause.rpartition("\n")[2])
+            last_line = without_numbers(trouble.cause.rpartition("\n")[2])[: LINE_WIDTH // 2]
             alike.setdefault(trouble.verb + last_line, []).append(trouble)
         groups = sorted(alike.values(), key=len, reverse=True)
         for first, *others in groups[:MAX_CAUSES]:

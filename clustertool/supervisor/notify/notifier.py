@@ -18,10 +18,9 @@ from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.model.cluster_events import ClusterEvent, Delivery
-from clustertool.model.sweeps import UNFINISHED
 from clustertool.store.records import Store, opened
 from clustertool.supervisor.notify import schedule
-from clustertool.supervisor.notify.message import SweepFacts, compose
+from clustertool.supervisor.notify.message import compose, read_facts
 from clustertool.supervisor.notify.schedule import Batch
 from clustertool.supervisor.notify.send import DeliveryError, problem_of, send
 from clustertool.util.masking import SECRET_NAME, masked
@@ -167,7 +166,8 @@ class Notifier:
             try:
                 if not address:
                     raise DeliveryError(_UNKNOWN)
-                facts = _read_facts(self._path, batch.events, config)
+                with opened(self._path) as store:  # not the loop's: a large ranking takes seconds
+                    facts = read_facts(store, batch.events, config)
                 send(address, compose(batch.events, config, facts, secrets, time.time()))
                 outcome.set_result(None)
             except Exception as error:
@@ -176,19 +176,3 @@ class Notifier:
 
         threading.Thread(target=deliver, daemon=True).start()
         return outcome
-
-
-def _read_facts(path: Path, events: list[ClusterEvent], config: ClusterConfig) -> SweepFacts | None:
-    """Through a connection of its own, as ranking a large sweep takes seconds."""
-    if not (name := events[0].sweep):
-        return None
-    with opened(path) as store:
-        facts = SweepFacts(store.address(name), store.counts(name))
-        if not any(event.ends_sweep for event in events):
-            return facts
-        results, (logs, event_files) = store.ranking(name), store.stale(name)
-        if any(result.state in UNFINISHED for result in results):
-            return facts
-        # The user's machine may be able to read event files that the master could not.
-        is_unread = bool(results.metric and (logs or (event_files and config.supervisor != "here")))
-        return replace(facts, results=results, is_unread=is_unread)
