@@ -108,7 +108,8 @@ def _tell(
     try:
         context.hosting.client.ask(r.ReadAgain(sweep.name, metric, texts))
     except NotLaunchedError:
-        if provider.nodes():
+        # The user's own hosts are there after a shutdown too.
+        if context.is_launched if context.config.capabilities.uses_own_logins else provider.nodes():
             raise
         with context.store() as store:  # after shutdown, nobody else writes it
             store.read_again(sweep, metric, texts)

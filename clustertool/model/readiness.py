@@ -29,6 +29,7 @@ class Readiness(Struct, frozen=True):
     removed: bool = False
     mounted: bool = False
     step: SetUpStep | None = None  # that `stage` tells of
+    notes: tuple[str, ...] = ()  # what was installed on it, for the user to know
     # On `aws`:
     instance: Instance | None = None
     steps: tuple[str, ...] = ()  # those of LAUNCH_STEPS that it has passed

@@ -64,7 +64,9 @@ class Provisioner:
         self.staged = threading.Event()  # some node has the storage, and the data is in it
         self.outcomes = SetUpOutcomes()
         self._snapshot = functools.lru_cache(4)(self._snapshots.read)
-        self._data = DataStager(deployment, DataVersions(state.data), open_bucket)
+        self._data = DataStager(
+            deployment, DataVersions(state.data), open_bucket, bool(deployment.supervisor_node)
+        )
         self._data_in_use = data_in_use
         self._read = from_files(self._snapshots.content)
 
@@ -96,7 +98,7 @@ class Provisioner:
         today = self._data.of(self._deployment.data)
         staged = [data for data in today if not data.on_node]
         for data in staged:
-            if config.supervisor == "here" or data.is_in_s3:  # a master lacks the user's folders
+            if self._is_ours_to_upload(data, agent.node):
                 report(SetUpStep("upload", f"uploading {data.path}"))
                 self._data.stage(agent, data, report_upload, repair=True)
         self.staged.set()
@@ -136,7 +138,7 @@ class Provisioner:
         template = self.template(agent.node, sweep, sweep.code)
         patience_s = self._config.timeouts.launch_s + PATIENCE_S
         is_ready = agent.call(CheckTemplate(template, self.mount_of(agent.node)), patience_s)
-        if self._config.supervisor == "here":  # else the store itself is copied to the storage
+        if not self._config.capabilities.rents_nodes:  # else the store is copied to the storage
             agent.call(DescribeSweep(sweep.storage, sweep))
         for data in self._data.of(sweep.code.data):
             if not data.on_node:
@@ -201,6 +203,12 @@ class Provisioner:
         clash = any(".." in parts and {"work", "checkpoints"} & set(parts) for parts in paths)
         depth = max([1, *(parts.count("..") for parts in paths)]) + clash
         return "up/" * (depth - 1) + "work"
+
+    def _is_ours_to_upload(self, data: DataEntry, node: Node) -> bool:
+        """A master lacks the user's folders. `fab` leaves them on it, or on the shared storage."""
+        if master := self._deployment.supervisor_node:
+            return node.name != master.name
+        return data.is_in_s3 or not self._config.capabilities.rents_nodes
 
     def _links(self, code: Code) -> dict[str, str]:
         return self._data.links(self._data.of(code.data))

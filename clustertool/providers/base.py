@@ -88,6 +88,10 @@ class Provider(ABC):
         """A warning, if the file asks for something that only `launch` applies."""
         return ""
 
+    def launch_notes(self) -> list[str]:
+        """What `prepare_for_work` has installed, if it had to. Each is given once."""
+        return []
+
     # Listing
 
     @abstractmethod

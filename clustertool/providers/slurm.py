@@ -63,7 +63,7 @@ class SlurmProvider(HostsProvider):
         return nodes
 
     def check_nodes(self, deployment: Deployment, seen: Mapping[Node, Facts]) -> list[Check]:
-        return [
+        return super().check_nodes(deployment, seen) + [
             self._try_a_job(Agent(self.context.pool, deployment, login, is_passing=True))
             for login, facts in seen.items()
             if "agent" in facts

@@ -51,13 +51,12 @@ class Deployment(Struct, kw_only=True):
     takeovers: int = 0  # how often `attach` has claimed the nodes
     # On machines that exist already. Only `launch` changes these, whatever the file says.
     supervisor_node: Node | None = None  # where the supervisor is installed; None is here
-    is_moving: bool = False  # until it has arrived, the store here is the original
     former_masters: list[Node] = []  # out of reach when they were replaced
 
     @property
     def hosted_on(self) -> Node | None:
         """The node of whose store the one here is a replica, if it is one."""
-        return self.supervisor_node if self.launched and not self.is_moving else None
+        return self.supervisor_node if self.launched else None
 
     @property
     def was_ever_launched(self) -> bool:
@@ -91,10 +90,15 @@ class Deployment(Struct, kw_only=True):
     def storage(self) -> str:
         return f"{self.config.shared}/{self.label}" if self.config.shared else self.home
 
+    def node_named(self, name: str) -> Node | None:
+        return next((node for node in self.nodes + self.former if node.name == name), None)
+
     def record_for_nodes(self, state: StateFolder) -> OriginRecord:
         names = tuple(node.name for node in self.nodes)
         origin = self.origin or origin_of(self.config)
-        return OriginRecord(origin, self.takeovers, str(state.path), names)
+        master = self.supervisor_node.name if self.supervisor_node else ""
+        folder = "" if master else str(state.path)  # only a supervisor beside `fab` has one there
+        return OriginRecord(origin, self.takeovers, folder, names, master)
 
 
 class _Format(Struct):

@@ -1,110 +1,198 @@
-"""A supervisor on a plain SSH host, with no cloud."""
+"""`supervisor: master` on plain SSH hosts that share no storage."""
 
-import shlex
-import sys
+import shutil
 
 import pytest
 
-from clustertool.store.records import opened
-from clustertool.supervisor.hosting import install
-from clustertool.supervisor.hosting.locator import MasterLocator
-from clustertool.supervisor.hosting.on_node import HostedOnNode
-from clustertool.supervisor.hosting.protocol import GetRows, NoAnswerError
-from tests.support.helpers import log_of, states, wait_until, wait_until_started
+from clustertool.model.plan import Metric
+from clustertool.providers.hosts.shutdown import scope
+from clustertool.supervisor.hosting import user_service
+from tests.support.helpers import log_of, said, states, wait_until, wait_until_started
+from tests.support.own_master import SUPERVISOR, left_on, supervisor_folder
 
-MODULE = "clustertool.daemons.node_supervisor"
-CLOUD_CODE = ("clustertool.providers.aws", "clustertool.providers.cloud", "boto3", "botocore")
-
-# The lab has no systemd. This starts the unit, with Python logging each import.
-SYSTEMCTL = """#!/bin/bash
-[ "$1" = restart ] || exit 0
-key() { sed -n "s/^$1=//p" /etc/systemd/system/clustertool-supervisor.service; }
-cd "$(key WorkingDirectory)" || exit
-log=$(key StandardError)
-PYTHONPROFILEIMPORTTIME=1 setsid $(key ExecStart) >>"${log#append:}" 2>&1 </dev/null &
+SECRET = "s3cret 'value' $HOME"
+SCORE = """
+import os, sys
+print("on", os.environ["CLUSTERTOOL_NODE"], open("inputs/word").read(), len(os.environ["TOKEN"]))
+print(f"score={sys.argv[1]}")
 """
+SCORES = {
+    "command": "python3 score.py {{x}}",
+    "parameters": {"x": [2, 1, 3]},
+    "metric": {"name": "score", "goal": "minimize"},
+}
+KEYS = {"supervisor": "master", "secrets": ["TOKEN"], "data": {"inputs": "../inputs"}}
 
 
-class FixedMaster(MasterLocator):
-    def __init__(self, node):
-        self._node = node
-
-    def find(self):
-        return self._node
-
-
-def prepare(host, lab):
-    """With the lab's SSH settings at the same paths as here, and the tests' Python packages."""
-    host.install("systemctl", SYSTEMCTL)
-    host.install("sudo", '#!/bin/sh\nshift; exec "$@"\n')
-    host.run("mkdir -p /etc/systemd/system && chown ubuntu /etc/systemd/system", "root")
-    venv = "/home/ubuntu/.clustertool/supervisor-venv"
-    files = {
-        lab.config: lab.config.read_text(),
-        lab.key: lab.key.read_text(),
-        lab.known_hosts: lab.known_hosts.read_text(),
-        f"{venv}/bin/python": f'#!/bin/sh\nexec {sys.executable} "$@"\n',
-        f"{venv}/requirements": "\n".join([*install.requirements(), *install.extras()]),
-    }
-    for path, text in files.items():
-        path, text = shlex.quote(str(path)), shlex.quote(text)
-        host.run(f'mkdir -p "$(dirname {path})" && printf %s {text} >{path} && chmod 700 {path}')
+@pytest.fixture
+def hosts(lab, project, monkeypatch):
+    hosts = lab.start(3)
+    hosts[0].offer_packages()
+    monkeypatch.setenv("TOKEN", SECRET)
+    project.write("../inputs/word", "first")
+    project.write("score.py", SCORE)
+    return hosts
 
 
-def test_a_supervisor_on_an_ssh_host_runs_a_sweep_and_its_replica_is_read_offline(
-    lab, project, monkeypatch
-):
-    for name in [*CLOUD_CODE, *(name for name in sys.modules if name.startswith(CLOUD_CODE))]:
-        monkeypatch.setitem(sys.modules, name, None)  # which fails any import of it
-    master, _ = lab.start(2)
-    cluster = project.on(lab, shared={"path": "/srv"})
-    assert all(result.ok for result in cluster.run("true"))  # which learns the host keys
-    prepare(master, lab)
-    context = cluster._context
-    locator = FixedMaster(cluster._provider.nodes()[0])
-    hosting = context.hosting = HostedOnNode(
-        context.config, context.state, context.pool, locator, open_bucket=None
-    )
-    with pytest.raises(NoAnswerError, match="`launch` did not get to its end"):
-        hosting.deployed()
-    hosting.client.reset()
+def files_with_the_secret(*folders):
+    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+    return [path for path in files if not path.is_symlink() and b"s3cret" in path.read_bytes()]
 
-    install.install_supervisor(hosting.master_agent().link, MODULE, 90)
+
+def test_a_cluster_runs_from_its_master_and_shuts_itself_down(lab, project, hosts, monkeypatch):
+    master, worker, spare = hosts
+    cluster = project.on(lab, ["node1", "node2"], **KEYS)
+    a_first_submission_installs_it_and_the_master_passes_on_the_data(project, cluster, hosts)
+    with monkeypatch.context() as patch:
+        patch.delenv("TOKEN")
+        no_command_needs_the_secrets_or_the_replica(project)
+    the_supervisor_is_no_ones_work(project, cluster, master)
+    no_trial_starts_without_its_secrets(project, cluster, master)
+
+    cluster = project.on(lab, ["node1", "node3"], **KEYS)
+    (added,) = cluster.submit(
+        {**SCORES, "parameters": {"x": [5]}}, name="added", hosts="node3"
+    ).wait()
+    assert (added.state, added.node) == ("succeeded", "node3")
     assert [node.ready for node in cluster.launch()] == [True, True]
-    sweep = cluster.submit(project.waiting_sweep(2, gate="/srv/gate"))
-    wait_until_started(sweep, 2)
-    assert master.runs(f"-m {MODULE}")
-    assert not (context.state.path / "supervisor.pid").exists()
+    assert left_on(worker) == []
 
-    def unfinished_here():
-        with context.store() as store:
-            return store.unfinished()
+    ending = {"on_finish": ["cp {{sweep_dir}}/results.csv /srv"], "shutdown_when_done": True}
+    search = {"method": "bayes", "run_cap": 3, "parameters": {"x": {"min": 1.0, "max": 2.0}}}
+    gated = {"command": "python3 waiter.py /srv/last && python3 score.py {{x}}"}
+    cluster.submit({**SCORES, **search, **gated, **ending}, name="last")
+    cluster.close()
+    (lab.shared / "last").touch()
+    wait_until(lambda: not any(map(left_on, hosts)))
+    assert not files_with_the_secret(master.home, worker.home, spare.home, project.state)
+    rows = project.json("results")
+    assert [row["state"] for row in rows] == ["succeeded"] * 3
+    assert len((lab.shared / "results.csv").read_text().splitlines()) == 4
+    status = project.json("status")
+    assert (status["launched"], status["stale"]) == (False, None)
+    assert not master.runs(SUPERVISOR)
 
-    def unfinished_there():
-        with opened(master.home / ".clustertool/supervisor/store.sqlite") as store:
-            return store.unfinished()
+    worst = cluster.sweep().set_metric(Metric("score", "maximize")).best
+    assert worst.trial == rows[-1]["trial"]
+    assert cluster.submit(SCORES, name="again").wait().ok
+    assert cluster.sweep("last").results().best.trial == worst.trial
+    assert cluster.shutdown().ok
+    assert not any(map(left_on, hosts))
 
-    requests, ask = [], hosting.client.ask
-    monkeypatch.setattr(hosting.client, "ask", lambda *a: (requests.append(a[0]), ask(*a))[1])
+
+def a_first_submission_installs_it_and_the_master_passes_on_the_data(project, cluster, hosts):
+    master, worker, _ = hosts
+    sweep = cluster.submit(SCORES, hosts="node2")
+    assert sweep.wait().best.params == {"x": 1}
+    assert log_of(sweep).count(f"on node2 first {len(SECRET)}") == 3
+    assert not (project.state / "clusters/test/supervisor.pid").exists()
+    (file,) = files_with_the_secret(master.home, worker.home, project.state)
+    assert (file.parent, file.stat().st_mode & 0o777) == (
+        master.home / ".clustertool/secrets",
+        0o600,
+    )
+    assert f"/home/ubuntu/.clustertool/secrets/{file.name} on node1" in " ".join(sweep.notices)
+
+    project.write("../inputs/word", "second")
+    sweep = cluster.submit(SCORES, hosts="node2")
+    assert sweep.wait().ok
+    assert log_of(sweep).count("on node2 second") == 3
+    project.write("note.txt", "hello")
+    project.fab("sync")
+    assert {one.stdout for one in cluster.run("cat .clustertool/test-*/code/note.txt")} == {"hello"}
+
+
+def no_command_needs_the_secrets_or_the_replica(project):
+    for path in (project.state / "clusters/test").glob("store.sqlite*"):
+        path.write_text("damaged " * 1000)
+    assert [row["params"]["x"] for row in project.json("results")] == [1, 2, 3]
+    ran = project.json("run-command", "--command", "echo ${#TOKEN}")
+    assert [row["stdout"] for row in ran] == [f"{len(SECRET)}\n"] * 2
+    assert "the secrets are kept in" in said(project.fab("launch"))
+
+
+def the_supervisor_is_no_ones_work(project, cluster, master):
+    before = master.runs(SUPERVISOR)
+    assert [node.state for node in cluster.nodes()] == ["idle"] * 2
+    sweep = cluster.submit(project.waiting_sweep(1, "/srv/never"), name="killed", hosts="node1")
+    wait_until_started(sweep, 1)
+    (stopped,) = cluster.kill_python("node1")
+    assert all(process.attempt for process in stopped.value)
+    assert (states(sweep), master.runs(SUPERVISOR)) == (["killed"], before)
+
+
+def no_trial_starts_without_its_secrets(project, cluster, master):
+    command = "python3 waiter.py /srv/gate && python3 score.py {{x}}"
+    sweep = cluster.submit({**SCORES, "command": command}, name="rebooted", hosts="node1")
+    wait_until_started(sweep, 1)
+    shutil.rmtree(master.home / ".clustertool/secrets")
+    master.reboot()
+    (master.lab.shared / "gate").touch()
+    wait_until(lambda: "TOKEN was not given. Export it" in said(project.fab("status")))
+    assert "succeeded" not in states(sweep)
+    project.fab("resume")
+    assert states(sweep) == ["succeeded"] * 3
+
+
+def test_a_submission_replaces_a_supervisor_of_another_version(lab, project, hosts, monkeypatch):
+    master = hosts[0]
+    cluster = project.on(lab, ["node1"], shared={"path": "~"}, **KEYS)
+    assert "/var/tmp/clustertool-2000/test-" in said(project.fab("launch"))
+    assert not files_with_the_secret(master.home)
+    assert master.run("stat -c %a /var/tmp/clustertool-2000{,/*}").split() == ["700", "600"]
+    running = cluster.submit(project.waiting_sweep(1, "/srv/gate"))
+    wait_until_started(running, 1)
+    older, context = user_service.package_contents() | {"clustertool/old.py": b""}, cluster._context
+    with monkeypatch.context() as patch:
+        patch.setattr(user_service, "package_contents", lambda: older)
+        user_service.install_service(context.hosting.master_agent().link, context.deployment())
+    before = master.runs(SUPERVISOR)
+    sweep = cluster.submit(SCORES, name="next")
+    assert set(before).isdisjoint(master.runs(SUPERVISOR))
     (lab.shared / "gate").touch()
-    wait_until(lambda: not unfinished_there())
-    assert (unfinished_here(), requests) == ({sweep.name: 2}, [])
+    assert (sweep.wait().ok, running.wait().ok) == (True, True)
+    assert [trial.attempts for trial in running.results()] == [1]
+    assert cluster.shutdown().ok
+    assert left_on(master) == []
 
-    for operation, expected in (
-        (lambda: states(sweep), ["succeeded"] * 2),
-        (lambda: sweep.status().unfinished, 0),
-        (lambda: log_of(sweep).count("score=1"), 2),
-        (lambda: len(sweep.curves()), 2),
-        (sweep.cancel, 0),
-        (cluster.unfinished, {}),
-    ):
-        assert operation() == expected
-        assert [type(request) for request in requests] == [GetRows]
-        requests.clear()
 
-    log = (master.home / ".clustertool/supervisor/supervisor.log").read_text()
-    assert "clustertool.supervisor.loop" in log
-    assert [name for name in (*CLOUD_CODE, "Traceback") if name in log] == []
+def test_shutdown_stops_it_whatever_is_broken(lab, project, hosts, monkeypatch):
+    master, worker, _ = hosts
+    keys = worker.home / ".ssh/authorized_keys"
+    before = keys.read_bytes()
+    cluster = project.on(lab, ["node1", "node2"], **KEYS)
+    other = project.on(lab, ["node1"], "other.yaml", name="other", supervisor="master", slots=1)
 
+    def start():
+        sweep = cluster.submit(project.waiting_sweep(3, "/srv/never"))
+        wait_until(lambda: master.runs("waiter.py /srv/never") and worker.runs("waiter.py"))
+        return sweep
+
+    sweep = start()
     master.power_off()
-    assert (unfinished_here(), requests) == ({}, [])
+    report = cluster.shutdown()
+    assert list(report.leftovers) == ["node1"]
+    assert "It may keep the supervisor, with its secrets and key" in report.leftovers["node1"]
+    assert (left_on(worker), keys.read_bytes()) == ([], before)
+    master.reboot()
+    assert cluster.shutdown().ok
+    assert (left_on(master), states(sweep)) == ([], ["cancelled"] * 3)
+
+    sweep = start()
+    master.run(f"kill -STOP {master.runs(SUPERVISOR)[0]}")
+    (project.state / "clusters/test/store.sqlite").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(scope, "SUPERVISOR_S", 1)
+        report = cluster.shutdown()
+    assert (report.leftovers, report.cancelled, states(sweep)) == ({}, 3, ["cancelled"] * 3)
+    assert (project.results / sweep.name / "results.csv").exists()
+    assert not any(map(left_on, hosts))
+    assert (supervisor_folder(master) / "stopped").exists()
+
+    start()
+    other.launch()
+    shutil.rmtree(project.state / "clusters/test")
+    assert "`test` is shut down" in said(project.fab("shutdown", "--yes"))
+    assert other.submit({"command": "echo {{x}}", "parameters": {"x": [1]}}).wait().ok
+    assert other.shutdown().ok
+    assert not any(map(left_on, hosts))

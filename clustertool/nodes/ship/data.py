@@ -24,6 +24,7 @@ from clustertool.nodes.protocol import (
 from clustertool.nodes.ship.data_versions import DataVersions, Source, version_of
 from clustertool.nodes.ship.mirror import UPLOAD_PATIENCE_S, mirror, reporting
 from clustertool.nodes.ship.snapshots import digest
+from clustertool.nodes.ship.uploaded_data import leave_listing, open_uploaded
 from clustertool.store.cluster_state import Deployment
 
 Report = Callable[[str], None]
@@ -35,14 +36,23 @@ def unversioned(data: DataFolder) -> DataEntry:
 
 class DataStager:
     def __init__(
-        self, deployment: Deployment, versions: DataVersions, open_bucket: Callable[[str], Source]
+        self,
+        deployment: Deployment,
+        versions: DataVersions,
+        open_bucket: Callable[[str], Source],
+        is_on_master: bool = False,
     ) -> None:
+        """`is_on_master`: this is one of the user's hosts, and its own copy is the source."""
+
+        def source(data: DataEntry) -> Source:
+            if is_on_master:
+                return open_uploaded(deployment, self._folder(data), data)
+            return open_bucket(data.source) if data.is_in_s3 else versions.open(data)
+
         self._deployment = deployment
         self._config = deployment.config
         self._listing, self._staging = threading.Lock(), threading.Lock()
-        self._source = functools.cache(
-            lambda data: open_bucket(data.source) if data.is_in_s3 else versions.open(data)
-        )
+        self._source = functools.cache(source)
 
     def of(self, pinned: tuple[DataEntry, ...] | None) -> tuple[DataEntry, ...]:
         """What a sweep or a deployment sees. One that was stored without any has the file's."""
@@ -52,13 +62,26 @@ class DataStager:
         """By the path that a trial uses. Each is a link to the best copy that the node has."""
         return {data.path: data.source if data.on_node else self._link(data) for data in seen}
 
-    def stage(self, agent: Agent, data: DataEntry, report: Report, repair: bool = False) -> None:
-        """With `repair`, what has changed on the node since the last round is sent again."""
+    def stage(
+        self,
+        agent: Agent,
+        data: DataEntry,
+        report: Report,
+        repair: bool = False,
+        leaves_listing: bool = False,
+    ) -> None:
+        """With `repair`, what has changed on the node since the last round is sent again.
+
+        With `leaves_listing`, the node can then pass it on to others.
+        """
         if self._is_staged(agent, data, repair):
             return
         # On shared storage the first node does it, and the others need not go through it again.
         with self._staging if self._config.shared else contextlib.nullcontext():
             if not self._is_staged(agent, data, repair):
+                if leaves_listing:  # first, since the upload ends by marking it as done
+                    folder = self._folder(data)
+                    leave_listing(agent.link, self._deployment, folder, self._open(data))
                 self._upload(agent, data, report)
 
     def show(self, agent: Agent, data: DataEntry) -> None:

@@ -10,6 +10,7 @@ from clustertool.model.node import Node
 from clustertool.nodes.access import Access, OverSsh
 from clustertool.nodes.agent import PATIENCE_S
 from clustertool.providers.base import Provider
+from clustertool.providers.hosts.context import HostsContext
 from clustertool.providers.hosts.discovery import NO_ID
 from clustertool.providers.hosts.resolve import listed_nodes
 from clustertool.store.cluster_state import Deployment
@@ -18,6 +19,7 @@ from clustertool.store.cluster_state import Deployment
 class HostSet(Provider):
     """The defaults are for machines that the cluster file lists under `hosts`."""
 
+    context: HostsContext
     stop_patience_s = PATIENCE_S  # for a node to stop its work, beyond the grace period
 
     @abstractmethod

@@ -1,33 +1,34 @@
-"""`Provider` for machines that exist already. The supervisor runs where `fab` does."""
+"""`Provider` for machines that exist already. The supervisor runs here, or on the first one."""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from clustertool.config.cluster_file import ClusterConfig
+from clustertool.model.check import Check
 from clustertool.model.node import Node
 from clustertool.model.outcomes import Attached, LaunchPlan, ShutdownReport
 from clustertool.model.readiness import Readiness
 from clustertool.model.sweeps import Code
+from clustertool.nodes.examine import Facts
 from clustertool.nodes.selection import Hosts, select
-from clustertool.nodes.ship.data_versions import version_of_source
 from clustertool.providers.base import OnReadiness
-from clustertool.providers.context import Context, OpenBucket, open_pool
+from clustertool.providers.context import OpenBucket
 from clustertool.providers.hosts import attach, launch
 from clustertool.providers.hosts.base import HostSet
+from clustertool.providers.hosts.context import HostsContext
+from clustertool.providers.hosts.doctor import check_master, lost_by_master
 from clustertool.providers.hosts.shutdown import steps
 from clustertool.ssh.logins import Keyring
-from clustertool.store.cluster_state import Deployment, StateFolder
+from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor.client import NotLaunchedError
-from clustertool.supervisor.hosting.here import HostedHere
 
 
 class HostsProvider(HostSet):
     def __init__(self, config: ClusterConfig, keyring: Keyring, open_bucket: OpenBucket) -> None:
-        state, pool = StateFolder.of(config.name), open_pool(config, keyring)
-        here = HostedHere(config, state, keyring, lambda url: version_of_source(open_bucket(url)))
-        self.context = Context(here, pool)
+        self.context = HostsContext(config, keyring, open_bucket)
 
     def plan_launch(self, workers: int | None, after_shutdown: bool) -> LaunchPlan:
         return launch.plan_launch(self, workers)
@@ -42,6 +43,13 @@ class HostsProvider(HostSet):
 
     def log_in_where_needed(self) -> None:
         launch.log_in_where_needed(self.context)
+
+    def unapplied_changes(self) -> str:
+        return launch.unapplied_move(self.context)
+
+    def launch_notes(self) -> list[str]:
+        notes, self.context.notes = self.context.notes, []
+        return notes
 
     def nodes(self) -> list[Node]:
         self.context.check_provider()
@@ -59,6 +67,12 @@ class HostsProvider(HostSet):
 
     def planned_slots(self) -> dict[str, int | None]:
         return {node.name: node.slots for node in self.plan_nodes(None)}
+
+    def missing_nodes(self) -> dict[str, str]:
+        return lost_by_master(self.context)
+
+    def check_nodes(self, deployment: Deployment, seen: Mapping[Node, Facts]) -> list[Check]:
+        return check_master(self.context, deployment, list(seen))
 
     def file_servers(self) -> contextlib.AbstractContextManager[list[Node]]:
         deployment = self.context.deployment()

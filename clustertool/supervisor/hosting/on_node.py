@@ -106,10 +106,10 @@ class HostedOnNode(Hosting):
         if not keeps_agents:
             self.client.ask(Configure())
 
-    def send_code(self, code: Code) -> str:
+    def send_code(self, code: Code) -> str | None:
         with errors_from_master():
             self.send_snapshots([code])
-        return snapshots_folder(self.deployment())
+        return self._snapshots_folder()
 
     def set_code(self, code: Code) -> None:
         super().set_code(code)
@@ -117,7 +117,7 @@ class HostedOnNode(Hosting):
 
     def differences(self, old: Code, new: Code) -> list[str]:
         if not self.snapshots.has(old):  # it was submitted from another machine
-            path = f"{snapshots_folder(self.deployment())}/{old.snapshot}.json"
+            path = f"{self._snapshots_folder()}/{old.snapshot}.json"
             with contextlib.suppress(NodeError):
                 listing = run_script(self.master_agent().link, f"cat {remote_path(path)}", "read")
                 self.snapshots.add_listing(old, listing.encode())
@@ -127,7 +127,7 @@ class HostedOnNode(Hosting):
         """Whoever attaches need not know them: the cluster has them."""
         known, names = self._pool.keyring.secrets, self.config.secret_names
         if self._is_launched() and set(names) - known.keys():
-            known.update(self._locator.read_secrets() | known)
+            known.update(self._read_secrets() | known)
         known.update(self.config.secrets_here())
         return known
 
@@ -157,10 +157,9 @@ class HostedOnNode(Hosting):
 
     def send_snapshots(self, codes: list[Code]) -> None:
         agent, files = self.master_agent(), self.snapshots.files(codes)
-        if self.config.shared:
-            agent.call(CheckMount(self.config.shared))
+        self._check_snapshots_folder()
         read = from_files(lambda entry: self.state.snapshots / entry.path)
-        mirror(agent, Receive(snapshots_folder(self.deployment()), add=True), files, read)
+        mirror(agent, Receive(self._snapshots_folder(), add=True), files, read)
 
     def why_not_running(self) -> NotLaunchedError:
         try:
@@ -171,6 +170,16 @@ class HostedOnNode(Hosting):
 
     def master_agent(self) -> Agent:
         return Agent(self._pool, self.deployment(), self.client.master())
+
+    def _snapshots_folder(self) -> str:
+        return snapshots_folder(self.deployment())
+
+    def _check_snapshots_folder(self) -> None:
+        if self.config.shared:
+            self.master_agent().call(CheckMount(self.config.shared))
+
+    def _read_secrets(self) -> dict[str, str]:
+        return self._locator.read_secrets()
 
     def _is_launched(self) -> bool:
         known = self.state.read()

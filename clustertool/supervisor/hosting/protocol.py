@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from clustertool.model.sweeps import Code
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.replica import Page, Position
 from clustertool.supervisor.client import NotLaunchedError
@@ -26,7 +27,29 @@ class GetBucketVersion(Message[str]):
     url: str
 
 
+class ExpectWork(Message[str]):
+    """A submission is on its way, so do not shut down yet. The reply is the code's fingerprint."""
+
+
+class SetCode(Message[None]):
+    """What a node gets when it is next set up. The snapshot has been sent."""
+
+    code: Code
+
+
+class SetSecrets(Message[str]):
+    """Keep these in place of any others, outside `shared`. The reply is their file's path."""
+
+    secrets: dict[str, str]
+    shared: str | None = None
+
+
+class GetSecrets(Message[dict[str, str]]):
+    pass
+
+
 Query = GetDeployment | GetRows | GetBucketVersion
+ToOwnHost = ExpectWork | SetCode | SetSecrets | GetSecrets  # a cloud's master takes none of these
 
 
 class NoMasterError(NotLaunchedError):

@@ -5,19 +5,28 @@ from __future__ import annotations
 import socket
 import sqlite3
 import threading
+import time
 from collections.abc import Callable
-from pathlib import Path
+
+from msgspec.structs import replace
 
 from clustertool.errors import ClusterToolError
 from clustertool.nodes.exec import ExecRequest
+from clustertool.ssh.logins import Credentials
 from clustertool.store import replica
-from clustertool.store.cluster_state import Deployment, StateFolder
+from clustertool.store.cluster_state import StateFolder
+from clustertool.store.records import opened
 from clustertool.supervisor import protocol as r
 from clustertool.supervisor.hosting import protocol as h
-from clustertool.supervisor.hosting.install import link_snapshots, snapshots_folder
+from clustertool.supervisor.hosting.secrets_file import SecretsFile
+from clustertool.supervisor.hosting.store_transfer import CLOSING
 from clustertool.supervisor.loop import Supervisor
+from clustertool.supervisor.versions import fingerprint
 
-Request = r.Request | h.Deploy | h.Query
+EXPECT_WORK_S = 60.0  # how long a submission that has announced itself holds a shutdown off
+
+Request = r.Request | h.Deploy | h.GetDeployment | h.GetRows | h.ToOwnHost
+OnDone = Callable[[Credentials, str], None]
 
 
 def answer_query(state: StateFolder, query: h.GetDeployment | h.GetRows) -> r.Reply:
@@ -31,31 +40,41 @@ def answer_query(state: StateFolder, query: h.GetDeployment | h.GetRows) -> r.Re
 
 
 class NodeService:
-    """For a cluster whose nodes are those that its deployment lists. It waits to be given one."""
+    """On one of the user's own hosts. It waits to be given a store and a deployment."""
 
     def __init__(
-        self,
-        state: StateFolder,
-        make_loop: Callable[[], Supervisor],
-        bucket_version: Callable[[str], str],
+        self, state: StateFolder, secrets: SecretsFile, make_loop: Callable[[OnDone], Supervisor]
     ) -> None:
-        self._state, self._make_loop, self._bucket_version = state, make_loop, bucket_version
+        self._state, self._make_loop, self._secrets_file = state, make_loop, secrets
+        self._secrets = secrets.read()
+        self._fingerprint = fingerprint()  # now, since an upgrade will change the files
         self._is_deployed, self._has_loop = threading.Event(), threading.Event()
-        if state.read():
+        self._has_stopped = threading.Event()
+        self._taking_work = threading.Condition()  # a shutdown and new work exclude each other
+        self._expects_work_until = 0.0
+        if (known := state.read()) and not known.launched:
+            self._has_stopped.set()
+        elif known and state.store.exists():
             self._is_deployed.set()
 
     def run(self) -> None:
+        """Returns once the cluster is on record as stopped, as by `shutdown_when_done`."""
+        if self._has_stopped.is_set():
+            return
         self._is_deployed.wait()
-        self._loop = self._make_loop()  # in this thread, which alone may use its store
+        self._loop = self._make_loop(self._on_done)  # in this thread, which alone may use its store
         self._has_loop.set()
         # The loop connects to no node before its first request, and `fab` may never come back.
-        first = r.Envelope[r.Request](r.PROTOCOL, r.GetNodes())
-        threading.Thread(target=self._loop.handle, args=(first,), daemon=True).start()
-        self._loop.run(should_end=lambda: False)
+        first = r.Envelope[Request](r.PROTOCOL, r.GetNodes())
+        threading.Thread(target=self.answer, args=(first,), daemon=True).start()
+        self._loop.run(should_end=self._has_stopped.is_set)
 
     def answer(self, envelope: r.Envelope[Request]) -> r.Reply:
         try:
-            return self._answer(envelope.request)
+            if isinstance(envelope.request, h.ExpectWork | h.Deploy | r.Submit | r.Resume):
+                with self._taking_work:
+                    return self._take_work(envelope)
+            return self._answer(envelope)
         except (ClusterToolError, OSError) as error:
             return r.Reply(error=f"master: {error}")
 
@@ -63,20 +82,59 @@ class NodeService:
         if self._has_loop.is_set():
             self._loop.dispatch(request, client)
 
-    def _answer(self, request: Request) -> r.Reply:
-        if isinstance(request, h.GetBucketVersion):  # a deployment is made from the answer
-            return r.answer(request, self._bucket_version(request.url))
-        if isinstance(request, h.Deploy):
-            self._take(request.deployment)
-            request = r.Configure(keeps_agents=True)
-        if not self._is_deployed.is_set():
+    def _take_work(self, envelope: r.Envelope[Request]) -> r.Reply:
+        request = envelope.request
+        if isinstance(request, h.ExpectWork | h.Deploy):
+            is_announced = isinstance(request, h.ExpectWork) or self._expects_work_until
+            self._expects_work_until = time.monotonic() + EXPECT_WORK_S if is_announced else 0
+        else:
+            self._expects_work_until = 0
+            self._taking_work.notify_all()
+        if isinstance(request, h.Deploy) and not self._has_stopped.is_set():
+            if not self._state.store.exists():
+                return r.refusal(h.NotDeployedError())
+            self._state.write(request.deployment)
+            self._is_deployed.set()
+            envelope = replace(envelope, request=r.Configure(keeps_agents=True))
+        return self._answer(envelope)
+
+    def _answer(self, envelope: r.Envelope[Request]) -> r.Reply:
+        request = envelope.request
+        if self._has_stopped.is_set():
+            return r.refusal(h.NotDeployedError())
+        if isinstance(request, h.SetSecrets):
+            path = self._secrets_file.write(request.secrets, request.shared)
+            self._secrets = request.secrets
+            return r.answer(request, path)
+        if isinstance(request, h.GetSecrets):
+            return r.answer(request, self._secrets)
+        if not self._is_deployed.is_set() or isinstance(request, h.Deploy):
             return r.refusal(h.NotDeployedError())
         self._has_loop.wait()
+        if isinstance(request, h.ExpectWork):
+            return r.answer(request, self._fingerprint)
+        if isinstance(request, h.SetCode):
+            deployment = self._state.read()
+            assert deployment
+            self._state.write(replace(deployment, code=request.code))
+            return r.Reply()
         if isinstance(request, h.GetDeployment | h.GetRows):
             return answer_query(self._state, request)
-        return self._loop.handle(r.Envelope(r.PROTOCOL, request))
+        return self._loop.handle(
+            r.Envelope(r.PROTOCOL, request, secrets=self._secrets, callers=envelope.callers)
+        )
 
-    def _take(self, deployment: Deployment) -> None:
-        link_snapshots(self._state, Path(snapshots_folder(deployment)).expanduser())
-        self._state.write(deployment)
-        self._is_deployed.set()
+    def _on_done(self, credentials: Credentials, output: str) -> None:
+        threading.Thread(target=self._stop_if_done, daemon=True).start()
+
+    def _stop_if_done(self) -> None:
+        with self._taking_work:
+            while (left_s := self._expects_work_until - time.monotonic()) > 0:
+                self._taking_work.wait(left_s)
+            with opened(self._state.store) as store:
+                is_done = store.scheduler_state(0).is_done()  # a sweep may have come in
+            if not (is_done and (deployment := self._state.read())):
+                return
+            (self._state.path / CLOSING).touch()
+            self._state.mark_stopped(deployment)
+            self._has_stopped.set()

@@ -12,7 +12,7 @@ from clustertool.errors import ClusterToolError, InputError, suggest
 from clustertool.model.node import Node
 from clustertool.model.plan import DEFAULT_GRACE_S
 from clustertool.model.sweeps import SweepRecord
-from clustertool.providers.context import Context
+from clustertool.providers.hosts.context import HostsContext
 from clustertool.providers.hosts.resolve import listed_nodes
 from clustertool.providers.hosts.shutdown.best_effort import ShutdownSteps
 from clustertool.store.cluster_state import Deployment
@@ -20,6 +20,7 @@ from clustertool.util import deadline
 from clustertool.util.progress import progress
 
 LOCK_S = 20.0
+SUPERVISOR_S = 30.0
 
 
 class ShutdownScope(Struct, frozen=True, kw_only=True):
@@ -29,6 +30,7 @@ class ShutdownScope(Struct, frozen=True, kw_only=True):
     forget: frozenset[str]  # the nodes that are gone for good
     known: Deployment | None = None
     nodes: list[Node] = []  # those to visit
+    is_replica_stale: bool = False  # the supervisor is on a node, and does not answer
     # From the store:
     has_store: bool = False
     sweeps: list[SweepRecord] = []
@@ -51,7 +53,10 @@ class ShutdownScope(Struct, frozen=True, kw_only=True):
 
 
 def read_scope(
-    context: Context, steps: ShutdownSteps, asked: ShutdownScope, lock: contextlib.ExitStack | None
+    context: HostsContext,
+    steps: ShutdownSteps,
+    asked: ShutdownScope,
+    lock: contextlib.ExitStack | None,
 ) -> ShutdownScope:
     """It tries to enter the state's lock in `lock`. None means that the caller holds it."""
     state = context.state
@@ -69,10 +74,16 @@ def read_scope(
             lambda: lock.enter_context(state.locked(wait_s=LOCK_S)),
         )
         known = steps.on_state("Could not read the state", read)
-    scope = replace(asked, known=known)
+    is_stale = False
+    if known and known.hosted_on:
+        progress.begin("asking the supervisor")
+        takeovers, _ = deadline.attempt(SUPERVISOR_S, lambda: _catch_up(context))
+        known = steps.on_state("Could not read the state", read) or known
+        known.takeovers, is_stale = max(known.takeovers, takeovers or 0), takeovers is None
+    scope = replace(asked, known=known, is_replica_stale=is_stale)
     if known:
-        with_store = steps.on_state("Could not read the store", lambda: _with_store(context, scope))
-        scope = with_store or scope
+        stored = steps.on_state("Could not read the store", lambda: with_store(context, scope))
+        scope = stored or scope
     try:
         listed = listed_nodes(context, known)
     except ClusterToolError:
@@ -82,7 +93,16 @@ def read_scope(
     return replace(scope, nodes=_nodes_to_visit(scope, listed))
 
 
-def _with_store(context: Context, scope: ShutdownScope) -> ShutdownScope:
+def _catch_up(context: HostsContext) -> int:
+    """Returns the master's count of takeovers: another machine may have launched it since."""
+    if failure := context.hosting.refresh():
+        raise failure
+    return context.hosting.deployed().takeovers
+
+
+def with_store(context: HostsContext, scope: ShutdownScope) -> ShutdownScope:
+    known = scope.known
+    masters = [*filter(None, [known.supervisor_node]), *known.former_masters] if known else []
     with context.store() as store:
         unfinished, sweeps = sum(store.unfinished().values()), store.sweeps()
         kept = (sweep.name for sweep in sweeps if not sweep.files_deleted)
@@ -92,14 +112,15 @@ def _with_store(context: Context, scope: ShutdownScope) -> ShutdownScope:
             sweeps=sweeps,
             unfinished=unfinished,
             used={attempt.node for name in kept for attempt in store.attempts(name)},
-            reached=store.reached(),
+            reached=store.reached() | {node.name for node in masters},
         )
 
 
 def _nodes_to_visit(scope: ShutdownScope, listed: list[Node]) -> list[Node]:
     """`listed` are those that the cluster file has now."""
     known = scope.known
-    nodes = {node.name: node for node in (known.former + known.nodes if known else [])}
+    stored = known.former_masters + known.former + known.nodes if known else []
+    nodes = {node.name: node for node in stored}
     for node in listed:
         if node.name in nodes and _has_moved(nodes[node.name]):
             nodes[node.name] = replace(nodes[node.name], target=node.target)

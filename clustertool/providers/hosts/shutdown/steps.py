@@ -20,17 +20,18 @@ from clustertool.providers.hosts.shutdown.leftovers import (
     may_delete,
     why_not_deleted,
 )
+from clustertool.providers.hosts.shutdown.master import take_final_store
 from clustertool.providers.hosts.shutdown.save import Saved, close_records, save_and_clean
-from clustertool.providers.hosts.shutdown.scope import ShutdownScope, read_scope
+from clustertool.providers.hosts.shutdown.scope import SUPERVISOR_S, ShutdownScope, read_scope
 from clustertool.providers.hosts.shutdown.stop import Stopped, stop_work
 from clustertool.store.origin import origin_of
 from clustertool.store.ownership import other_owner
 from clustertool.supervisor import protocol as r
+from clustertool.supervisor.hosting.protocol import SetSecrets
 from clustertool.supervisor.notify.shutdown import announce_shutdown
 from clustertool.util import deadline
 from clustertool.util.progress import progress
 
-SUPERVISOR_S = 30.0
 UNSAVED = "No results or logs were saved here. The nodes keep them."
 HOW_TO_REBUILD = "To rebuild the records and save them: fab attach, then fab shutdown"
 
@@ -58,14 +59,19 @@ def _stop_and_save(
     """Also returns the cluster's id, if its state is damaged and should now be rebuilt."""
     context, steps = hosts.context, ShutdownSteps(hosts.context)
     scope = read_scope(context, steps, asked, lock)
-    if scope.was_running and scope.unfinished:
+    if scope.was_running and scope.unfinished and not scope.is_replica_stale:
         _cancel_trials(hosts, steps, scope.grace_s)
-    if scope.was_running:
+    if scope.was_running and not scope.is_replica_stale:
         announce_shutdown(context.hosting)
+    if scope.known and scope.known.hosted_on and not scope.is_replica_stale:
+        # It may be on another login node, whose own disk we do not see.
+        deadline.attempt(SUPERVISOR_S, lambda: context.on_master.client.ask(SetSecrets({})))
     _mark_stopped(context, steps, scope)
     stopped = stop_work(hosts, scope)
+    if is_still_ours(scope, stopped):
+        scope = take_final_store(context, steps, scope, stopped.unreached | stopped.failed)
     leftovers, notes = find_leftovers(context.config, scope, stopped)
-    steps.notes += notes
+    steps.notes += stopped.notes + notes
     saved = Saved()
     if scope.has_store and is_still_ours(scope, stopped):
         nodes = [n for n in scope.nodes if n.name not in stopped.unreached | stopped.failed]
@@ -106,6 +112,7 @@ def _mark_stopped(context: Context, steps: ShutdownSteps, scope: ShutdownScope) 
             known,
             nodes=[node for node in known.nodes if node.name not in scope.forget],
             former=[node for node in known.former if node.name not in scope.forget],
+            former_masters=[n for n in known.former_masters if n.name not in scope.forget],
         )
         failure = "Could not record the shutdown here. Run it again before any other command"
         steps.within(deadline.FILE_S, failure, lambda: context.state.mark_stopped(kept))

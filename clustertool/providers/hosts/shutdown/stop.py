@@ -13,6 +13,7 @@ from clustertool.nodes.group import this_process
 from clustertool.nodes.protocol import StopAll
 from clustertool.providers.hosts.base import HostSet
 from clustertool.providers.hosts.discovery import SeenCluster, find_clusters, on_each
+from clustertool.providers.hosts.shutdown.master import find_masters, revoke_keys, stop_masters
 from clustertool.providers.hosts.shutdown.scope import ShutdownScope
 from clustertool.store.cluster_state import StateFolder
 from clustertool.store.origin import origin_of
@@ -27,6 +28,7 @@ class Stopped(Struct):
     others: list[SeenCluster] = []
     unreached: dict[str, str] = {}  # by node: why it is not known what runs there
     failed: dict[str, str] = {}  # by node or process: why it may still run
+    notes: list[str] = []
 
     @property
     def is_anothers(self) -> bool:
@@ -59,6 +61,9 @@ def stop_work(hosts: HostSet, scope: ShutdownScope) -> Stopped:
     ids = {one.id for one in stopped.ours}
     if known and known.id not in {one.id for one in found}:
         ids.add(known.id)
+    masters = find_masters(config, scope, stopped.ours, ids)
+    skipped = scope.forget | stopped.unreached.keys()
+    stopped.failed |= stop_masters(hosts.context, masters, skipped, stopped.notes)
 
     def stop(node: Access) -> None:
         poll_s = config.job_poll_s
@@ -71,6 +76,12 @@ def stop_work(hosts: HostSet, scope: ShutdownScope) -> Stopped:
     progress.begin("stopping processes")
     nodes = [node for node in find_nodes() if node.name not in stopped.unreached]
     stopped.failed |= on_each(config, nodes, stop)[1]
+    answering = [node for node in scope.nodes if node.name not in stopped.unreached]
+    stopped.failed = revoke_keys(hosts.context, masters, answering) | stopped.failed
+    for name in stopped.unreached if masters else ():
+        is_master = any(master.node.name == name for master in masters)
+        left = "the supervisor, with its secrets and key" if is_master else "the cluster's key"
+        stopped.unreached[name] = f"{stopped.unreached[name].rstrip('.')}. It may keep {left}"
     return stopped
 
 

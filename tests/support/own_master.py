@@ -1,0 +1,22 @@
+"""A supervisor on one of the lab's hosts."""
+
+from pathlib import Path
+
+SUPERVISOR = "-m clustertool.daemons.node_supervisor"
+_LEFT = """
+grep -h clustertool .ssh/authorized_keys
+find .clustertool/{secrets,keys,services} .config/systemd /var/tmp/clustertool-$UID -type f
+true"""
+
+
+def left_on(host):
+    """The processes, crontab lines, keys and secrets of ours that a shutdown must not leave."""
+    processes = [one for one in host.processes().values() if "clustertool" in one]
+    processes = [one for one in processes if "host.sh" not in one]
+    lines = [line for line in (host.crontab() or "").splitlines() if "clustertool" in line]
+    return processes + lines + host.run(_LEFT).splitlines()
+
+
+def supervisor_folder(host) -> Path:
+    (folder,) = host.home.glob(".clustertool/test-*/supervisor")
+    return folder
