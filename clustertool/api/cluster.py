@@ -145,7 +145,7 @@ class Cluster:
         On `aws`, `backup` is "discard" or "trust", for a backup that a new master has refused.
         """
         provider = self._provider
-        has_backup = provider.context.config.supervisor == "master"
+        has_backup = self.capabilities.rents_nodes
         if backup not in (("", "discard", "trust") if has_backup else ("",)):
             raise InputError(
                 f"--backup {backup}: it takes `discard` or `trust`, and only on `aws`."

@@ -135,6 +135,7 @@ def submit(
     provider.log_in_where_needed()
     sweep = Sweep(provider, reply.name, journal_end)
     sweep.notices = [
+        *provider.launch_notes(),
         *notices,
         *_known_trials(sweep, method, reply.added, len(settings)),
         *_unshared_folders(provider, plan),

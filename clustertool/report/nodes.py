@@ -184,5 +184,6 @@ def launch_summary(nodes: list[Readiness]) -> tuple[list[str], str, bool]:
     pending = [node.node for node in unready if node.pending]
     if pending:
         words += f" The master goes on asking for {fold(pending)}; sweeps run on what is there."
+    words = "\n".join([*(paragraph(text) for node in nodes for text in node.notes), words])
     has_workers = any(node.ready and node.node != "master" for node in nodes)
     return problems, words, not unready or (len(pending) == len(unready) and has_workers)
