@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.cost import Cost
@@ -14,10 +14,18 @@ from clustertool.providers.base import Provider
 from clustertool.providers.context import Context
 from clustertool.results import news as n
 from clustertool.results.advice import Advice
-from clustertool.results.news import FailureNews, Look, News, SeenSweep, SweepChanges, SweepNews
+from clustertool.results.news import (
+    FailureNews,
+    Look,
+    News,
+    Outcome,
+    SeenSweep,
+    SweepChanges,
+    SweepNews,
+)
 from clustertool.results.troubles import Failures
 from clustertool.store.records import Store
-from clustertool.store.seen import read_seen, remember
+from clustertool.store.seen import OutcomeCache, read_seen, remember
 
 ADVISED_CAUSES = 3
 
@@ -34,13 +42,16 @@ def sweeps_news(provider: Provider, only: str | None, last: Look) -> News:
     cut_short = [
         (sweep.name, one) for sweep, _, changes in changed for one in changes.interruptions
     ]
+    outcomes = OutcomeCache(provider.context.state)
+    sweeps = [
+        _sweep_news(provider, sweep, address_of(sweep.name, known), counts, changes, outcomes)
+        for sweep, counts, changes in changed
+        if changes.is_worth_telling
+    ]
+    outcomes.save()
     return News(
         since=last.at,
-        sweeps=[
-            _sweep_news(provider, sweep, address_of(sweep.name, known), counts, changes)
-            for sweep, counts, changes in changed
-            if changes.is_worth_telling
-        ],
+        sweeps=sweeps,
         interruptions=n.summed_up(cut_short),
         look=Look(None if only else time.time(), _seen_in(changed)),
     )
@@ -105,6 +116,7 @@ def _sweep_news(
     address: str,
     counts: dict[TrialState, int],
     changes: SweepChanges,
+    outcomes: OutcomeCache,
 ) -> SweepNews:
     context = provider.context
     news = SweepNews(
@@ -122,15 +134,17 @@ def _sweep_news(
     )
     if not changes.has_ended:
         return news
+    return replace(news, **asdict(_outcome(provider, sweep, address, outcomes)))
+
+
+def _outcome(provider: Provider, sweep: SweepRecord, address: str, cache: OutcomeCache) -> Outcome:
     try:
         _read_again(provider, sweep)
     except ClusterToolError as error:
-        return replace(news, no_winner=f"Its logs could not be read again: {error}")
-    with context.store() as store:
-        results = store.ranking(sweep.name)
-    best, why = n.winner_of(results)
-    warnings = [text for text in results.warnings() if text != why]
-    return replace(news, best=best, no_winner=why, warnings=warnings)
+        return Outcome(None, f"Its logs could not be read again: {error}")
+    with provider.context.store() as store:
+        source = f"{address} {store.fingerprint(sweep)}"
+        return cache.get(sweep.name, source, lambda: n.outcome_of(store.ranking(sweep.name)))
 
 
 def _read_again(provider: Provider, sweep: SweepRecord) -> None:

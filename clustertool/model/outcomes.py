@@ -52,6 +52,8 @@ class Stale(Struct, frozen=True):
 
     cause: str
     can_collect: bool  # there is no master, and one could be started to bring the rest
+    is_ranking_final: bool = False  # so only curves, logs and files are missing
+    unlisted: int = 0  # and so many trials at the foot of a ranking that was too long to leave
 
 
 class ClusterSummary(Struct, frozen=True, kw_only=True):

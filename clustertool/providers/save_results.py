@@ -9,10 +9,11 @@ import msgspec
 from clustertool.errors import ClusterToolError
 from clustertool.model.node import Node
 from clustertool.model.sweeps import SweepRecord
+from clustertool.model.text import counted
 from clustertool.nodes.trial_files import download_attempts, log_name
 from clustertool.providers.context import Context
 from clustertool.store.cluster_state import RESULTS_FOLDER, Deployment
-from clustertool.store.records import data_in_use
+from clustertool.store.records import data_in_use, opened
 from clustertool.store.result_folders import sweep_folder
 from clustertool.store.result_tables import write_tables
 from clustertool.util.progress import progress
@@ -37,6 +38,11 @@ def save_results(
             warnings.append(str(error))
             continue
         saved.append(folder)
+        if results.omitted:
+            warnings.append(
+                f"The tables in {folder} lack the {counted(results.omitted, 'trial')} that rank "
+                f"lowest. For all: fab results --name {results.address} --collect"
+            )
         problems = _save_logs(context, sweep, nodes, folder) if nodes else {}
         for node, problem in problems.items():
             warnings.append(f"{node}: the logs of {sweep.name} were not saved: {problem}")
@@ -71,7 +77,7 @@ def _save_logs(
 
 
 def tidy_state(context: Context, deployment: Deployment, deleted: bool) -> None:
-    with context.store() as store:
+    with opened(context.state.store) as store:
         sweeps = store.sweeps()
         if deleted:
             store.record(msgspec.structs.replace(sweep, files_deleted=True) for sweep in sweeps)

@@ -108,6 +108,13 @@ def job_lines(status: SweepStatus) -> list[str]:
 
 
 def stale_text(stale: Stale) -> str:
+    if stale.is_ranking_final:
+        rest = f", as are {counted(stale.unlisted, 'trial')} that rank low" * bool(stale.unlisted)
+        return (
+            f"{paragraph(stale.cause)}\nThe ranking is final. Logs, curves and files are on the "
+            f"shared storage{rest}. To rent the master for them: add --collect to `results`, "
+            "`logs`, `report` or `fetch`."
+        )
     advice = " To bring them: fab results --collect" if stale.can_collect else ""
     warning = "The local copy of the results is stale: it may lack the last trials."
     return f"{paragraph(stale.cause)}\n{warning}{advice}"

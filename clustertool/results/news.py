@@ -53,6 +53,14 @@ class Winner(Struct, frozen=True):
     repeats: int | None = None
 
 
+class Outcome(Struct, frozen=True):
+    """Of a sweep that has ended."""
+
+    best: Winner | None
+    no_winner: str
+    warnings: list[str] = []
+
+
 class FailureNews(Struct, frozen=True):
     state: TrialState
     cause: str
@@ -144,6 +152,11 @@ def changes_of(
         [one for mark, one in cut_short.items() if mark not in seen.marks],
         SeenSweep(version_of(sweep, progress), frozenset(marks)),
     )
+
+
+def outcome_of(results: Results) -> Outcome:
+    best, why = winner_of(results)
+    return Outcome(best, why, [text for text in results.warnings() if text != why])
 
 
 def winner_of(results: Results) -> tuple[Winner | None, str]:

@@ -93,6 +93,7 @@ class Results(Sequence[TrialResult]):
         self.address = address or sweep  # what `--name` takes for this version
         self.metric = metric
         self.repeat_over = repeat_over
+        self.omitted = 0  # trials below the last, if only the head of the ranking is at hand
         trials = ranked_alike(trials)
         self._no_winner = no_winner_text(self.address, metric, trials)
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 import msgspec
 from msgspec import Struct, field
 
 from clustertool.errors import ClusterToolError
-from clustertool.results.news import Look
+from clustertool.results.news import Look, Outcome
 from clustertool.store.cluster_state import FORMAT, StateFolder, read_stored
 from clustertool.util.files import write_atomically
 
-FILE = "seen.json"
+FILE, OUTCOMES = "seen.json", "winners.json"
 LOCK_S = 2
 
 
@@ -20,6 +21,32 @@ class Seen(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     latest: Look = field(default_factory=Look)
     before: Look = field(default_factory=Look)  # the last news that `status` gave
+
+
+class _Outcomes(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    by_sweep: dict[str, tuple[str, Outcome]] = {}  # each with what it was made from
+
+
+class OutcomeCache:
+    """News stays news while a script polls, which must not rank every sweep each time."""
+
+    def __init__(self, state: StateFolder) -> None:
+        self._path = state.path / OUTCOMES
+        self._known: dict[str, tuple[str, Outcome]] = {}
+        self._is_changed = False
+        with contextlib.suppress(ClusterToolError, OSError):
+            self._known = (read_stored(self._path, _Outcomes) or _Outcomes()).by_sweep
+
+    def get(self, sweep: str, source: str, make: Callable[[], Outcome]) -> Outcome:
+        if sweep not in self._known or self._known[sweep][0] != source:
+            self._known[sweep], self._is_changed = (source, make()), True
+        return self._known[sweep][1]
+
+    def save(self) -> None:
+        if self._is_changed:
+            with contextlib.suppress(OSError):
+                write_atomically(self._path, msgspec.json.encode(_Outcomes(by_sweep=self._known)))
 
 
 def read_seen(state: StateFolder) -> Seen:

@@ -1,10 +1,12 @@
-"""The part of the store that tells what has gone wrong in a sweep, without ranking its trials."""
+"""The part of the store that tells whether a sweep has changed, and what has gone wrong in it."""
 
 from __future__ import annotations
 
+import hashlib
+
 import msgspec
 
-from clustertool.model.sweeps import Attempt, AttemptEnd, Trial
+from clustertool.model.sweeps import Attempt, AttemptEnd, SweepRecord, Trial
 from clustertool.results.troubles import FAILURES, Troubles, failures_of, interruption_of
 from clustertool.scheduler.retries import is_own_failure
 from clustertool.store.schema import Database
@@ -16,6 +18,15 @@ class TroubleStore(Database):
         query = "SELECT state, count(*), sum(attempts) FROM trials WHERE sweep = ? GROUP BY state"
         rows = sorted(self._db.execute(query, (sweep,)))
         return " ".join(f"{state}:{trials}:{attempts}" for state, trials, attempts in rows)
+
+    def fingerprint(self, sweep: SweepRecord) -> str:
+        """The same, but it also changes with whatever may change the ranking."""
+        query = "SELECT key, is_open, metrics FROM attempts WHERE sweep = ? ORDER BY key"
+        attempts = self._db.execute(query, (sweep.name,)).fetchall()
+        ranks_by = sweep.plan.metric, sweep.plan.repeat_over
+        facts = (sweep.submitted, ranks_by, sweep.ending, sweep.search, attempts)
+        encoded = msgspec.json.encode([facts, self.progress_mark(sweep.name)])
+        return hashlib.sha256(encoded).hexdigest()[:16]
 
     def troubles(self, sweep: str) -> Troubles:
         failed = self._db.execute(

@@ -1,6 +1,7 @@
 """What a cluster costs, and the limits that end the bill."""
 
 import contextlib
+import json
 import subprocess
 import time
 
@@ -184,12 +185,18 @@ def test_nodes_power_themselves_off_once_the_supervisor_is_gone(cloud, project):
     assert project.json("cost")["usd_per_hour"] == 0
 
 
-def test_the_morning_after_results_are_stale_until_the_master_alone_collects(cloud, project):
+def test_the_morning_after_the_ranking_is_free_and_the_master_alone_collects_the_rest(
+    cloud, project, monkeypatch
+):
+    cloud.set_price(PRICE, market="spot")
+    cloud.set_price(4 * PRICE, market="on-demand")
     cluster = project.on_aws(0)
     project.fab("launch")
     command = f"{project.aws_sweep(0)['command']} && echo weights >model.txt"
-    sweep = cluster.submit(project.aws_sweep(2, command=command, name="night"))
+    metric = {"name": "score", "goal": "maximize"}
+    sweep = cluster.submit(project.aws_sweep(2, command=command, name="night", metric=metric))
     wait_until_started(sweep, 1)
+    assert "night finished" not in project.fab("status").stdout
     project.on_aws(0, limits={"idle_shutdown": 2})
     project.fab("launch")
     (storage_of(cloud) / "gate").touch()
@@ -199,11 +206,25 @@ def test_the_morning_after_results_are_stale_until_the_master_alone_collects(clo
     def started():
         return len(cloud.instances(live=False))
 
-    stale = project.fab("results", "--json")
-    assert "succeeded" not in stale.stdout
-    assert all(words in said(stale) for words in ("is stale", "been idle", "--collect"))
+    final = project.fab("results", "--json")
+    rows = json.loads(final.stdout)
+    assert [(row["state"], row["ranked"]["value"]) for row in rows] == [("succeeded", 1)] * 2
+    assert all(words in said(final) for words in ("ranking is final", "been idle", "--collect"))
+    cost = project.json("cost")
+    assert cost["on_demand_usd"] == pytest.approx(4 * cost["spent_usd"], rel=0.01)
+    news = project.fab("status").stdout.partition("\n\n")[0]
+    told = ("been idle", "night finished", f"Best: trial {rows[0]['trial']}", "spot saved 75%")
+    assert all(words in news for words in told), news
+    assert project.json("status")["news"] is None
+    project.fab("report")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("CLUSTERTOOL_HOME", str(project.state.with_name("other")))
+        project.fab("attach")
+        assert project.json("results") == rows
+        assert project.json("status")["news"]["sweeps"][0]["best"]["trial"] == rows[0]["trial"]
     assert "add: --collect" in said(project.fab("fetch", expect=1))
-    declined = Terminal("results")
+    assert Terminal("results").exit_status() == 0
+    declined = Terminal("report")
     declined.expect(r"Start the master alone.*\[y/N\]")
     declined.type("\n")
     assert declined.exit_status() == 0
@@ -224,9 +245,10 @@ def test_the_morning_after_results_are_stale_until_the_master_alone_collects(clo
     killed.kill()
     killed.wait()
     cloud.hosts()[-1].release()
-    assert [row["state"] for row in project.json("results", "--collect")] == ["succeeded"] * 2
+    assert project.json("results", "--collect") == rows
     assert (started(), cloud.instances()) == (3, [])
-    assert "stale" not in said(project.fab("results"))
+    assert not project.fab("results").stderr
+    assert project.json("status")["news"] is None
     assert project.fab("logs").stdout.count("score=1") == 2
     assert "been idle" in said(project.fab("status"))
 

@@ -2,9 +2,12 @@
 
 import errno
 import os
+import subprocess
 
+from clustertool import Metric
 from clustertool.store import seen
-from tests.support.helpers import said
+from tests.support.helpers import FAB, said
+from tests.support.stores import add_sweep
 
 SCRIPT = """
 import sys
@@ -40,6 +43,9 @@ def test_news_is_told_once_to_a_person_and_can_be_had_again(project):
         first, second = project.json("status")["news"]["sweeps"]
         assert (first["best"]["trial"], first["best"]["params"]) == (mixed.best.trial, {"n": 3})
         assert (second["best"], "No trial succeeded" in second["no_winner"]) == (None, True)
+    for goal, best in (("minimize", 1), ("maximize", 3)):
+        cluster.sweep("mixed").set_metric(Metric("score", goal))
+        assert cluster.status().news.sweeps[0].best.params == {"n": best}
     assert "mixed" not in news_in(project, "--name", "hopeless")
 
     told = news_in(project)
@@ -74,3 +80,19 @@ def test_a_record_that_is_damaged_or_cannot_be_written_only_repeats_the_news(pro
     monkeypatch.setattr(seen, "write_atomically", fail)
     assert not cluster.mark_seen(cluster.status().news)
     assert [sweep.name for sweep in cluster.status().news.sweeps] == ["one"]
+
+
+def test_status_reads_a_state_folder_that_cannot_be_written(project):
+    folder = project.state / "clusters/test"
+    folder.mkdir(parents=True)
+    add_sweep(folder / "store.sqlite", "night", 3)
+    project.local(0)
+    as_user = ["setpriv", "--bounding-set=-dac_override"] * (os.getuid() == 0)
+    folder.chmod(0o500)
+    try:
+        command = [*as_user, FAB, "status", "--name", "night"]
+        done = subprocess.run(command, capture_output=True, text=True)
+    finally:
+        folder.chmod(0o700)
+    assert (done.returncode, "will be shown again" in done.stderr) == (0, True), said(done)
+    assert "night finished" in done.stdout

@@ -129,7 +129,7 @@ class MasterProcess:
                 return {}
             case a.TerminateSelf():
                 cloud.end(action.id, BY_API)
-            case a.UploadKit() | a.UploadBackup() | a.LookForUse():
+            case a.UploadKit() | a.UploadBackup() | a.LookForUse() | a.SaveFinalResults():
                 pass
             case _:
                 return self._take_over(action)

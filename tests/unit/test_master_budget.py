@@ -10,7 +10,7 @@ from clustertool.nodes.set_up_outcomes import SetUpFailure
 from clustertool.providers.cloud.fleet import actions as f
 from clustertool.providers.cloud.master import actions as a
 from clustertool.providers.cloud.master import protocol as q
-from clustertool.providers.cloud.master.budget import spend
+from clustertool.providers.cloud.master.budget import final_results, spend
 from clustertool.providers.cloud.master.budget.traffic import Reading, Volume
 from clustertool.report.account import cost_line
 from clustertool.supervisor import protocol as r
@@ -21,7 +21,7 @@ BROKEN = ClusterToolError("it is broken")
 PARTS = {
     "disk": (f.SaveInstances, a.CopyStore),
     "storage": (a.UploadBackup, a.MeasureStorage),
-    "secret store": (a.WriteLedger,),
+    "secret store": (a.WriteLedger, a.SaveFinalResults),
     "supervisor": (a.Publish, a.Forward, a.StopTrials),
     "listing": (f.ListInstances, f.ReadStatusChecks, a.FollowPrices),
     "nodes": (a.SetDeadline, a.ReadMeter, a.LookForUse),
@@ -86,8 +86,24 @@ def test_the_trials_stop_and_are_backed_up_before_the_workers_go_and_the_master_
     until_stopped(rig, 5)
     steps = [a.UploadBackup, f.Terminate, a.WriteLedger, a.TerminateSelf]
     assert rig.order_of(*steps) == steps
+    steps[2] = a.SaveFinalResults
+    assert rig.order_of(*steps) == steps
     assert rig.made(a.UploadBackup)[0].with_tables
     assert (rig.ledger.usd < 0.2, rig.ledger.deadline <= rig.now) == (True, True)
+
+
+def test_final_results_that_hang_keep_only_the_master_and_not_for_long():
+    rig = MasterRig(idle_shutdown_s=10).launch()
+    rig.hung = (a.SaveFinalResults,)
+    assert rig.run(60, until=lambda: rig.made(a.SaveFinalResults)).run(5).live() == {"i-0"}
+    assert not until_stopped(rig, final_results.LIMIT_S).live()
+
+
+def test_a_supervisor_that_did_not_stop_the_trials_leaves_no_final_results():
+    rig = MasterRig(idle_shutdown_s=10).launch()
+    rig.answers = {a.StopTrials: BROKEN}
+    assert not until_stopped(rig, 60).live()
+    assert not rig.made(a.SaveFinalResults)
 
 
 def test_trials_that_never_stop_do_not_keep_the_cluster():

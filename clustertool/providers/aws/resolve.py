@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from clustertool.config.cloud import ON_DEMAND
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError
 from clustertool.providers.aws.api import Api, where
@@ -136,8 +135,6 @@ def _find_types(
         )
         for one in sorted(found, key=lambda one: usable.index(one["InstanceType"]))
     ]
-    if ON_DEMAND not in machines.markets:
-        return tuple(kinds)
     with ThreadPoolExecutor(4) as threads:
         listed = threads.map(lambda kind: prices.on_demand_price(api, kind.name), kinds)
         return tuple(replace(k, on_demand_usd=usd) for k, usd in zip(kinds, listed, strict=True))

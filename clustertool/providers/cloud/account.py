@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import shutil
 import time
@@ -170,7 +171,8 @@ class Account:
                 self.secret_store.key()
             )  # someone may have shut it down and launched it again
         if master or known:
-            self.update_cache(master=master)
+            with contextlib.suppress(OSError):  # it is only looked up again
+                self.update_cache(master=master)
         return master
 
     def disconnect(self) -> None:

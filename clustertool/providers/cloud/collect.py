@@ -61,6 +61,7 @@ def collecting(
                 raise failure
             yield []
             return
+        context.master.final.follow(before, has_master=False)  # so that it is not fetched later
         spec = replace(account.cloud.resolve(config, identity, 0, None), limits=VISIT)
         master = None
         try:
@@ -77,6 +78,8 @@ def collecting(
                 is_quiet = not (ours and any(machine.rank for machine in ours.live))
                 _catch_up_with_the_trials(context, agent, before, is_quiet)
                 unsaved = [refusal] if refusal else []
+                if not refusal:
+                    context.master.final.discard()
                 save_results(context, context.visited, output, unsaved)
                 account.update_cache(is_current=is_quiet and not unsaved)
                 yield unsaved

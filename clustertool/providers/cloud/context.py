@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError
 from clustertool.model.node import Node
@@ -9,10 +11,11 @@ from clustertool.providers.cloud.account import Account
 from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master import protocol as q
-from clustertool.providers.cloud.master_locator import CloudLocator
+from clustertool.providers.cloud.master_locator import CloudHosting, CloudLocator
 from clustertool.providers.context import Context, OpenBucket, open_pool
 from clustertool.ssh.logins import Keyring
 from clustertool.store.cluster_state import StateFolder
+from clustertool.store.records import Store
 from clustertool.supervisor.client import NotLaunchedError
 from clustertool.supervisor.hosting.on_node import HostedOnNode
 from clustertool.supervisor.hosting.protocol import (
@@ -34,10 +37,13 @@ class CloudContext(Context):
         pool = open_pool(config, keyring)
         self.account = Account(cloud_type, config, state)
         self.master = CloudLocator(self.account, state)
-        super().__init__(HostedOnNode(config, state, pool, self.master, open_bucket), pool)
+        super().__init__(CloudHosting(config, state, pool, self.master, open_bucket), pool)
         self.open_bucket = open_bucket
         self.visited: list[Node] = []  # a master that is up only to give us its files
         self.last_survey: q.Survey | None = None
+
+    def store(self) -> contextlib.AbstractContextManager[Store]:
+        return self.master.final.over_replica()
 
     def use_master(self, machine: CloudInstance | None) -> None:
         """Forget all that was learned. With None, the master is looked for again."""

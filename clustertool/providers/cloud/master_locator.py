@@ -6,17 +6,22 @@ import contextlib
 import time
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.node import Node
+from clustertool.model.outcomes import Stale
 from clustertool.model.text import moment
 from clustertool.providers.cloud.account import Account
 from clustertool.providers.cloud.errors import CloudError
+from clustertool.providers.cloud.final_results.local_copy import LocalCopy
 from clustertool.providers.cloud.instance import CloudInstance, node_of
 from clustertool.providers.cloud.master.budget.spend import Ledger, successor_may_hide_until
 from clustertool.providers.cloud.master.failover.election import NOTICE_S
 from clustertool.providers.cloud.secret_store import DamagedLedgerError
 from clustertool.store.cluster_state import StateFolder
 from clustertool.supervisor.hosting.locator import MasterLocator, ReplicaStatus
+from clustertool.supervisor.hosting.on_node import HostedOnNode
 from clustertool.supervisor.hosting.protocol import HandoverError, NoAnswerError, NoMasterError
 
 
@@ -25,6 +30,7 @@ class CloudLocator(MasterLocator):
         self._account, self._state = account, state
         self._terms = account.terms
         self._machine: CloudInstance | None = None
+        self.final = LocalCopy(account, state)
 
     def use(self, machine: CloudInstance | None) -> None:
         """Take this one for the master, until it fails."""
@@ -69,6 +75,7 @@ class CloudLocator(MasterLocator):
 
     def mark_replica_incomplete(self) -> None:
         self._account.update_cache(is_current=False)
+        self.final.discard()
 
     def _look_up(self) -> CloudInstance:
         account, name = self._account, self._state.path.name
@@ -85,6 +92,7 @@ class CloudLocator(MasterLocator):
             if account.cache.master:  # SSH needs no cloud credentials, which expire overnight
                 return account.cache.master
             raise NoAnswerError(str(error)) from None
+        self.final.follow(ledger, has_master=bool(machine))
         if machine and machine.succeeds and ledger and ledger.generation < machine.generation:
             raise self._still_taking_over(machine)
         if machine:
@@ -126,6 +134,16 @@ class CloudLocator(MasterLocator):
             f"{self._terms.compute} reclaimed the master, and its successor, {successor.id}, "
             "has not taken over within timeouts.launch. To go on: fab launch"
         )
+
+
+class CloudHosting(HostedOnNode):
+    _locator: CloudLocator
+
+    def staleness(self) -> Stale | None:
+        stale, final = super().staleness(), self._locator.final
+        if stale and stale.can_collect and final.is_current:
+            return replace(stale, is_ranking_final=True, unlisted=final.omitted)
+        return stale
 
 
 def _check_unlisted(ledger: Ledger | None, compute: str) -> None:

@@ -15,6 +15,7 @@ from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
 
 KEY, LEDGER = "key", "ledger"
+RESULTS = "results/"  # see final_results/
 _SECRETS = "secrets/"
 _ENCODED = "base64:"  # a store may refuse an empty value, or one that holds {{ }}
 
@@ -83,11 +84,24 @@ class SecretStore(abc.ABC):
                 self._replace(key, text)
         self._delete([_SECRETS + name for name in stored if name not in wanted])
 
+    def text(self, name: str) -> str | None:
+        return self._get(name)
+
+    def texts(self, prefix: str) -> dict[str, str]:
+        return {name: text for name, text in self._all().items() if name.startswith(prefix)}
+
+    def write_text(self, name: str, text: str) -> None:
+        if not self._create(name, text):
+            self._replace(name, text)
+
+    def delete_texts(self, prefix: str) -> None:
+        self._delete(list(self.texts(prefix)))
+
     def names(self) -> list[str]:
         return [f"{self._path}/{name}" for name in self._all()]
 
     def delete_secrets(self) -> None:
-        self._delete([name for name in self._all() if name.startswith(_SECRETS)])
+        self.delete_texts(_SECRETS)
 
     def delete(self) -> None:
         self._delete(sorted(self._all(), key=lambda name: name == KEY))

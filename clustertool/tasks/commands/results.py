@@ -32,7 +32,7 @@ def results(
 
     if json and csv:
         raise InputError("--json and --csv are both given. Keep one of them.")
-    with collecting(run, collect, needs_files=False):
+    with collecting(run, collect, needs_files=False, needs_only_ranking=not plot):
         sweep = run.sweep(name)
         sweep.status()  # starts the supervisor if it has died, so that results come in again
         found = sweep.results(trial)
@@ -114,7 +114,9 @@ def fetch(
 
 
 @contextlib.contextmanager
-def collecting(run: Invocation, asked: bool, needs_files: bool) -> Iterator[None]:
+def collecting(
+    run: Invocation, asked: bool, needs_files: bool, needs_only_ranking: bool = False
+) -> Iterator[None]:
     """A stopped cluster on `aws` has its last results, and all its files, on the shared storage."""
     from clustertool.report.sweeps import stale_text
     from clustertool.tasks.terminal.launch_view import watching
@@ -124,7 +126,8 @@ def collecting(run: Invocation, asked: bool, needs_files: bool) -> Iterator[None
         note(stale_text(stale) if not asked else plain(stale.cause))
     is_out_of_reach = needs_files and cluster.capabilities.rents_nodes and not cluster.has_nodes
     question = "Start the master alone, collect, and stop it again? That bills for a few minutes."
-    if not (asked or (((stale and stale.can_collect) or is_out_of_reach) and run.agrees(question))):
+    lacks_more = stale and stale.can_collect and not (needs_only_ranking and stale.is_ranking_final)
+    if not (asked or ((lacks_more or is_out_of_reach) and run.agrees(question))):
         yield
         return
     with contextlib.ExitStack() as stack:

@@ -59,15 +59,16 @@ def status(
     if watch and (json or again):
         other = "--json" if json else "--again"
         raise InputError(f"--watch and {other} are both given. Keep one of them.")
-    cluster, chosen = run.cluster, None if name is None else run.sweep(name)
+    cluster = run.cluster
     if watch:
         from clustertool.tasks.terminal import live_view
 
-        live_view.watch(cluster, chosen.name if chosen else None, sys.stdout)
+        live_view.watch(cluster, None if name is None else run.sweep(name).name, sys.stdout)
         return True
     # Slow to import, so that happens while the nodes are inspected.
     threading.Thread(target=importlib.import_module, args=["tabulate"]).start()
-    found = cluster.status(chosen, again=again)
+    with cluster.reading():
+        found = cluster.status(None if name is None else run.sweep(name), again=again)
 
     from clustertool.report.status import cluster_json, cluster_text
     from clustertool.report.sweeps import stale_text

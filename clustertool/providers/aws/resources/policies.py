@@ -159,6 +159,7 @@ def master_policy(
         _allow("End", "ec2: GetConsoleOutput TerminateInstances", condition=tagged),
         _allow("Read", "ssm: GetParameter GetParametersByPath", [parameters, f"{parameters}/*"]),
         _allow("Ledger", "ssm: PutParameter", [f"{parameters}/ledger"]),
+        _allow("FinalResults", "ssm: AddTagsToResource PutParameter", [f"{parameters}/results/*"]),
         _allow("PassRoles", "iam: PassRole", roles, _TO_EC2),
         _allow("ListData", "s3: ListBucket", sorted({s3 + bucket for bucket, _ in places})),
         _allow("ReadData", "s3: GetObject", objects),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from clustertool.providers.aws.api import Api, batches
 from clustertool.providers.aws.names import parameter_path, tag_list
-from clustertool.providers.cloud.secret_store import LEDGER, SecretStore
+from clustertool.providers.cloud.secret_store import LEDGER, RESULTS, SecretStore
 from clustertool.providers.cloud.spec import ClusterIdentity
 from clustertool.providers.cloud.tags import resource_tags
 
@@ -47,7 +47,8 @@ class ParameterStore(SecretStore):
             "Name": f"{self._path}/{name}",
             "Value": value,
             "Type": "String" if name == LEDGER else "SecureString",
-            "Tier": "Intelligent-Tiering",  # free up to 4 KB
+            # Both are free up to 4 KB. The second bills once the account has too many.
+            "Tier": "Standard" if name.startswith(RESULTS) else "Intelligent-Tiering",
             "Description": self._identity.owner,  # a listing shows this, and not the tags
         }
 

@@ -153,6 +153,7 @@ class _Launch:
         self._deploy(machine, deployment, None if self._backup == TRUST else signers)
         note_signer(context.account)
         context.state.write(deployment)
+        context.master.final.void()
 
     def _deploy(
         self, machine: CloudInstance, deployment: Deployment, signers: tuple[str, ...] | None

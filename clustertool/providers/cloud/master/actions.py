@@ -238,5 +238,11 @@ class LookAtWorker(OnNode, frozen=True):
     deployment: Deployment
 
 
+class SaveFinalResults(Action, frozen=True):
+    generation: int
+    tags: dict[str, str]
+    secrets: dict[str, str]  # to be left out
+
+
 class TerminateSelf(Action, frozen=True):
     id: str

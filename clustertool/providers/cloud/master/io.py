@@ -16,6 +16,7 @@ from clustertool.nodes.ship.data_versions import Source
 from clustertool.nodes.use import use_of
 from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.calls import Action
+from clustertool.providers.cloud.final_results import parameters
 from clustertool.providers.cloud.fleet import instances
 from clustertool.providers.cloud.fleet.actions import FleetAction
 from clustertool.providers.cloud.fleet.io import FleetIO
@@ -135,6 +136,11 @@ class MasterIO:
             case a.ReadMeter():
                 link = pool.link(action.node.target)
                 return meters.read_meter(link, action.settings, action.install)
+            case a.SaveFinalResults():
+                place = self._fleet.cloud.secret_store(self._fleet.identity, action.tags)
+                parameters.save(
+                    self._state.store, place, action.generation, action.secrets.values()
+                )
             case a.TerminateSelf():
                 self._fleet.cloud.terminate([action.id])
             case _:

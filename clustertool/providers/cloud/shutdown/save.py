@@ -40,6 +40,7 @@ class ResultSaver(BestEffort):
         self.cancelled = 0
         self.saved: list[Path] = []
         self.is_stale = True  # the store here may lack what the last master knew
+        self.is_ranking_final = False  # even so
         self.has_failed = False  # to save some of what the store has
         self.has_sweeps = False
         self._target = target
@@ -118,6 +119,7 @@ class ResultSaver(BestEffort):
         def bring() -> tuple[list[Path], list[str]]:
             unsaved: list[str] = []
             nodes = [self.master] if self.master else []
+            self.is_ranking_final = context.master.final.is_current
             return save_results(context, nodes, output, unsaved), unsaved
 
         if self.master:

@@ -144,7 +144,7 @@ class _CloudShutdown:
         if deleted:
             notes.append("Deleted the trials' files and the data on the shared storage.")
         elif not delete_storage:
-            is_stale = saver.is_stale or saver.has_failed
+            is_stale = saver.has_failed or (saver.is_stale and not saver.is_ranking_final)
             notes += kept_storage_text(self._cloud, config, self._identity, is_stale, self._limit_s)
         return ShutdownReport(
             was_running, saver.cancelled, saver.saved, None, saver.warnings, kept | left, notes

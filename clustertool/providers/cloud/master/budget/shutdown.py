@@ -15,6 +15,7 @@ from clustertool.providers.cloud.master import workers
 from clustertool.providers.cloud.master.backup import schedule
 from clustertool.providers.cloud.master.backup.schedule import BACKUP_S
 from clustertool.providers.cloud.master.budget import limits, spend
+from clustertool.providers.cloud.master.budget.final_results import begin_saving
 from clustertool.providers.cloud.master.state import STEP_S, MasterState, Shutdown, Stage, Waiting
 from clustertool.supervisor.notify.events import shutdown_events
 
@@ -77,8 +78,8 @@ def _next_step(master: MasterState, shutdown: Shutdown) -> Waiting | None:
             listing = calls.ask_for(ListInstances)
             return Waiting(Stage.OTHER_INSTANCES, listing, until=now + LAST_STEPS_S / 2)
         case Stage.OTHER_INSTANCES if is_late or _is_alone(master, waiting):
-            return Waiting(Stage.LAST_BACKUP)
-        case Stage.LAST_BACKUP:
+            return Waiting(Stage.LAST_BACKUP, begin_saving(master))
+        case Stage.LAST_BACKUP if is_over or not waiting.wait:
             return _after_last_backup(master, shutdown)
         case Stage.LEDGER if is_over:
             return Waiting(Stage.OWN_END, calls.make(a.TerminateSelf(master.me.id), STEP_S))

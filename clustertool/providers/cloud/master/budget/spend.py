@@ -115,10 +115,8 @@ def advance(
             continue
         rate = rate_of(machine, spot)
         incomplete |= rate is None
-        hours, saving = (
-            max(0, end - max(machine.launched, ledger.at)) / 3600,
-            saving_of(machine, spot),
-        )
+        hours = max(0, end - max(machine.launched, ledger.at)) / 3600
+        saving = saving_of(machine, spot)
         usd += (rate or 0) * hours
         saved.append(saving and saving * hours)
         unseen_saving -= 0 if is_new else saving or 0
