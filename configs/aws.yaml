@@ -5,7 +5,7 @@ workdir: ..
 aws: {region: us-west-2}
 workers:
   count: 4
-  instance_types: [g5.xlarge, g6.xlarge] # more types give more chances of capacity
+  gpu: [L4, A10G] # any of these; more give more chances of capacity
   max_price: 0.60
 setup: [pip install scikit-learn]
 limits: {budget_usd: 20, idle_shutdown: 30m, max_lifetime: 12h}

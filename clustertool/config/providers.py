@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import re
+
 from clustertool.config import aws
 from clustertool.config.cloud import CloudSyntax, one_matching
 from clustertool.config.item import Item
@@ -34,8 +37,17 @@ def provider_for_flags(provider: str | None, hosts: str | None, region: str | No
     return chosen
 
 
-def read_region(cloud: str, item: Item) -> str | None:
-    return one_matching(item, *CLOUDS[cloud].region)
+def read_region(cloud: str, flag: Item) -> str:
+    """One, or several with commas between them, as a cluster file writes that."""
+    named = (
+        dataclasses.replace(flag, value=name) for name in re.split(r"[,\s]+", flag.text().strip())
+    )
+    regions = list(
+        dict.fromkeys(filter(None, (one_matching(one, *CLOUDS[cloud].region) for one in named)))
+    )
+    if not regions:
+        raise flag.wrong(CLOUDS[cloud].region[1])
+    return regions[0] if len(regions) == 1 else f"[{', '.join(regions)}]"
 
 
 def provider_names() -> tuple[str, ...]:

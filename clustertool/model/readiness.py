@@ -34,3 +34,4 @@ class Readiness(Struct, frozen=True):
     instance: Instance | None = None
     steps: tuple[str, ...] = ()  # those of LAUNCH_STEPS that it has passed
     pending: bool = False  # AWS has no room for it now; it will be started when there is
+    region_news: tuple[str, ...] = ()  # why it leaves one, and the prices in the next

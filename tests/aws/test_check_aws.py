@@ -90,7 +90,7 @@ def test_failed_assumptions_are_reported_without_names_and_all_is_removed(cloud,
     report = AwsCheck("us-west-2").run("report.md", printed.append)
     assert (report.ok, report.cleaned_up) == (False, True)
     assert named(project, "failed") == {"images", "prices", "traffic-prices", "quotas", "master"}
-    assert named(project, "held") == {"unknown-ids", "doctor", "simulator"}
+    assert named(project, "held") == {"gpu-names", "unknown-ids", "doctor", "simulator"}
     assert "Blocked: [name] is [ARN] at [address], in [account]" in results(project)["master"][1]
     assert words in "".join(printed)
     assert cloud.called("CreateFileSystem")

@@ -117,7 +117,7 @@ class Cloud:
     # The market
 
     def set_capacity(self, count, type=None, zone=None, market=None):
-        """How many more may be launched; None is no limit."""
+        """How many more may be launched; None is no limit. `zone` may be a whole region."""
         self._set(self.market.capacity, (type, zone, market), count)
 
     def set_price(self, usd_per_hour, type=None, zone=None, market=None):
@@ -132,8 +132,14 @@ class Cloud:
     def price(self, type, zone=None, market="on-demand"):
         return self.market.price(type, zone, market)
 
-    def set_quota(self, vcpus, family=None, market=None):
-        keys = [k for k in self.market.quotas if family in (None, k[0]) and market in (None, k[1])]
+    def set_quota(self, vcpus, family=None, market=None, region=None):
+        keys = [
+            key
+            for key in self.market.quotas
+            if all(
+                one in (None, part) for one, part in zip((region, family, market), key, strict=True)
+            )
+        ]
         assert keys, f"there is no quota for {family} {market}"
         self.market.quotas.update(dict.fromkeys(keys, vcpus))
 
@@ -235,6 +241,11 @@ class Cloud:
             for region in self._regions.values():
                 for kind, names in self._leftovers_in(region).items():
                     found.setdefault(kind, []).extend(names)
+        return {kind: names for kind, names in found.items() if names}
+
+    def leftovers_in(self, region):
+        with self.lock:
+            found = self._leftovers_in(self.region(region))
         return {kind: names for kind, names in found.items() if names}
 
     def _leftovers_in(self, region):

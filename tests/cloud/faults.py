@@ -16,9 +16,11 @@ class Rule:
     times: int | None = None  # None is every time
     skip: int = 0
     caller: str = "*"
+    region: str = "*"
 
     def fires(self, call):
         named = fnmatchcase(call.op, self.op) or fnmatchcase(call.name, self.op)
+        named = named and fnmatchcase(call.region, self.region)
         if not named or not fnmatchcase(call.caller, self.caller) or self.times == 0:
             return False
         if self.skip:

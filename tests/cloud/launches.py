@@ -177,7 +177,7 @@ def _count(cloud, region, launch):
             f"fulfillment price of {price}.",
         )
 
-    quota = cloud.market.quotas[family(type), market]
+    quota = cloud.market.quotas[region.name, family(type), market]
     others = [other.launch for other in region.instances.values() if other.state == "running"]
     used = sum(
         vcpus(o.type) for o in others if (family(o.type), o.market) == (family(type), market)

@@ -8,6 +8,7 @@ from functools import cache
 from moto.ec2.models.instance_types import INSTANCE_TYPE_OFFERINGS, INSTANCE_TYPES
 
 from tests.cloud.listings import filtered, now, page
+from tests.cloud.network import REGIONS
 from tests.cloud.wire import Refusal, handles
 
 _STANDARD = "Standard (A, C, D, H, I, M, R, T, Z)"
@@ -38,6 +39,7 @@ _ON_DEMAND = {
     "g5.2xlarge": 1.212,
     "g5g.xlarge": 0.42,
     "g6.xlarge": 0.8048,
+    "g6.2xlarge": 0.9776,
     "p4d.24xlarge": 21.958,
 }
 # The first zone is not the cheapest, so that ignoring prices shows.
@@ -59,11 +61,13 @@ def _offerings(region):
 
 
 def _lookup(table, type, zone, market, default):
-    """The latest entry that applies; None in an entry's key stands for any."""
+    """The latest entry that applies; None in an entry's key stands for any.
+
+    A region stands for each of its zones.
+    """
+    places = (None, zone, zone and zone[:-1])
     for key in reversed(table):
-        if all(
-            part in (None, value) for part, value in zip(key, (type, zone, market), strict=True)
-        ):
+        if key[0] in (None, type) and key[2] in (None, market) and key[1] in places:
             return key, table[key]
     return None, default
 
@@ -71,10 +75,14 @@ def _lookup(table, type, zone, market, default):
 class Market:
     def __init__(self):
         self.prices, self.capacity, self.withdrawn = {}, {}, set()
-        self.quotas = {(family, market): 10_000 for family, market, _ in QUOTAS.values()}
+        self.quotas = {
+            (region, family, market): 10_000
+            for region in REGIONS
+            for family, market, _ in QUOTAS.values()
+        }
 
     def offers(self, type, zone):
-        withdrawn = self.withdrawn & {(type, zone), (type, None)}
+        withdrawn = self.withdrawn & {(type, zone), (type, zone[:-1]), (type, None)}
         return (type, zone) in _offerings(zone[:-1]) and not withdrawn
 
     def price(self, type, zone, market):
@@ -107,6 +115,19 @@ def describe_offerings(cloud, region, call):
     rows, token = page(cloud, call, rows, "key")
     rows = [row | {"LocationType": kind} for row in rows if row.pop("key")]
     return {"InstanceTypeOfferings": rows, "NextToken": token}
+
+
+@handles("ec2:DescribeInstanceTypes")
+def describe_types(cloud, region, call):
+    """moto answers for named ones. Its listing has the types of every region."""
+    if call.params.get("InstanceTypes"):
+        return None
+    names = {type for type, zone in _offerings(region.name) if cloud.market.offers(type, zone)}
+    rows = [INSTANCE_TYPES[name] for name in names & INSTANCE_TYPES.keys()]
+    rows = filtered(rows, call.params, {"instance-type": "InstanceType"})
+    rows, token = page(cloud, call, rows, "InstanceType")
+    told = ("InstanceType", "SupportedUsageClasses", "VCpuInfo", "MemoryInfo", "GpuInfo")
+    return {"InstanceTypes": [{k: row.get(k) for k in told} for row in rows], "NextToken": token}
 
 
 @handles("ec2:DescribeSpotPriceHistory")
@@ -209,6 +230,6 @@ def get_quota(cloud, region, call):
         raise Refusal("NoSuchResourceException", "The specified quota does not exist.")
     family, market, name = QUOTAS[code]
     default = 5 if family == "standard" else 0
-    value = default if "Default" in call.name else cloud.market.quotas[family, market]
+    value = default if "Default" in call.name else cloud.market.quotas[region.name, family, market]
     quota = {"ServiceCode": "ec2", "QuotaCode": code, "QuotaName": name, "Value": float(value)}
     return {"Quota": quota | {"Unit": "None", "Adjustable": True}}

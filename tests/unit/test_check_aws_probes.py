@@ -48,8 +48,25 @@ def printing(text):
 DENIED = {"doctor": [Check("permissions", "failed", "IAM denies it")]}
 DISK = {"VolumeType": "gp3", "Encrypted": False, "Attachments": [{}], "State": "in-use"}
 ENDED = listing(instance(0, "terminated", "Client.UserInitiatedShutdown"))
+RENAMED_GPU = {
+    "InstanceType": "g4dn.xlarge",
+    "SupportedUsageClasses": ["on-demand"],
+    "VCpuInfo": {"DefaultVCpus": 4},
+    "MemoryInfo": {"SizeInMiB": 16384},
+    "GpuInfo": {
+        "Gpus": [
+            {
+                "Name": "Tesla T4",
+                "Manufacturer": "NVIDIA",
+                "Count": 1,
+                "MemoryInfo": {"SizeInMiB": 16384},
+            }
+        ]
+    },
+}
 # By assumption: what AWS lists, what the cluster's methods return, and what is then reported.
 WORLDS = {
+    "gpu-names": ({"InstanceTypes": [RENAMED_GPU]}, {}, "it lists: Tesla T4"),
     "unknown-ids": (listing(instance(0)), {}, "it listed something"),
     "doctor": ({}, DENIED, "permissions: IAM denies it"),
     "simulator": ({}, DENIED, "IAM denies it"),

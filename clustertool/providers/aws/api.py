@@ -15,6 +15,7 @@ from clustertool.util.waiting import rounds
 
 T = TypeVar("T")
 
+DIRECTORY_REGION = "us-east-1"  # no account can disable it, and it has the most instance types
 NO_ANSWER = "NoAnswer"
 NO_CREDENTIALS = "NoCredentials"
 MAX_FILTER_VALUES = 100  # EC2 takes 200 a call, over all its filters
@@ -122,6 +123,10 @@ class Api:
             self.region: str = self._session.region_name or ""
         self._clients: dict[tuple[str, int], Any] = {}
         self._lock = threading.Lock()
+        self._profile = profile
+
+    def in_region(self, region: str) -> Api:
+        return Api(region, self._profile)
 
     @property
     def partition(self) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.model.check import Check
-from clustertool.providers.aws.api import Api
+from clustertool.providers.aws.api import DIRECTORY_REGION, Api
 from clustertool.providers.aws.caller import AwsCaller, who_am_i
 from clustertool.providers.aws.doctor import AwsDoctor
 from clustertool.providers.aws.fleet import instances, prices, quotas
@@ -42,7 +42,7 @@ class Aws(Cloud):
     )
     storage_usd_per_gb_month = 0.30
     max_secret_bytes = 6000  # 8 KB, once encoded
-    directory_region = "us-east-1"
+    directory_region = DIRECTORY_REGION
     token_key = "ClientToken"
 
     quota_of = staticmethod(quotas.quota_of)

@@ -13,8 +13,9 @@ from clustertool.model.check import OK, WARNING, Check
 from clustertool.model.ssh_target import Target
 from clustertool.providers.aws.api import UNKNOWN_KEY, Api, AwsError
 from clustertool.providers.aws.caller import AwsCaller
+from clustertool.providers.aws.fleet.instance_types import find_types
 from clustertool.providers.aws.fleet.run_instances import launch_request
-from clustertool.providers.aws.resolve import find_types, resolve
+from clustertool.providers.aws.resolve import resolve
 from clustertool.providers.aws.resources import efs, security_groups
 from clustertool.providers.aws.resources.images import find_images
 from clustertool.providers.aws.resources.kms import customer_key, who_needs
@@ -95,9 +96,8 @@ class AwsDoctor:
             self._network(vpc, [subnet.id for subnet in subnets], zones)
         if zones:
             with self._found.checking("instance types"):
-                types = [
-                    kind for kinds in find_types(api, config, zones).values() for kind in kinds
-                ]
+                by_role = find_types(api, config, zones, config.worker_count)
+                types = [kind for kinds in by_role.values() for kind in kinds]
                 self._found.add(
                     "instance types", OK, ", ".join(dict.fromkeys(k.name for k in types))
                 )

@@ -18,7 +18,7 @@ provider: aws
 aws: {{region: {region}}}
 workers:
   count: 2
-  instance_types: [g5.xlarge, g6.xlarge]  # more types give more chances of capacity
+  gpu: [L4, A10G]  # any of these; more give more chances of capacity
 limits: {{budget_usd: 20, idle_shutdown: 30m}}  # at either, it shuts itself down
 {unless_requirements}setup: [{install}]  # once a node
 # data: {{data: "s3://bucket/dataset"}}  # or a folder here; appears as ./data in every trial

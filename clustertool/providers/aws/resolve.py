@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
-
-from msgspec.structs import replace
-
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import InputError
 from clustertool.providers.aws.api import Api, where
 from clustertool.providers.aws.fleet import prices
+from clustertool.providers.aws.fleet.instance_types import find_types
 from clustertool.providers.aws.resources import efs
 from clustertool.providers.aws.resources.images import find_images
 from clustertool.providers.aws.resources.roles import policy_arn
 from clustertool.providers.aws.resources.subnets import find_subnets
-from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec, InstanceType, RoleSpec
+from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec, RoleSpec
 from clustertool.providers.cloud.tags import ORIGIN
 from clustertool.store.origin import origin_of
 
-SMALL_TYPES = ("m7i.large", "m6i.large", "m5.large")
-SMALL_ARM_TYPES = ("m7g.large", "m6g.large")
 DISK_GB = 100
 SPARE_DISK_GB = 30
 
@@ -43,7 +38,7 @@ def resolve(
                 f"`shared.efs`: {config.file_system} has mount targets only in {', '.join(zones)}. "
                 "Name `aws.subnets` or `aws.zones` there."
             )
-    types = find_types(api, config, {subnet.zone for subnet in subnets})
+    types = find_types(api, config, {subnet.zone for subnet in subnets}, count, running)
     architectures = {kind.architecture for kinds in types.values() for kind in kinds}
     pinned = running.images if running and running.image == options.image else {}
     images, user = find_images(api, options.image, architectures, pinned)
@@ -82,62 +77,6 @@ def resolve(
         boot_s=config.timeouts.launch_s,
         tariff=prices.tariff(api, pays_for_traffic=is_elastic, pays_for_storage=is_ours),
     )
-
-
-def find_types(
-    api: Api, config: ClusterConfig, zones: set[str]
-) -> dict[str, tuple[InstanceType, ...]]:
-    """Each role's. A role that names none follows the other's architecture, as one image must."""
-    first, second = (
-        ("master", "workers") if config.master.machines.instance_types else ("workers", "master")
-    )
-    named = _find_types(api, config, first, SMALL_TYPES, zones)
-    small = SMALL_ARM_TYPES if all(kind.architecture == "arm64" for kind in named) else SMALL_TYPES
-    return {first: named, second: _find_types(api, config, second, small, zones)}
-
-
-def _find_types(
-    api: Api, config: ClusterConfig, role: str, default: tuple[str, ...], zones: set[str]
-) -> tuple[InstanceType, ...]:
-    machines = getattr(config, role).machines
-    names = machines.instance_types or default
-    offered: dict[str, set[str]] = {}
-    for offering in api.all(
-        "ec2:DescribeInstanceTypeOfferings",
-        "InstanceTypeOfferings",
-        LocationType="availability-zone",
-        Filters=where(("instance-type", names)),
-    ):
-        offered.setdefault(offering["InstanceType"], set()).add(offering["Location"])
-    for name in machines.instance_types:
-        if name not in offered:
-            raise InputError(
-                f"`{role}.instance_types`: {api.region} has no `{name}`. "
-                "Check its spelling, remove it, or choose another region."
-            )
-    usable = [name for name in names if offered.get(name, set()) & zones]
-    if not usable:
-        raise InputError(
-            f"`{role}.instance_types`: none of {', '.join(names)} is offered in "
-            f"{', '.join(sorted(zones))}. Name other types, zones or subnets."
-        )
-    found = api.all("ec2:DescribeInstanceTypes", "InstanceTypes", InstanceTypes=usable)
-    kinds = [
-        InstanceType(
-            name=one["InstanceType"],
-            architecture="arm64"
-            if "arm64" in one["ProcessorInfo"]["SupportedArchitectures"]
-            else "x86_64",
-            vcpus=one["VCpuInfo"]["DefaultVCpus"],
-            gpus=sum(gpu.get("Count") or 1 for gpu in one.get("GpuInfo", {}).get("Gpus", ())),
-            zones=tuple(sorted(offered[one["InstanceType"]] & zones)),
-            on_demand_usd=None,
-        )
-        for one in sorted(found, key=lambda one: usable.index(one["InstanceType"]))
-    ]
-    with ThreadPoolExecutor(4) as threads:
-        listed = threads.map(lambda kind: prices.on_demand_price(api, kind.name), kinds)
-        return tuple(replace(k, on_demand_usd=usd) for k, usd in zip(kinds, listed, strict=True))
 
 
 def _check_named(api: Api, config: ClusterConfig, vpc: str) -> None:

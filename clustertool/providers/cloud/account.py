@@ -21,6 +21,14 @@ from clustertool.providers.cloud.fleet.instances import InstanceTracker
 from clustertool.providers.cloud.instance import CONSISTENT_S, CloudInstance
 from clustertool.providers.cloud.keys import Keys, Route
 from clustertool.providers.cloud.master.budget.spend import Ledger
+from clustertool.providers.cloud.regions import (
+    LastSeen,
+    RegionSearch,
+    caller_in,
+    find_home,
+    kept_in,
+    search_regions,
+)
 from clustertool.providers.cloud.secret_store import SecretStore
 from clustertool.providers.cloud.spec import ClusterIdentity, ClusterSpec
 from clustertool.providers.cloud.terms import Terms
@@ -52,6 +60,13 @@ def read_cache(state: StateFolder, provider: str) -> ClusterCache | None:
     return read_stored(cache_file(state, provider), ClusterCache)
 
 
+def last_seen(cache: ClusterCache | None, is_launched: bool) -> LastSeen | None:
+    if not cache:
+        return None
+    is_deleted = not (is_launched or cache.spec) and cache.is_current  # as `shutdown` leaves it
+    return LastSeen(cache.identity.id, cache.region, has_remains=not is_deleted)
+
+
 def connect(cloud_type: type[Cloud], config: ClusterConfig, region: str | None) -> Cloud:
     assert config.cloud
     cloud = cloud_type(region, config.cloud.profile)
@@ -76,6 +91,7 @@ class Account:
         self.route = Route(bool(config.cloud.bastion), config.cloud.bastion, config.ssh.config)
         self._config = config
         self._state = state
+        self.searches: list[RegionSearch] = []  # the last that `find` made of a list of regions
 
     @property
     def cache(self) -> ClusterCache | None:
@@ -93,9 +109,21 @@ class Account:
 
     @functools.cached_property
     def cloud(self) -> Cloud:
-        """A running cluster stays where it is, whatever its file says now."""
-        region = self.cache.region if self.cache and self.is_launched else self.options.region
+        """A running cluster stays where it is, whatever its file says now.
+
+        With a list of regions, it is only the likeliest one until `find` has looked.
+        """
+        if self.cache and (self.is_launched or self.options.regions):
+            return self.cloud_in(self.cache.region)
+        return self.cloud_in(next(iter(self.options.named_regions), None))
+
+    def cloud_in(self, region: str | None) -> Cloud:
         return connect(self.cloud_type, self._config, region)
+
+    def go_to(self, region: str) -> None:
+        """Later calls go there. Nothing is stored before `bind`."""
+        if self.cloud.region != region:
+            self.cloud = self.cloud_in(region)
 
     @functools.cached_property
     def caller(self) -> Caller:
@@ -118,7 +146,31 @@ class Account:
         return Keys(self._folder / "keys", text)
 
     def find(self) -> tuple[FoundCluster | None, list[FoundCluster]]:
-        """Ours, and the others of the same name. It changes nothing."""
+        """Ours, and the others of the same name. It stores nothing.
+
+        With a list of regions it goes to the one where ours is, and debris does not count.
+        """
+        if not self.options.regions:
+            return self._find_here()
+        if self.cache and self.is_launched:
+            self.go_to(self.cache.region)
+            ours, others = self._find_here()
+            if ours and not ours.is_debris:
+                return ours, others
+        return self._find_anywhere()
+
+    def _find_anywhere(self) -> tuple[FoundCluster | None, list[FoundCluster]]:
+        cache = self.cache
+        regions = [*([cache.region] if cache else ()), *self.options.regions]
+        self.searches = search_regions(self.cloud_type, self._config, regions)
+        self.caller = caller_in(self.searches)
+        is_same_account = cache and cache.account == self.caller.account
+        last = last_seen(cache if is_same_account else None, self.is_launched)
+        ours = find_home(self._config.name, self.searches, last, self.caller.owner)
+        self.go_to(ours.region if ours else next(s.region for s in self.searches if not s.problem))
+        return ours, [one for s in self.searches for one in kept_in(s) if one is not ours]
+
+    def _find_here(self) -> tuple[FoundCluster | None, list[FoundCluster]]:
         owner, cache = self.caller.owner, self.cache
         found = self.cloud.find_clusters(self._config.name)
         # While it is launched from here it is that one, although the cloud may not list it yet.

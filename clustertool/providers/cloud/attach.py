@@ -17,12 +17,14 @@ def attach(context: CloudContext, cluster_id: str | None) -> Attached:
     context.check_provider()
     with context.state.locked():
         ours, others = account.find()
-        chosen = _choose(name, account.cloud.region, ours, others, cluster_id)
+        searched = ", ".join(account.options.regions) or account.cloud.region
+        chosen = _choose(name, searched, ours, others, cluster_id)
         if ours and ours is not chosen and ours.live and account.is_launched:
             raise InputError(
                 f"This machine runs another `{name}` (id {ours.identity.id}). Shut that one down "
                 "first, or attach under another CLUSTERTOOL_HOME."
             )
+        account.go_to(chosen.region)
         account.bind(chosen.identity, launched=chosen.state != "storage only")
         if damaged:
             account.update_cache(is_current=False)
@@ -49,16 +51,19 @@ def attach(context: CloudContext, cluster_id: str | None) -> Attached:
 
 def _choose(
     name: str,
-    region: str,
+    searched: str,
     ours: FoundCluster | None,
     others: list[FoundCluster],
     cluster_id: str | None,
 ) -> FoundCluster:
     found = [one for one in [ours, *others] if one and one.identity.id]
     if not found:
-        raise ClusterToolError(f"There is no cluster `{name}` in {region}. See: fab list-clusters")
+        raise ClusterToolError(
+            f"There is no cluster `{name}` in {searched}. See: fab list-clusters"
+        )
     if cluster_id is not None:
         fitting = [one for one in found if one.identity.id == cluster_id]
+        fitting = [one for one in fitting if one is ours] or fitting  # it may have left storage
     elif ours and ours.live:
         fitting = [ours]
     else:

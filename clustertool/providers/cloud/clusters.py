@@ -8,6 +8,9 @@ from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.spec import ClusterIdentity
 from clustertool.providers.cloud.tags import ORIGIN, identity_in
 
+# On a file system that a first launch made, and gave up with its region. Empty if it is in use.
+ABANDONED = "clustertool:abandoned"
+
 
 class FoundCluster(Struct):
     identity: ClusterIdentity
@@ -16,10 +19,16 @@ class FoundCluster(Struct):
     file_systems: dict[str, int] = {}  # their bytes, by id
     has_more: bool = False  # free things, such as keys and groups
     origins: set[str] = set()  # of its live instances. The first release gave them none.
+    abandoned: set[str] = set()  # some of `file_systems`
 
     @property
     def live(self) -> list[CloudInstance]:
         return [machine for machine in self.machines if not machine.is_ending]
+
+    @property
+    def is_debris(self) -> bool:
+        """Nothing of it runs, and nothing holds anyone's files."""
+        return not self.live and self.file_systems.keys() <= self.abandoned
 
     @property
     def state(self) -> str:
@@ -43,6 +52,8 @@ class ClusterListing:
 
     def add_file_system(self, tags: dict[str, str], file_system: str, size: int) -> None:
         self._entry(tags).file_systems[file_system] = size
+        if tags.get(ABANDONED):
+            self._entry(tags).abandoned.add(file_system)
 
     def add_free_resource(self, tags: dict[str, str]) -> None:
         self._entry(tags).has_more = True

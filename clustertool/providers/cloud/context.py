@@ -79,7 +79,8 @@ class CloudContext(Context):
         was, now = known.config, self.config
         groups = set(was.cloud.security_groups if was.cloud else ())
         moved = {
-            f"{now.provider}.region": self.account.options.region not in (None, cache.region),
+            f"{now.provider}.region": cache.region
+            not in (self.account.options.named_regions or [cache.region]),
             # The master would stay in the old ones, and could not reach new workers.
             f"{now.provider}.security_groups": groups != set(self.account.options.security_groups),
             "shared": (was.shared, was.file_system, was.nfs)

@@ -24,7 +24,8 @@ def list_clusters(
     """By default, it is searched in its default region and wherever a known cluster has been."""
     known_ids, problems = set(), []
     profile = config.cloud.profile if config.cloud else None
-    places = {(config.cloud.region if config.cloud else None, profile), (None, profile)}
+    in_file = config.cloud.named_regions if config.cloud else ()
+    places = {(name, profile) for name in (*in_file, None)}
     for state, deployment in known.items():
         try:
             cache = read_cache(state, cloud_type.name)

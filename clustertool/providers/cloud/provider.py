@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -33,6 +34,7 @@ from clustertool.providers.cloud.launch.stages import stage_of
 from clustertool.providers.cloud.list_clusters import list_clusters
 from clustertool.providers.cloud.selection import select_present, select_with_absent, words_of
 from clustertool.providers.cloud.shutdown import steps as shutdown_steps
+from clustertool.providers.cloud.shutdown_regions import RegionalShutdown
 from clustertool.providers.context import OpenBucket
 from clustertool.providers.relocate import take_from_folder
 from clustertool.ssh.logins import Keyring
@@ -71,6 +73,8 @@ class CloudProvider(Provider):
             usd_per_hour=made.usd_per_hour,
             notes=[*made.notes, *links, *unshipped_notice(self.context.config, entries)],
             obstacle=made.obstacle,
+            region=made.spec.region,
+            offers=made.offers,
         )
 
     def launch(
@@ -194,7 +198,12 @@ class CloudProvider(Provider):
         return counts.get(node.instance.type) if node.instance else None
 
     def shut_down(self, delete_storage: bool, forget: list[str], output: Path) -> ShutdownReport:
-        return shutdown_steps.shut_down(self.context, delete_storage, forget, output)
+        there = functools.partial(
+            shutdown_steps.shut_down, self.context, delete_storage, forget, output
+        )
+        if self.context.account.options.regions:
+            return RegionalShutdown(self.context, delete_storage, there).run()
+        return there()
 
     def attach(self, cluster_id: str | None) -> Attached:
         moved = None if cluster_id else take_from_folder(self.context)

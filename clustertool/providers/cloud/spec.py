@@ -28,6 +28,7 @@ class InstanceType(Struct, frozen=True):
     gpus: int
     zones: tuple[str, ...]
     on_demand_usd: float | None
+    gpu: str = ""  # their name
 
 
 class Subnet(Struct, frozen=True):

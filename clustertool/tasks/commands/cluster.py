@@ -31,6 +31,7 @@ WORKERS_HELP = "How many workers, in place of the file's count."
     workers=WORKERS_HELP,
     skip_checks="On aws, end once the nodes are set up, without waiting for their status checks.",
     backup="On aws, if a new master has refused the backup of the results: discard, or trust.",
+    json="With --dry-run: print the plan, with every offer, as one JSON value.",
 )
 def launch(
     run: Invocation,
@@ -39,14 +40,24 @@ def launch(
     backup: str = "",
     dry_run: bool = False,
     yes: bool = False,
+    json: bool = False,
 ) -> bool:
     """Make the cluster match its file: ship the code and run its setup. Safe to repeat."""
     from clustertool.report.nodes import launch_plan
+    from clustertool.report.offers import offers_table
+    from clustertool.results.export import to_json
 
+    if json and not dry_run:
+        raise InputError("--json prints the plan alone. Add --dry-run, or leave it out.")
     count = whole_number("workers", workers)
     with ticking("planning"):
         plan = run.cluster.plan_launch(count)
+    if json:
+        print(to_json(plan))
+        return not plan.obstacle
     if dry_run:
+        if plan.offers:
+            print(offers_table(plan.offers), end="\n\n")
         tell(launch_plan(plan))
         return not plan.obstacle
     if plan.trials_moved:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from clustertool.model.host_ranges import fold
 from clustertool.model.readiness import LAUNCH_STEPS, Readiness
-from clustertool.model.text import counted, duration, plain
+from clustertool.model.text import counted, duration, paragraph, plain
 from clustertool.report.hints import pasteable
 from clustertool.tasks.terminal.ticker import aside, ticking
 from clustertool.util.progress import progress
@@ -29,6 +29,10 @@ def watching(is_rented: bool, to_stderr: bool = False) -> Iterator[Callable[[Rea
 
     def say(node: Readiness) -> None:
         last, nodes[node.node] = nodes.get(node.node), node
+        if node.region_news:
+            with aside():
+                print(_region_news(node), file=out, flush=True)
+            return
         step = node.step
         is_slow = step and step.kind in ("upload", "run")
         is_slow = is_slow and not (step and step.is_percentage and out.isatty())
@@ -53,8 +57,17 @@ def watching(is_rented: bool, to_stderr: bool = False) -> Iterator[Callable[[Rea
     def draw() -> RenderableType:
         return _table(list(nodes.values()), time.monotonic() - began, *console.size)
 
+    def show(node: Readiness) -> None:
+        nodes[node.node] = node
+        if node.region_news:  # above the table, where they stay
+            console.print(_region_news(node), soft_wrap=True)
+
     with Live(console=console, get_renderable=draw, refresh_per_second=4):
-        yield lambda node: nodes.update({node.node: node})
+        yield show
+
+
+def _region_news(node: Readiness) -> str:
+    return pasteable("\n".join(map(paragraph, node.region_news)))
 
 
 def _summary(nodes: list[Readiness]) -> str:

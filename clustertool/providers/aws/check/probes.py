@@ -16,6 +16,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from clustertool.config.cloud import ON_DEMAND, SPOT
+from clustertool.config.gpus import GpuRequest
 from clustertool.errors import ClusterToolError
 from clustertool.model.check import FAILED, OK, WARNING, Check
 from clustertool.model.readiness import Readiness
@@ -25,9 +26,11 @@ from clustertool.providers.aws.check.library import CheckedCluster
 from clustertool.providers.aws.check.scratch_cluster import BUDGET_USD, LIMITS, ScratchCluster
 from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.aws.fleet import prices
+from clustertool.providers.aws.fleet.instance_types import gpu_catalogue
 from clustertool.providers.aws.fleet.instances import describe_instances, look_up, read_instance
 from clustertool.providers.aws.fleet.quotas import allowed_vcpus, quota_of
 from clustertool.providers.aws.resources.images import find_images
+from clustertool.providers.cloud import gpus
 from clustertool.providers.cloud.instance import BY_API, CONSISTENT_S, CloudInstance
 from clustertool.providers.cloud.tags import CLUSTER
 from clustertool.util.waiting import rounds
@@ -35,6 +38,7 @@ from clustertool.util.waiting import rounds
 T = TypeVar("T")
 
 IMAGES = ("pytorch", "pytorch-2.13", "ubuntu", "ubuntu-22.04", "ubuntu-26.04", "amazon-linux")
+USUAL_GPUS = ("T4", "L4", "A10G")
 BALLAST_MIB = 32  # far more than the cluster itself writes to EFS
 SHORT_IDLE = "10s"
 STOP_S = 900  # longer than the usual idle limit, in case the short one was not applied
@@ -129,6 +133,15 @@ class Probes:
         unknown = [quota.code for quota in asked if allowed_vcpus(self._api, quota) is None]
         _require(not unknown, f"no answer for {', '.join(unknown)}")
         return f"{len(asked)} codes"
+
+    @_assumes("EC2 describes its GPUs under the names that `gpu` takes, such as T4.")
+    def gpu_names(self) -> str:
+        catalogue = gpu_catalogue(self._api)
+        if not catalogue:
+            raise Undecided(f"{self._api.region} lists no GPUs")
+        usual = [name for name in USUAL_GPUS if gpus.sizes_for(GpuRequest(name), catalogue)]
+        _require(usual, f"it lists: {gpus.listing(catalogue)}")
+        return gpus.listing(catalogue)
 
     @_assumes("Listing an unknown instance by a filter gives nothing, and no error.")
     def unknown_ids(self) -> str:

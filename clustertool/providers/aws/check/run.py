@@ -49,7 +49,7 @@ from clustertool.util.interrupts import Interrupts
 
 INSTANCE_TYPE = "m7i-flex.large"  # two fit a new account's quota, and its free plan
 IMAGE = "ubuntu"
-_BORROWED = ("zones", "subnets", "ssh_from", "bastion", "tags")
+_BORROWED = ("subnets", "ssh_from", "bastion", "tags")
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE")
 
 
@@ -77,13 +77,20 @@ class AccountCheck:
         if not options:
             raise InputError(f"{cluster} is not a cluster on `aws`. Leave out --cluster.")
         self._profile = profile or options.profile
-        region = read_region(_flag("region", region or "")) or options.region
+        region = read_region(_flag("region", region or "")) or next(
+            iter(options.named_regions), None
+        )
         self._type = read_type(_flag("instance-type", instance_type or "")) or INSTANCE_TYPE
         self._image = read_image(_flag("image", image or "")) or IMAGE
         self._cloud = Aws(region, self._profile)
         if not self._cloud.region:
             raise InputError("No region is set. Add: --region us-west-2")
-        own = {"region": self._cloud.region, "profile": self._profile, "image": self._image}
+        own: dict[str, Any] = {
+            "region": self._cloud.region,
+            "profile": self._profile,
+            "image": self._image,
+        }
+        own |= {"zones": options.zones_in(self._cloud.region)}
         aws = {key: getattr(options, key) for key in _BORROWED} | own
         self._keys: dict[str, Any] = {
             "aws": {key: value for key, value in aws.items() if value},

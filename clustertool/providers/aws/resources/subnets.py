@@ -17,7 +17,8 @@ def find_subnets(api: Api, options: CloudOptions) -> tuple[str, list[Subnet]]:
     if len(vpcs) > 1:
         raise InputError(f"`aws.subnets` lie in {' and '.join(vpcs)}. Name those of one VPC.")
     zones = sorted({subnet["AvailabilityZone"] for subnet in found})
-    for zone in options.zones:
+    named = options.zones_in(api.region)
+    for zone in named:
         if zone not in zones:
             raise InputError(f"`aws.zones`: no subnet is in `{zone}`. {suggest(zone, zones)}")
     gateways = gateways_of(api, vpcs[0], [subnet["SubnetId"] for subnet in found])
@@ -28,7 +29,7 @@ def find_subnets(api: Api, options: CloudOptions) -> tuple[str, list[Subnet]]:
             gateway.startswith("igw-") if gateway else subnet.get("MapPublicIpOnLaunch", False),
         )
         for subnet, gateway in zip(found, gateways, strict=True)
-        if subnet["AvailabilityZone"] in (options.zones or zones)
+        if subnet["AvailabilityZone"] in (named or zones)
     ]
     private = [subnet.id for subnet in subnets if not subnet.public]
     if private and not options.bastion:

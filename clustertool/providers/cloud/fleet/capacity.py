@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from clustertool.model.node import role_of
 from clustertool.providers.cloud.base import CloudRules, Quota
 from clustertool.providers.cloud.errors import CloudError, Failure
 from clustertool.providers.cloud.fleet.offers import Offer, SpotPrices, first_run
@@ -26,6 +27,12 @@ class NodeProblem(Struct, frozen=True):
     needs_user: bool
     retry_at: float | None = None  # None: not before the user asks
     quotas: tuple[str, ...] = ()  # the names of those that refused
+    is_refusal: bool = False  # of the request, so that no instance was started
+
+    @property
+    def may_work_elsewhere(self) -> bool:
+        """In another region. What goes wrong on an instance would go wrong there too."""
+        return self.is_refusal or not self.needs_user
 
 
 @dataclass
@@ -70,14 +77,14 @@ class OfferSearch:
     def problem(self, spec: ClusterSpec, now: float) -> NodeProblem:
         """Once no offer is left."""
         cloud = self.cloud
-        causes = [self._no_capacity()] if self.full else []
+        causes = [self._no_capacity(spec)] if self.full else []
         for quota, offer in self.too_large.items():
             causes += [cloud.quota_advice(quota, vcpus_wanted(cloud, spec, quota, offer.market))]
         if self.is_unaffordable:
             causes += ["`limits.budget_usd` leaves too little time to start it"]
         pause_s = CAPACITY_RETRY_S if self.full else REFUSAL_RETRY_S
         quotas = tuple(quota.name for quota in self.too_large)
-        return NodeProblem("\n".join(causes), not self.full, now + pause_s, quotas)
+        return NodeProblem("\n".join(causes), not self.full, now + pause_s, quotas, True)
 
     def _quota(self, offer: Offer) -> Quota:
         return self.cloud.quota_of(offer.type.name, offer.market)
@@ -85,14 +92,16 @@ class OfferSearch:
     def _drop_offer(self) -> None:
         self.offers, self.most = self.offers[1:], None
 
-    def _no_capacity(self) -> str:
+    def _no_capacity(self, spec: ClusterSpec) -> str:
         pools = (offer.pool for offer in self.full)
         types, zones, markets = (list(dict.fromkeys(part)) for part in zip(*pools, strict=True))
         fallback = "" if "on-demand" in markets else ", or `on_demand_fallback: true`,"
+        asks_for_gpus = spec.shape(role_of(self.ranks[0])).machines.gpus
+        more = "names under `gpu`" if asks_for_gpus else "`instance_types`"
         return (
             f"{self.cloud.terms.cloud} has no {' or '.join(markets)} capacity for "
             f"{', '.join(types)} in {', '.join(zones)} now. "
-            f"More `instance_types`{fallback} would help"
+            f"More {more}{fallback} would help"
         )
 
 
@@ -102,4 +111,4 @@ def problem_of(error: Exception, now: float) -> NodeProblem:
         text = f"it could not be requested: {str(error) or repr(error)}"
         return NodeProblem(text, True, now + CAPACITY_RETRY_S)
     pause_s = CAPACITY_RETRY_S if error.may_pass else REFUSAL_RETRY_S
-    return NodeProblem(error.advice, not error.may_pass, now + pause_s)
+    return NodeProblem(error.advice, not error.may_pass, now + pause_s, is_refusal=True)

@@ -13,6 +13,7 @@ from clustertool.errors import ClusterToolError, InputError
 from clustertool.model.cost import assumed_prices_text
 from clustertool.model.host_ranges import fold
 from clustertool.model.node import name_of, role_of
+from clustertool.model.offer import LaunchOffer
 from clustertool.model.text import dollars, duration
 from clustertool.providers.cloud.attach import attach
 from clustertool.providers.cloud.base import Cloud
@@ -24,6 +25,14 @@ from clustertool.providers.cloud.fleet.health import is_outdated
 from clustertool.providers.cloud.fleet.offers import SpotPrices
 from clustertool.providers.cloud.fleet.quotas import quota_shortfall
 from clustertool.providers.cloud.instance import CloudInstance
+from clustertool.providers.cloud.launch.choose_region import (
+    Candidate,
+    cheapest_first,
+    choice_lines,
+    listed_offers,
+    rank_regions,
+    refusal,
+)
 from clustertool.providers.cloud.master.budget import spend
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import Tariff
@@ -41,6 +50,9 @@ class CloudPlan(Struct, frozen=True, kw_only=True):
     usd_per_hour: float | None
     notes: list[str]
     obstacle: str = ""  # a quota that allows nothing, or GPUs that would have no driver
+    offers: list[LaunchOffer] = []
+    choices: list[Candidate] = []  # if it is free to choose its region: all of them, best first
+    spent: Ledger | None = None  # in the regions that this launch has left
 
 
 def plan(context: CloudContext, workers: int | None, after_shutdown: bool) -> CloudPlan:
@@ -48,19 +60,75 @@ def plan(context: CloudContext, workers: int | None, after_shutdown: bool) -> Cl
     count = config.worker_count if workers is None else workers
     if not 0 <= count <= MAX_WORKERS:
         raise InputError(f"--workers must be from 0 to {MAX_WORKERS:,} on `{config.provider}`.")
-    cloud = account.cloud
-    _check_secrets(cloud, {name: context.hosting.secrets()[name] for name in config.secret_names})
+    secrets = {name: context.hosting.secrets()[name] for name in config.secret_names}
+    _check_secrets(account.cloud_type, secrets)
     ours, others = account.find()
+    if account.options.regions and not ours:
+        made = _plan_first(context, count)
+    else:
+        made = _plan_at_home(context, ours, count, after_shutdown)
+    return replace(made, notes=[*made.notes, *map(describe_other, others)])
+
+
+def _plan_first(context: CloudContext, count: int) -> CloudPlan:
+    choices = rank_regions(context.account, context.config, count)
+    best = choices[0]
+    if not best.spec:
+        raise refusal(choices)
+    context.account.go_to(best.region)
+    try:
+        made = plan_in(context, best.spec)
+    except ClusterToolError:
+        if best.obstacle:
+            raise refusal(choices) from None
+        raise
+    return replace(
+        made,
+        choices=choices,
+        offers=cheapest_first(offer for choice in choices for offer in choice.offers),
+        notes=made.notes if best.obstacle else [*choice_lines(choices), *made.notes],
+        obstacle=best.obstacle and str(refusal(choices)),
+    )
+
+
+def _plan_at_home(
+    context: CloudContext, ours: FoundCluster | None, count: int, after_shutdown: bool
+) -> CloudPlan:
+    config, account = context.config, context.account
+    region, regions = account.cloud.region, account.options.regions
+    if regions and region not in regions:
+        raise InputError(
+            f"{config.file}: `{config.name}` or its storage is in {region}, which "
+            f"`{config.provider}.region` does not list. Add it. To start anew elsewhere, first: "
+            "fab shutdown --delete-storage"
+        )
     if ours and ours.state == "running" and not account.is_launched:
         with contextlib.suppress(NotLaunchedError):  # `launch` will deal with a silent master
             attach(context, ours.identity.id)  # to learn what runs, and how it was launched
     context.check_unmoved()
     cache = account.cache
     running = cache.spec if cache and account.is_launched else None
-    spec = cloud.resolve(config, account.identity_for(ours), count, running)
+    spec = account.cloud.resolve(config, account.identity_for(ours), count, running)
+    made = plan_in(context, spec, None if after_shutdown else ours, running)
+    stays = (
+        f"It stays in {region}, with its storage. "
+        "A region is chosen again only after: fab shutdown --delete-storage"
+    )
+    return replace(made, notes=[stays, *made.notes]) if regions else made
+
+
+def plan_in(
+    context: CloudContext,
+    spec: ClusterSpec,
+    ours: FoundCluster | None = None,
+    running: ClusterSpec | None = None,
+    spent: Ledger | None = None,
+) -> CloudPlan:
+    """In the region that the account has gone to."""
+    config, cloud, count = context.config, context.account.cloud, spec.count
     reported = cloud.check_launch(config, spec)
     spot = cloud.spot_prices({kind.name for kind in spec.master.types + spec.workers.types})
-    machines = ours.machines if ours and not after_shutdown else []
+    machines = ours.machines if ours else []
     live = {machine.rank: machine for machine in machines if machine.is_live}
     context.hosting.refresh()
     with context.store() as store:
@@ -73,8 +141,10 @@ def plan(context: CloudContext, workers: int | None, after_shutdown: bool) -> Cl
     lines, rate = _quote(
         cloud.terms, spec, spot, kept, [rank for rank in ranks if rank not in live]
     )
-    stored = cloud.secret_store(spec.identity).ledger() if ours and not after_shutdown else None
+    stored = cloud.secret_store(spec.identity).ledger() if ours else spent
     ledger = ledger_for(stored, spec, machines, spot, has_master=0 in live)
+    listed = listed_offers(cloud, spec, spot)
+    lines += _dearest_lines(spec, listed)
     lines += [*limit_lines(ledger, rate), *_scaling_lines(config.scaling, count)]
     _check_budget(ledger, rate)
     lines += _outdated_lines(kept, spec, running)
@@ -93,11 +163,9 @@ def plan(context: CloudContext, workers: int | None, after_shutdown: bool) -> Cl
         removed=removed,
         trials_moved=sum(node in removed for node in occupied),
         usd_per_hour=rate,
-        notes=[
-            *lines,
-            *(one.text for one in shortfalls if not one.is_total),
-            *map(describe_other, others),
-        ],
+        notes=[*lines, *(one.text for one in shortfalls if not one.is_total)],
+        offers=cheapest_first(listed),
+        spent=spent,
         obstacle=next((one.text for one in shortfalls if one.is_total), ""),
     )
 
@@ -155,7 +223,7 @@ def describe_other(other: FoundCluster) -> str:
     )
 
 
-def _check_secrets(cloud: Cloud, secrets: dict[str, str]) -> None:
+def _check_secrets(cloud: type[Cloud], secrets: dict[str, str]) -> None:
     for name, value in secrets.items():
         if len(value.encode()) > cloud.max_secret_bytes:
             limit = f"{cloud.terms.secrets}'s limit of {cloud.max_secret_bytes} bytes"
@@ -185,6 +253,18 @@ def _quote(
     rate = offers.total(usd for (*_, usd), ranks in rows.items() for _ in ranks)
     price = f"That is {dollars(rate)} an hour" if rate else "The price for an hour is unknown"
     return [*lines, f"{price}, with disks and addresses.", _tariff_line(spec.tariff, terms)], rate
+
+
+def _dearest_lines(spec: ClusterSpec, listed: list[LaunchOffer]) -> list[str]:
+    """Where we chose the types, the user is told the worst that they can cost."""
+    priced = [offer for offer in cheapest_first(listed) if offer.usd_per_hour]
+    if not (spec.count and spec.workers.machines.gpus and priced) or priced[-1] == listed[0]:
+        return []
+    dearest = priced[-1]
+    return [
+        f"If capacity is short, a worker may cost up to {dollars(dearest.usd_per_hour)} an hour "
+        f"at today's prices ({dearest.type} {dearest.market})."
+    ]
 
 
 def _tariff_line(tariff: Tariff, terms: Terms) -> str:

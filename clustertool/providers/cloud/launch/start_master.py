@@ -13,8 +13,10 @@ from msgspec.structs import replace
 from clustertool.errors import ClusterToolError, NodeError
 from clustertool.model.text import problem
 from clustertool.providers.cloud.calls import Calls
+from clustertool.providers.cloud.clusters import ABANDONED
 from clustertool.providers.cloud.context import CloudContext
 from clustertool.providers.cloud.fleet.actions import ListInstances
+from clustertool.providers.cloud.fleet.capacity import NodeProblem
 from clustertool.providers.cloud.fleet.io import FleetIO, FleetRunner
 from clustertool.providers.cloud.fleet.state import Demand, FleetNode, FleetState
 from clustertool.providers.cloud.instance import CloudInstance
@@ -31,16 +33,33 @@ from clustertool.util.waiting import rounds
 POLL_S = 1.5
 
 
+class NoMasterStartedError(ClusterToolError):
+    def __init__(self, why: NodeProblem) -> None:
+        steps = "To try again: fab launch. To clear up: fab shutdown"
+        super().__init__(f"{problem('master', why.text)}\n{steps}")
+        self.why = why
+
+
 class MasterLauncher:
     def __init__(
-        self, context: CloudContext, spec: ClusterSpec, launched: bool, is_visit: bool = False
+        self,
+        context: CloudContext,
+        spec: ClusterSpec,
+        launched: bool,
+        is_visit: bool = False,
+        spent: Ledger | None = None,
     ) -> None:
-        """Makes all that the master needs. The caller holds the lock."""
-        self._context, self._is_visit = context, is_visit
+        """Makes all that the master needs. The caller holds the lock.
+
+        A new ledger goes on from `spent`.
+        """
+        self._context, self._is_visit, self._spent = context, is_visit, spent
         account, cloud = context.account, context.account.cloud
         sources = cloud.ssh_sources(context.config, spec)
         account.bind(spec.identity, launched)
         keys = account.keys(account.secret_store.ensure_key())
+        if (system := cloud.file_system(spec.identity)) and system.tags.get(ABANDONED):
+            cloud.tag_file_system(system.id, {ABANDONED: ""})
         self.spec = cloud.create_resources(context.config, spec, keys.public, sources)
         account.update_cache(spec=self.spec)
         tracker, route = account.tracker(), account.route
@@ -71,10 +90,7 @@ class MasterLauncher:
             report(node)
             if node.problem:
                 self._see_it_ended()
-                raise ClusterToolError(
-                    f"{problem('master', node.problem.text)}\n"
-                    "To try again: fab launch. To clear up: fab shutdown"
-                )
+                raise NoMasterStartedError(node.problem)
             if node.machine and node.secured:
                 self._context.account.update_cache(master=node.machine)
                 self._context.use_master(node.machine)
@@ -171,7 +187,7 @@ class MasterLauncher:
         secret_store = self._context.account.secret_store
         stored = secret_store.ledger()
         machines = self._fleet.inventory.machines()
-        ledger = ledger_for(stored, self.spec, machines, {}, has_master)
+        ledger = ledger_for(stored or self._spent, self.spec, machines, {}, has_master)
         deadline, masters = spend.node_deadline(ledger, ledger.at), election.masters_in(machines)
         ledger = replace(ledger, deadline=deadline, is_visit=self._is_visit, masters=masters)
         if stores:

@@ -21,6 +21,7 @@ from clustertool.providers.base import OnReadiness
 from clustertool.providers.cloud.context import CloudContext
 from clustertool.providers.cloud.fleet.state import FleetNode
 from clustertool.providers.cloud.instance import CloudInstance
+from clustertool.providers.cloud.launch.first_launch import FirstLaunch, WayOut, launched_meanwhile
 from clustertool.providers.cloud.launch.plan import CloudPlan
 from clustertool.providers.cloud.launch.stages import readiness_of
 from clustertool.providers.cloud.launch.start_master import POLL_S, MasterLauncher
@@ -61,11 +62,23 @@ def launch(
     """`backup` is what a new master does with one that fails its check: `discard` or `trust` it."""
     if plan.obstacle:
         raise ClusterToolError(f"{paragraph(plan.obstacle)}\nNothing was started.")
-    files = check_inputs(context)
-    with context.state.locked():
-        code = context.hosting.snapshots.take(context.config, files, None)
-        master = MasterLauncher(context, plan.spec, launched=True)
-    return _Launch(context, master, code, on_change, wait_for_checks, backup).run(plan.nodes)
+    files, account = check_inputs(context), context.account
+
+    def launch_there(plan: CloudPlan) -> list[Readiness]:
+        account.go_to(plan.spec.region)
+        with context.state.locked():
+            if plan.choices and account.is_launched:
+                raise launched_meanwhile(context)
+            code = context.hosting.snapshots.take(context.config, files, None)
+            way_out = WayOut(context, plan)
+            with way_out.on_refusal():
+                master = MasterLauncher(context, plan.spec, launched=True, spent=plan.spent)
+        steps = _Launch(context, master, code, on_change, wait_for_checks, backup, way_out)
+        return steps.run(plan.nodes)
+
+    if plan.choices:
+        return FirstLaunch(context, on_change).run(plan, launch_there)
+    return launch_there(plan)
 
 
 class _Launch:
@@ -77,8 +90,9 @@ class _Launch:
         on_change: OnReadiness,
         checks: bool,
         backup: str,
+        way_out: WayOut,
     ) -> None:
-        self._backup = backup
+        self._backup, self._way_out = backup, way_out
         self._context, self._master, self._code = context, master, code
         self._on_change, self._waits_for_checks = on_change, checks
         self._shown: dict[str, Readiness] = {}
@@ -94,7 +108,9 @@ class _Launch:
                 with context.state.locked():
                     if not context.account.is_launched:
                         raise ClusterToolError(f"`{context.config.name}` was shut down meanwhile.")
-                    machine = self._master.wait_for_master(self._show_master)
+                    with self._way_out.on_refusal():
+                        machine = self._master.wait_for_master(self._show_master)
+                    self._way_out.note_master()
                     with self._unless_gone(machine):
                         self._hand_over(machine)
                 with self._unless_gone(machine):
@@ -220,6 +236,7 @@ class _Launch:
                 raise ClusterToolError(survey.closing_text)
             if survey.succession:  # go on with the successor, as soon as there is one
                 self._check_master(machine)
+            self._way_out.check_workers(survey.workers)
             kept = {node.node: node for node in survey.nodes}
             master = self._readiness(self._master_node, kept)
             nodes = [master, *(self._readiness(rented, kept) for rented in survey.workers)]
