@@ -3,6 +3,7 @@
 from tests.support.doctor import SWEEP, assert_troubles, troubles
 from tests.support.helpers import said, wait_until
 from tests.support.lab.slurm import Slurm
+from tests.support.own_master import left_on
 
 
 def test_sound_hosts_pass_and_keep_no_trace_of_it(lab, project):
@@ -94,3 +95,32 @@ def test_a_job_that_slurm_would_refuse_is_found_without_leaving_the_agent(lab, p
     assert_troubles(cluster, ("failed slurm:", "partition", "Fix `slurm`"))
     for host in lab.hosts:
         wait_until(lambda host=host: not host.run("find . /tmp -name '*agent-*' 2>&-; true"))
+
+
+def test_doctor_launch_and_status_tell_of_a_node_that_the_master_cannot_reach(lab, project):
+    hosts = master, worker = lab.start(2)
+    master.offer_packages()
+    master.run(f"ip route add unreachable {worker.address}", "root")
+    project.on(lab, supervisor="master")
+    traces = "find . /tmp /var/tmp /dev/shm -user ubuntu; cat .ssh/authorized_keys"
+    before = [host.run(traces) for host in hosts]
+    text = said(project.fab("doctor", expect=1))
+    for part in (
+        "the master has Python 3.",
+        "comes back after a crash",
+        "node2: the master cannot",
+    ):
+        assert part in text
+    assert [host.run(traces) for host in hosts] == before
+    assert "Open its SSH port to the master" in said(project.fab("launch", expect=1))
+
+    master.run(f"ip route del unreachable {worker.address}", "root")
+    project.fab("launch")
+    assert "node1 can log in to 1 other node" in said(project.fab("doctor"))
+    master.run("ip address add 10.77.200.1/16 dev eth0", "root")
+    master.run(f"ip route add {worker.address} dev eth0 src 10.77.200.1", "root")
+    worker.reboot()
+    wait_until(lambda: "address may have changed" in said(project.fab("status")))
+    assert "2 of 2 nodes ready" in said(project.fab("launch"))
+    project.fab("shutdown")
+    assert not any(map(left_on, hosts))
