@@ -60,7 +60,7 @@ class Cluster:
         self.notices: list[str] = []  # if it may not be the cluster that was meant
         self.capabilities = config.capabilities
         self.region = config.region  # as the file says; None if it lists several
-        self.regions = config.cloud.named_regions if config.cloud else ()
+        self.regions = config.regions
         self._unchecked = provider_for(config, Keyring(ask))
 
     @property

@@ -125,6 +125,10 @@ class ClusterConfig(Struct, frozen=True):
         return self.cloud.region if self.cloud else None
 
     @property
+    def regions(self) -> tuple[str, ...]:
+        return self.cloud.named_regions if self.cloud else ()
+
+    @property
     def shares_storage(self) -> bool:
         """Whether every trial sees the same folders. A batch system's nodes share the home."""
         return bool(self.shared) or self.capabilities.queues_jobs
