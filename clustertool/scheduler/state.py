@@ -13,6 +13,7 @@ from clustertool.model.slots import Slot
 from clustertool.model.sweeps import RAN_WELL, Attempt, SweepRecord, SweepStage, Trial, TrialState
 
 INSPECTION_VALID_S = 7.0  # nothing starts on the strength of an older one
+CORDONED = "is being given back"
 
 
 @dataclass
@@ -160,7 +161,7 @@ class NodeState:
             return self.hung
         clearing = "stopping attempts that are no longer wanted" if self.strays else ""
         noticed = self.notice and f"got a spot notice: {self.notice}"
-        return self.problem or noticed or clearing or "is being given back" * self.is_cordoned
+        return self.problem or noticed or clearing or CORDONED * self.is_cordoned
 
     @property
     def likely_slots(self) -> Sequence[Slot]:

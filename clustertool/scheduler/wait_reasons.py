@@ -10,7 +10,7 @@ from msgspec import Struct
 from clustertool.model.host_ranges import fold
 from clustertool.model.sweep_names import address_of
 from clustertool.model.sweeps import SweepStage
-from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
+from clustertool.scheduler.state import CORDONED, NodeState, SchedulerState, SweepState
 
 
 class WaitStatus(Struct):
@@ -108,7 +108,8 @@ def _obstacle(
     name = sweep.record.name
     if node.name in sweep.record.held:
         return _Obstacle(f"held since kill-python, until: {_resume(scheduler, name)}")
-    if node.obstacle and not (node.is_released or node.is_cordoned):  # those are back when needed
+    is_back_when_needed = not node.is_coming_up and (node.is_released or node.obstacle == CORDONED)
+    if node.obstacle and not is_back_when_needed:
         is_down = node.needs_user or scheduler.is_lost(node, now) or scheduler.is_hung(node, now)
         return _Obstacle(node.obstacle, may_pass=not is_down)
     if sweep.has_set_aside(node.name):

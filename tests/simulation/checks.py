@@ -55,6 +55,8 @@ class Checks:
     def running(self, machine, spec):
         slots = {(machine.id, gpu) for gpu in spec["env"]["CUDA_VISIBLE_DEVICES"].split(",")}
         require(len(slots) == self._world.plan.gpus, "the GPUs that it asked for", spec["key"])
+        if self._world.scaling:
+            self._world.scaling.trial_starts(machine)
         for slot in slots:
             require(slot not in self._slots, "one trial a slot", spec["key"], self._slots.get(slot))
             self._slots[slot] = spec["key"]

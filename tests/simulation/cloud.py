@@ -32,6 +32,7 @@ class Cloud:
         self._world = world
         self._histories = {}
         self._unlisted_until = {}  # for so long that whoever started it asks again
+        self.boot_s = 0, 20  # the least and the most
         self.deadlines = {}  # at which each instance powers itself off
         self.ledger = Ledger(at=world.now, started=world.now)
         self.stale_until = self.full_until = self.ledger_fails_until = 0.0
@@ -136,7 +137,7 @@ class Cloud:
         self._histories[id] = [(world.now, instance)]
         self.deadlines[id] = min(action.deadline, world.now + action.spec.limits.orphan_after_s)
         world.add_machine(id, instance.name, action.offer.type.gpus).is_up = False
-        world.later(world.chance.uniform(0, 20), lambda: self._boot(id))
+        world.later(world.chance.uniform(*self.boot_s), lambda: self._boot(id))
         return instance
 
     def _boot(self, id):

@@ -110,19 +110,25 @@ class CloudCluster:
         masters = [instance.id for instance in self.cloud.live() if not instance.rank]
         return self.master and not self._launch and masters == [self.master.instance.id]
 
-    def has_one_instance_a_node(self):
+    def is_calm(self):
         are_faults_over = (
             self.cloud.is_consistent() and self.cloud.ledger_fails_until < self.world.now
         )
-        is_settled = self.is_launched() and are_faults_over
-        return is_settled and len(self.cloud.live()) == self.master.state.fleet.spec.count + 1
+        return self.is_launched() and are_faults_over
+
+    def has_one_instance_a_node(self):
+        return self.is_calm() and len(self.cloud.live()) == self.master.state.fleet.spec.count + 1
+
+    def has_only_workers_to_keep(self):
+        return self.is_calm() and self.world.scaling.has_settled()
 
     def end(self, until):
         """By one of the master's own reasons, while some of what it needs hangs for good."""
         world, cloud, chance = self.world, self.cloud, self.world.chance
         self.ending = ending = chance.choice(ENDINGS)
         self.spec, ledger = self.master.state.fleet.spec, self.master.state.budget.ledger
-        allowed_usd = len(cloud.live()) * simulated.USD_PER_HOUR * LIMIT_S / 3600
+        # The `launch` that sets the limit also brings back the workers that were given back.
+        allowed_usd = (self.spec.count + 1) * simulated.USD_PER_HOUR * LIMIT_S / 3600
         began, billed = world.now, cloud.bill()
         limits = {
             "idle": {"idle_shutdown_s": 8},

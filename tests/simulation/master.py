@@ -74,6 +74,8 @@ class MasterProcess:
                 return
             observations, self._observations = self._observations, []
             self.state, actions = step.step(self.state, observations, self._workload(), now, now)
+            if self._world.scaling:
+                self._world.scaling.after_decision(self.state)
             self._actions += [(now + self._cluster.delay_s(), action) for action in actions]
 
     def _workload(self):
@@ -113,6 +115,8 @@ class MasterProcess:
                 return self._tell_supervisor(action)
             case a.OnNode() if not world.machines[action.instance].is_reachable:
                 raise UnreachableError("no answer")
+            case a.LookAtWorker():
+                return world.scaling.look_at(action.instance)
             case a.ReadMeter():
                 return Reading(Volume())
             case a.SetDeadline():

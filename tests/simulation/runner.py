@@ -90,6 +90,7 @@ class _Run:
         if self._machine.is_broken:
             yield 1
         while self._step < job.steps:
+            yield from [None] * (job.ticks_a_step - 1)
             self._step += 1
             self._digest = advance(self._digest, self._step)
             values = {"step": self._step, "digest": self._digest, "loss": job.loss_at(self._step)}

@@ -12,20 +12,22 @@ from msgspec.structs import replace
 from agent.attempt import claims
 from agent.checkpoints import directory, layouts
 from clustertool.config.sweep_file import read_sweep
+from clustertool.model.scaling import NodeUse
 from clustertool.model.sweeps import AttemptEnd, EarlierRun, StopReason, Trial
+from clustertool.providers.cloud.calls import Result
 from clustertool.providers.cloud.fleet import health, reconciler
-from clustertool.providers.cloud.master import workers
+from clustertool.providers.cloud.master import scaling, workers
 from clustertool.providers.cloud.master.backup import schedule
 from clustertool.providers.cloud.master.budget import limits, spend
 from clustertool.providers.cloud.master.failover import election, successor
+from clustertool.scheduler import demand, retries, step, transitions
 from clustertool.scheduler import events as e
-from clustertool.scheduler import retries, step, transitions
 from clustertool.scheduler.state import NodeState, SchedulerState
 from clustertool.store.records import Store
 from clustertool.supervisor import protocol as r
 from tests.simulation import faults
 from tests.simulation.cloud_cluster import CAN_HANG, ENDINGS
-from tests.simulation.world import SEARCH_SEEDS, SeedError, World, simulate
+from tests.simulation.world import SCALING_SEEDS, SEARCH_SEEDS, SeedError, World, simulate
 from tests.support.helpers import ROOT
 from tests.support.scheduler_rig import CODE, Rig
 
@@ -52,6 +54,15 @@ def test_the_promises_hold_for_searches_too():
         *(f"sweeps by {name}, of the searches" for name in ("grid", "random", "bayes")),
         *("sweeps with two GPUs a trial", "trials pruned", "supervisor kill after a commit"),
         "master restored from a copy that is behind",
+    }
+    assert expected - tally.keys() == set()
+
+
+def test_the_promises_hold_while_workers_follow_the_queue():
+    tally = sum(map(simulate, SCALING_SEEDS[:50]), collections.Counter())
+    expected = {
+        *("workers given back", "workers that returned", "workers kept for their files"),
+        *("master restored from a copy that is behind", "supervisor kill after a commit"),
     }
     assert expected - tally.keys() == set()
 
@@ -120,12 +131,12 @@ def test_a_cluster_that_is_done_a_second_time_is_closed_without_delay(monkeypatc
 BUGS = {}
 
 
-def bug(owner, name, breaks):
+def bug(owner, name, breaks, seeds=SEEDS):
     """The function stands in for `owner.name`, and gets the real one as its first argument."""
 
     def plant(wrong):
         real = getattr(owner, name)
-        BUGS[wrong.__name__] = owner, name, lambda *a, **k: wrong(real, *a, **k), breaks
+        BUGS[wrong.__name__] = owner, name, lambda *a, **k: wrong(real, *a, **k), breaks, seeds
 
     return plant
 
@@ -255,12 +266,22 @@ def the_master_is_terminated_first(real, fleet, but):
         record.dismissed |= record.machine.id == but
 
 
+@bug(scaling, "observe", breaks="nothing is lost with a worker", seeds=SCALING_SEEDS[:300])
+def a_worker_that_cannot_be_looked_at_is_taken_for_unused(real, master, result):
+    real(master, Result(result.action, result.value or NodeUse()))
+
+
+@bug(demand, "_may_come", breaks="the sweep finishes", seeds=SCALING_SEEDS[:300])
+def a_worker_that_was_given_back_is_not_counted_on(real, scheduler, node, now):
+    return real(scheduler, node, now) and not node.is_released
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught_and_the_seed_is_named(name, monkeypatch):
-    owner, attribute, wrong, promise = BUGS[name]
+    owner, attribute, wrong, promise, seeds = BUGS[name]
     monkeypatch.setattr(owner, attribute, wrong)
     others = []
-    for seed in SEEDS:
+    for seed in seeds:
         try:
             simulate(seed)
         except SeedError as error:

@@ -33,9 +33,11 @@ from clustertool.supervisor import restore
 from tests.simulation import control, faults, machines
 from tests.simulation.checks import SWEEP, Checks, require
 from tests.simulation.cloud_cluster import CloudCluster
+from tests.simulation.scaling import ScalingUser
 from tests.support.agent_requests import on_the_wire
 
 SEARCH_SEEDS = range(300, 1 << 62, 3)
+SCALING_SEEDS = range(2001, 1 << 62, 2)
 STEP_S = 4.0
 PATIENCE_S = 2400.0
 TIMEOUTS = Timeouts(silence_s=8, node_lost_s=20)
@@ -80,6 +82,7 @@ class Job:
     mishap: str = ""
     is_always: bool = False
     has_struck: bool = False
+    ticks_a_step: int = 1
 
     @property
     def setting(self):
@@ -109,15 +112,19 @@ class World:
         if chance.random() < 0.3:
             self.armed.add("lost reply from EC2")
         self.lag = chance.choice([0, 0.1, 0.3])
+        self.has_had_faults = False
         self.supervisor = None
         self.host = None  # of the supervisor, unless that is a laptop
         self.asleep_until = self._restart_at = 0.0
         self._timers, self._order = [], itertools.count()
         self._journal_at = 0
 
-        self.rented = CloudCluster(self) if chance.random() < 0.5 else None
+        self.scaling = ScalingUser(self, seed) if seed in SCALING_SEEDS else None
+        self.rented = CloudCluster(self) if chance.random() < 0.5 or self.scaling else None
         shared = str(folder / "shared") if self.rented or chance.random() < 0.7 else None
         self.config = ClusterConfig("sim", "ssh", ".", shared=shared, timeouts=TIMEOUTS)
+        if self.scaling:
+            self.config = replace(self.config, scaling=self.scaling.rules)
         nodes = [] if self.rented else self._own_hosts()
         self.disk = control.Disk(self, Deployment(id="1", config=self.config, nodes=nodes))
         # Few kinds at a time, or the mild ones would crowd out the rare meetings of harsh ones.
@@ -223,33 +230,52 @@ class World:
         )
         while not (self.rented.is_launched() if self.rented else self.supervisor):
             self._advance()
+        self._run_sweep()
+        if self.scaling and not self.plan.method.distributions:
+            self._add_trials_after_a_while()
+            self._run_sweep()
+        self.checks.at_the_end()
+        if self.scaling:
+            self._until(self.rented.has_only_workers_to_keep, "idle workers are given back")
+        elif self.rented:
+            self._until(self.rented.has_one_instance_a_node, "no instance leaks")
+        if self.rented:
+            self.rented.end(self._until)
+
+    def _add_trials_after_a_while(self):
+        """So that they meet workers at every stage of being given back."""
+        for _ in range(self.chance.randint(0, 20)):
+            self._take_a_step_with_faults(0.3)
+        self.armed.clear()
+        self._until(lambda: self._is_at_rest() and self.rented.is_calm(), "the faults pass")
+        more = range(len(self.jobs), len(self.jobs) + self.chance.randint(1, 4))
+        self.jobs |= {f"t{n}": Job(n, self.chance.randint(5, 12), overwrites=False) for n in more}
+
+    def _run_sweep(self):
         settings = {id: job.setting for id, job in self.jobs.items()}
         settings = {} if self.plan.method.distributions else settings
         self._submit(r.Submit(SWEEP, self.plan, CODE, settings, None, False))
         rate = self.chance.choice([0.1, 0.2, 0.4])
         for _ in range(self.chance.randint(15, 70)):
-            if self.chance.random() < rate:
-                with self._mortal():
-                    faults.inject(self)
-            self._take_a_step()
+            self._take_a_step_with_faults(rate)
             if self._is_over():
                 break
         self.armed.clear()
         self.say("faults stop")
         self._until(self._is_at_rest, "the sweep finishes")
-        self.checks.at_the_end()
-        if self.rented:
-            self._until(self.rented.has_one_instance_a_node, "no instance leaks")
-            self.rented.end(self._until)
 
     def _submit(self, request):
         if not self.rented:
             self.supervisor.ask(request)
             return
-        reply = self.rented.ask(request)
-        while not reply():
-            self._advance()
-        require(not reply().error, "the sweep is taken", reply().error)
+        give_up = self.now + PATIENCE_S * self.has_had_faults  # a full disk may outlast them
+        while True:
+            reply = self.rented.ask(request)
+            while not reply():
+                self._advance()
+            if not reply().error:
+                return
+            require(self.now < give_up, "the sweep is taken", reply().error)
 
     def _make_it_a_search(self, seed):
         """It is to draw every job, so the end is the same whatever a restored store has lost."""
@@ -289,8 +315,8 @@ class World:
             for rank, name in enumerate(names)
         ]
 
-    def _until(self, condition, promise):
-        give_up = self.now + PATIENCE_S
+    def _until(self, condition, promise, patience_s=PATIENCE_S):
+        give_up = self.now + patience_s
         while not condition():
             if self.now > give_up:
                 progress = self.supervisor and wait_status(
@@ -309,6 +335,15 @@ class World:
             return False
         is_clean = not any(m.records or m.processes for m in self.machines.values() if m.is_up)
         return is_clean and self.supervisor.scheduler.is_done()
+
+    def _take_a_step_with_faults(self, rate):
+        if self.chance.random() < rate:
+            self.has_had_faults = True
+            with self._mortal():
+                faults.inject(self)
+        if self.scaling:
+            self.scaling.take_a_step()
+        self._take_a_step()
 
     def _take_a_step(self):
         self._advance()

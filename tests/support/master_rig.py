@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from clustertool.config.cloud import Limits
 from clustertool.config.cluster_file import ClusterConfig
+from clustertool.model.scaling import NodeUse
 from clustertool.model.ssh_target import Target
 from clustertool.providers.aws.cloud import Aws
 from clustertool.providers.cloud.calls import Log, Result
@@ -37,7 +38,7 @@ class MasterRig:
     """The master is i-0, and worker N is i-N. Each costs a dollar an hour."""
 
     def __init__(self, workers=1, **limits):
-        self.now = BEGAN
+        self.now, self.deployment = BEGAN, DEPLOYMENT
         self.spec = replace(spec_with(), count=workers, limits=Limits(**limits))
         self.me = machine(0, type="m7", generation=1, private="m", token="t", launched=BEGAN)
         others = [machine(n, private="w", launched=BEGAN) for n in range(1, workers + 1)]
@@ -70,7 +71,7 @@ class MasterRig:
         return self.run(1)
 
     def deploy(self, **changes):
-        return q.CloudDeploy(DEPLOYMENT, self.me, replace(self.spec, **changes))
+        return q.CloudDeploy(self.deployment, self.me, replace(self.spec, **changes))
 
     def ask(self, request):
         """Returns a function that gives the reply, once there is one."""
@@ -138,9 +139,11 @@ class MasterRig:
             case a.WriteLedger():
                 self.ledger = action.ledger
             case a.RestoreBackup():
-                return BackupMetadata(spec=self.spec, deployment=DEPLOYMENT, instances=self.saved)
+                return BackupMetadata(
+                    spec=self.spec, deployment=self.deployment, instances=self.saved
+                )
             case a.ReadDeployment():
-                return DEPLOYMENT, {}
+                return self.deployment, {}
             case a.ApplyDeployment():
                 return {}
             case a.Publish():
@@ -153,6 +156,8 @@ class MasterRig:
                 return r.Reply()
             case a.CopyStore():
                 return a.StoreCopy({}, b"", 1)
+            case a.LookAtWorker():
+                return NodeUse()
             case a.ReadMeter():
                 return Reading(Volume())
             case a.TerminateSelf():

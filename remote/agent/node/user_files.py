@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 _NOT_A_DISK = re.compile(
     r"nfs.*|cifs|smb.*|lustre|ceph|9p|fuse(\..+)?|autofs|squashfs|proc|sysfs|dev.+|rpc_pipefs"
 )
-_SKIPPED = {"/proc", "/sys", "/dev", "/run", "/snap", "/boot", "/var/lib/lxcfs"}
+# The likeliest first. Of /usr, which is large, only one part is for users.
+ROOTS = ("/tmp", "/dev/shm", "/usr/local", "/")
+_SKIPPED = {"/usr", "/proc", "/sys", "/dev", "/run", "/snap", "/boot", "/var/lib/lxcfs"}
 # The system writes here by itself, so only the login user's files count.
 _SYSTEM = (
     "/var/",
@@ -56,9 +58,8 @@ def written_since_set_up(scope: Scope, request: FindUse) -> Iterator[str]:
         during = (one for one in set_ups if one.began_ns <= at_ns <= one.ended_ns)
         return not any(one.was_alone or is_installed(path) for one in during)
 
-    # The likeliest first. Of /usr, which is large, only one part is for users.
-    roots = [home, code, "/tmp", "/dev/shm", "/usr/local", "/"]
-    skipped |= {"/usr", *roots}
+    roots = [home, code, *ROOTS]
+    skipped.update(roots)
     for root in dict.fromkeys(roots):
         folders = [root]
         while folders:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import time
 from typing import Iterator, NamedTuple
 
 from ..files import read_bytes, write_bytes
@@ -12,6 +13,7 @@ from ..processes.ownership import origin_of
 from ..processes.table import read_table
 from ..scope import COMMAND, Scope
 
+LONGEST_TICK_S = 0.02
 _FILE = "set-up-times"
 
 
@@ -37,7 +39,11 @@ def setting_up(scope: Scope) -> Iterator[None]:
         changed_ns = attempts.stat().st_ctime_ns if attempts.exists() else 0
         return None if _has_company() else changed_ns
 
-    before, began_ns = activity(), now_ns()
+    before, last_ns = activity(), now_ns()
+    # That clock moves in steps, and a file from just before must not count as set-up's.
+    give_up = time.monotonic() + LONGEST_TICK_S
+    while (began_ns := now_ns()) == last_ns and time.monotonic() < give_up:
+        time.sleep(0.001)
     try:
         yield
     finally:

@@ -38,16 +38,32 @@ class SavedInstances(Struct):
     format: int = FORMAT
     records: dict[str, InstanceRecord] = {}
     ranks: list[int] = []
+    released: list[int] = []
+    types: dict[int, str] = {}
+    awaits_work: bool = False
 
 
 class Inventory:
     def __init__(self, saved: SavedInstances | None = None) -> None:
         self.records = _copy(saved.records) if saved else {}
-        self.ranks = list(saved.ranks) if saved else []  # the workers that are wanted
+        self.ranks = list(saved.ranks) if saved else []  # the cluster's workers
+        self.released = list(saved.released) if saved else []  # those that need no instance now
+        self.types = dict(saved.types) if saved else {}  # of each worker's latest instance
+        self.awaits_work = bool(saved and saved.awaits_work)  # none is released before it comes
         self.seen_alive: set[str] = set()  # by this process
 
     def to_save(self) -> SavedInstances:
-        return SavedInstances(records=_copy(self.records), ranks=list(self.ranks))
+        return SavedInstances(
+            records=_copy(self.records),
+            ranks=list(self.ranks),
+            released=list(self.released),
+            types=dict(self.types),
+            awaits_work=self.awaits_work,
+        )
+
+    def is_saved_as(self, saved: SavedInstances) -> bool:
+        mine = self.records, self.ranks, self.released, self.types, self.awaits_work
+        return mine == (saved.records, saved.ranks, saved.released, saved.types, saved.awaits_work)
 
     def machines(self) -> list[CloudInstance]:
         return [record.machine for record in self.records.values()]

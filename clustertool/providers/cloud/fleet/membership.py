@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from clustertool.model.node import Node, name_of
+from clustertool.config.cluster_file import ClusterConfig
+from clustertool.model.node import Node, name_of, role_of
+from clustertool.model.slots import Slot
 from clustertool.providers.cloud.fleet.inventory import InstanceRecord
 from clustertool.providers.cloud.fleet.state import FleetNode
-from clustertool.providers.cloud.instance import CloudInstance
+from clustertool.providers.cloud.instance import CloudInstance, slots_of_node
 from clustertool.providers.cloud.launch.stages import stage_of
+from clustertool.providers.cloud.spec import ClusterSpec
+from clustertool.scheduler.events import NodePlan
 from clustertool.supervisor.protocol import Membership
+
+RELEASED = "given back, until trials wait"
 
 
 class Members(Struct, frozen=True):
@@ -22,10 +29,31 @@ class Members(Struct, frozen=True):
     awaited: dict[str, tuple[str, bool]]
     dead: frozenset[str]
     reclaimed: frozenset[str]
+    plans: dict[str, NodePlan] = {}
 
     def membership(self, node_of: Callable[[CloudInstance], Node]) -> Membership:
         nodes, leaving = ([*map(node_of, machines)] for machines in (self.nodes, self.leaving))
-        return Membership(nodes, leaving, self.awaited, self.dead, self.reclaimed)
+        return Membership(nodes, leaving, self.awaited, self.dead, self.reclaimed, self.plans)
+
+    def with_plans(self, plans: dict[str, NodePlan]) -> Members:
+        """A released worker is still a node, so that trials can wait for it."""
+        present = {machine.name for machine in self.nodes + self.leaving}
+        released = [
+            name for name, plan in plans.items() if plan.is_released and name not in present
+        ]
+        awaited = self.awaited | dict.fromkeys(released, (RELEASED, False))
+        return replace(self, awaited=awaited, plans=plans)
+
+
+def expected_slots(
+    rank: int, type_name: str | None, config: ClusterConfig, spec: ClusterSpec
+) -> tuple[Slot, ...]:
+    """Where the type is unknown, as on the largest: another worker is sooner added than undone."""
+    kinds = spec.shape(role_of(rank)).types
+    counts = [kind.gpus for kind in kinds if kind.name == type_name]
+    gpus, slots = max(counts or [kind.gpus for kind in kinds]), slots_of_node(rank, config, spec)
+    count = (gpus or 1) if slots is None else slots
+    return tuple(Slot(index % gpus if gpus else None) for index in range(count))
 
 
 def members_of(

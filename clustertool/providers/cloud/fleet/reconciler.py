@@ -115,7 +115,7 @@ def _take_status_checks(fleet: FleetState, checks: dict[str, str], now: float) -
 def _save(fleet: FleetState) -> bool:
     """True once all is on disk, or the disk has had its chance."""
     calls, inventory, saved = fleet.calls, fleet.inventory, fleet.saved
-    if not (saved and saved.records == inventory.records and saved.ranks == inventory.ranks):
+    if not (saved and inventory.is_saved_as(saved)):
         fleet.saved = saved = inventory.to_save()
         fleet.saving = calls.ask_for(a.SaveInstances, SAVE_S)
     assert fleet.saving

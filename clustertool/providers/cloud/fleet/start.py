@@ -83,7 +83,7 @@ def _missing(fleet: FleetState, demand: Demand, now: float) -> list[int]:
         return [0] if demand.master and (demand.master.succeeds or not rests(0)) else []
     if not demand.may_start_workers:
         return []
-    held = health.holders(fleet.records())
+    held = {*health.holders(fleet.records()), *fleet.inventory.released}
     return [rank for rank in fleet.ranks if rank not in held and not rests(rank)]
 
 

@@ -100,7 +100,7 @@ class FleetState:
 
     @property
     def ranks(self) -> list[int]:
-        """The nodes that are wanted."""
+        """The cluster's nodes, also those that are released."""
         return [0] * self.wants_master + (self.inventory.ranks if "worker" in self.roles else [])
 
     def records(self) -> list[InstanceRecord]:
@@ -109,7 +109,7 @@ class FleetState:
     def nodes(self) -> list[FleetNode]:
         holders = health.holders(self.records())
         nodes = []
-        for rank in sorted({*self.ranks, *holders}):
+        for rank in sorted({*self.ranks} - {*self.inventory.released} | {*holders}):
             fate = self.fates.get(rank, "")
             if record := holders.get(rank):
                 leaving = record.leaving_since is not None

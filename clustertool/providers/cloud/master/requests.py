@@ -14,7 +14,7 @@ from clustertool.providers.cloud.calls import Result
 from clustertool.providers.cloud.fleet import reconciler
 from clustertool.providers.cloud.master import actions as a
 from clustertool.providers.cloud.master import protocol as q
-from clustertool.providers.cloud.master import workers
+from clustertool.providers.cloud.master import scaling, workers
 from clustertool.providers.cloud.master.backup import pending, schedule
 from clustertool.providers.cloud.master.backup.schedule import BACKUP_S, LostStoreError
 from clustertool.providers.cloud.master.budget import limits
@@ -146,6 +146,7 @@ def _submit(
                 return r.Reply(error=_refusal(master))
             _take_work(master)
             budget.ledger = replace(budget.ledger, has_sweeps=True)
+            master.fleet.inventory.awaits_work = False
             return _forward(master, one, request)
         case Stage.SUPERVISOR if not one.reply.error:
             return Waiting(Stage.BACKUP, schedule.ask_for_backup(master, BACKUP_S))
@@ -198,6 +199,7 @@ def _survey(master: MasterState, one: OpenRequest, request: q.GetSurvey) -> r.Re
     if one.stage is Stage.BEGINNING:
         if request.is_use:
             master.budget.used_at = master.calls.now
+        scaling.note_use(master, request.hosts)
         one.workers = master.published.workers  # the loop's nodes must not be older than these
         return _forward(master, one, r.GetNodes())
     fleet, nodes = master.fleet, one.reply
@@ -211,6 +213,7 @@ def _survey(master: MasterState, one: OpenRequest, request: q.GetSurvey) -> r.Re
             staged,
             *problems,
             refusal,
+            scaling.status(master),
         )
     )
 

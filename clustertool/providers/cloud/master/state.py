@@ -15,7 +15,7 @@ from clustertool.providers.cloud.fleet.offers import SpotPrices
 from clustertool.providers.cloud.fleet.state import FleetNode, FleetState
 from clustertool.providers.cloud.instance import CloudInstance
 from clustertool.providers.cloud.master import protocol as q
-from clustertool.providers.cloud.master.actions import StoreCopy
+from clustertool.providers.cloud.master.actions import LookAtWorker, StoreCopy
 from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.providers.cloud.master.budget.traffic import TrafficCounter, Volume
 from clustertool.providers.cloud.master.settings import MasterSettings
@@ -78,6 +78,29 @@ class Published:
     next_workers: list[FleetNode] = field(default_factory=list)  # once it has answered again
 
 
+@dataclass
+class Idleness:
+    """Of a worker that has no trial. Its times are by the monotonic clock."""
+
+    mark: tuple[str | None, int]  # its instance, and that one's uses
+    since: float
+    is_cordoned: bool = False
+    look: LookAtWorker | None = None  # under way, and begun since the loop took the cordon
+    looked_at: float = -math.inf
+    kept: str = ""  # why, by the last look
+    is_in_use: bool = False  # by a login or a process
+    is_clear: bool = False  # nothing would be lost with it
+
+
+@dataclass
+class ScalingState:
+    """Its collections are by rank."""
+
+    idle: dict[int, Idleness] = field(default_factory=dict)
+    needed_since: dict[int, float] = field(default_factory=dict)  # of released workers
+    launching: set[int] = field(default_factory=set)
+
+
 class Stage(enum.Enum):
     """What a request, or the master's own shutdown, is waiting for."""
 
@@ -137,6 +160,7 @@ class MasterState:
     published: Published
     now: float  # the time of day; `calls.now` is the monotonic clock
     workload: r.Workload = field(default_factory=r.Workload)
+    scaling: ScalingState = field(default_factory=ScalingState)
     decide_at: float = 0
     has_supervisor: bool = False
     meets_workers_until: float = 0

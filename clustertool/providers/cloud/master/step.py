@@ -8,7 +8,7 @@ from clustertool.providers.cloud.calls import Action, Result
 from clustertool.providers.cloud.fleet import reconciler
 from clustertool.providers.cloud.fleet.actions import FleetAction, ListInstances
 from clustertool.providers.cloud.master import actions as a
-from clustertool.providers.cloud.master import requests, workers
+from clustertool.providers.cloud.master import requests, scaling, workers
 from clustertool.providers.cloud.master.backup import schedule
 from clustertool.providers.cloud.master.budget import limits, metering, shutdown
 from clustertool.providers.cloud.master.failover import successor, takeover
@@ -59,6 +59,8 @@ def _observe(master: MasterState, observation: Observation) -> None:
             master.has_supervisor = True
         case a.Publish():
             workers.observe(master, observation)
+        case a.LookAtWorker():
+            scaling.observe(master, observation)
         case a.RetireSupervisor():
             master.is_retired = not observation.error
         case a.StopTrials():
@@ -83,6 +85,7 @@ def _decide(master: MasterState) -> None:
     shutdown.advance(master)
     workers.take_workload(master)
     successor.decide(master)
+    scaling.decide(master)
     reconciler.decide(master.fleet, workers.demand(master), master.now)
     workers.publish(master)
     schedule.decide(master)

@@ -11,6 +11,7 @@ from clustertool.providers.cloud.fleet import health, lifecycle, offers, reconci
 from clustertool.providers.cloud.fleet.membership import members_of
 from clustertool.providers.cloud.fleet.state import Demand
 from clustertool.providers.cloud.master import actions as a
+from clustertool.providers.cloud.master import scaling
 from clustertool.providers.cloud.master.failover import successor
 from clustertool.providers.cloud.master.state import MasterState
 
@@ -29,6 +30,7 @@ def resize(master: MasterState) -> None:
     busy = [rank for rank in present if name_of(rank) in master.workload.busy]
     ranks = offers.wanted_ranks(fleet.spec.count, present, busy, fleet.inventory.ranks)
     reconciler.want_workers(fleet, ranks)
+    scaling.restart(master)
 
 
 def take_workload(master: MasterState) -> None:
@@ -84,6 +86,7 @@ def publish(master: MasterState) -> None:
             return
     records = fleet.inventory.records.values()
     members = members_of(master.me, workers, records, fleet.inventory.ranks, published.at_work)
+    members = members.with_plans(scaling.plans(master))
     if published.is_taken and members == published.members and not calls.is_asked_for(a.Publish):
         published.workers = workers
     elif calls.is_due(a.Publish, 0 if published.is_taken else PUBLISH_AGAIN_S, PUBLISH_AGAIN_S):

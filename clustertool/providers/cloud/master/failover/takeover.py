@@ -219,6 +219,11 @@ def _settings(standby: Standby, attempt: TakeoverAttempt) -> a.WriteSettings:
         deployment = replace(deployment, nodes=last.nodes, former=last.former)
         wanted = [] if ledger.stopped else attempt.backup.instances.ranks
     _want_workers(inventory, source.spec.count, wanted)
+    inventory.awaits_work = True
+    if attempt.backup and wanted:
+        saved = attempt.backup.instances
+        inventory.released, inventory.types = list(saved.released), dict(saved.types)
+        inventory.awaits_work = saved.awaits_work
     inventory.records[me.id].dismissed = False  # the last master may have given it up too soon
     settings = MasterSettings(spec=source.spec, master=me, is_restored=ledger.supervised)
     return a.WriteSettings(inventory.to_save(), deployment, settings)

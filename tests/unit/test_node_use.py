@@ -1,0 +1,134 @@
+"""What a node says would be lost with it: logins, and files written since set-up."""
+
+import json
+import os
+
+import pytest
+
+from agent.node import user_files
+from agent.node.caches import Caches
+from agent.processes.logins import sessions, started_by_hand
+from agent.processes.table import Process
+from agent.scope import COMMAND, OWNER, Scope
+from agent.workspace import set_up_times
+from tests.support.helpers import wait_until
+
+SCOPE = Scope("test-1", "worker-1")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("~/.cache", "~/.nv", "~/.triton", "~/.config/wandb", "~/.local/share/wandb", "~/.netrc"),
+        *("~/.keras/keras.json", "~/.bash_history", "~/nltk_data", "/opt/env/lib/__pycache__"),
+        *("/tmp/torchinductor_ubuntu", "/tmp/pip-unpack-x1", "/tmp/pymp-a1b2", "/tmp/tmpk3_x9abq"),
+        *("/tmp/tmpa1b2c3d4wandb-media", "/tmp/torchelastic_1x", "/dev/shm/torch_12_345_0"),
+        *("/nvme/hf/hub", "/nvme/triton-cache", "/nvme/any/models--org--name"),
+    ],
+)
+def test_what_libraries_leave_is_a_cache(path):
+    env = {"HF_HOME": "/nvme/hf", "TRITON_CACHE_DIR": "/nvme/triton-cache"}
+    assert Caches("/home/me", env).has(path.replace("~", "/home/me"))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("~/model.pt", "~/.bashrc", "~/ray_results", "~/wandb", "~/.local/lib", "~/cache"),
+        *("/tmp/out", "/tmp/tmp_results", "/tmp/torch_model.pt", "/tmp/wandb", "/dev/shm/best.pt"),
+        *("/nvme", "/nvme/runs"),
+    ],
+)
+def test_what_could_be_a_result_is_no_cache(path):
+    env = {"HF_HOME": "/nvme", "PIP_CACHE_DIR": "/nvme"}
+    assert not Caches("/home/me", env).has(path.replace("~", "/home/me"))
+
+
+class Disk:
+    def __init__(self, root):
+        self.root = root
+
+    def write(self, *names, text=""):
+        """Each later than all before, though the clock of files ticks only every few ms."""
+        for path in (self.root / name for name in names):
+            self.tick()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        self.tick()
+
+    def tick(self):
+        clock = self.root / "clock"
+        clock.touch()
+        then = clock.stat().st_ctime_ns
+        wait_until(lambda: clock.touch() or clock.stat().st_ctime_ns > then + 10**7)
+
+    def found(self):
+        request = {"shared": "~/shared", "code": "~/.clustertool/test-1/code", "env": {}}
+        paths = user_files.written_since_set_up(SCOPE, request)
+        return sorted(os.path.relpath(path, self.root) for path in paths)
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    disk = Disk(tmp_path.resolve())
+    monkeypatch.setenv("HOME", str(disk.root / "me"))
+    monkeypatch.setattr(user_files, "ROOTS", (str(disk.root / "nvme"),))
+    monkeypatch.setattr(set_up_times, "read_table", dict)
+    disk.write("me/from-the-image", "me/.clustertool/agent-0a/__main__.py")
+    SCOPE.folder.mkdir(parents=True)
+    return disk
+
+
+def test_only_the_users_files_count_on_whichever_disk_and_however_they_are_dated(disk):
+    with set_up_times.setting_up(SCOPE):
+        disk.write("me/data/train.csv")
+    journal = json.dumps(["train.py", "file", "v"])
+    disk.write("me/.clustertool/test-1/code.journal", text=journal)
+    disk.write("me/.clustertool/test-1/code/train.py", "nvme/test-1/data-cache/x", "me/.cache/x")
+    assert disk.found() == []
+    theirs = ["me/.clustertool/test-1/code/out.csv", "me/data/train.csv", "nvme/runs/best.pt"]
+    disk.write(*theirs)
+    os.utime(disk.root / theirs[-1], (0, 0))
+    with set_up_times.setting_up(SCOPE):  # a second set-up excuses nothing from before it
+        disk.write("me/more")
+    assert disk.found() == theirs
+
+
+def test_a_set_up_beside_a_trial_excuses_only_what_was_installed(disk):
+    with set_up_times.setting_up(SCOPE):
+        disk.write("me/.clustertool/test-1/nodes/worker-1/attempts/s.t.1/claim")
+        disk.write("me/env/site-packages/timm.py", "me/best.pt")
+    assert disk.found() == ["me/best.pt"]
+
+
+def test_on_a_worker_of_an_earlier_release_the_users_files_outlast_the_upgrade(disk):
+    disk.write("me/env/site-packages/timm.py", "me/.clustertool/test-1/nodes/worker-1/setup.done")
+    disk.write("me/best.pt", "me/.clustertool/agent-0b/__main__.py")
+    with set_up_times.setting_up(SCOPE):
+        disk.write("me/prepared")
+    assert disk.found() == ["me/best.pt"]
+
+
+def test_logins_are_told_from_our_own_connections_and_from_what_set_up_started():
+    agent = "python3 -I /home/me/.clustertool/agent-0a {} c n"
+    rows = {
+        10: (1, "sshd: me@notty"),
+        11: (10, agent.format("use")),
+        12: (10, "bash -c read-the-meter"),
+        20: (1, "sshd: me@notty"),
+        21: (20, agent.format("serve")),
+        22: (21, "sleep 100", {COMMAND: "x"}),
+        30: (1, "sshd: me@pts/0"),
+        31: (30, "-bash"),
+        40: (1, "tmux new"),
+        41: (1, "/home/me/.vscode-server/node server-main.js"),
+        50: (1, "redis-server", {OWNER: "c/n"}),
+        60: (1, "/lib/systemd/systemd --user"),
+        61: (60, "/usr/bin/pipewire"),
+    }
+    table = {
+        pid: Process(pid, parent, 1000, "", "", tuple(command.split()), dict(*marks))
+        for pid, (parent, command, *marks) in rows.items()
+    }
+    assert [process.pid for process in sessions(table, 11)] == [31]
+    assert [process.pid for process in started_by_hand(table, 11)] == [22, 31, 40, 41]
