@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.helpers import is_alive, said, wait_until
-from tests.support.webhook import TOKEN, Webhook
+from tests.support.webhook import TOKEN, Webhook, holders_of
 
 GRID = {
     "name": "grid",
@@ -23,11 +23,6 @@ JOB = {"name": "job", "command": "true"}
 def hook():
     with Webhook() as hook:
         yield hook
-
-
-def holders_of(text, *folders):
-    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
-    return [path for path in files if text.encode() in path.read_bytes()]
 
 
 def kill_supervisor(project):
@@ -77,13 +72,15 @@ def test_a_message_outlasts_a_dead_endpoint_and_a_crash_and_only_a_new_end_is_ne
     hook.status, cluster = 503, project.local(notify=hook.url)
     sweep = cluster.submit({"name": "job", "command": f"test -e {project.gate}"})
     sweep.wait()
-    wait_until(lambda: "HTTP 503" in said(project.fab("doctor")))
+    wait_until(lambda: cluster.status().notify)
+    assert "1 message not delivered to address 1" in said(project.fab("status"))
+    assert "HTTP 503" in said(project.fab("doctor"))
     kill_supervisor(project)
     hook.status = 200
     cluster.launch()
     (failed,) = hook.wait_for("failed")
     assert (failed["sweep"], failed["best"], failed["counts"]) == ("job", None, {"failed": 1})
-    wait_until(lambda: "HTTP 503" not in str(cluster.doctor()))
+    wait_until(lambda: not cluster.status().notify)
 
     kill_supervisor(project)
     project.gate.touch()

@@ -18,6 +18,11 @@ from tests.support.helpers import wait_until
 TOKEN = "T0k3nOfTheWebhook"  # to look for wherever the address must not be
 
 
+def holders_of(text, *folders):
+    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+    return [path for path in files if text.encode() in path.read_bytes()]
+
+
 class Request(NamedTuple):
     path: str
     headers: dict[str, str]

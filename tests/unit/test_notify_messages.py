@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.model.cluster_events import ClusterEvent, Delivery, EventKind
-from clustertool.model.sweeps import AttemptEnd
+from clustertool.model.sweeps import AttemptEnd, StopReason
 from clustertool.scheduler import events as e
 from clustertool.supervisor.notify import schedule
 from clustertool.supervisor.notify.events import shutdown_events
@@ -91,6 +91,11 @@ def test_many_failures_are_one_short_message_with_an_example_of_the_commonest():
     assert "… and 2 more, in other ways." in message.text
     assert "fab logs --name s --trial 1 --cluster 'big lab.yaml'\n" in message.text
     assert len(message.text) < 2000
+
+
+def test_a_job_that_hung_is_told_of_as_stalled():
+    message = message_of(finished((1, AttemptEnd(stopped=True, cause=StopReason.STALLED))))
+    assert (message.event, message.events) == ("stalled", ["stalled", "failed"])
 
 
 def test_a_log_line_pings_nobody_links_nowhere_and_keeps_its_secrets():

@@ -92,13 +92,15 @@ class EventFinder:
         locked_out = [node for node in nodes if node.needs_user and not node.connected]
         for node in locked_out:
             yield (EventKind.NEEDS_LOGIN, node.name), node.problem
-        is_explained = locked_out and len(locked_out) == len(nodes)
-        if is_explained or scheduler.is_retired or scheduler.is_reconciling:
+        if scheduler.is_retired or scheduler.is_reconciling:
             return
         for record in sweeps:
             is_known = record.paused or record.held  # the latter by the user's own kill-python
-            if not is_known and (status := wait_status(scheduler, record.name, watched)).stuck:
-                yield (EventKind.STALLED, record.name), "\n".join(status.waiting_for)
+            if is_known or not (status := wait_status(scheduler, record.name, watched)).stuck:
+                continue
+            cause = "\n".join(status.waiting_for)
+            if not any(node.problem in cause for node in locked_out):  # else that is the news
+                yield (EventKind.STALLED, record.name), cause
 
     def _of_trial(
         self, note: JournalEntry, attempt: Attempt | None, now: float

@@ -113,7 +113,7 @@ def compose(
     detail = clipped(masked("\n".join(writer.lines), secrets), MAX_DETAIL)
     parts = [f"{config.name}: {title}", *late, detail, *writer.steps]
     return Message(
-        event=str(main.kind),
+        event=str(_kind_of(main, events)),
         cluster=config.name,
         sweep=main.sweep or None,
         counts=counts,
@@ -142,11 +142,19 @@ def _main_event(events: list[ClusterEvent]) -> ClusterEvent:
     return max(reversed(events), key=weight)
 
 
+def _kind_of(main: ClusterEvent, events: list[ClusterEvent]) -> EventKind:
+    """A job that hung has failed, but `stalled` says more."""
+    is_failed_end = main.ends_sweep and main.kind is EventKind.FAILED
+    causes = {event.kind for event in events if event is not main}
+    return EventKind.STALLED if is_failed_end and causes == {EventKind.STALLED} else main.kind
+
+
 class _Writer:
     """Each `of_…` returns the title, and adds the lines and the next steps."""
 
     def __init__(self, config: ClusterConfig, secrets: Collection[str]) -> None:
         self._secrets, self._cluster_flag = secrets, _cluster_flag(config)
+        self._is_on_master = config.supervisor == "master"
         self.lines: list[str] = []
         self.steps: list[str] = []
 
@@ -154,7 +162,8 @@ class _Writer:
         if main.kind is EventKind.NEEDS_LOGIN:
             nodes = list(dict.fromkeys(event.node for event in events))
             self._add_cause(f"{main.node}: {main.cause}")
-            self._step("To log in and go on", "status")
+            # Any command hands its logins to a supervisor here. A master has a key of its own.
+            self._step("To log in and go on", "launch" if self._is_on_master else "status")
             return f"{fold(nodes)} need{'s' * (len(nodes) == 1)} a login"
         if not main.ends_cluster:
             self.lines.append("It shuts itself down before the rest is spent.")
@@ -212,7 +221,7 @@ class _Writer:
             return f"{main.sweep} is paused ({counts})"
         if not main.trial:
             is_stuck = main.kind is EventKind.STALLED
-            self._add_cause("Nothing runs, and nothing can start:\n" * is_stuck + main.cause)
+            self._add_cause("It waits until this is fixed:\n" * is_stuck + main.cause)
             self._step("To see where it stands", f"status {name}")
             self._step("To go on after a fix", f"resume {name}")
             return f"{main.sweep} {'is stuck' if is_stuck else 'failed in `on_finish`'} ({counts})"

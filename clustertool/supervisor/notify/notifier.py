@@ -28,7 +28,7 @@ from clustertool.util.masking import SECRET_NAME, masked
 LAST_CALL_S = 20.0  # the longest that a cluster's own shutdown waits for its messages
 LAST_TRIES = 3
 LAST_RETRY_S = 0.5
-_UNKNOWN = "the supervisor has not been given it. Export it, then run: fab resume"
+_UNKNOWN = "the supervisor has not been given it. Export it, then run: fab launch"
 
 
 @dataclass
