@@ -102,6 +102,10 @@ def test_an_unknown_price_is_never_zero_and_the_lifetime_ends_the_cluster(cloud,
     wait_for_the_end(cloud)
     assert "because it had reached its max_lifetime" in said(project.fab("status"))
     assert "$0.00" not in said(project.fab("shutdown"))
+    assert (list(cloud.leftovers()), project.load().stale().is_ranking_final) == (
+        ["file_systems"],
+        True,
+    )
 
 
 def test_the_budget_stops_trials_cleanly_and_a_larger_one_finishes_them(cloud, project):
@@ -121,6 +125,7 @@ def test_the_budget_stops_trials_cleanly_and_a_larger_one_finishes_them(cloud, p
     assert "because its budget" in said(project.fab("cost"))
     assert project.json("cost")["spent_usd"] == pytest.approx(true_bill(cloud), abs=0.2)
     assert "because its budget" in said(project.fab("run-grid-search", expect=1))
+    assert (cluster.stale().is_ranking_final, states(cluster.sweep())) == (True, ["cancelled"] * 3)
 
     project.on_aws(1, limits={"budget_usd": round(true_bill(cloud) + 0.3, 2)})
     assert "Raise it" in said(project.fab("launch", expect=2))
@@ -132,6 +137,8 @@ def test_the_budget_stops_trials_cleanly_and_a_larger_one_finishes_them(cloud, p
     assert [row["state"] for row in project.json("results")] == ["cancelled"] * 3
     rows = project.json("run-grid-search")
     assert sorted(row["attempts"] for row in rows) == [1, 2, 2]
+    assert (cluster.stale(), states(cluster.sweep())) == (None, ["succeeded"] * 3)
+    assert "/results/" not in str(cloud.client("ssm").describe_parameters(MaxResults=50))
 
 
 def test_set_up_a_login_and_the_users_python_each_hold_off_the_idle_shutdown(cloud, project):

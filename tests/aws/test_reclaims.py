@@ -199,7 +199,9 @@ def test_an_all_spot_night_ends_with_one_result_a_trial_and_nothing_running(clou
     # Each of the three that EC2 took back counts until a look at the instances shows it gone.
     unnoticed_usd = 3 * QUIET_POLL_S * PRICE / 3600
     assert -0.3 < project.json("cost")["spent_usd"] - true_bill(cloud) < 0.3 + unnoticed_usd
-    told = ("one had shutdown_when_done", "Reclaimed", "The master was reclaimed", "On demand it")
+    told = ("one had shutdown_when_done", "Reclaimed", "The master was reclaimed")
+    cost = project.json("cost")  # the two markets have one price here
+    assert cost["on_demand_usd"] == pytest.approx(cost["spent_usd"])
     morning = said(project.fab("status"))
     assert all(words in morning for words in told), morning
     assert project.json("results") == rows

@@ -3,6 +3,7 @@
 import base64
 import math
 import zlib
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -13,8 +14,11 @@ from clustertool.model.space import Value
 from clustertool.model.sweeps import TrialState
 from clustertool.providers.cloud.errors import CloudError, Failure
 from clustertool.providers.cloud.final_results import packing, parameters
+from clustertool.providers.cloud.final_results.local_copy import LocalCopy
+from clustertool.providers.cloud.master.budget.spend import Ledger
 from clustertool.results.export import results_json
 from clustertool.results.news import winner_of
+from clustertool.store.cluster_state import StateFolder
 from clustertool.store.final import opened_final
 from clustertool.store.records import opened
 from tests.support.clouds.toy.provider import Secrets
@@ -164,3 +168,28 @@ def test_those_of_another_master_or_with_a_part_missing_are_not_read(master):
     assert parameters.load(place, 2) is None
     place.delete_texts("results/1")
     assert packing.unpack(parameters.load(place, 1)) is None
+
+
+def test_the_copy_here_is_final_only_until_another_master_has_run(master, tmp_path):
+    account = SimpleNamespace(
+        secret_store=left_by(add_sweep(master, "s", 5)),
+        identity=SimpleNamespace(id="1"),
+        update_cache=lambda **_: None,
+    )
+    account.cache = account
+    stopped = Ledger(at=9, started=0, heard_at=9, generation=1, stopped="it was idle")
+
+    def is_current_after(ledger, has_master=False):
+        LocalCopy(account, StateFolder(tmp_path)).follow(ledger, has_master)
+        return LocalCopy(account, StateFolder(tmp_path)).is_current
+
+    assert not is_current_after(stopped, has_master=True)
+    assert is_current_after(stopped)
+    assert is_current_after(replace(stopped, is_visit=True, at=99), has_master=True)
+    assert not is_current_after(stopped, has_master=True)
+    lost = replace(stopped, generation=2, heard_at=99, stopped="")
+    for later in (None, lost, replace(lost, stopped="it was idle, and left no results")):
+        assert is_current_after(stopped)
+        assert not is_current_after(later)
+    LocalCopy(account, StateFolder(tmp_path)).discard()
+    assert not is_current_after(stopped)
