@@ -12,7 +12,14 @@ from clustertool.model.text import clipped, counted, dollars, moment, number, pl
 from clustertool.report.account import on_demand_line
 from clustertool.report.ranking import MAX_VALUE_WIDTH
 from clustertool.report.sweeps import next_commands
-from clustertool.results.news import FailureNews, InterruptionNews, News, SweepNews, Winner
+from clustertool.results.news import (
+    ANNOUNCED,
+    FailureNews,
+    InterruptionNews,
+    News,
+    SweepNews,
+    Winner,
+)
 from clustertool.results.troubles import InterruptionKind
 
 IN_FULL, IN_ONE_LINE = 4, 8  # sweeps; the rest are only named
@@ -27,7 +34,8 @@ def news_text(news: News) -> str:
     # First those that need the user, and among equals the latest.
     sweeps = sorted(news.sweeps, key=_urgency)[::-1]
     brief, rest = sweeps[IN_FULL:][:IN_ONE_LINE], sweeps[IN_FULL:][IN_ONE_LINE:]
-    lines = _event_lines(news.events)
+    paused = {sweep.name for sweep in sweeps if sweep.paused}  # their own lines say so
+    lines = _event_lines([event for event in news.events if event.sweep not in paused])
     for sweep in sweeps[:IN_FULL]:
         lines += [_headline(sweep), *(f"  {line}" for line in _details(sweep))]
     lines += [f"{_headline(sweep)} {_in_brief(sweep)}".rstrip() for sweep in brief]
@@ -81,7 +89,7 @@ def _details(sweep: SweepNews) -> list[str]:
     lines += [_first_line(text) for text in sweep.hook_failures[:SHOWN_CAUSES]]
     is_advised = any(failure.advice for failure in sweep.failures)
     can_resume = sweep.paused or sweep.hook_failures or sweep.counts.keys() & set(RESUMABLE)
-    if can_resume and not is_advised:
+    if can_resume and (not is_advised or TrialState.CANCELLED in sweep.counts):
         lines.append(f"To {'go on' if sweep.paused else 'run the rest again'}: fab resume {name}")
     return lines
 
@@ -119,7 +127,7 @@ def _interruption_line(news: InterruptionNews) -> str:
 def _event_lines(events: list[ClusterEvent]) -> list[str]:
     """The last of each kind."""
     lines = []
-    for kind in (EventKind.SHUTDOWN, EventKind.BUDGET, EventKind.NEEDS_LOGIN, EventKind.STALLED):
+    for kind in ANNOUNCED:
         if not (alike := [event for event in events if event.kind is kind]):
             continue
         when, cause = moment(alike[-1].at), _first_line(alike[-1].cause).rstrip(".")
@@ -130,6 +138,7 @@ def _event_lines(events: list[ClusterEvent]) -> list[str]:
             EventKind.BUDGET: f"Budget, at {when}: {cause}. See: fab cost",
             EventKind.NEEDS_LOGIN: f"{nodes} needed a login at {when}: {cause}.",
             EventKind.STALLED: f"{sweeps} could not go on at {when}: {cause}.",
+            EventKind.PAUSED: f"{sweeps} paused at {when}, because {cause}.",
         }[kind]
         lines.append(line)
     return lines

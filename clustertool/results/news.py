@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from clustertool.model.cluster_events import ClusterEvent, EventKind
 from clustertool.model.cost import Cost
@@ -20,7 +21,13 @@ from clustertool.results.troubles import Failures, Interruption, InterruptionKin
 
 SAME_SHUTDOWN_S = 3600  # from its beginning to the master's last word, both by the master's clock
 # Of the others, the sweeps' own state tells, also in a store that has no events.
-_ANNOUNCED = (EventKind.SHUTDOWN, EventKind.BUDGET, EventKind.NEEDS_LOGIN, EventKind.STALLED)
+ANNOUNCED = (
+    EventKind.SHUTDOWN,
+    EventKind.BUDGET,
+    EventKind.NEEDS_LOGIN,
+    EventKind.STALLED,
+    EventKind.PAUSED,
+)
 
 
 class SeenSweep(Struct, frozen=True):
@@ -97,7 +104,7 @@ class News(Struct, frozen=True, kw_only=True):
     sweeps: list[SweepNews] = []  # the latest last
     interruptions: list[InterruptionNews] = []
     masters_reclaimed: int = 0
-    events: list[ClusterEvent] = []  # shutdowns, the budget, refused logins and stuck sweeps
+    events: list[ClusterEvent] = []  # shutdowns, the budget, refused logins, stalls and pauses
     spent_usd: float | None = None  # since launch
     on_demand_usd: float | None = None
     look: Look = field(default_factory=Look)  # what `mark_seen` remembers
@@ -185,7 +192,14 @@ def summed_up(cut_short: list[tuple[str, Interruption]]) -> list[InterruptionNew
 
 
 def announced(events: Iterable[ClusterEvent]) -> list[ClusterEvent]:
-    return [event for event in events if event.kind in _ANNOUNCED and not event.trial]
+    return [
+        # Without the end of the log, which the sweep's failures quote.
+        replace(event, cause=event.cause.partition("\n")[0]) if is_pause else event
+        for event in events
+        for is_pause in [event.kind is EventKind.PAUSED]
+        if event.kind in ANNOUNCED and (is_pause or not event.trial)
+        if not (event.kind is EventKind.BUDGET and event.ends_cluster)  # its shutdown says so
+    ]
 
 
 def with_own_shutdown(events: list[ClusterEvent], cost: Cost | None) -> list[ClusterEvent]:

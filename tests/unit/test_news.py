@@ -12,6 +12,7 @@ from clustertool.results import news as n
 from clustertool.results.ranking import Results
 from clustertool.results.troubles import MAX_CAUSES, failures_of
 from clustertool.scheduler import events as e
+from clustertool.supervisor.notify.events import shutdown_events
 from tests.support.results import result
 from tests.support.scheduler_rig import OK, Rig, failure
 
@@ -134,6 +135,27 @@ def test_a_shutdown_is_told_once_whether_the_store_or_only_the_cloud_knows_of_it
     events = n.with_own_shutdown([replace(recorded, at=1, cause="of yesterday")], cost)
     text = news_text(n.News(events=events, spent_usd=3, on_demand_usd=12))
     assert all(words in text for words in ("because it was idle.", "$3.00", "$12.00"))
+
+
+def test_a_pause_is_still_told_after_the_shutdown_that_it_led_to():
+    def event(kind, cause, **fields):
+        return ClusterEvent(key=kind, kind=EventKind(kind), at=1, cause=cause, **fields)
+
+    events = n.announced(
+        [
+            event("failed", "exit 1", sweep="s", trial="t"),
+            event("paused", "all failed\nthe log", sweep="s", trial="t"),
+            *shutdown_events("its budget was spent", 2, is_out_of_budget=True),
+        ]
+    )
+    assert [(one.kind, one.cause) for one in events] == [
+        ("paused", "all failed"),
+        ("shutdown", "its budget was spent"),
+    ]
+    stopped = n.SweepNews(name="s", address="s", counts={TrialState.CANCELLED: 1}, ended=True)
+    for sweep in (stopped, replace(stopped, ended=False, paused="all failed")):
+        text = news_text(n.News(events=events, sweeps=[sweep]))
+        assert (text.count("all failed"), text.count("fab resume --name s")) == (1, 1)
 
 
 def test_thirty_sweeps_with_many_causes_fit_a_screen_or_two_and_the_paused_one_leads():
