@@ -35,7 +35,7 @@ def cluster_text(status: ClusterStatus, can: Capabilities) -> str:
 
 
 def cluster_json(status: ClusterStatus) -> str:
-    fields = ("name", "provider", "launched", "nodes", "scaling", "cost", "notify")
+    fields = ("name", "provider", "launched", "nodes", "scaling", "cost", "notify", "stale")
     sweeps = [_sweep_json(sweep) for sweep in status.sweeps]
     more = {"sweeps": sweeps, "news": news_json(status.news)}
     return to_json({field: getattr(status, field) for field in fields} | more)
