@@ -135,7 +135,8 @@ def _log(text: str) -> None:
 
 def main(command: str, root: Path, state: Path, host: str) -> None:
     if command == "claim":
-        print(Lease(root / "claims", host).reserve())
+        claim = Lease(root / "claims", host).reserve()
+        print(claim.host, claim.pid)
     elif command == "detach":
         subprocess.Popen(["bash", root / "service", "run"], start_new_session=True)
     elif following := Watchdog(root, state, host).run():

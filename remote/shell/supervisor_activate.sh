@@ -4,13 +4,17 @@ umask 077
 draft=$(mktemp -d "$root/draft-XXXXXX") || exit
 trap 'rm -rf "$draft" "${root:?}/$kit"' EXIT
 code=code-$(sha256sum <"$root/$kit" | cut -c -12)
-if [ ! -d "$root/$code" ]; then
-    mkdir "$draft/code" && tar -xzmf "$root/$kit" -C "$draft/code" && mv "$draft/code" "$root/$code" || exit
+# Its files are read, since a power cut or a purge may have emptied some.
+unpacked=$(cd "$root/$code" 2>/dev/null && tar -tzf "../$kit" | tr '\n' '\0' | xargs -0 cat 2>&1 | cksum)
+if [ "$unpacked" != "$(tar -xzOf "$root/$kit" | cksum)" ]; then
+    mkdir "$draft/code" && tar -xzmf "$root/$kit" -C "$draft/code" || exit
+    echo "${draft##*/}" >"$draft/code/.unpacked" # part of the version, so that a repair restarts it
+    rm -rf "${root:?}/$code" && mv "$draft/code" "$root/$code" || exit
 fi
 # In braces, so that it is read whole before it is replaced or removes itself.
 printf '{ export HOME=%q PATH=%q\ncode=%s %s\n%s\n}\n' "$HOME" "$PATH" "$code" "$(cat "$root/settings")" \
     "$control" >"$draft/service" &&
-    sha256sum <"$draft/service" | cut -c -32 >"$draft/version" &&
+    cat "$draft/service" "$root/$code/.unpacked" | sha256sum | cut -c -32 >"$draft/version" &&
     sync "$draft/service" "$draft/version" &&
     rm -f "$root/removed" && mv "$draft/service" "$draft/version" "$root/" || exit
 "$BASH" "$root/service" start || exit

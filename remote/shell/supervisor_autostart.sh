@@ -157,8 +157,17 @@ remove_unit() {
     [ "$1" != "$host" ] || quietly systemctl --user disable "$name"
     rm -f "$units/$name" "$units/default.target.wants/$name"
     rmdir "$units/default.target.wants" "$units" "${units%/*}" 2>/dev/null
-    [ "$1" != "$host" ] || quietly systemctl --user daemon-reload
+    if [ "$1" = "$host" ]; then
+        quietly systemctl --user daemon-reload
+        quietly systemctl --user reset-failed "$name"
+    fi
     [ ! -e "$units/$name" ]
+}
+
+# Sets `holder` from the newest `claim`, which may be that of a machine that is gone.
+read_holder() {
+    claim=$root/claims/$(ls "$root/claims" 2>/dev/null | sort -n | tail -n 1)
+    [ -f "$claim" ] && read -r holder _ 2>/dev/null <"$claim"
 }
 
 registered() { cat "$root/hosts/${1:-$host}" 2>/dev/null; }

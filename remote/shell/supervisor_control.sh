@@ -17,8 +17,11 @@ exec_watchdog() {
     exec "$root/$venv/bin/python" -s -m clustertool.daemons.watchdog "$1" "$root" "$state" "$host"
 }
 
-# Sets `holder`, the host that is to run it.
-claim() { holder=$(exec_watchdog claim); }
+# Sets `holder`, the host that is to run it, and `watchdog`: its pid there, or 0 if it has none yet.
+claim() {
+    local said
+    said=$(exec_watchdog claim) && read -r holder watchdog <<<"$said"
+}
 
 log_output() { mkdir -p "$state" && exec >>"$state/supervisor.log" 2>&1; }
 
@@ -36,16 +39,18 @@ pids_of() {
 }
 
 start() {
-    local give_up
+    local give_up before=$(registered)
     claim || fail "It cannot start. To install it again: fab launch"
     if [ "$holder" = "$host" ]; then
         register
+        # Or it would stay in the care of what started it before.
+        if [ $watchdog != 0 ] && [ $method != "${before:-$method}" ]; then stop_processes && claim; fi
         if [ $method = cron ] && logout_kills; then # what we start would end with this login
             give_up=$((SECONDS + 70))
-            while [ -z "$(pids_of watchdog)" ] && [ $SECONDS -lt $give_up ]; do sleep 0.5; done
+            while [ $watchdog = 0 ] && [ $SECONDS -lt $give_up ]; do sleep 2 && claim; done
         fi
-        [ -n "$(pids_of watchdog)" ] ||
-            { [ $method = systemd ] && quietly systemctl --user start "$unit"; } ||
+        [ $watchdog != 0 ] ||
+            { [ $method = systemd ] && quietly systemctl --user restart "$unit"; } ||
             (log_output && exec_watchdog detach)
     fi
     give_up=$((SECONDS + 60))
@@ -68,12 +73,14 @@ start_by_itself() {
     [ "$1" != cron ] || touch "$root/cron-ran"
     claim || exit
     [ "$holder" = "$host" ] || { leave; exit; }
-    [ -n "$(pids_of watchdog)" ] || exec_watchdog run
+    [ $watchdog != 0 ] || exec_watchdog run
 }
 
 # This machine no longer runs it. The last to learn of a removal deletes what was kept for it.
 leave() {
-    if is_wanted; then unregister " $host"; else unregister ""; fi
+    if ! is_wanted; then unregister ""
+    elif read_holder && [ "$holder" != "$host" ]; then unregister " $host"
+    fi
     undo_lingering
     [ ! -e "$root/removed" ] || ! rmdir "$root/hosts" 2>/dev/null || exec rm -rf "$root"
 }
@@ -96,12 +103,10 @@ stop_processes() {
 # The watchdog on another machine sees that `version` has gone. If it is silent for as long as a
 # lease lasts, its supervisor has ended.
 wait_for_holder() {
-    local claim holder= age began=$SECONDS
-    claim=$root/claims/$(ls "$root/claims" 2>/dev/null | sort -n | tail -n 1)
-    [ ! -f "$claim" ] || read -r holder _ <"$claim"
-    [ -n "$holder" ] && [ "$holder" != "$host" ] || return 0
+    local age began=$SECONDS
+    read_holder && [ "$holder" != "$host" ] || return 0
     while [ -n "$(read_fresh "$root/hosts/$holder")" ]; do
-        touch "$root/claims" && cat "$claim" >/dev/null 2>&1 &&
+        read_holder && touch "$root/claims" && cat "$claim" >/dev/null 2>&1 &&
             age=$(($(stat -c %Y "$root/claims") - $(stat -c %Y "$claim"))) || age=$expiry_s
         [ $age -lt $expiry_s ] || [ $((SECONDS - began)) -lt 5 ] || return 0
         [ $((SECONDS - began)) -lt $((expiry_s + 30)) ] || fail "it still runs on $holder"
@@ -119,6 +124,7 @@ remove() {
     unregister ""
     for other in $(ls "$root/hosts" 2>/dev/null); do
         remove_unit "$other"
+        [ ! -e "$services/.lingering-$other" ] || say "lingering-left-on $other"
         if [[ $(registered "$other") == *cron ]]; then say "cron-left-on $other"
         else rm -f "$root/hosts/$other"
         fi

@@ -1,7 +1,6 @@
 # What `doctor` asks of a master. It leaves no file. After supervisor_find_python.sh.
 if [ -s "$root/version" ]; then
-    holder=$host
-    read -r holder _ 2>/dev/null <"$root/claims/$(ls "$root/claims" 2>/dev/null | sort -n | tail -n 1)"
+    read_holder || holder=$host
     method=$(registered "$holder")
     say installed
 fi

@@ -4,7 +4,7 @@
 exec </dev/null
 
 # Sets `variables` to the environment after the command, which must print `$list_variables`.
-list_variables='/usr/bin/printf "\000clustertool\000"; /usr/bin/env -0'
+list_variables='/usr/bin/env printf "\000clustertool\000"; /usr/bin/env -0'
 read_variables() {
     local entry found= all=()
     while IFS= read -r -t 60 -d '' entry; do

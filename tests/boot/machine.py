@@ -49,6 +49,16 @@ class Machine(Guest):
         options = ["-F", "/dev/null", "-i", self.key, *(f"-o{setting}" for setting in settings)]
         return self.ssh([*options, f"ubuntu@{self.address}"], script, check=False)
 
+    @property
+    def config(self):
+        """It stands where a `Lab` does in `Project.on`. After a first `run`."""
+        path = self.folder / "ssh_config"
+        path.write_text(
+            f"Host {self.name}\n  HostName {self.address}\n  User ubuntu\n"
+            f"  IdentityFile {self.key}\n  UserKnownHostsFile {self.folder}/known_hosts\n"
+        )
+        return path
+
     def run(self, script):
         done = self.attempt(script)
         assert done.returncode == 0, done.stdout + done.stderr

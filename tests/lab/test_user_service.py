@@ -3,61 +3,25 @@
 import shlex
 
 import pytest
-from msgspec.structs import replace
 
 from clustertool.errors import NodeError
 from clustertool.supervisor.hosting import user_service
-from clustertool.supervisor.hosting.locator import MasterLocator
-from clustertool.supervisor.hosting.protocol import GetDeployment, NotDeployedError
-from clustertool.supervisor.hosting.ssh_client import SshClient
+from clustertool.supervisor.hosting.protocol import NotDeployedError
 from clustertool.supervisor.hosting.user_service import (
-    check_service,
     ensure_running,
-    install_service,
-    remove_service,
 )
-from clustertool.supervisor.protocol import PROTOCOL, Envelope
-from clustertool.supervisor.versions import negotiate
 from tests.support.helpers import wait_until
+from tests.support.user_service import SUPERVISOR, WATCHDOG, Master
 
-SUPERVISOR, WATCHDOG = "daemons.node_supervisor", "daemons.watchdog run"
+LOGIN_FILES = """
+printf 'setenv PIP_%s\\n' 'NO_INDEX 1' 'FIND_LINKS /run/lab/unpacked/wheelhouse' >.login
+{ echo 'if status is-login'; sed 's/setenv/set -x/' .login; echo end; } >.config/fish/config.fish
+"""
 OWN_JOBS = "MAILTO=''\nSHELL=/usr/bin/tcsh\n\n# 100% mine, ä  \n0 3 1 1 * true \\% \t\n\n"
 
 
-class Master(MasterLocator):
-    """Whichever host its name leads to."""
-
-    def __init__(self, project, lab, name="node1", **keys):
-        cluster = project.on(lab, [name], **keys)
-        self.context, (self.node,) = cluster._context, cluster._provider.nodes()
-        self.deployment = replace(self.context.deployment(), supervisor_node=self.node)
-        self.context.state.write(self.deployment)
-        self.label = self.deployment.label
-
-    def find(self):
-        return self.node
-
-    @property
-    def link(self):
-        self.context.pool.close()
-        self.context.pool.reread_settings()
-        return self.context.pool.link(self.node.target)
-
-    def install(self):
-        return install_service(self.link, self.deployment)
-
-    def checks(self):
-        return [(one.result, one.detail) for one in check_service(self.link, self.deployment)]
-
-    def answers(self):
-        """It has been given no cluster, and says so."""
-        assert self.link
-        client = SshClient(self, self.context.state, self.context.pool)
-        return negotiate(Envelope(PROTOCOL, GetDeployment()), client._send).code == "not_deployed"
-
-
-def files(host, home="~"):
-    return host.run(f"cd {home} && find . -type f ! -name supervisor.log | sort").splitlines()
+def files(host):
+    return host.run("find . -type f ! -name supervisor.log | sort").splitlines()
 
 
 def test_cron_keeps_it_running_and_the_users_own_jobs_stay_as_they_are(lab, project, monkeypatch):
@@ -90,6 +54,10 @@ def test_cron_keeps_it_running_and_the_users_own_jobs_stay_as_they_are(lab, proj
     assert host.run(f"ls /proc/{third}/cwd/").split() == ["clustertool", "newer"]
     assert len(host.run("ls -d .clustertool/services/*/code-*").split()) == 1
 
+    host.run("truncate -s 0 .clustertool/services/*/code-*/clustertool/supervisor/loop.py")
+    host.run("crontab -l | grep -v clustertool | crontab -")
+    assert master.checks()[1][1].endswith("its crontab line has been removed")
+    master.install()
     host.reboot()
     wait_until(lambda: host.runs(SUPERVISOR))
     assert master.answers()
@@ -100,11 +68,11 @@ def test_cron_keeps_it_running_and_the_users_own_jobs_stay_as_they_are(lab, proj
     host.install("crontab", f"#!/bin/sh\n{broken}\n")
     host.run(f"kill -STOP {host.runs(WATCHDOG)[0]} {host.runs(SUPERVISOR)[0]}")
     with pytest.raises(NodeError, match="still in the crontab of node1: Input/output error"):
-        remove_service(master.link, master.label)
+        master.remove()
     (host.bin / "real-crontab").replace(host.bin / "crontab")
     assert (host.crontab(), host.runs("clustertool.daemons")) == (table, [])
 
-    assert remove_service(master.link, master.label) == []
+    assert master.remove() == []
     assert host.crontab() == OWN_JOBS
     assert [name for name in files(host) if "/agent-" not in name] == before
     with pytest.raises(NotDeployedError):
@@ -145,12 +113,15 @@ def test_any_login_shell_and_any_home_folder_will_do(lab, project, user):
     host.at_boot("10-home", f"sed -i {shlex.quote(f's,:/home/{user}:,:{home}:,')} /etc/passwd")
     host.start_cron()
     host.offer_packages()
-    master = Master(project, lab, ssh={"config": str(lab.config), "user": user})
+    host.run("rm /etc/pip.conf", "root")
+    host.run(f"cd {shlex.quote(home)} && mkdir -p .config/fish && {LOGIN_FILES}", user)
+    master = Master(project, lab, ssh={"user": user})
+    assert master.checks()[0][1].endswith("its pip reaches a package index")
     master.install()
     host.reboot()
     wait_until(lambda: host.runs(SUPERVISOR))
     assert master.answers()
-    remove_service(master.link, master.label)
+    master.remove()
     assert (host.crontab(user), host.runs("clustertool.daemons")) == (None, [])
 
 
@@ -182,14 +153,14 @@ def test_login_nodes_behind_one_name_have_one_supervisor(lab, project):
     assert one.runs(SUPERVISOR) == []
 
     lab.point("login", one)
-    assert remove_service(master.link, master.label) == []
+    assert master.remove() == []
     assert (two.crontab(), two.runs("clustertool.daemons")) == (None, [])
     assert not ensure_running(master.link, master.label)
 
     master.install()
     lose(one)
     lab.point("login", two)
-    (note,) = remove_service(master.link, master.label)
+    (note,) = master.remove()
     assert note.startswith("node1 does not answer")
     one.reboot()
     wait_until(lambda: not one.run("ls .clustertool/services"))

@@ -52,12 +52,13 @@ class Sighting(NamedTuple):
 def judge(claim: Claim, own: Claim, seen: Sighting) -> Verdict:
     if claim.pid == RELEASED:
         return Verdict.FREE
-    if claim.boot == own.boot:
-        return Verdict.HELD if seen.is_alive else Verdict.FREE
-    if seen.is_renewed:
+    is_here = claim.boot == own.boot
+    if is_here and not seen.is_alive:
+        return Verdict.FREE
+    if seen.is_renewed or (is_here and seen.age_s < WATCH_S):
         return Verdict.HELD
     # Clocks may differ, and two machines may have one name. So it is always watched for a while.
-    has_rebooted = claim.host == own.host
+    has_rebooted = claim.host == own.host and not is_here
     has_expired = max(seen.age_s, seen.watched_s) >= EXPIRY_S
     is_over = seen.watched_s >= WATCH_S and (has_rebooted or has_expired)
     return Verdict.FREE if is_over else Verdict.UNKNOWN
@@ -68,9 +69,9 @@ class Lease:
         self._folder = folder
         self._own = Claim(host, this_boot(), os.getpid(), _birth(os.getpid()))
 
-    def reserve(self) -> str:
-        """For this machine, unless it is held. Returns the host that has it."""
-        return self._contend(self._own._replace(pid=RESERVED)).host
+    def reserve(self) -> Claim:
+        """For this machine, unless it is held. Returns the claim that holds."""
+        return self._contend(self._own._replace(pid=RESERVED))
 
     def acquire(self) -> bool:
         return self._contend(self._own) == self._own

@@ -25,12 +25,17 @@ def install_packages(
     link: Link, deployment: Deployment, report: Callable[[str], None]
 ) -> list[str]:
     """Returns notes. The `search` extra comes now: later, nobody may be there to send wheels."""
-    try:
-        _install(link, deployment, install.requirements() + install.extras(), report)
-    except NoPackagesError as error:
-        _install(link, deployment, install.requirements(), report)
-        return [f"Searches and TensorBoard files will not work on this master. {error}"]
-    return []
+    extras, notes = install.extras(), list[str]()
+    while True:
+        try:
+            _install(link, deployment, install.requirements() + extras, report)
+            return notes
+        except NoPackagesError as error:
+            if not extras:
+                raise
+            extras.pop()
+            lacking = " or ".join(install.extras()[len(extras) :])
+            notes = [f"Sweeps that need {lacking} will not work on this master. {error}"]
 
 
 def _install(
@@ -72,7 +77,8 @@ def _install(
             raise NoPackagesError(
                 f"The supervisor's packages cannot be had.\n  On the master: {facts['pip-failed']}"
                 f"\n  Here, for its Python {platform.short_python} on {platform.machine}: {error}\n"
-                "Give pip a package index on either machine: pip config set global.index-url URL"
+                "Give pip an index on either machine (pip config set global.index-url URL), or "
+                "name a `python:` for which there are wheels."
             ) from None
         facts = attempt(True)
     if "ready" not in facts:

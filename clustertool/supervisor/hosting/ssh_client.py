@@ -40,6 +40,7 @@ from clustertool.supervisor.protocol import (
     read_reply,
 )
 from clustertool.supervisor.versions import OtherVersionError, fingerprint, negotiate
+from clustertool.util.progress import progress
 from clustertool.util.trace import follow_supervisor
 from clustertool.util.waiting import rounds
 
@@ -51,10 +52,6 @@ OTHER_VERSION = (
     "The master runs another version of clustertool. To give it this one: fab launch. "
     "Running trials go on meanwhile."
 )
-
-
-class _SilentError(Exception):
-    """The master answers, and its supervisor does not. It may be for us to start it."""
 
 
 def id_of(node: Node) -> str:
@@ -145,30 +142,32 @@ class SshClient:
                 raise
 
     def _send(self, line: bytes) -> bytes:
-        try:
-            return self._send_patiently(line, may_wait=not self._deployment().supervisor_node)
-        except _SilentError:
-            pass
-        try:
-            is_installed = ensure_running(
-                self._pool.link(self.master().target), self._deployment().label
-            )
-        except NodeError as error:
-            raise NoAnswerError(f"The master's supervisor does not run: {error}") from None
-        if not is_installed:
-            raise NotDeployedError
-        return self._send_patiently(line, may_wait=True)
+        if self._deployment().supervisor_node:  # where there may be nothing else to start it
+            if reply := self._deliver(line, may_wait=False):
+                return reply
+            self._start_service()
+        return self._deliver(line, may_wait=True)
 
-    def _send_patiently(self, line: bytes, may_wait: bool) -> bytes:
+    def _start_service(self) -> None:
+        doing, label = progress.doing, self._deployment().label
+        progress.begin("starting the master's supervisor")
+        try:
+            if not ensure_running(self._pool.link(self.master().target), label):
+                raise NotDeployedError
+        except NodeError as error:
+            raise NoAnswerError(f"master: {error}") from None
+        finally:
+            progress.begin(doing)
+
+    def _deliver(self, line: bytes, may_wait: bool) -> bytes:
+        """Without `may_wait`, it is empty if the master answers and its supervisor does not."""
         may_retry = self._channel is not None  # a connection that has worked gets a second try
         may_open_firewall = True
         for _ in rounds(RESTART_S, 2):
             master = self.master()
             try:
-                if reply := self._exchange(master, line):
+                if (reply := self._exchange(master, line)) or not may_wait:
                     return reply
-                if not may_wait:
-                    raise _SilentError
                 log = self._log_of(master)
             except NodeError as error:
                 self.reset()

@@ -35,6 +35,10 @@ __all__ = [
 ]
 
 PATIENCE_S = EXPIRY_S + 180.0  # it may wait for a lease to end, and then for cron
+_LEFT = {
+    "cron-left-on": "Our two lines in its crontab start nothing, and go when it is back.",
+    "lingering-left-on": "When it is back, run there: loginctl disable-linger",
+}
 
 
 class Installed(Struct, frozen=True):
@@ -72,11 +76,8 @@ def ensure_running(link: Link, label: str) -> bool:
 def remove_service(link: Link, label: str) -> list[str]:
     """The state folder stays. Raises if it may run or start again, and else returns notes."""
     facts = ask(link, _removal(label), "remove the supervisor", PATIENCE_S)
-    return [
-        f"{host} does not answer, and its crontab still has two lines of `{label}`. They start "
-        "nothing, and remove themselves when it is back."
-        for host in (name.partition(" ")[2] for name in facts if name.startswith("cron-left-on "))
-    ]
+    left = (name.partition(" ") for name in facts)
+    return [f"{host} does not answer. {_LEFT[what]}" for what, _, host in left if what in _LEFT]
 
 
 def remove_own_service(label: str) -> None:
