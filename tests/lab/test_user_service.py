@@ -108,7 +108,7 @@ def test_with_neither_cron_nor_systemd_the_next_command_starts_it(lab, project):
 @pytest.mark.parametrize("user", ["tcsh", "fish"])
 def test_any_login_shell_and_any_home_folder_will_do(lab, project, user):
     (host,) = lab.start(1)
-    home = f"/home/{user}/it's 100% $mine/{'long' * 1}"
+    home = f"/home/{user}/it's 100% $mine/{'long' * 20}"
     host.run(f"mkdir -p {shlex.quote(home)} && cp -a .ssh {shlex.quote(home)}", user)
     host.at_boot("10-home", f"sed -i {shlex.quote(f's,:/home/{user}:,:{home}:,')} /etc/passwd")
     host.start_cron()
