@@ -42,7 +42,7 @@ def test_a_dry_run_ranks_the_regions_and_lists_the_offers(cloud, project):
     assert text.splitlines()[3].split() == first.split()
     assert f"there: {IRELAND} (from $0.216 an hour, quota for only 1 worker)" in text
     assert f"Skipping {WEST}: No worker can start: the quota" in text
-    assert f"Skipping {DISABLED}: " in text
+    assert f"Skipping {DISABLED}: it is not enabled" in text
     assert "a worker may cost up to $0.561 an hour at today's prices (g5.2xlarge spot)" in text
     found = {check.name: check for check in cluster.doctor()}
     assert (found["regions"].result, found["region"].detail) == ("warning", EAST)
@@ -125,3 +125,5 @@ def test_nothing_is_left_when_no_region_has_room_or_the_launch_is_killed(cloud, 
     text = project.fab("shutdown").stdout
     assert f"Removed what an interrupted launch left in {WEST}" in text
     assert cloud.leftovers() == {}
+    cloud.fail("DescribeFileSystems", "AccessDeniedException", times=None, region=EAST)
+    assert f"{EAST}: the cluster may be there" in project.fab("shutdown", expect=1).stdout

@@ -1,5 +1,8 @@
 """With a list of regions: what the file may say, where the cluster is, and which is best."""
 
+import contextlib
+from types import SimpleNamespace as Has
+
 import pytest
 
 from clustertool import ClusterToolError, InputError
@@ -8,7 +11,10 @@ from clustertool.config.cluster_file import read_cluster
 from clustertool.model.offer import LaunchOffer
 from clustertool.providers.cloud.base import Caller
 from clustertool.providers.cloud.clusters import FoundCluster
+from clustertool.providers.cloud.fleet.capacity import NodeProblem
+from clustertool.providers.cloud.fleet.state import FleetNode
 from clustertool.providers.cloud.launch.choose_region import Candidate, best_first
+from clustertool.providers.cloud.launch.first_launch import LeaveRegionError, WayOut
 from clustertool.providers.cloud.regions import LastSeen, RegionSearch, debris_in, find_home
 from clustertool.providers.cloud.spec import ClusterIdentity
 from clustertool.report.offers import MOST_ROWS, offers_table
@@ -139,6 +145,39 @@ def test_the_quota_comes_before_the_price_and_the_price_before_the_order():
     )
     order = ["cheap", "as cheap", "dear", "unpriced", "short", "no quota", "closed"]
     assert [one.region for one in ranked] == order
+
+
+FULL = FleetNode(1, problem=NodeProblem("no capacity", needs_user=False))
+OVER_QUOTA = FleetNode(2, problem=NodeProblem("quota", needs_user=True, is_refusal=True))
+UNFIT = FleetNode(2, problem=NodeProblem("its setup failed", needs_user=True))
+
+
+@pytest.mark.parametrize(
+    ("surveys", "meanwhile", "leaves"),
+    [
+        ([[FULL, OVER_QUOTA]], "", True),
+        ([[FULL, FleetNode(2)]], "", False),
+        ([[FULL, FleetNode(2, machine(2))]], "", False),
+        ([[FULL, UNFIT]], "", False),
+        ([[]], "", False),
+        ([[FleetNode(1, machine(), secured=True)], [FULL]], "", False),
+        ([[FULL]], "storage was there", False),
+        ([[FULL]], "a sweep came", False),
+        ([[FULL]], "the master is silent", False),
+    ],
+)
+def test_a_region_is_left_only_with_no_worker_and_nothing_to_lose(surveys, meanwhile, leaves):
+    sweeps = []
+    context = Has(
+        account=Has(cloud=Has(file_system=lambda _: meanwhile == "storage was there")),
+        hosting=Has(refresh=lambda: meanwhile == "the master is silent"),
+        store=lambda: contextlib.nullcontext(Has(sweeps=lambda: sweeps, counts=len)),
+    )
+    way_out = WayOut(context, Has(choices=BOTH, spec=spec_with()))
+    sweeps += [Has(name="new")] * (meanwhile == "a sweep came")
+    with pytest.raises(LeaveRegionError) if leaves else contextlib.nullcontext():
+        for workers in surveys:
+            way_out.check_workers(workers)
 
 
 def test_a_long_table_is_cut_but_shows_every_region():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -67,6 +68,10 @@ class AwsError(CloudError):
         text = _explanation(action, aws_code, failure, said.rstrip(". "))
         super().__init__(text, failure, _advice(aws_code, said))
 
+    @property
+    def is_unknown_caller(self) -> bool:
+        return self.aws_code in (*UNKNOWN_KEY, "OptInRequired")
+
 
 def _failure_of(code: str, said: str) -> Failure:
     for failure, codes in _CODES.items():
@@ -121,12 +126,14 @@ class Api:
         with translated("sts:GetCallerIdentity"):
             self._session = boto3.Session(profile_name=profile, region_name=region)
             self.region: str = self._session.region_name or ""
-        self._clients: dict[tuple[str, int], Any] = {}
+        self._clients: dict[tuple[str, str, int], Any] = {}
         self._lock = threading.Lock()
-        self._profile = profile
 
     def in_region(self, region: str) -> Api:
-        return Api(region, self._profile)
+        """With the same session, so that credentials are asked for once, as with MFA."""
+        other = copy.copy(self)
+        other.region = region
+        return other
 
     @property
     def partition(self) -> str:
@@ -171,16 +178,18 @@ class Api:
 
         service, operation = action.split(":")
         tries = _TRIES.get(action, _USUAL_TRIES)
+        # The price list has few endpoints, and each of them knows every region.
+        region = "us-east-1" if service == "pricing" else self.region
+        key = service, region, tries
         with self._lock:
-            if (service, tries) not in self._clients:
+            if key not in self._clients:
                 retries = {"mode": "standard", "total_max_attempts": tries}
-                self._clients[service, tries] = self._session.client(
+                self._clients[key] = self._session.client(
                     _CLIENTS.get(service, service),
-                    # The price list has few endpoints, and each of them knows every region.
-                    region_name="us-east-1" if service == "pricing" else None,
+                    region_name=region or None,
                     config=Config(retries=retries, connect_timeout=10, max_pool_connections=32),
                 )
-        return self._clients[service, tries], xform_name(_OPERATIONS.get(action, operation))
+        return self._clients[key], xform_name(_OPERATIONS.get(action, operation))
 
 
 @contextlib.contextmanager

@@ -48,11 +48,16 @@ class Aws(Cloud):
     quota_of = staticmethod(quotas.quota_of)
     explain_end = staticmethod(kms.refusal_of)
 
-    def __init__(self, region: str | None, profile: str | None = None) -> None:
-        self.api = Api(region, profile)
-        super().__init__(self.api.region)
+    def __init__(
+        self, region: str | None, profile: str | None = None, api: Api | None = None
+    ) -> None:
+        self.api = api or Api(region, profile)
+        super().__init__(self.api.region, profile)
         self._caller = functools.cache(lambda: who_am_i(self.api))
         self._run_instances = RunInstances(self.api)
+
+    def in_region(self, region: str) -> Aws:
+        return Aws(region, self.profile, self.api.in_region(region))
 
     def caller(self) -> AwsCaller:
         return self._caller()

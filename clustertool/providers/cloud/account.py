@@ -113,12 +113,19 @@ class Account:
 
         With a list of regions, it is only the likeliest one until `find` has looked.
         """
-        if self.cache and (self.is_launched or self.options.regions):
-            return self.cloud_in(self.cache.region)
-        return self.cloud_in(next(iter(self.options.named_regions), None))
-
-    def cloud_in(self, region: str | None) -> Cloud:
+        cache, regions = self.cache, self.options.regions
+        if regions:
+            return self.cloud_in(cache.region if cache else regions[0])
+        region = cache.region if cache and self.is_launched else self.options.region
         return connect(self.cloud_type, self._config, region)
+
+    def cloud_in(self, region: str) -> Cloud:
+        return self._login.in_region(region)
+
+    @functools.cached_property
+    def _login(self) -> Cloud:
+        """In none of the listed regions, since any of them may be disabled."""
+        return self.cloud_type(None, self.options.profile)
 
     def go_to(self, region: str) -> None:
         """Later calls go there. Nothing is stored before `bind`."""
@@ -162,7 +169,7 @@ class Account:
     def _find_anywhere(self) -> tuple[FoundCluster | None, list[FoundCluster]]:
         cache = self.cache
         regions = [*([cache.region] if cache else ()), *self.options.regions]
-        self.searches = search_regions(self.cloud_type, self._config, regions)
+        self.searches = search_regions(map(self.cloud_in, dict.fromkeys(regions)), self._config)
         self.caller = caller_in(self.searches)
         is_same_account = cache and cache.account == self.caller.account
         last = last_seen(cache if is_same_account else None, self.is_launched)

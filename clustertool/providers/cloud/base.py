@@ -82,7 +82,10 @@ class Cloud(abc.ABC):
 
     def __init__(self, region: str | None, profile: str | None = None) -> None:
         """It makes no call. `region` is left empty if neither it nor the profile names one."""
-        self.region = region or ""
+        self.region, self.profile = region or "", profile
+
+    def in_region(self, region: str) -> Cloud:
+        return type(self)(region, self.profile)
 
     @abc.abstractmethod
     def caller(self) -> Caller: ...

@@ -33,5 +33,10 @@ class CloudError(ClusterToolError):
         return self.failure is Failure.DENIED
 
     @property
+    def is_unknown_caller(self) -> bool:
+        """Bad credentials, or else a region that the account has not enabled."""
+        return False
+
+    @property
     def may_pass(self) -> bool:
         return self.failure in (Failure.THROTTLED, Failure.UNAVAILABLE, Failure.NO_ANSWER)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar, cast
 
 from msgspec import Struct
@@ -42,31 +42,34 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     return cast("list[R]", fan_out(work, items, len(items)))
 
 
-def search_regions(
-    cloud_type: type[Cloud], config: ClusterConfig, regions: Sequence[str]
-) -> list[RegionSearch]:
-    assert config.cloud
-    profile, limit_s = config.cloud.profile, config.timeouts.silence_s + config.timeouts.connect_s
+def search_regions(clouds: Iterable[Cloud], config: ClusterConfig) -> list[RegionSearch]:
+    limit_s = config.timeouts.silence_s + config.timeouts.connect_s
+    strangers: list[RegionSearch] = []  # that do not know the credentials
 
-    def search(region: str) -> RegionSearch:
-        listing, result, answered = ClusterListing(region, config.name), RegionSearch(region), []
+    def search(cloud: Cloud) -> RegionSearch:
+        listing, result = ClusterListing(cloud.region, config.name), RegionSearch(cloud.region)
+        answered = []
 
         def ask() -> None:
-            cloud = cloud_type(region, profile)
             result.caller = cloud.caller()
             for add in cloud.searches(listing):
                 add()
                 answered.append(add)
 
         try:
-            within(limit_s, region, ask)
+            within(limit_s, cloud.region, ask)
         except ClusterToolError as error:
             result.problem = str(error)
-            result.is_closed = isinstance(error, CloudError) and not (error.may_pass or answered)
+            if isinstance(error, CloudError) and not answered:
+                result.is_closed = error.is_denial or error.is_unknown_caller
+                strangers.extend([result] * error.is_unknown_caller)
         result.found = listing.clusters()
         return result
 
-    return in_parallel(search, list(dict.fromkeys(regions)))
+    searches = in_parallel(search, list(clouds))
+    for stranger in strangers if not all(one.problem for one in searches) else ():
+        stranger.problem = "it is not enabled for this account."
+    return searches
 
 
 def may_hide_it(search: RegionSearch, last: LastSeen | None) -> bool:

@@ -63,7 +63,7 @@ class RegionalShutdown:
         return functools.reduce(_merged, self._reports)
 
     def _search(self, regions: list[str]) -> list[RegionSearch]:
-        return search_regions(self._account.cloud_type, self._config, regions)
+        return search_regions(map(self._account.cloud_in, regions), self._config)
 
     def _visit(self, search: RegionSearch, is_launched: bool) -> None:
         region = search.region
