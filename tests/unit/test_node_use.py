@@ -2,9 +2,11 @@
 
 import json
 import os
+import time
 
 import pytest
 
+from agent.attempt.records import AttemptRecord
 from agent.node import user_files
 from agent.node.caches import Caches
 from agent.processes.logins import sessions, started_by_hand
@@ -99,6 +101,17 @@ def test_a_set_up_beside_a_trial_excuses_only_what_was_installed(disk):
         disk.write("me/.clustertool/test-1/nodes/worker-1/attempts/s.t.1/claim")
         disk.write("me/env/site-packages/timm.py", "me/best.pt")
     assert disk.found() == ["me/best.pt"]
+
+
+def test_a_package_that_a_trial_installs_comes_again_but_not_one_installed_by_hand(disk):
+    record = AttemptRecord(SCOPE, "s.t.1")
+    record.claim()
+    record.write_pulse({"began": time.time()})
+    disk.write("me/env/pyvenv.cfg", "me/env/bin/tqdm", "me/env/lib/site-packages/tqdm.py")
+    disk.write("nvme/lib/best.pt")
+    record.write_end({"exit": 0, "seconds": 60})
+    disk.write("me/env/lib/site-packages/timm.py")
+    assert disk.found() == ["me/env/lib/site-packages/timm.py", "nvme/lib/best.pt"]
 
 
 def test_on_a_worker_of_an_earlier_release_the_users_files_outlast_the_upgrade(disk):

@@ -23,11 +23,13 @@ from typing import TYPE_CHECKING, Any, TypedDict, cast
 from ..files import make_private, read_bytes, read_json, remove_flat_folder, write_bytes, write_json
 from ..processes.table import identity, is_alive
 from ..scope import Scope
+from ..workspace.set_up_times import note_trial
 
 if TYPE_CHECKING:
     from ..protocol import AttemptEnd, Opaque, Pulse, Row
 
 POINTS_CHUNK_BYTES = 256 * 1024
+SHORTEST_INSTALL_S = 1.0  # of a trial that runs pip
 
 
 class StopRequest(TypedDict):
@@ -40,7 +42,7 @@ class StopRequest(TypedDict):
 
 class AttemptRecord:
     def __init__(self, scope: Scope, key: str) -> None:
-        self.key = key
+        self.key, self._scope = key, scope
         self.folder = f"{scope.folder}/attempts/{key}"
         self.points = f"{self.folder}/points"
         self.stacks = f"{self.folder}/stacks"
@@ -105,6 +107,8 @@ class AttemptRecord:
         return cast("Pulse | None", self._latest("pulse"))
 
     def write_end(self, end: AttemptEnd) -> None:
+        if end.get("seconds", 0) >= SHORTEST_INSTALL_S and "began" in (pulse := self.pulse() or {}):
+            note_trial(self._scope, pulse["began"])
         write_json(f"{self.folder}/end", end)
 
     def end(self) -> AttemptEnd | None:

@@ -38,10 +38,6 @@ _BENEATH = {
     "TORCH_HOME": ("hub",),
     "XDG_CACHE_HOME": ("huggingface", "torch", "torch_extensions", "pip", "uv", "wandb"),
 }
-_INSTALLED = re.compile(
-    r"/(site|dist)-packages/|/conda-meta/|/pkgs/|/(bin|share|include|lib(64)?)/|/pyvenv\.cfg$"
-    r"|\.egg-info/"
-)
 
 
 class Caches:
@@ -67,8 +63,3 @@ class Caches:
             or (path.startswith(self._home) and _IN_HOME.fullmatch(path, len(self._home)))
             or (folder in self._temporary and _IN_TEMPORARY.fullmatch(name))
         )
-
-
-def is_installed(path: str) -> bool:
-    """It lies where installers write, and trials do not save."""
-    return bool(_INSTALLED.search(path))

@@ -12,7 +12,7 @@ from ..files import node_path, read_bytes
 from ..scope import Scope
 from ..transfer.receive import shipped_files
 from ..workspace.set_up_times import periods
-from .caches import Caches, is_installed
+from .caches import Caches
 
 if TYPE_CHECKING:
     from ..protocol import FindUse
@@ -33,6 +33,10 @@ _SYSTEM = (
     "/opt/aws/",
     "/opt/amazon/",
     "/swap",
+)
+_PACKAGES = re.compile(r"/((site|dist)-packages|[^/]+\.egg-info)/")
+_PART_OF_PREFIX = re.compile(
+    r"/(bin|lib|lib64|include|etc|pkgs|conda-meta|share/(man|doc|jupyter))(?=/)|/pyvenv\.cfg$"
 )
 
 
@@ -56,7 +60,7 @@ def written_since_set_up(scope: Scope, request: FindUse) -> Iterator[str]:
         if at_ns <= since_ns or (status.st_uid != uid and path.startswith(_SYSTEM)):
             return False
         during = (one for one in set_ups if one.began_ns <= at_ns <= one.ended_ns)
-        return not any(one.was_alone or is_installed(path) for one in during)
+        return not any(one.was_alone or _is_installed(path) for one in during)
 
     roots = [home, code, *ROOTS]
     skipped.update(roots)
@@ -83,6 +87,18 @@ def _entries(
         if not is_skipped(path):
             with contextlib.suppress(FileNotFoundError):
                 yield path, os.lstat(path)
+
+
+def _is_installed(path: str) -> bool:
+    """It lies where installers write, and trials do not save."""
+    if _PACKAGES.search(path):
+        return True
+    prefixes = (path[: found.start()] for found in _PART_OF_PREFIX.finditer(path))
+    return any(
+        prefix.endswith(("/.local", "/usr/local"))
+        or any(os.path.exists(f"{prefix}/{sign}") for sign in ("pyvenv.cfg", "conda-meta"))
+        for prefix in prefixes
+    )
 
 
 def _holds_something(status: os.stat_result) -> bool:

@@ -1,4 +1,7 @@
-"""When `setup` and `before` ran. What they wrote, they would write again on another machine."""
+"""When `setup`, `before` and trials ran.
+
+What the first two wrote, and the packages that trials installed, would come again on a new disk.
+"""
 
 from __future__ import annotations
 
@@ -47,9 +50,18 @@ def setting_up(scope: Scope) -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(OSError):  # its files then count as the user's
-            period = Period(began_ns, now_ns(), before is not None and before == activity())
-            write_bytes(path, json.dumps(period).encode() + b"\n", os.O_APPEND)
+        with contextlib.suppress(OSError):
+            _note(scope, Period(began_ns, now_ns(), before is not None and before == activity()))
+
+
+def note_trial(scope: Scope, began: float) -> None:
+    """It has just ended."""
+    _note(scope, Period(int(began * 1e9), time.time_ns(), was_alone=False))
+
+
+def _note(scope: Scope, period: Period) -> None:
+    with contextlib.suppress(OSError):  # its files then count as the user's
+        write_bytes(scope.folder / _FILE, json.dumps(period).encode() + b"\n", os.O_APPEND)
 
 
 def periods(scope: Scope) -> list[Period]:
