@@ -49,7 +49,6 @@ def decide(master: MasterState) -> None:
     fleet, state, published = master.fleet, master.scaling, master.published
     inventory, rules = fleet.inventory, master.deployment.config.scaling
     holders = health.holders(fleet.records())
-    inventory.types |= {rank: record.machine.type for rank, record in holders.items() if rank}
     # A restored backup may not know that one has returned.
     inventory.released = [
         r for r in inventory.released if r in inventory.ranks and r not in holders
@@ -59,6 +58,7 @@ def decide(master: MasterState) -> None:
     if rules.release_after_s is None or master.closing or successor.has_notice(master):
         state.idle.clear()
         return
+    inventory.types |= {rank: record.machine.type for rank, record in holders.items() if rank}
     # The workload must be the loop's answer to what it was last told.
     if not published.is_taken or master.calls.under_way(a.Publish):
         return

@@ -219,7 +219,7 @@ def _settings(standby: Standby, attempt: TakeoverAttempt) -> a.WriteSettings:
         deployment = replace(deployment, nodes=last.nodes, former=last.former)
         wanted = [] if ledger.stopped else attempt.backup.instances.ranks
     _want_workers(inventory, source.spec.count, wanted)
-    inventory.awaits_work = True
+    inventory.awaits_work = deployment.config.scaling.release_after_s is not None
     if attempt.backup and wanted:
         saved = attempt.backup.instances
         inventory.released, inventory.types = list(saved.released), dict(saved.types)
