@@ -1,5 +1,6 @@
 """`supervisor: master` on plain SSH hosts that share no storage."""
 
+import re
 import shutil
 
 import pytest
@@ -21,7 +22,12 @@ SCORES = {
     "parameters": {"x": [2, 1, 3]},
     "metric": {"name": "score", "goal": "minimize"},
 }
-KEYS = {"supervisor": "master", "secrets": ["TOKEN"], "data": {"inputs": "../inputs"}}
+KEYS = {
+    "supervisor": "master",
+    "secrets": ["TOKEN"],
+    "data": {"inputs": "../inputs"},
+    "timeouts": {"connect": "3s"},
+}
 
 
 @pytest.fixture
@@ -60,24 +66,27 @@ def test_a_cluster_runs_from_its_master_and_shuts_itself_down(lab, project, host
     ending = {"on_finish": ["cp {{sweep_dir}}/results.csv /srv"], "shutdown_when_done": True}
     search = {"method": "bayes", "run_cap": 3, "parameters": {"x": {"min": 1.0, "max": 2.0}}}
     gated = {"command": "python3 waiter.py /srv/last && python3 score.py {{x}}"}
-    cluster.submit({**SCORES, **search, **gated, **ending}, name="last")
+    cluster.submit({**SCORES, **search, **gated, **ending}, name="last", hosts="node1")
     cluster.close()
+    spare.power_off()
     (lab.shared / "last").touch()
-    wait_until(lambda: not any(map(left_on, hosts)))
+    wait_until(lambda: not left_on(master))
     assert not files_with_the_secret(master.home, worker.home, spare.home, project.state)
     rows = project.json("results")
     assert [row["state"] for row in rows] == ["succeeded"] * 3
     assert len((lab.shared / "results.csv").read_text().splitlines()) == 4
-    status = project.json("status")
-    assert (status["launched"], status["stale"]) == (False, None)
-    assert not master.runs(SUPERVISOR)
+    assert (project.results / "last/results.csv").exists()
+    status = cluster.status()
+    assert (status.launched, status.stale, left_on(master)) == (False, None, [])
+    assert re.match(r"the line .* may be left .* fab shutdown$", status.missing["node3"])
+    spare.reboot()
 
     worst = cluster.sweep().set_metric(Metric("score", "maximize")).best
     assert worst.trial == rows[-1]["trial"]
     assert cluster.submit(SCORES, name="again").wait().ok
     assert cluster.sweep("last").results().best.trial == worst.trial
     assert cluster.shutdown().ok
-    assert not any(map(left_on, hosts))
+    assert (cluster.missing_nodes(), [*filter(left_on, hosts)]) == ({}, [])
 
 
 def a_first_submission_installs_it_and_the_master_passes_on_the_data(project, cluster, hosts):
@@ -126,11 +135,14 @@ def no_trial_starts_without_its_secrets(project, cluster, master):
     sweep = cluster.submit({**SCORES, "command": command}, name="rebooted", hosts="node1")
     wait_until_started(sweep, 1)
     shutil.rmtree(master.home / ".clustertool/secrets")
+    master.power_off()
+    assert sweep.status().goes_on
     master.reboot()
     (master.lab.shared / "gate").touch()
     wait_until(lambda: "TOKEN was not given. Export it" in said(project.fab("status")))
     assert "succeeded" not in states(sweep)
     project.fab("resume")
+    cluster._context.hosting.client.reset()  # or it would remember the silence for a while
     assert states(sweep) == ["succeeded"] * 3
 
 

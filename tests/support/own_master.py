@@ -5,7 +5,7 @@ from pathlib import Path
 SUPERVISOR = "-m clustertool.daemons.node_supervisor"
 _LEFT = """
 grep -h clustertool .ssh/authorized_keys
-find .clustertool/{secrets,keys,services} .config/systemd /var/tmp/clustertool-$UID -type f
+find .clustertool/{secrets,keys,services} .config/systemd /var/tmp/clustertool-$UID -type f | head
 true"""
 
 

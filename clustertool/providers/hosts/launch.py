@@ -74,8 +74,9 @@ def launch(provider: HostSet, workers: int | None, on_change: OnReadiness) -> li
 def prepare_for_work(provider: HostSet, code: Code) -> Deployment:
     context = provider.context
     is_served = not context.master or context.on_master.runs_this_code()
-    if not is_served:
-        context.hosting.refresh()  # it may have shut itself down
+    failure = None if is_served else context.hosting.refresh()  # it may have shut itself down
+    if failure and not isinstance(failure, NotDeployedError):
+        raise failure
     known = context.state.read()
     check_owner(known, context.config)  # again, now that we hold the lock
     nodes = provider.nodes() or provider.create_nodes(None)

@@ -24,6 +24,7 @@ from clustertool.providers.hosts.shutdown import steps
 from clustertool.ssh.logins import Keyring
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor.client import NotLaunchedError
+from clustertool.supervisor.hosting.leftovers import read_leftovers
 
 
 class HostsProvider(HostSet):
@@ -69,7 +70,7 @@ class HostsProvider(HostSet):
         return {node.name: node.slots for node in self.plan_nodes(None)}
 
     def missing_nodes(self) -> dict[str, str]:
-        return lost_by_master(self.context)
+        return lost_by_master(self.context) or read_leftovers(self.context.state)
 
     def check_nodes(self, deployment: Deployment, seen: Mapping[Node, Facts]) -> list[Check]:
         return check_master(self.context, deployment, list(seen))

@@ -9,40 +9,24 @@ from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
 from clustertool.errors import DamagedStoreError, NodeError
-from clustertool.model.node import Node
-from clustertool.model.sweeps import Code
+from clustertool.model.sweeps import Code, SweepRecord
 from clustertool.nodes import nfs
 from clustertool.nodes.protocol import CheckStorage
 from clustertool.nodes.ship.data import DataStager
 from clustertool.nodes.ship.data_versions import Source, version_of_source
 from clustertool.ssh.pool import Pool
 from clustertool.store import schema
+from clustertool.store.backup import back_up
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.store.records import opened
 from clustertool.supervisor.client import NotLaunchedError
 from clustertool.supervisor.hosting import protocol as h
-from clustertool.supervisor.hosting.locator import MasterLocator
+from clustertool.supervisor.hosting.host_client import HostClient, StoredMaster
+from clustertool.supervisor.hosting.leftovers import take_leftovers
 from clustertool.supervisor.hosting.on_node import HostedOnNode, errors_from_master
 from clustertool.supervisor.hosting.store_transfer import deployed_there, download_store
 from clustertool.supervisor.offline import cancel_the_rest
 from clustertool.supervisor.versions import fingerprint
-
-
-class StoredMaster(MasterLocator):
-    def __init__(self, state: StateFolder) -> None:
-        self._state = state
-
-    def find(self) -> Node:
-        known = self._state.read()
-        if not (known and (master := known.hosted_on)):
-            raise h.NoMasterError(f"`{self._state.path.name}` is not launched. Run: fab launch")
-        return known.node_named(master.name) or master
-
-    def explain_silence(self) -> str:
-        return (
-            " If it is up, the sweeps go on. If it is gone for good, take it out of `hosts`, "
-            "then: fab launch"
-        )
 
 
 class HostedOnHost(HostedOnNode):
@@ -52,8 +36,12 @@ class HostedOnHost(HostedOnNode):
         state: StateFolder,
         pool: Pool,
         open_bucket: Callable[[str], Source],
+        on_own_shutdown: Callable[[SweepRecord], None],
     ) -> None:
+        """`on_own_shutdown` is given the sweep that asked for it, once its results are here."""
         super().__init__(config, state, pool, StoredMaster(state), open_bucket)
+        self.client = HostClient(self._locator, state, pool)
+        self._on_own_shutdown = on_own_shutdown
         self.secrets_path = ""  # on the master, once they have been sent
 
     def refresh(self) -> NotLaunchedError | None:
@@ -140,11 +128,16 @@ class HostedOnHost(HostedOnNode):
             theirs = deployed_there(link, known)
             if not theirs or theirs.launched or theirs.takeovers < known.takeovers:
                 return False
+            take_leftovers(link, known, self.state)
             download_store(link, known, self.state)
             with opened(self.state.store) as store:
+                asking = [sweep for sweep in store.sweeps() if sweep.ending.shuts_down]
                 cancel_the_rest(store)
             self.state.mark_stopped(
                 replace(known, supervisor_node=None, takeovers=theirs.takeovers)
             )
         self.client.reset()
+        back_up(self.state)
+        if asking:
+            self._on_own_shutdown(asking[-1])
         return True

@@ -27,6 +27,7 @@ from clustertool.providers.hosts.shutdown.stop import Stopped, stop_work
 from clustertool.store.origin import origin_of
 from clustertool.store.ownership import other_owner
 from clustertool.supervisor import protocol as r
+from clustertool.supervisor.hosting.leftovers import forget_leftovers
 from clustertool.supervisor.hosting.protocol import SetSecrets
 from clustertool.supervisor.notify.shutdown import announce_shutdown
 from clustertool.util import deadline
@@ -61,7 +62,7 @@ def _stop_and_save(
     scope = read_scope(context, steps, asked, lock)
     if scope.was_running and scope.unfinished and not scope.is_replica_stale:
         _cancel_trials(hosts, steps, scope.grace_s)
-    if scope.was_running and not scope.is_replica_stale:
+    if scope.was_running and not (scope.is_replica_stale or steps.is_state_hung):
         announce_shutdown(context.hosting)
     if scope.known and scope.known.hosted_on and not scope.is_replica_stale:
         # It may be on another login node, whose own disk we do not see.
@@ -77,6 +78,7 @@ def _stop_and_save(
         nodes = [n for n in scope.nodes if n.name not in stopped.unreached | stopped.failed]
         close_records(hosts, steps, scope, nodes)
         saved = save_and_clean(hosts, steps, scope, nodes, output, may_delete(scope, stopped))
+        steps.on_state("Could not tidy up", lambda: forget_leftovers(context.state))
     elif steps.warnings:
         steps.warnings.append(UNSAVED)
     leftovers |= saved.problems
