@@ -100,7 +100,8 @@ def test_a_night_gives_every_result_once_and_one_message_and_leaves_nothing(
             assert "Cron restarts" in fab_and_switch_off("launch")
             assert "awake" not in fab_and_switch_off("run-grid-search", "--detach")
         (kept,) = files_with(lab, SECRET)
-        assert files_with(lab, TOKEN) == [kept] and kept.startswith(str(master.home))
+        assert files_with(lab, TOKEN) == [kept]
+        assert kept.startswith(str(master.home))
 
         wait_until(lambda: len(audited(lab, "began")) == EARLY + 3, NIGHT_S)
         assert audited(lab, "finished") == list(range(EARLY))
@@ -123,7 +124,8 @@ def test_a_night_gives_every_result_once_and_one_message_and_leaves_nothing(
         (message,) = hook.messages("done")
 
     assert (message["sweep"], message["counts"]["succeeded"]) == ("night", TRIALS)
-    assert message["best"]["trial"] == winner and winner in message["text"]
+    assert message["best"]["trial"] == winner
+    assert winner in message["text"]
     assert logins(lab) == logins_before
     assert master.crontab() == OWN_JOB
     assert not any(map(left_on, lab.hosts))
