@@ -49,8 +49,10 @@ sshd=/run/lab/sshd/usr/sbin/sshd
 if [ ! -e $sshd ]; then # conda's build, which confines itself to /var/empty
     sshd=/run/lab/sshd/usr/bin/sshd
     mount -t tmpfs -o mode=755 tmpfs /var
-    mkdir /var/empty
+    mkdir /var/empty /var/tmp
 fi
+install -d -m 1777 /run/lab/folder/var_tmp # its own, and kept through a reboot
+mount --bind /run/lab/folder/var_tmp /var/tmp
 env -i $sshd -De -f /dev/null -h /run/lab/folder/host_key "$@" \
     -o UsePAM=no -o PasswordAuthentication=no -o KbdInteractiveAuthentication=no -o PidFile=none &
 while :; do
