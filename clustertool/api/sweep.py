@@ -61,10 +61,9 @@ class Sweep:
     @property
     def awake_notice(self) -> str:
         """That it stalls while this machine sleeps, and the way out. Empty if it would not."""
-        deployment = self._context.state.read()
-        if not deployment or deployment.config.supervisor != "here":
+        deployment, can = self._context.state.read(), self._context.config.capabilities
+        if not deployment or deployment.supervisor_node or can.rents_nodes:
             return ""
-        can = deployment.config.capabilities
         if can.on_this_machine:
             return "Keep this machine awake: the trials run on it."
         return "Keep this machine awake, or set `supervisor: master` and run: fab launch"

@@ -54,5 +54,7 @@ def relocated(known: Deployment, context: Context) -> Deployment:
         config=replace(known.config, file=config.file, workdir=config.workdir, ssh=ssh),
         nodes=list(map(node, known.nodes)),
         former=list(map(node, known.former)),
+        supervisor_node=known.supervisor_node and node(known.supervisor_node),
+        former_masters=list(map(node, known.former_masters)),
         origin=origin_of(config),
     )

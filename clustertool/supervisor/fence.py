@@ -8,23 +8,28 @@ from __future__ import annotations
 
 from clustertool.errors import ClusterToolError
 from clustertool.model.host_ranges import fold
-from clustertool.model.node import Node
 from clustertool.scheduler import events as e
 from clustertool.scheduler.wait_reasons import WaitStatus
+from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor import protocol as r
 
 
 class Fence:
     def __init__(self) -> None:
+        self._unheard: set[str] | None = None  # the other nodes, until one admits it
         self._admitted: set[str] = set()
         self._refused: set[str] = set()
         self._is_taken_over = False
         self._is_confirmed = False
 
-    def observe(self, event: object, master: Node | None) -> None:
-        """`master` is the node that this supervisor runs on, if it runs on one."""
-        if not master or not isinstance(event, e.NodeConnected | e.NodeDisconnected):
+    def observe(self, event: object, deployment: Deployment) -> None:
+        if not (master := deployment.supervisor_node):
             return
+        if self._unheard is None:
+            self._unheard = {node.name for node in deployment.nodes} - {master.name}
+        if not isinstance(event, e.NodeConnected | e.NodeDisconnected):
+            return
+        self._unheard.discard(event.node)
         if isinstance(event, e.NodeDisconnected):
             self._is_taken_over |= event.is_taken_over
             self._admitted.discard(event.node)
@@ -33,11 +38,16 @@ class Fence:
         elif event.node != master.name:
             self._admitted.add(event.node)
             self._refused.clear()
+            self._unheard.clear()
             self._is_confirmed = False  # from here on, a refusal is news
 
     @property
     def is_closed(self) -> bool:
-        """Then no trial may start."""
+        """Then no trial may start. After a reboot, its own node is the first to answer."""
+        return bool(self._unheard) or self._is_shut_out
+
+    @property
+    def _is_shut_out(self) -> bool:
         is_doubted = bool(self._refused) and not (self._admitted or self._is_confirmed)
         return self._is_taken_over or is_doubted
 
@@ -45,10 +55,10 @@ class Fence:
         """In the supervisor's place: work that a replaced master took would be lost."""
         if isinstance(request, r.Configure) and not request.keeps_agents:
             # From `launch`, which has read the nodes' records and knows of no later master.
-            self._is_confirmed, self._is_taken_over = True, False
-        if self.is_closed and isinstance(request, r.GetProgress):
+            self._is_confirmed, self._is_taken_over, self._unheard = True, False, set()
+        if self._is_shut_out and isinstance(request, r.GetProgress):
             return r.answer(request, WaitStatus("", [self._reason()], stuck=True))
-        if self.is_closed and isinstance(request, r.Submit | r.Resume):
+        if self._is_shut_out and isinstance(request, r.Submit | r.Resume):
             return r.refusal(ClusterToolError(f"Nothing was queued: {self._reason()}"))
         return None
 

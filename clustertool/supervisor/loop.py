@@ -226,7 +226,7 @@ class Supervisor:
         return [message for message in batch if message]
 
     def _decide(self, event: e.Event) -> None:
-        self._fence.observe(event, self._deployment.supervisor_node)
+        self._fence.observe(event, self._deployment)
         self._scheduler.is_retired = self._is_retired or self._fence.is_closed
         outcome = step(self._scheduler, event, self._clock.now())
         self._store.record(outcome.changes)

@@ -17,13 +17,14 @@ def cancel_the_rest(store: Store) -> None:
     _apply(store, lambda node: NodeDisconnected(node, "shut down"), cancel)
 
 
-def cancel_waiting(store: Store, sweep: str) -> None:
-    """As a shutdown would, so that running the sweep again picks them up."""
+def cancel_waiting(store: Store, sweep: str) -> int:
+    """As a shutdown would, so that running the sweep again picks them up. Returns how many."""
     scheduler = store.scheduler_state(time.time())
     if queued := list(scheduler.sweeps[sweep].queue):
         scheduler.is_retired = True
         cancel = SweepCancelled(sweep, queued, StopReason.SHUTDOWN)
         store.record(step(scheduler, cancel, time.time()).changes)
+    return len(queued)
 
 
 def end_attempts(

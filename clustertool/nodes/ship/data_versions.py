@@ -65,6 +65,21 @@ class DataVersions:
         entries = self._by_content(data.source, root, listed, copy=False)
         return entries, _while_unchanged(root, listed), file
 
+    def has(self, version: str) -> bool:
+        return self._listing(version).exists()
+
+    def add(self, version: str, entries: list[Entry], file: str, root: Path) -> None:
+        """From a node's copy in `root`, if that is still what its listing and its name say."""
+        files = [entry for entry in entries if entry.kind == "file"]
+        present = {entry.path: entry for entry in list_data(root) if entry.kind == "file"}
+        if version_of(entries, file) != version or any(one.path not in present for one in files):
+            return
+        index = self._folder / "index-added"
+        frozen = self._blobs.freeze(root, [present[one.path] for one in files], index)
+        index.unlink(missing_ok=True)
+        if all(frozen[one.path].blob == one.version for one in files):
+            write_atomically(self._listing(version), msgspec.json.encode((entries, file)))
+
     def keep_only(self, versions: Iterable[str]) -> None:
         listings = {version: self._read(version) or ([], "") for version in versions}
         for path in self._folder.glob("*.json"):

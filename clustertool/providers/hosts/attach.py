@@ -5,17 +5,30 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from clustertool.errors import ClusterToolError, DamagedStateError, InputError
 from clustertool.model.node import Node
 from clustertool.model.outcomes import Attached
-from clustertool.model.text import counted, problem
-from clustertool.nodes.access import Access, call
-from clustertool.nodes.agent import PATIENCE_S
-from clustertool.nodes.protocol import TakeOver
+from clustertool.model.text import plain, problem
+from clustertool.nodes.access import Access
 from clustertool.providers.context import Context
 from clustertool.providers.hosts.base import HostSet
-from clustertool.providers.hosts.discovery import SeenCluster, find_clusters, on_each
-from clustertool.providers.hosts.rebuild_store import import_history, read_history
+from clustertool.providers.hosts.context import HostsContext
+from clustertool.providers.hosts.discovery import (
+    SeenCluster,
+    check_answered,
+    find_clusters,
+    take_over,
+)
+from clustertool.providers.hosts.former_masters import with_former_master
+from clustertool.providers.hosts.join import join, read_master
+from clustertool.providers.hosts.rebuild_store import (
+    cancel_without_code,
+    describe_import,
+    import_history,
+    read_history,
+)
 from clustertool.providers.relocate import relocated, take_from_folder
 from clustertool.store import backup, schema
 from clustertool.store.cluster_state import Deployment
@@ -24,7 +37,7 @@ from clustertool.store.records import Store, opened
 from clustertool.supervisor import protocol as r
 from clustertool.supervisor.client import supervisor_daemon
 from clustertool.supervisor.notify.restored import settle_restored
-from clustertool.supervisor.offline import cancel_the_rest, cancel_waiting
+from clustertool.supervisor.offline import cancel_the_rest
 
 
 def attach(provider: HostSet, cluster_id: str | None) -> Attached:
@@ -33,7 +46,7 @@ def attach(provider: HostSet, cluster_id: str | None) -> Attached:
     known = _launched_state(context)
     is_intact = known and cluster_id in (None, known.id) and _is_store_intact(context)
     if is_intact and (moved := take_from_folder(context)):
-        if context.is_launched:
+        if context.is_launched and not context.master:
             context.hosting.client.ask(r.Configure())  # which tells the nodes
         return moved
     with context.state.locked():
@@ -42,22 +55,25 @@ def attach(provider: HostSet, cluster_id: str | None) -> Attached:
             context.check_provider()
         nodes, access = _nodes_of(provider, known)
         found, problems = find_clusters(context.config, access)
-        _check_answered(context, nodes, problems)
+        if not any(one.record and one.record.master for one in found):
+            check_answered(context.config, nodes, problems)
         chosen = _choose(context, known, found, cluster_id)
+        owner = str(chosen.record.origin) if chosen.record else "unknown origin"
+        theirs = _on_master(context, known, chosen, nodes, is_named=bool(cluster_id))
+        if not theirs:
+            check_answered(context.config, nodes, problems)
         supervisor_daemon(context.state).stop()  # its trials run on, and the next one adopts them
         dropped = _drop_refused(context) if _id_in_store(context) not in (None, chosen.id) else []
+        if theirs:
+            return _join(context, known, theirs, owner, dropped)
         deployment, notes = _bind(context, known, chosen, nodes)
-        notes += dropped + _repair_store(context, deployment)
+        notes += dropped + _repair_store(context)
         access = [node for node in access if node.name not in problems]
         with opened(context.state.store) as store:
             notes += _catch_up(context, store, deployment, chosen, access)
         backup.back_up(context.state)
-        take_over = TakeOver(deployment.record_for_nodes(context.state))
-        _, refusals = on_each(
-            context.config,
-            access,
-            lambda node: call(node, chosen.id, take_over, PATIENCE_S),
-        )
+        record = deployment.record_for_nodes(context.state)
+        refusals = take_over(context.config, access, chosen.id, record)
         notes += [problem(node, why) for node, why in (problems | refusals).items()]
     if deployment.launched:
         provider.nodes()  # brings back a server of ours that has died
@@ -65,7 +81,6 @@ def attach(provider: HostSet, cluster_id: str | None) -> Attached:
     elif chosen.running_on:
         notes.append("To go on: fab launch. To stop it: fab shutdown")
     is_running = bool(deployment.launched or chosen.running_on)
-    owner = str(chosen.record.origin) if chosen.record else "unknown origin"
     state = "running" if is_running else "stopped"
     return Attached(chosen.id, owner, "", state, len(deployment.nodes) * is_running, notes=notes)
 
@@ -98,11 +113,44 @@ def _nodes_of(provider: HostSet, known: Deployment | None) -> tuple[list[Node], 
     return nodes, provider.access(list(every), has_agent=bool(known))
 
 
-def _check_answered(context: Context, nodes: list[Node], problems: dict[str, str]) -> None:
-    """Or the trials that finished on a silent node would be run again."""
-    if silent := [problem(n.name, problems[n.name]) for n in nodes if n.name in problems]:
-        advice = f"If a node is gone for good, take it out of {context.config.file}."
-        raise ClusterToolError("\n".join([*silent, f"Nothing was changed. {advice}"]))
+def _on_master(
+    context: HostsContext,
+    known: Deployment | None,
+    chosen: SeenCluster,
+    nodes: list[Node],
+    is_named: bool,
+) -> Deployment | None:
+    """As its master has it. None if it has no master, or one that is gone or has lost it."""
+    if not (record := chosen.record) or not record.master:
+        return None
+    if known and known.id == chosen.id and known.takeovers > record.takeovers:
+        return None  # the supervisor has been taken from there since
+    if any(node.name == record.master for node in nodes):
+        return read_master(context, chosen.id, record, nodes)
+    if is_named:
+        return None
+    raise ClusterToolError(
+        f"The supervisor of `{context.config.name}` is on {plain(record.master)}, which "
+        f"{context.config.file} does not list. Nothing was changed.\n"
+        "Put it first under `hosts`, then: fab attach\n"
+        f"If it is gone for good, take the cluster over: fab attach --id {chosen.id}"
+    )
+
+
+def _join(
+    context: HostsContext,
+    known: Deployment | None,
+    theirs: Deployment,
+    owner: str,
+    notes: list[str],
+) -> Attached:
+    notes = notes + _set_aside_if_damaged(context)
+    is_ours = known and (known.id, known.takeovers) == (theirs.id, theirs.takeovers)
+    was_stopped_here = bool(is_ours and known and not (known.launched or known.supervisor_node))
+    has_final_store = was_stopped_here and not theirs.launched and _is_store_intact(context)
+    _repair_store(context)  # with no note, since the master's takes its place
+    attached = join(context, theirs, owner, has_final_store)
+    return replace(attached, notes=notes + attached.notes)
 
 
 def _choose(
@@ -161,23 +209,30 @@ def _id_in_store(context: Context) -> str | None:
 def _bind(
     context: Context, known: Deployment | None, chosen: SeenCluster, nodes: list[Node]
 ) -> tuple[Deployment, list[str]]:
-    notes = []
-    try:
-        context.state.read()
-    except DamagedStateError:
-        notes.append(f"The damaged file is kept as {context.state.set_aside()}")
+    notes = _set_aside_if_damaged(context)
     if known and known.id == chosen.id:
         deployment = relocated(known, context)
     else:
         origin = origin_of(context.config)
         deployment = Deployment(id=chosen.id, config=context.config, nodes=nodes, origin=origin)
+    on_record = deployment.node_named(chosen.record.master) if chosen.record else None
+    for master in filter(None, [deployment.supervisor_node, on_record]):
+        deployment = with_former_master(replace(deployment, supervisor_node=None), master)
     theirs = chosen.record.takeovers if chosen.record else 0
     deployment.takeovers = max(deployment.takeovers, theirs) + 1
     context.state.write(deployment)
     return deployment, notes
 
 
-def _repair_store(context: Context, deployment: Deployment) -> list[str]:
+def _set_aside_if_damaged(context: Context) -> list[str]:
+    try:
+        context.state.read()
+    except DamagedStateError:
+        return [f"The damaged file is kept as {context.state.set_aside()}"]
+    return []
+
+
+def _repair_store(context: Context) -> list[str]:
     state, notes = context.state, []
     if not (state.store.exists() and _is_store_intact(context)):
         if aside := schema.set_aside(state.store):
@@ -202,20 +257,7 @@ def _catch_up(
         store.mark_reached(node.name)
     if not (deployment.launched or chosen.running_on):
         cancel_the_rest(store)
-    for sweep in store.sweeps():
-        if not context.hosting.snapshots.is_whole(sweep.code):  # running it again brings the code
-            cancel_waiting(store, sweep.name)
-    notes = [f"Took in {counted(imported.attempts, 'attempt')} from the nodes' records."]
-    for name in imported.sweeps:
-        notes.append(
-            f"Only the nodes knew {name}, so its trials that had not begun are missing. "
-            "Run the sweep again to queue them."
-        )
-    for name in imported.unknown:
-        notes.append(
-            f"The nodes have files of {name}, but no record of the sweep. "
-            "Run it again, unchanged: a node takes in the results that it has."
-        )
+    notes = describe_import(imported) + cancel_without_code(store, context.hosting.snapshots)
     for name, why in history.problems.items():
         notes.append(problem(name, f"its records were not read, so run this again: {why}"))
     return notes

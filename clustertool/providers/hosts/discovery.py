@@ -10,12 +10,13 @@ import msgspec
 from msgspec import Struct
 
 from clustertool.config.cluster_file import ClusterConfig
-from clustertool.errors import NodeError
+from clustertool.errors import ClusterToolError, NodeError
 from clustertool.model.host_ranges import fold
-from clustertool.model.text import counted
+from clustertool.model.node import Node
+from clustertool.model.text import counted, problem
 from clustertool.nodes.access import Access, call
 from clustertool.nodes.agent import PATIENCE_S
-from clustertool.nodes.protocol import ClusterOnNode, FindClusters
+from clustertool.nodes.protocol import ClusterOnNode, FindClusters, TakeOver
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.origin import Origin, OriginRecord
 from clustertool.util.fanout import fan_out
@@ -35,6 +36,8 @@ class SeenCluster(Struct):
         if self.record and self.record.origin.digest == origin.digest:
             return True
         if known and known.id == self.id:
+            if self.record and known.node_named(self.record.master):
+                return True  # all of the user's machines share a cluster that runs from its master
             return not (self.record and self.record.takeovers > known.takeovers)
         return False
 
@@ -43,6 +46,28 @@ class SeenCluster(Struct):
         work = f"runs {counted(self.trials, 'trial')}" if self.trials else "is up"
         doing = f"{work} on {fold(self.running_on)}" if self.running_on else "is stopped"
         return f"`{name}` (id {self.id}, {whose}) {doing}"
+
+
+class NodeRecords(Struct, frozen=True):
+    """What the nodes say of one cluster."""
+
+    newest: OriginRecord | None = None
+    problems: dict[str, str] = {}  # why a node did not say
+
+    @property
+    def takeovers(self) -> int:
+        return self.newest.takeovers if self.newest else 0
+
+
+def has_gone_on(record: OriginRecord, known: Deployment, here: OriginRecord) -> bool:
+    """Whether a supervisor that this machine knows nothing of has had the nodes since."""
+    if record.takeovers < known.takeovers:
+        return False
+    if record.master:
+        return record.takeovers > known.takeovers
+    is_our_state = (record.origin.machine, record.state) == (here.origin.machine, here.state)
+    digests = {origin.digest for origin in (here.origin, known.origin) if origin}
+    return not (is_our_state or record.origin.digest in digests)
 
 
 def on_each(
@@ -73,6 +98,21 @@ def find_clusters(
             cluster_id = one.label.rpartition("-")[2]
             _add(found.setdefault(cluster_id, SeenCluster(cluster_id)), node, one)
     return list(found.values()), problems
+
+
+def check_answered(config: ClusterConfig, nodes: list[Node], problems: dict[str, str]) -> None:
+    """Or the trials that finished on a silent node would be run again."""
+    if silent := [problem(n.name, problems[n.name]) for n in nodes if n.name in problems]:
+        advice = f"If a node is gone for good, take it out of {config.file}."
+        raise ClusterToolError("\n".join([*silent, f"Nothing was changed. {advice}"]))
+
+
+def take_over(
+    config: ClusterConfig, nodes: Sequence[Access], cluster_id: str, record: OriginRecord
+) -> dict[str, str]:
+    """They refuse every earlier supervisor from then on. Returns the problems, by node."""
+    request = TakeOver(record)
+    return on_each(config, nodes, lambda node: call(node, cluster_id, request, PATIENCE_S))[1]
 
 
 def _add(cluster: SeenCluster, node: Access, one: ClusterOnNode) -> None:

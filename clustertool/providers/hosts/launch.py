@@ -20,6 +20,7 @@ from clustertool.providers.hosts import placement
 from clustertool.providers.hosts.base import HostSet
 from clustertool.providers.hosts.clean import clean_nodes
 from clustertool.providers.hosts.context import HostsContext
+from clustertool.providers.hosts.join import find_supervisor
 from clustertool.providers.mount import with_sharing_checked
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.origin import origin_of
@@ -31,7 +32,7 @@ from clustertool.util.progress import progress
 
 def plan_launch(provider: HostSet, workers: int | None) -> LaunchPlan:
     context = provider.context
-    context.hosting.refresh()
+    is_silent = find_supervisor(context, lambda: provider.plan_nodes(workers))
     entries = provider.check_inputs()
     files = [entry for entry in entries if entry.kind != "folder"]
     wanted = [node.name for node in provider.plan_nodes(workers)]
@@ -42,11 +43,13 @@ def plan_launch(provider: HostSet, workers: int | None) -> LaunchPlan:
         moved = sum(not set(attempt.nodes).isdisjoint(removed) for attempt in store.running())
     added = [name for name in wanted if name not in present]
     size, notes = sum(file.size for file in files), unshipped_notice(context.config, entries)
+    notes += _planned_move(context, removed, is_silent)
     return LaunchPlan(wanted, added, removed, moved, len(files), size, notes=notes)
 
 
 def launch(provider: HostSet, workers: int | None, on_change: OnReadiness) -> list[Readiness]:
     context = provider.context
+    find_supervisor(context, lambda: provider.plan_nodes(workers))
     files = provider.check_inputs()
     provider.plan_nodes(workers)
     with context.state.locked():
@@ -96,14 +99,28 @@ def prepare_for_work(provider: HostSet, code: Code) -> Deployment:
 
 
 def unapplied_move(context: HostsContext) -> str:
-    master, config = context.master, context.config
-    wanted = config.hosts[0].name if config.supervisor == "master" else None
-    if not context.is_launched or wanted == (master.name if master else None):
+    if not (move := _wanted_move(context)):
         return ""
-    return (
-        f"The supervisor still runs on {master.name if master else 'this machine'}. "
-        f"To move it to {wanted or 'this machine'}: fab launch"
-    )
+    return f"The supervisor still runs on {move[0]}. To move it to {move[1]}: fab launch"
+
+
+def _planned_move(context: HostsContext, removed: list[str], is_silent: bool) -> list[str]:
+    if not (move := _wanted_move(context)):
+        return []
+    if is_silent and move[0] in removed:
+        return [
+            f"{move[0]} has the supervisor, but does not answer and is no longer listed. It is "
+            f"taken to be gone for good, and the supervisor starts anew on {move[1]}."
+        ]
+    return [f"The supervisor moves from {move[0]} to {move[1]}."]
+
+
+def _wanted_move(context: HostsContext) -> tuple[str, str] | None:
+    """From where to where, if the file wants the supervisor elsewhere."""
+    master, config, here = context.master, context.config, "this machine"
+    now = master.name if master else here
+    wanted = config.hosts[0].name if config.supervisor == "master" else here
+    return (now, wanted) if context.is_launched and now != wanted else None
 
 
 def _prepare_supervisor(
@@ -183,9 +200,11 @@ def _retire(provider: HostSet, leaving: list[Node]) -> list[Readiness]:
             for name in keyed.keys() - problems.keys():
                 store.mark_reached(name)
             problems = {n: why for n, why in (keyed | problems).items() if n in store.reached()}
+    gone = {node.name for node in context.deployment().former_masters}  # as the notes have said
     return [
         Readiness(name, f"removed; `shutdown` will try to clean it: {why}", removed=True)
         for name, why in problems.items()
+        if name not in gone
     ]
 
 

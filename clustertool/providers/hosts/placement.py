@@ -1,7 +1,8 @@
 """Put the supervisor where the cluster file wants it: here, or on the first host.
 
 The store goes with it. Handing over and taking back make up a first launch, a launch after a
-shutdown, and every move. The caller holds the lock.
+shutdown, and every move. Each takes effect with one write of `supervisor_node`, and all before
+that write is safe to repeat. The caller holds the lock.
 """
 
 from __future__ import annotations
@@ -11,17 +12,36 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from clustertool.errors import ClusterToolError, NodeError
+from clustertool.errors import ClusterToolError, InputError, NodeError, UnreachableError
+from clustertool.model.check import FAILED
 from clustertool.model.node import Node
 from clustertool.model.sweeps import FINAL
+from clustertool.model.text import problem
 from clustertool.nodes.cluster_key.key import ClusterKey
-from clustertool.nodes.scripts import run_script
 from clustertool.providers.hosts.context import HostsContext
+from clustertool.providers.hosts.discovery import NodeRecords
+from clustertool.providers.hosts.former_masters import (
+    clean_former_masters,
+    dismiss,
+    with_former_master,
+    without_former_master,
+)
+from clustertool.providers.hosts.join import read_records
+from clustertool.providers.hosts.recover import recover
 from clustertool.ssh.link import Link
 from clustertool.store.cluster_state import Deployment
+from clustertool.store.records import Store
+from clustertool.store.schema import check_not_lost
+from clustertool.supervisor import protocol as r
 from clustertool.supervisor.client import supervisor_daemon
-from clustertool.supervisor.hosting import secrets_file, store_transfer
-from clustertool.supervisor.hosting.user_service import install_service, remove_service
+from clustertool.supervisor.hosting import store_transfer
+from clustertool.supervisor.hosting.fetch_inputs import fetch_inputs
+from clustertool.supervisor.hosting.user_service import (
+    check_service,
+    install_service,
+    remove_service,
+)
+from clustertool.supervisor.offline import cancel_the_rest
 
 Report = Callable[[str], None]
 
@@ -31,84 +51,182 @@ def place_supervisor(context: HostsContext, nodes: list[Node], report: Report) -
     context.hosting.refresh()  # it may have shut itself down
     wanted = nodes[0] if context.config.supervisor == "master" else None
     known = context.state.read_or_create(context.config)
-    if (old := known.supervisor_node) and not (wanted and wanted.name == old.name):
-        take_back(context, known.node_named(old.name) or old, is_last=not wanted)
-    return hand_over(context, wanted, nodes, report) if wanted else {}
+    if not (wanted or known.supervisor_node or known.former_masters or _may_be_shared(known)):
+        return {}
+    records = read_records(context, nodes, wanted)
+    old = context.state.read_or_create(context.config).supervisor_node
+    if old and not (wanted and wanted.name == old.name):
+        _check_next_place(context, wanted)
+        _take_back(context, nodes, records, report)
+    clean_former_masters(context, records.problems, has_next=bool(wanted))
+    if not wanted:
+        return {}
+    try:
+        return _hand_over(context, wanted, nodes, records, report)
+    except ClusterToolError as error:
+        if context.master or not context.is_launched:
+            raise
+        context.hosting.client.ask(r.GetNodes())  # which starts one, if a master was dismissed
+        raise ClusterToolError(f"{error}\nMeanwhile the supervisor runs on this machine.") from None
 
 
 def hand_over(
     context: HostsContext, master: Node, nodes: list[Node], report: Report
 ) -> dict[str, str]:
     """One that is there already keeps its store, and is repaired or upgraded."""
-    state = context.state
+    return _hand_over(context, master, nodes, read_records(context, nodes, master), report)
+
+
+def authorize(context: HostsContext, master: Node, nodes: list[Node]) -> dict[str, str]:
+    """Let the master log in to them. Returns why it cannot, with the fix, by node."""
+    read_records(context, nodes, master)  # or a replaced master would lock its successor out
+    return _authorize(context, master, nodes)
+
+
+def _may_be_shared(known: Deployment) -> bool:
+    """It may have had a master, and another machine may have launched it since the shutdown."""
+    return known.config.capabilities.uses_own_logins and known.takeovers > 0 and not known.launched
+
+
+def _hand_over(
+    context: HostsContext, master: Node, nodes: list[Node], records: NodeRecords, report: Report
+) -> dict[str, str]:
+    state, known = context.state, context.state.read_or_create(context.config)
+    link = _link_to(context, master)
     with errors_from(master):
-        link, known = context.pool.link(master.target), state.read_or_create(context.config)
-        theirs = store_transfer.deployed_there(link, known)
-        is_current = bool(theirs and theirs.takeovers >= known.takeovers)
-        is_at_work = is_current and bool(theirs and theirs.launched)
-        if not is_at_work and (theirs or known.supervisor_node):
-            remove_service(link, known.label)
-            if (
-                theirs
-                and is_current
-                and (known.supervisor_node or theirs.takeovers > known.takeovers)
-            ):
-                store_transfer.download_store(link, known, state)
+        theirs = _current_there(link, known)
+        is_at_work = bool(theirs and theirs.launched)
+        takeovers = max(known.takeovers, records.takeovers, theirs.takeovers if theirs else 0)
+        if not known.supervisor_node:
+            state.write(with_former_master(known, master))
         if not is_at_work:
+            remove_service(link, known.label)
+            if theirs and (known.supervisor_node or theirs.takeovers > known.takeovers):
+                store_transfer.download_store(link, known, state)
+            elif known.supervisor_node:
+                takeovers = recover(context, nodes, records, link)
             store_transfer.clear_there(link, known)
         # Before the supervisor here is stopped, so that a failure leaves it at work.
         context.notes += install_service(link, context.deployment(), report).notes
-        problems = authorize(context, master, nodes)
+        problems = _authorize(context, master, nodes)
+        if known.launched and not known.supervisor_node:
+            _check_none_is_cut_off(context, problems, records)
         if is_at_work and not known.hosted_on:
             store_transfer.distrust_replica(state)
-        takeovers = max(known.takeovers, theirs.takeovers if theirs else 0) + (not is_at_work)
-        now = state.read_or_create(context.config)
+        now = without_former_master(state.read_or_create(context.config), master)
+        takeovers += not is_at_work
         state.write(replace(now, launched=True, supervisor_node=master, takeovers=takeovers))
         supervisor_daemon(state).stop()  # its trials run on, and the master adopts them
         context.on_master.client.reset()
         if not is_at_work:
-            is_replica = bool(known.supervisor_node and not is_current)
+            is_replica = bool(known.supervisor_node and not theirs)
             store_transfer.upload_store(link, known, state, is_replica)
             _send_what_sweeps_need(context, report)
     return problems
 
 
-def take_back(context: HostsContext, master: Node, is_last: bool) -> None:
-    """Its trials run on. With `is_last` no other master follows, so the nodes lose the key."""
+def _take_back(
+    context: HostsContext, nodes: list[Node], records: NodeRecords, report: Report
+) -> None:
+    """Its trials run on. The store here is then the original, and the master a former one."""
     known = context.state.read_or_create(context.config)
-    with errors_from(master):
-        link = context.pool.link(master.target)
-        context.notes += dismiss(link, known)
-        if theirs := store_transfer.deployed_there(link, known):
+    assert known.supervisor_node
+    master = known.node_named(known.supervisor_node.name) or known.supervisor_node
+    way = _way_to_store(context, master, nodes, records)
+    report(f"taking the supervisor off {master.name}")
+    with errors_from(way or master):
+        link = context.pool.link(way.target) if way else None
+        context.notes += dismiss(link, known) if link else []
+        if link and (theirs := _current_there(link, known)):
             store_transfer.download_store(link, known, context.state)
-        takeovers = max(known.takeovers, theirs.takeovers if theirs else 0) + 1
-        context.state.write(replace(known, supervisor_node=None, takeovers=takeovers))
-        context.on_master.client.reset()
-        store_transfer.clear_there(link, known)
-        key = ClusterKey(context.pool, context.deployment(), master)
-        if not is_last:
-            key.delete()
-            return
+            fetch_inputs(link, known, context.state)
+            takeovers = max(theirs.takeovers, records.takeovers) + 1
+            if not (known.launched and theirs.launched):  # a shutdown was cut short
+                with context.store() as store:
+                    cancel_the_rest(store)
+        else:
+            takeovers = recover(context, nodes, records, link)
+    former = with_former_master(known, master)
+    context.state.write(replace(former, supervisor_node=None, takeovers=takeovers))
+    context.on_master.client.reset()
+    if way != master:
+        context.notes.append(
+            f"If {master.name} comes back, the other nodes refuse it, and `launch` or `shutdown` "
+            f"removes its supervisor. If it does not: fab shutdown --forget {master.name}"
+        )
+
+
+def _way_to_store(
+    context: HostsContext, master: Node, nodes: list[Node], records: NodeRecords
+) -> Node | None:
+    """The master, or else a host that shares its home. None if it is gone for good."""
+    if master.name not in records.problems:
+        return master
+    if any(node.name == master.name for node in nodes):
+        raise _silent_master(master, records.problems[master.name])
+    with contextlib.suppress(NodeError):
+        if _current_there(context.pool.link(nodes[0].target), context.deployment()):
+            return nodes[0]
+    return None
+
+
+def _current_there(link: Link, known: Deployment) -> Deployment | None:
+    """Not one that was left there before the supervisor went elsewhere."""
+    theirs = store_transfer.deployed_there(link, known)
+    return theirs if theirs and theirs.takeovers >= known.takeovers else None
+
+
+def _link_to(context: HostsContext, master: Node) -> Link:
+    with errors_from(master):
+        try:
+            return context.pool.link(master.target)
+        except UnreachableError as error:
+            if context.master:
+                raise _silent_master(master, str(error)) from None
+            raise
+
+
+def _silent_master(master: Node, why: str) -> ClusterToolError:
+    return ClusterToolError(
+        f"{problem(master.name, why)}\n"
+        "It has the supervisor, and may still be running trials, so nothing was changed.\n"
+        "If it is gone for good, take it out of `hosts`, then: fab launch"
+    )
+
+
+def _check_next_place(context: HostsContext, wanted: Node | None) -> None:
+    """Before the master that works is dismissed, and its secrets with it."""
+    config = context.config
+    if wanted:
+        with errors_from(wanted):
+            checks = check_service(context.pool.link(wanted.target), context.deployment())
+        for check in (one for one in checks if one.result == FAILED):
+            raise ClusterToolError(f"{wanted.name}: {check.detail}. {check.fix}")
+    elif missing := sorted(set(config.secret_names) - config.secrets_here().keys()):
+        raise InputError(
+            f"Only the master knows {', '.join(missing)}. To run the supervisor here, export "
+            "that, then: fab launch"
+        )
+
+
+def _check_none_is_cut_off(
+    context: HostsContext, problems: dict[str, str], records: NodeRecords
+) -> None:
+    """The master would take its trials for lost, and run them again."""
     with context.store() as store:
-        reached = store.reached()
-    problems = key.revoke([node for node in known.former + known.nodes if node.name in reached])
-    context.notes += [f"{node} keeps the cluster's key: {why}" for node, why in problems.items()]
+        busy = {name for attempt in store.running() for name in attempt.nodes}
+    if cut_off := sorted(busy & problems.keys() - records.problems.keys()):
+        raise ClusterToolError("\n".join(problem(name, problems[name]) for name in cut_off))
 
 
-def dismiss(link: Link, deployment: Deployment) -> list[str]:
-    """End the supervisor there for good, and delete its secrets. Returns notes for the user."""
-    try:
-        return remove_service(link, deployment.label)
-    finally:
-        run_script(link, secrets_file.deletion_script(deployment.label), "delete the secrets")
-
-
-def authorize(context: HostsContext, master: Node, nodes: list[Node]) -> dict[str, str]:
-    """Let the master log in to them. Returns why it cannot, with the fix, by node."""
+def _authorize(context: HostsContext, master: Node, nodes: list[Node]) -> dict[str, str]:
     # First on record, so that a shutdown visits them however this ends.
     known, group = context.state.read_or_create(context.config), context.node_group()
     if new := [node for node in nodes if not known.node_named(node.name)]:
         context.state.write(replace(known, former=known.former + new))
+    if not context.state.store.exists():  # or the marks below would be kept in memory only
+        check_not_lost(context.state.store)
+        Store(context.state.store).close()
     reached = [result.node for result in group.each(nodes, group.link) if result.value]
     with context.store() as store:
         for name in reached:

@@ -14,12 +14,15 @@ from clustertool.model.sweeps import (
     SweepRecord,
     SweepStage,
 )
+from clustertool.model.text import counted
 from clustertool.nodes.access import Access
 from clustertool.nodes.agent import PATIENCE_S
 from clustertool.nodes.protocol import AttemptFound, ReadHistory, SweepFound
+from clustertool.nodes.ship.snapshots import Snapshots
 from clustertool.providers.hosts.discovery import on_each
 from clustertool.store.cluster_state import Deployment
 from clustertool.store.records import Store
+from clustertool.supervisor.offline import cancel_waiting
 from clustertool.supervisor.restore import PLAIN_NAME, rebuild_from_tickets
 
 
@@ -74,6 +77,31 @@ def import_history(store: Store, history: History) -> Imported:
     imported = _add_sweeps(store, history)
     imported.attempts = rebuild_from_tickets(store, history.attempts.values())
     return imported
+
+
+def cancel_without_code(store: Store, snapshots: Snapshots) -> list[str]:
+    """The waiting trials of sweeps whose code is not here. Returns notes for the user."""
+    return [
+        f"The code of {sweep.name} is not on this machine, so {counted(count, 'waiting trial')} "
+        "cannot start. Run the sweep again to queue them."
+        for sweep in store.sweeps()
+        if not snapshots.is_whole(sweep.code) and (count := cancel_waiting(store, sweep.name))
+    ]
+
+
+def describe_import(imported: Imported) -> list[str]:
+    notes = [f"Took in {counted(imported.attempts, 'attempt')} from the nodes' records."]
+    for name in imported.sweeps:
+        notes.append(
+            f"Only the nodes knew {name}, so its trials that had not begun are missing. "
+            "Run the sweep again to queue them."
+        )
+    for name in imported.unknown:
+        notes.append(
+            f"The nodes have files of {name}, but no record of the sweep. "
+            "Run it again, unchanged: a node takes in the results that it has."
+        )
+    return notes
 
 
 def _add_sweeps(store: Store, history: History) -> Imported:

@@ -14,7 +14,7 @@ from clustertool.model.node import Node
 from clustertool.nodes.cluster_key.key import ClusterKey
 from clustertool.providers.hosts.context import HostsContext
 from clustertool.providers.hosts.discovery import SeenCluster
-from clustertool.providers.hosts.placement import dismiss
+from clustertool.providers.hosts.former_masters import dismiss
 from clustertool.providers.hosts.shutdown.best_effort import ShutdownSteps, failure_text
 from clustertool.providers.hosts.shutdown.scope import ShutdownScope, with_store
 from clustertool.store.cluster_state import Deployment
