@@ -127,3 +127,16 @@ def test_nothing_is_left_when_no_region_has_room_or_the_launch_is_killed(cloud, 
     assert cloud.leftovers() == {}
     cloud.fail("DescribeFileSystems", "AccessDeniedException", times=None, region=EAST)
     assert f"{EAST}: the cluster may be there" in project.fab("shutdown", expect=1).stdout
+
+
+def test_abandoned_storage_that_is_used_again_is_kept(cloud, project):
+    cloud.set_capacity(0)
+    refusal = cloud.fail("DeleteFileSystem", "AccessDeniedException", times=None)
+    with pytest.raises(ClusterToolError, match=f"No other region was tried, because {WEST}"):
+        on_regions(project, WEST, EAST, workers=0).launch()
+    refusal.cancel()
+    storage = cloud.leftovers()["file_systems"]
+    with pytest.raises(ClusterToolError, match="no spot capacity"):
+        on_regions(project, WEST, workers=0).launch()
+    assert on_regions(project, WEST, EAST, workers=0).shutdown().ok
+    assert cloud.leftovers() == {"file_systems": storage}
