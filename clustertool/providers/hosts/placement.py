@@ -101,9 +101,8 @@ def _hand_over(
             state.write(with_former_master(known, master))
         if not is_at_work:
             remove_service(link, known.label)
-            if theirs and (known.supervisor_node or theirs.takeovers > known.takeovers):
-                store_transfer.download_store(link, known, state)
-            elif known.supervisor_node:
+            is_newer = theirs and (known.supervisor_node or theirs.takeovers > known.takeovers)
+            if not (is_newer and _download(context, link, known)) and known.supervisor_node:
                 takeovers = recover(context, nodes, records, link)
             store_transfer.clear_there(link, known)
         # Before the supervisor here is stopped, so that a failure leaves it at work.
@@ -137,8 +136,7 @@ def _take_back(
     with errors_from(way or master):
         link = context.pool.link(way.target) if way else None
         context.notes += dismiss(link, known) if link else []
-        if link and (theirs := _current_there(link, known)):
-            store_transfer.download_store(link, known, context.state)
+        if link and (theirs := _current_there(link, known)) and _download(context, link, known):
             fetch_inputs(link, known, context.state)
             takeovers = max(theirs.takeovers, records.takeovers) + 1
             if not (known.launched and theirs.launched):  # a shutdown was cut short
@@ -154,6 +152,15 @@ def _take_back(
             f"If {master.name} comes back, the other nodes refuse it, and `launch` or `shutdown` "
             f"removes its supervisor. If it does not: fab shutdown --forget {master.name}"
         )
+
+
+def _download(context: HostsContext, link: Link, known: Deployment) -> bool:
+    """False if the master's store is damaged. The replica then stays as it is."""
+    try:
+        store_transfer.download_store(link, known, context.state)
+    except store_transfer.DamagedThereError:
+        return False
+    return True
 
 
 def _way_to_store(

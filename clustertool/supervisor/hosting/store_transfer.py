@@ -25,6 +25,10 @@ CLOSING = "closing"  # the supervisor has begun to shut the cluster down
 RESTORED = "restored"  # the store began as a replica, so the nodes may know more
 
 
+class DamagedThereError(NodeError):
+    pass
+
+
 def deployed_there(link: Link, ours: Deployment) -> Deployment | None:
     """From the master's disk. None unless its supervisor has had a deployment, and has a store."""
     text = (
@@ -87,7 +91,7 @@ def download_store(link: Link, ours: Deployment, state: StateFolder) -> None:
                 theirs.verify()
                 reached = theirs.reached() & {node.name for node in ours.nodes}
         except DamagedStoreError:
-            raise NodeError(f"its store in {ours.supervisor_folder} is damaged") from None
+            raise DamagedThereError(f"its store in {ours.supervisor_folder} is damaged") from None
         except ClusterToolError as error:
             raise NodeError(str(error)) from None
         with explained(state.store):
