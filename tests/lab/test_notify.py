@@ -19,8 +19,11 @@ def test_the_master_keeps_the_address_to_itself_and_speaks_before_it_shuts_down(
         (kept,) = holders_of(TOKEN, project.state, *(host.home for host in hosts))
         assert kept.stat().st_mode & 0o777 == 0o600
 
+        hook.status = None  # the first try hangs for longer than a shutdown takes
         cluster.submit({"name": "last", "command": "true", "shutdown_when_done": True})
         cluster.close()
+        wait_until(lambda: hook.refused)
+        hook.status = 200
         wait_until(lambda: not any(map(left_on, hosts)))
     assert [(message["event"], message["sweep"]) for message in hook.messages()] == [
         ("done", "first"),
