@@ -36,6 +36,7 @@ WARNED_OF = 300  # trials of each state that `status` looks at; `results` looks 
 
 def cluster_status(provider: Provider, sweep: str | None, again: bool = False) -> ClusterStatus:
     context, config = provider.context, provider.context.config
+    provider.look_for_relaunch()
     stale, last = context.hosting.staleness(), news.last_look(context, again)
 
     def sweep_statuses() -> list[SweepStatus]:

@@ -94,6 +94,9 @@ class Provider(ABC):
 
     # Listing
 
+    def look_for_relaunch(self) -> None:  # noqa: B027
+        """Another of the user's machines may have launched what this one knows as stopped."""
+
     @abstractmethod
     def nodes(self) -> list[Node]:
         """Those that commands can be sent to now, the master first."""

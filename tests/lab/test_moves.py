@@ -196,6 +196,10 @@ def test_it_goes_on_from_the_replica_and_the_old_master_stands_down(lab, project
         assert other.load().shutdown().ok
     assert not any(map(left_on, lab.hosts))
     assert not project.json("status")["launched"]
+    project.load().launch()
+    with second_machine(project, monkeypatch) as other:
+        assert other.load().shutdown().was_running
+    assert supervisors(project, lab) == []
     cluster = project.on(lab, ["node2", "node3"], timeouts=QUICK)
     assert all(node.ready for node in cluster.launch())
     assert states(cluster.sweep()) == ["succeeded"] * 8

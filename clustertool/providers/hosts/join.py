@@ -31,6 +31,22 @@ def find_supervisor(context: HostsContext, plan_nodes: Callable[[], list[Node]])
     return False
 
 
+def last_master(known: Deployment | None) -> Node | None:
+    """Of a cluster that is stopped here, and that another machine may have launched again."""
+    if not known or known.launched or known.supervisor_node or not known.config.asks_for_master:
+        return None
+    return next((node for node in known.nodes if node.role == "master"), None)
+
+
+def follow_relaunch(context: HostsContext) -> None:
+    """The caller holds the lock."""
+    known = context.state.read()
+    if known and (master := last_master(known)):
+        theirs = store_transfer.deployed_there(context.pool.link(master.target), known)
+        if theirs and theirs.takeovers > known.takeovers:
+            follow(context, replace(known, supervisor_node=master))
+
+
 def read_records(context: HostsContext, nodes: list[Node], wanted: Node | None) -> NodeRecords:
     """Before a change of the master, which must not undo what another machine has done since.
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from clustertool.config.cluster_file import ClusterConfig
+from clustertool.errors import ClusterToolError
 from clustertool.model.check import Check
 from clustertool.model.node import Node
 from clustertool.model.outcomes import Attached, LaunchPlan, ShutdownReport
@@ -16,7 +17,7 @@ from clustertool.nodes.examine import Facts
 from clustertool.nodes.selection import Hosts, select
 from clustertool.providers.base import OnReadiness
 from clustertool.providers.context import OpenBucket
-from clustertool.providers.hosts import attach, launch
+from clustertool.providers.hosts import attach, join, launch
 from clustertool.providers.hosts.base import HostSet
 from clustertool.providers.hosts.context import HostsContext
 from clustertool.providers.hosts.doctor import check_master, lost_by_master
@@ -51,6 +52,12 @@ class HostsProvider(HostSet):
     def launch_notes(self) -> list[str]:
         notes, self.context.notes = self.context.notes, []
         return notes
+
+    def look_for_relaunch(self) -> None:
+        if join.last_master(self.context.state.read()):
+            # A master that is silent is listed as such, and a command that has the lock knows.
+            with contextlib.suppress(ClusterToolError), self.context.state.locked(wait_s=0):
+                join.follow_relaunch(self.context)
 
     def nodes(self) -> list[Node]:
         self.context.check_provider()

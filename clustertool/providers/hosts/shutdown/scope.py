@@ -13,6 +13,7 @@ from clustertool.model.node import Node
 from clustertool.model.plan import DEFAULT_GRACE_S
 from clustertool.model.sweeps import SweepRecord
 from clustertool.providers.hosts.context import HostsContext
+from clustertool.providers.hosts.join import follow_relaunch, last_master
 from clustertool.providers.hosts.resolve import listed_nodes
 from clustertool.providers.hosts.shutdown.best_effort import ShutdownSteps
 from clustertool.store.cluster_state import Deployment
@@ -74,6 +75,9 @@ def read_scope(
             lambda: lock.enter_context(state.locked(wait_s=LOCK_S)),
         )
         known = steps.on_state("Could not read the state", read)
+    if last_master(known):
+        deadline.attempt(SUPERVISOR_S, lambda: follow_relaunch(context))
+        known = steps.on_state("Could not read the state", read) or known
     is_stale = False
     if known and known.hosted_on:
         progress.begin("asking the supervisor")
