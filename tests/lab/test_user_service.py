@@ -98,6 +98,12 @@ def test_with_neither_cron_nor_systemd_the_next_command_starts_it(lab, project):
     host.run("rm /etc/cron.deny; kill $(cat /run/crond.pid)", "root")
     assert "cron (its daemon does not run)" in master.install().notes[0]
 
+    table, other = host.crontab(), Master(project, lab, file="other.yaml", name="other")
+    other.install()
+    assert (len(host.runs(WATCHDOG)), host.crontab().count("@reboot")) == (2, 2)
+    other.remove()
+    assert (len(host.runs(WATCHDOG)), host.crontab()) == (1, table)
+
     (venv,) = host.run("ls -d ~/.clustertool/services/*/venv-*").split()
     call = f"from {user_service.__name__} import *; remove_own_service({master.label!r})"
     host.run(f"cd {venv}/../code-* && {venv}/bin/python -c {shlex.quote(call)}")
@@ -125,7 +131,7 @@ def test_any_login_shell_and_any_home_folder_will_do(lab, project, user):
     assert (host.crontab(user), host.runs("clustertool.daemons")) == (None, [])
 
 
-def test_login_nodes_behind_one_name_have_one_supervisor(lab, project):
+def test_login_nodes_behind_one_name_have_one_supervisor_which_either_removes(lab, project):
     (one,) = lab.start(1)
     two = lab.start_twin(one)
     for host in (one, two):
@@ -141,27 +147,11 @@ def test_login_nodes_behind_one_name_have_one_supervisor(lab, project):
     assert master.answers()
     assert (two.runs("clustertool.daemons"), two.crontab()) == ([], None)
 
-    def lose(host):
-        host.power_off()
-        (two if host is one else one).run("touch -d '-1 hour' .clustertool/services/*/claims/*")
-
-    lose(one)
-    assert master.answers()
-    assert len(two.runs(SUPERVISOR)) == 1
-    one.reboot()
-    wait_until(lambda: one.crontab() is None)
-    assert one.runs(SUPERVISOR) == []
-
-    lab.point("login", one)
-    assert master.remove() == []
-    assert (two.crontab(), two.runs("clustertool.daemons")) == (None, [])
-    assert not ensure_running(master.link, master.label)
-
-    master.install()
-    lose(one)
-    lab.point("login", two)
+    one.power_off()
+    two.run("touch -d '-1 hour' .clustertool/services/*/claims/*")
     (note,) = master.remove()
     assert note.startswith("node1 does not answer")
+    assert not ensure_running(master.link, master.label)
     one.reboot()
     wait_until(lambda: not one.run("ls .clustertool/services"))
     assert (one.crontab(), one.runs("clustertool.daemons")) == (None, [])

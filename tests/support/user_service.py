@@ -39,8 +39,8 @@ def guest_pip():
 class Master(MasterLocator):
     """Whichever host its name leads to."""
 
-    def __init__(self, project, lab, name="node1", **keys):
-        cluster = project.on(lab, [name], **keys)
+    def __init__(self, project, lab, host="node1", **keys):
+        cluster = project.on(lab, [host], **keys)
         self.context, (self.node,) = cluster._context, cluster._provider.nodes()
         self.deployment = replace(self.context.deployment(), supervisor_node=self.node)
         self.context.state.write(self.deployment)
