@@ -25,19 +25,18 @@ def relay(scope: Scope, request: Relay) -> None:
     path = node_path(request["path"])
     for line in sys.stdin.buffer:
         try:
-            with socket.socket(socket.AF_UNIX) as connection:
-                _connect(connection, path)
-                connection.sendall(line)
-                reply = connection.makefile("rb").readline()
+            reply = _by_mail(path, line) if _is_elsewhere(path) else _by_socket(path, line)
         except OSError:
-            reply = _by_mail(path.with_name("mail"), line)
+            reply = b""
         sys.stdout.buffer.write(reply if reply.endswith(b"\n") else b"\n")
         sys.stdout.buffer.flush()
 
 
 def bridge(scope: Scope, request: Bridge) -> None:
-    """Bytes both ways, until either side hangs up."""
-    connection = socket.socket(socket.AF_UNIX)
+    """Bytes both ways, until either side hangs up. Not to another machine: `fab` then logs in."""
+    connection, path = socket.socket(socket.AF_UNIX), node_path(request["path"])
+    if _is_elsewhere(path):
+        os._exit(0)
 
     def inwards() -> None:
         with contextlib.suppress(OSError):
@@ -46,12 +45,22 @@ def bridge(scope: Scope, request: Bridge) -> None:
         os._exit(0)
 
     with contextlib.suppress(OSError):
-        _connect(connection, node_path(request["path"]))
+        _connect(connection, path)
         threading.Thread(target=inwards, daemon=True).start()
         while chunk := connection.recv(1 << 18):
             sys.stdout.buffer.write(chunk)
             sys.stdout.buffer.flush()
     os._exit(0)  # with no result, which would be taken for the supervisor's words
+
+
+def _is_elsewhere(path: Path) -> bool:
+    """Whether the supervisor with this socket last ran on another machine that has this home."""
+    with contextlib.suppress(OSError):
+        if "mail" in os.listdir(path.parent):  # an NFS client may remember that it was missing
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            here = f"{boot}/{os.readlink('/proc/self/ns/pid')}"
+            return (path.parent / "mail/boot").read_text() != here
+    return False
 
 
 def _connect(connection: socket.socket, path: Path) -> None:
@@ -60,26 +69,27 @@ def _connect(connection: socket.socket, path: Path) -> None:
     connection.connect(path.name)
 
 
-def _by_mail(folder: Path, line: bytes) -> bytes:
-    """To a supervisor on another login node. The other end is supervisor/hosting/mailbox.py."""
-    name = os.urandom(8).hex()
+def _by_socket(path: Path, line: bytes) -> bytes:
+    with socket.socket(socket.AF_UNIX) as connection:
+        _connect(connection, path)
+        connection.sendall(line)
+        return connection.makefile("rb").readline()
+
+
+def _by_mail(path: Path, line: bytes) -> bytes:
+    """The other end is clustertool/supervisor/hosting/mailbox.py."""
+    folder, name = path.with_name("mail"), os.urandom(8).hex()
     draft, request, reply = (folder / f"{name}.{kind}" for kind in ("draft", "request", "reply"))
     try:
-        os.listdir(folder.parent)  # or an NFS client may remember that there was no such folder
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        if (folder / "boot").read_text() == f"{boot}/{os.readlink('/proc/self/ns/pid')}":
-            return b""
         reply.touch(0o600)  # by us, as NFS is slow to show a file that was once looked for
         draft.touch(0o600)
         draft.write_bytes(line)
         draft.rename(request)
         return _await_reply(reply)
-    except OSError:
-        return b""
     finally:
-        for path in (draft, request, reply):
+        for file in (draft, request, reply):
             with contextlib.suppress(OSError):
-                path.unlink()
+                file.unlink()
 
 
 def _await_reply(path: Path) -> bytes:
