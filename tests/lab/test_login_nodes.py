@@ -38,4 +38,5 @@ def test_a_sweep_outlasts_its_login_node_and_is_shut_down_from_another(lab, proj
 
     fab(first, "shutdown")
     for host in (first, second):
-        assert (host.crontab(), host.runs("clustertool")) == (None, [])
+        assert (host.crontab(), host.runs(SUPERVISOR)) == (None, [])
+    wait_until(lambda: not first.runs("/.clustertool/") + second.runs("/.clustertool/"))

@@ -69,8 +69,8 @@ def test_cron_keeps_it_running_and_the_users_own_jobs_stay_as_they_are(lab, proj
     host.run(f"kill -STOP {host.runs(WATCHDOG)[0]} {host.runs(SUPERVISOR)[0]}")
     with pytest.raises(NodeError, match="still in the crontab of node1: Input/output error"):
         master.remove()
+    assert (host.crontab(), host.runs(SUPERVISOR)) == (table, [])
     (host.bin / "real-crontab").replace(host.bin / "crontab")
-    assert (host.crontab(), host.runs("clustertool.daemons")) == (table, [])
 
     assert master.remove() == []
     assert host.crontab() == OWN_JOBS
@@ -128,7 +128,7 @@ def test_any_login_shell_and_any_home_folder_will_do(lab, project, user):
     wait_until(lambda: host.runs(SUPERVISOR))
     assert master.answers()
     master.remove()
-    assert (host.crontab(user), host.runs("clustertool.daemons")) == (None, [])
+    assert (host.crontab(user), host.runs(SUPERVISOR)) == (None, [])
 
 
 def test_login_nodes_behind_one_name_have_one_supervisor_which_either_removes(lab, project):
@@ -154,7 +154,7 @@ def test_login_nodes_behind_one_name_have_one_supervisor_which_either_removes(la
     assert not ensure_running(master.link, master.label)
     one.reboot()
     wait_until(lambda: not one.run("ls .clustertool/services"))
-    assert (one.crontab(), one.runs("clustertool.daemons")) == (None, [])
+    assert (one.crontab(), one.runs(SUPERVISOR)) == (None, [])
 
 
 def hide_pip(host):

@@ -262,8 +262,10 @@ class Host(Machine):
 
     def crontab(self, user="ubuntu"):
         """None if the user has none."""
-        exists = (self.folder / "spool/cron/crontabs" / user).exists()
-        return self.run("crontab -l", user) if exists else None
+        with contextlib.suppress(FileNotFoundError):
+            text = (self.folder / "spool/cron/crontabs" / user).read_text()
+            return text.split("\n", 3)[3]  # after the header that `crontab` adds
+        return None
 
     def offer_packages(self, is_quick=True):
         """Its pip installs from the lab's wheels. A quick one only links to them all."""
