@@ -30,6 +30,11 @@ def readable(state: StateFolder) -> Iterator[None]:
         yield
 
 
+def is_scratch(state: StateFolder) -> bool:
+    """Whether what is written to its store now will be lost."""
+    return state.store.parent != state.path
+
+
 def _is_writable(store: Path) -> bool:
     is_allowed = all(os.access(path, os.W_OK) for path in (store, store.parent))
     return is_allowed and shutil.disk_usage(store.parent).free >= ROOM_BYTES
