@@ -142,7 +142,8 @@ class SshClient:
                 raise
 
     def _send(self, line: bytes) -> bytes:
-        if self._deployment().supervisor_node:  # where there may be nothing else to start it
+        deployment = self._state.read()  # with none, the locator says what to do
+        if deployment and deployment.supervisor_node:  # there may be nothing else to start it
             if reply := self._deliver(line, may_wait=False):
                 return reply
             self._start_service()
