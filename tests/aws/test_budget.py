@@ -21,6 +21,7 @@ from tests.support.helpers import (
     wait_until,
     wait_until_started,
 )
+from tests.support.webhook import Webhook
 
 pytestmark = pytest.mark.timeout(900)
 SAVES_ON_TERM = """
@@ -108,7 +109,13 @@ def test_an_unknown_price_is_never_zero_and_the_lifetime_ends_the_cluster(cloud,
     )
 
 
-def test_the_budget_stops_trials_cleanly_and_a_larger_one_finishes_them(cloud, project):
+@pytest.fixture
+def hook(cloud):
+    with Webhook("10.77.0.1") as hook:
+        yield hook
+
+
+def test_the_budget_stops_trials_cleanly_and_a_larger_one_finishes_them(cloud, project, hook):
     cloud.set_price(PRICE)
     cluster = project.on_aws(1, limits={"budget_usd": 100})
     assert "The budget of $100.00 lasts 1h" in said(project.fab("launch"))
@@ -118,10 +125,13 @@ def test_the_budget_stops_trials_cleanly_and_a_larger_one_finishes_them(cloud, p
     wait_until_started(cluster.submit("grid-search.yaml"), 2)
 
     budget = round(true_bill(cloud) + 2 * PRICE * 90 / 3600, 2)
-    apply_limits(project, 1, limits={"budget_usd": budget})
+    apply_limits(project, 1, limits={"budget_usd": budget}, notify=hook.url)
     wait_for_the_end(cloud)
     assert true_bill(cloud) < budget
     assert len(list(storage_of(cloud).glob("sweeps/**/saved"))) == 2
+    print(hook.messages())
+    assert {message["event"] for message in hook.messages()} == {"budget"}  # and no `done`
+    assert "shutting down, because its budget" in hook.messages()[-1]["text"]
     assert "because its budget" in said(project.fab("cost"))
     assert project.json("cost")["spent_usd"] == pytest.approx(true_bill(cloud), abs=0.2)
     assert "because its budget" in said(project.fab("run-grid-search", expect=1))
