@@ -7,6 +7,7 @@ address that is written out, a name made from its place in the list. No message 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 
@@ -24,6 +25,10 @@ _WRITTEN_OUT = "CLUSTERTOOL_NOTIFY_"
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
 _HOLDS_VARIABLE = re.compile(r"\$\{\w+\}|[/=:@]\$[A-Z_][A-Z0-9_]{2,}(?![^/?&:@])")
 _SCHEME = re.compile(r"[A-Za-z0-9][A-Za-z0-9+.-]*://")
+_ADDRESS = re.compile(rf"""{_SCHEME.pattern}[^\s'"]+""")
+_COMMENT = re.compile(r"(?<!\S)#.*")
+_KEY = re.compile(r"(?:#+ ?)?(\w+) *:(?!/)")  # at the top level, also if it is commented out
+_EXAMPLE = "https://hooks.example/x"  # as `init` writes it
 _FORMS = "an address such as https://… or ntfy://…, or $NAME for a variable that holds one"
 
 
@@ -61,11 +66,11 @@ def without_addresses(text: str) -> str:
         found = _written_out(root.get("notify")) if is_ours else []
     except InputError:  # so where its addresses are is unknown
         is_ours = all(re.search(rf"(?m)^{key} *:", text) for key in ("name", "provider", "notify"))
-        return re.sub(rf"""{_SCHEME.pattern}[^\s'"]+""", "***", text) if is_ours else text
+        return _ADDRESS.sub("***", text) if is_ours else text
     for name, item in sorted(found, key=lambda pair: -len(pair[1].text())):
         address = item.text().strip()
         text = text.replace(address if address in item.source else item.source, f"${name}")
-    return text
+    return _without_commented(text) if is_ours else text
 
 
 def file_without_addresses(content: bytes) -> bytes:
@@ -80,6 +85,25 @@ def label_of(name: str) -> str:
     """What messages call the address."""
     place = name.removeprefix(_WRITTEN_OUT)
     return f"${name}" if place == name else f"address {place}"
+
+
+def _without_commented(text: str) -> str:
+    """Hide the addresses in the comments of `notify`, and in those directly above it.
+
+    Only there, since a file that is changed shows in a trial's `git status`.
+    """
+
+    def hidden(comment: re.Match[str]) -> str:
+        return _ADDRESS.sub(lambda one: one[0] if one[0] == _EXAMPLE else "***", comment[0])
+
+    lines, keys = text.splitlines(keepends=True), cluster_keys()
+    starts = {n: k[1] for n, line in enumerate(lines) if (k := _KEY.match(line)) and k[1] in keys}
+    for start, end in itertools.pairwise([*starts, len(lines)]):
+        if starts[start] == "notify":
+            while start and start - 1 not in starts and re.match(r"#+ ?\S", lines[start - 1]):
+                start -= 1
+            lines[start:end] = [_COMMENT.sub(hidden, line) for line in lines[start:end]]
+    return "".join(lines)
 
 
 def _events(item: Item) -> tuple[EventKind, ...]:

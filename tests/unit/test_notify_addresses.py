@@ -16,9 +16,11 @@ import pytest
 from clustertool.config.cluster_file import ClusterConfig, read_cluster
 from clustertool.config.notify import file_without_addresses, without_addresses
 from clustertool.errors import InputError
+from clustertool.nodes.ship.snapshots import Snapshots
+from clustertool.nodes.ship.workdir import list_workdir
 from clustertool.supervisor.notify import send
 from clustertool.supervisor.notify.message import Message
-from tests.support.webhook import TOKEN, Webhook
+from tests.support.webhook import TOKEN, Webhook, holders_of
 
 URL = f"https://hooks.example/{TOKEN}"
 MESSAGE = Message(event="done", cluster="lab", text="lab: s is done\nin <module> & <b>x</b>")
@@ -49,6 +51,9 @@ def read(tmp_path):
         f"notify:\n  urls:\n    - {URL}\n    - ${{HOOK}}\n  events: [done, Failed]",
         f'notify: "https:\\/\\/hooks.example\\/{TOKEN}"',
         f"notify: >\n  {URL}",
+        f"# notify: {URL}/old\nnotify: {URL}",
+        f"# The lab's: slack://{TOKEN}/a\nnotify: {URL}  # or ntfy://{TOKEN}",
+        f"notify:\n  urls:\n    - {URL}\n#    - ntfy://{TOKEN}\n\n  # - tgram://{TOKEN}/1",
     ],
 )
 def test_neither_the_configuration_nor_the_file_that_travels_has_the_address(read, text, tmp_path):
@@ -60,6 +65,27 @@ def test_neither_the_configuration_nor_the_file_that_travels_has_the_address(rea
     assert TOKEN not in shipped
     attached = read(shipped.split("\n", 2)[2])
     assert (attached, attached.secrets_here()) == (config, {})
+
+
+def test_an_address_that_is_commented_out_stays_here_but_other_comments_are_left_alone():
+    text = (
+        "name: a  # https://wiki.lab/a\nprovider: ssh\n# data:\n#   images: s3://bucket/images\n"
+        "# notify: {}  # as init writes it\nhosts: [a]\n# See https://wiki.lab/gpus\n"
+    )
+    assert without_addresses(text.format(f"ntfy://{TOKEN}")) == text.format("***")
+    for harmless in ("https://hooks.example/x", "$HOOK"):
+        assert without_addresses(text.format(harmless)) == text.format(harmless)
+
+
+def test_an_editor_s_copy_of_the_cluster_file_is_shipped_without_the_address(read, tmp_path):
+    config = read(f"notify: {URL}")
+    text = (tmp_path / "cluster.yaml").read_bytes()
+    for name in ("cluster.yaml~", "cluster.yaml.bak", "#cluster.yaml#", "other.yml"):
+        (tmp_path / name).write_bytes(text)
+    (tmp_path / ".cluster.yaml.swp").write_bytes(b"b0VIM \xff\0" + text.replace(b"\n", b"\0"))
+    Snapshots(tmp_path / "kept").take(config, list_workdir(config))
+    assert holders_of("$CLUSTERTOOL_NOTIFY_1", tmp_path / "kept")
+    assert not holders_of(TOKEN, tmp_path / "kept")
 
 
 def test_only_cluster_files_are_changed_and_a_broken_one_too():
@@ -122,6 +148,28 @@ def test_a_plain_address_gets_json_and_may_have_a_password():
     assert base64.b64decode(request.headers["Authorization"].split()[1]) == b"me:p@ss"
 
 
+def test_the_user_s_netrc_is_not_sent_to_a_plain_address(tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("default login me password private\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    with Webhook() as hook:
+        send.send(hook.url, MESSAGE)
+    assert "Authorization" not in hook.taken[0].headers
+
+
+def test_messages_go_through_the_proxy_and_one_that_fails_is_named(monkeypatch):
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.delenv("NO_PROXY", raising=False)
+    with Webhook() as hook:
+        with Webhook() as proxy:
+            monkeypatch.setenv("http_proxy", f"http://{proxy.place}")
+            for address in (hook.url, f"ntfy://{hook.place}/{TOKEN}"):
+                send.send(address, MESSAGE)
+        assert (len(proxy.taken), hook.taken) == (2, [])
+        assert "X-Icon" not in proxy.taken[1].headers  # which a phone would fetch from elsewhere
+        with pytest.raises(send.DeliveryError, match=r"the proxy .* cannot be reached"):
+            send.send(hook.url, MESSAGE)
+
+
 def test_each_failure_is_told_without_the_address(monkeypatch, log):
     monkeypatch.setattr(send, "SILENCE_S", 1)
     with (
@@ -134,6 +182,7 @@ def test_each_failure_is_told_without_the_address(monkeypatch, log):
         addresses = {
             "HTTP 302, a redirect": moved.url,
             "ntfy answered with HTTP 403": f"ntfy://{refusing.place}/{TOKEN}",
+            "ntfy answered with HTTP 302": f"ntfy://{moved.place}/{TOKEN}",
             "no answer in 1s": hanging.url,
             "(Connection refused)": f"http://127.0.0.1:{closed.getsockname()[1]}/{TOKEN}",
         }

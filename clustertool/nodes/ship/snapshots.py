@@ -30,6 +30,8 @@ NAME_DIGITS = 32  # a listing is checked against its name, so no other may be fo
 
 _HOST_FILES = ("hosts", "hosts_alias", "hosts_address", "hostfile")
 _YAML = (".yaml", ".yml")
+_YAML_OR_COPY = re.compile(r"\.ya?ml\b[^/]*$")  # such as cluster.yaml~ or cluster.yaml.bak
+_YAML_SWAP = re.compile(r"\.ya?ml\.sw[a-p]$")  # Vim's, while the file is open
 _OUR_FILES = [
     (r"^command\s*:", r"^(parameters|trials|metric)\s*:"),
     (r"^name\s*:", rf"""^provider\s*:\s*['"]?({"|".join(provider_names())})\b"""),
@@ -63,8 +65,10 @@ class Snapshots:
         cluster_file = _identities([config.file] if config.file else [])
 
         def without_secrets(file: Entry, content: bytes) -> bytes:
-            may_have_notify = file.path.endswith(_YAML) or file.version.startswith(cluster_file)
-            return file_without_addresses(content) if may_have_notify else content
+            if _YAML_SWAP.search(file.path) and b"notify" in content:
+                return b""
+            may_be_ours = _YAML_OR_COPY.search(file.path) or file.version.startswith(cluster_file)
+            return file_without_addresses(content) if may_be_ours else content
 
         frozen = self._blobs.freeze(root, files, self._folder / "index", edit=without_secrets)
         named = {Path(file).absolute() for file in (config.file, *apart) if file}

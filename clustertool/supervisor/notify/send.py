@@ -89,8 +89,14 @@ def _service_for(address: str) -> apprise.NotifyBase | None:
         return None
     import apprise
 
-    # With a time-out of its own, it would share its threads among all addresses.
-    asset = apprise.AppriseAsset(app_id="clustertool", async_mode=False, service_timeout=0)
+    asset = apprise.AppriseAsset(
+        app_id="clustertool",
+        async_mode=False,
+        service_timeout=0,  # with one of its own, it would share its threads among all addresses
+        http_redirects=False,  # as in `_post`
+        image_url_mask="",  # or each reader would fetch its icons from GitHub
+        image_url_logo="",
+    )
     try:
         service = apprise.Apprise.instantiate(address, asset)
     except Exception:  # each service has a parser of its own
@@ -113,17 +119,22 @@ def _host_of(address: str) -> str:
 def _post(address: str, message: Message) -> None:
     import requests
 
+    login = requests.utils.get_auth_from_url(address)
     try:
         # After a redirect it would be a GET, with no message, and pass for delivered.
         with requests.post(
             address,
             data=msgspec.json.encode(message),
             headers={"Content-Type": "application/json", "User-Agent": "clustertool"},
+            auth=login if any(login) else lambda request: request,  # with none, ~/.netrc is used
             timeout=SILENCE_S,
             allow_redirects=False,
             stream=True,
         ) as response:
             status = response.status_code
+    except (requests.exceptions.ProxyError, requests.exceptions.InvalidSchema) as error:
+        why = _system_reason(error)
+        raise DeliveryError(f"the proxy of this login cannot be reached or used{why}") from None
     except requests.Timeout:
         raise DeliveryError(f"it gave no answer in {SILENCE_S:g}s") from None
     except requests.exceptions.SSLError:
