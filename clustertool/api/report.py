@@ -14,12 +14,12 @@ from clustertool.model.sweeps import SweepRecord
 from clustertool.providers.base import Provider
 from clustertool.report.page import page_of
 from clustertool.report.page_data import PageInputs, page_data
-from clustertool.report.redaction import secrets_among
 from clustertool.report.sweeps import stale_text
 from clustertool.results.curves import Curve
 from clustertool.results.ranking import Results
 from clustertool.util.files import write_atomically
 from clustertool.util.masking import masked
+from clustertool.util.redaction import secrets_among
 
 FILE_NAME = "report.html"
 TAIL_LINES = 20
@@ -65,7 +65,10 @@ def write_page(
         cost=_cost(provider, warnings),
         logs={trial: _tail(end, context.config.secrets) for trial, end in ends.items()},
         warnings=warnings,
-        hidden=secrets_among(context.config.env, sweep.plan.env),
+        hidden=[
+            *secrets_among(context.config.env, sweep.plan.env),
+            *context.config.notify.addresses_here().values(),  # a node's .bashrc may export one
+        ],
     )
     page = page_of(page_data(inputs, curves))
     try:

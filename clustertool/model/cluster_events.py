@@ -36,6 +36,12 @@ class ClusterEvent(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ends_cluster: bool = False  # then `cause` follows "because"
     counts: dict[TrialState, int] = {}  # of its sweep's trials, if it ends that
 
+    @property
+    def kinds(self) -> tuple[EventKind, ...]:
+        """Whoever waits for `done` is to hear of a sweep's end, however badly it went."""
+        has_failed = self.ends_sweep and self.kind is not EventKind.DONE
+        return (self.kind, EventKind.DONE) if has_failed else (self.kind,)
+
 
 class Sent(Struct, frozen=True):
     """The last message about one subject."""

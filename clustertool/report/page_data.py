@@ -37,12 +37,12 @@ from clustertool.model.text import (
 )
 from clustertool.report.account import cost_line
 from clustertool.report.hints import pasteable
-from clustertool.report.redaction import redacted
 from clustertool.results.curves import Curve
 from clustertool.results.ranking import Results
 from clustertool.results.series import full_name
 from clustertool.results.summary import COUNTERS
 from clustertool.results.trial_result import TrialResult
+from clustertool.util.redaction import redacted
 
 MAX_CURVE_NAMES = 16
 OTHER_COLUMNS = 2

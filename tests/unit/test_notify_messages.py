@@ -5,9 +5,12 @@ import pytest
 from msgspec.structs import replace
 
 from clustertool.config.cluster_file import ClusterConfig
+from clustertool.config.notify import Notify
 from clustertool.model.cluster_events import ClusterEvent, Delivery, EventKind
+from clustertool.model.space import Value
 from clustertool.model.sweeps import AttemptEnd, StopReason
 from clustertool.scheduler import events as e
+from clustertool.store.records import Store
 from clustertool.supervisor.notify import schedule
 from clustertool.supervisor.notify.events import shutdown_events
 from clustertool.supervisor.notify.message import compose, read_facts
@@ -19,9 +22,9 @@ LOSS = {"name": "loss", "goal": "minimize"}
 ALL = tuple(EventKind)
 
 
-def message_of(rig, config=CONFIG, secrets=()):
+def message_of(rig, config=CONFIG, secrets=None):
     events = rig.events()
-    return compose(events, config, read_facts(rig.store, events, config), secrets, rig.now)
+    return compose(events, config, read_facts(rig.store, events, config), secrets or {}, rig.now)
 
 
 def finished(*ends, **keys):
@@ -95,16 +98,70 @@ def test_many_failures_are_one_short_message_with_an_example_of_the_commonest():
 
 def test_a_job_that_hung_is_told_of_as_stalled():
     message = message_of(finished((1, AttemptEnd(stopped=True, cause=StopReason.STALLED))))
-    assert (message.event, message.events) == ("stalled", ["stalled", "failed"])
+    assert (message.event, message.events) == ("stalled", ["stalled", "failed", "done"])
 
 
 def test_a_log_line_pings_nobody_links_nowhere_and_keeps_its_secrets():
     marks = ["@everyone", "<!channel>", "<@U1>", "<https://evil|x>", "](https://evil)", "\x1b"]
     hidden = ["s3cr3t-value", "hf_" + "a" * 30]
     tail = f"{' '.join(marks)}[31m\n{' '.join(hidden)} in <module> recall@10"
-    text = message_of(finished((1, failure(tail))), secrets=hidden[:1]).text
+    text = message_of(finished((1, failure(tail))), secrets={"A": hidden[0]}).text
     assert [one for one in marks + hidden if one in text] == []
     assert "*** *** in <module> recall@10" in text
+
+
+def test_whoever_waits_for_done_alone_hears_of_a_sweep_in_which_every_trial_failed():
+    rig, kinds = finished((1, failure("KeyError: 7")), (2, failure())), (EventKind.DONE,)
+    assert message_of(rig).event == "failed"
+    config = replace(CONFIG, notify=Notify(events=kinds))
+    (batch,) = schedule.unsent(rig.store.events(), Delivery(), kinds, rig.now)
+    message = compose(batch.events, config, read_facts(rig.store, batch.events, config), {}, 0)
+    assert (message.event, message.best) == ("done", None)
+    assert message.text.startswith("lab: s failed (2 failed)\n")
+    assert "KeyError: 7" in message.text
+
+
+def test_a_winner_s_setting_is_whole_though_its_names_sound_secret_but_a_token_is_hidden():
+    rig, token = NotifyRig(a=1), "hf_" + "a" * 30
+    given = {"sig": 0.1, "n_pass": 3, "sort_key": "len", "eos_token": "end", "hub": token}
+    rig.store.add_settings("s", {"0": {name: Value(str(v), v) for name, v in given.items()}})
+    rig.submit(1, metric=LOSS)
+    rig.report(loss=1)
+    rig.end(OK)
+    message = message_of(rig)
+    assert "sig=0.1 n_pass=3 sort_key=len eos_token=end hub=***\n" in message.text
+    assert message.best.params == given | {"hub": "***"}
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "cannot log in with Zq8hunterhunter",
+        f"{'x' * 230} Zq8hunterhunter",  # where a line is cut
+        "-----BEGIN PRIVATE KEY-----\nAAAA\nZq8hunter\nBBBB\n-----END PRIVATE KEY-----",
+    ],
+)
+@pytest.mark.parametrize("has_ended", [True, False])
+def test_no_part_of_a_secret_under_a_sweep_s_env_or_of_a_key_is_quoted(tail, has_ended):
+    rig = NotifyRig(a=2)
+    rig.submit(2 - has_ended, env={"DB_PASS": "Zq8hunterhunter"})
+    rig.end(failure(tail))
+    assert "***" in (text := message_of(rig).text)
+    assert "Zq8" not in text
+
+
+def test_no_log_is_quoted_while_a_secret_is_unknown_and_so_cannot_be_hidden():
+    rig, config = finished((1, failure("bad hunter2"))), replace(CONFIG, secrets=("HUB",))
+    assert "hunter2" not in (text := message_of(rig, config).text)
+    assert "failed: exit 1" in text
+    assert "bad ***" in message_of(rig, config, {"HUB": "hunter2"}).text
+
+
+def test_an_older_version_is_called_by_the_name_under_which_results_shows_it():
+    rig = finished((1, OK))
+    newer = replace(rig.scheduler.sweeps["s"].record, name="s-2", submitted=1)
+    Store.record(rig.store, [newer])
+    assert message_of(rig).text.startswith("lab: s@1 is done")
 
 
 def test_a_stop_at_the_budget_is_one_message_whichever_of_its_kinds_is_asked_for():
@@ -112,7 +169,7 @@ def test_a_stop_at_the_budget_is_one_message_whichever_of_its_kinds_is_asked_for
     stop = shutdown_events("it is spent", 1, is_out_of_budget=True)
 
     def told(*events):
-        message = compose(list(events), CONFIG, None, (), 1)
+        message = compose(list(events), CONFIG, None, {}, 1)
         return message.event, message.text.splitlines()[0]
 
     assert told(warning) == ("budget", "lab: $8 of $10 is spent")

@@ -16,9 +16,9 @@ import pytest
 
 from agent.workspace import own_folders
 from agent.workspace.own_folders import ForeignFolderError, Made, claim_folder, why_unsafe
-from clustertool.report.redaction import redacted, secrets_among
 from clustertool.ssh.archive import extract
 from clustertool.util.masking import masked
+from clustertool.util.redaction import redacted, secrets_among
 
 FOLDER = stat.S_IFDIR
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,17 +16,19 @@ from clustertool.model.sweeps import (
     SweepStage,
     TrialState,
 )
-from clustertool.model.text import clipped, log_text
+from clustertool.model.text import log_text
 from clustertool.scheduler import events as e
 from clustertool.scheduler.state import SchedulerState, SweepState
 from clustertool.scheduler.wait_reasons import wait_status
+from clustertool.util.masking import HIDDEN
 
 LASTING_S = 10.0  # a restart, or a `fab` that is about to bring a password, is no news
 REPEAT_S = 3600.0  # a login is asked for once in this time, however often it is lost
 TAIL_LINES = 3
-LINE_WIDTH = 240
 WHEN_DONE = "its sweeps were done, and one had shutdown_when_done"
 WENT_WRONG = (TrialState.FAILED, TrialState.STALLED, TrialState.DIVERGED)
+# The last lines of a log may lack the first of a key, by which it is otherwise known.
+_END_OF_KEY = re.compile(r"(?m)(?:^[A-Za-z0-9+/=]+\n)+(?=-----END [A-Z ]*PRIVATE KEY)")
 
 
 class _Seen(NamedTuple):
@@ -138,7 +141,11 @@ class EventFinder:
             )
         # Only one that ends by itself goes through its hooks, though it may have none.
         had_hooks_due = before.stage is SweepStage.HOOKS or ending.round > before.round
-        is_cancelled = isinstance(cause, e.SweepCancelled) and cause.trials is None
+        is_cancelled = (
+            isinstance(cause, e.SweepCancelled)
+            and cause.trials is None
+            and cause.sweep in (None, record.name)
+        )
         if ending.stage is SweepStage.OVER and had_hooks_due and not is_cancelled:
             if ending.failures:
                 yield ClusterEvent(
@@ -155,7 +162,7 @@ def end_of(sweep: SweepState, round: int, now: float) -> ClusterEvent:
     counts = collections.Counter(trial.state for trial in sweep.trials.values())
     has_failed = not counts[TrialState.SUCCEEDED] and any(counts[state] for state in WENT_WRONG)
     return ClusterEvent(
-        key=f"end {sweep.record.name} {round}",
+        key=f"end {_progress(sweep)} {round}",
         kind=EventKind.FAILED if has_failed else EventKind.DONE,
         at=now,
         sweep=sweep.record.name,
@@ -182,8 +189,9 @@ def shutdown_events(why: str, now: float, is_out_of_budget: bool = False) -> lis
 
 
 def with_tail(reason: str, tail: str) -> str:
-    lines = [line for line in log_text(tail).splitlines() if line.strip(" ^~")][-TAIL_LINES:]
-    return "\n".join([reason, *(clipped(line, LINE_WIDTH) for line in lines)])
+    """In whole lines, so that a message can find the secrets in them before it cuts one."""
+    lines = _END_OF_KEY.sub(f"{HIDDEN}\n", log_text(tail)).splitlines()
+    return "\n".join([reason, *[line for line in lines if line.strip(" ^~")][-TAIL_LINES:]])
 
 
 def _seen(record: SweepRecord) -> _Seen:

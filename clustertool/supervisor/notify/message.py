@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -28,12 +28,14 @@ from clustertool.model.text import (
 )
 from clustertool.results.ranking import Results
 from clustertool.store.records import Store
-from clustertool.supervisor.notify.events import LINE_WIDTH, WENT_WRONG, with_tail
+from clustertool.supervisor.notify.events import WENT_WRONG, with_tail
 from clustertool.util.masking import masked, scrubbed
+from clustertool.util.redaction import redacted, secrets_among
 
 MAX_CAUSES = 2
 MAX_DETAIL = 1200  # with the rest, within the 2,000 characters that Discord takes
 CAUSE_LINES = 6
+LINE_WIDTH = 240
 LATE_S = 600.0
 # Chat services act on @everyone, <@id>, <!here>, <url|text>, [text](url).
 _MARKUP = re.compile(r"@(?=[A-Za-z&!])|<(?=[@!#]|\w+:)|\](?=\()")
@@ -66,6 +68,7 @@ class SweepFacts(Struct, frozen=True):
 
     address: str
     counts: dict[TrialState, int]
+    env: dict[str, str]
     results: Results | None = None  # if it has ended, and has not been resumed since
     is_unread: bool = False  # `fab results` would first read some logs again
 
@@ -82,7 +85,8 @@ def read_facts(
 ) -> SweepFacts | None:
     if not (name := events[0].sweep):
         return None
-    facts = SweepFacts(store.address(name), store.counts(name))
+    env = next(sweep.plan.env for sweep in store.sweeps() if sweep.name == name)
+    facts = SweepFacts(store.address(name), store.counts(name), env)
     if not any(event.ends_sweep for event in events):
         return facts
     results, (logs, event_files) = store.ranking(name), store.stale(name)
@@ -97,11 +101,11 @@ def compose(
     events: list[ClusterEvent],
     config: ClusterConfig,
     facts: SweepFacts | None,
-    secrets: Collection[str],
+    secrets: Mapping[str, str],
     now: float,
 ) -> Message:
     """`events` have one subject, in order; `facts` are given if that is a sweep."""
-    main, writer = _main_event(events), _Writer(config, secrets)
+    main, writer = _main_event(events), _Writer(config, secrets, facts.env if facts else {})
     best = None
     if not facts:
         counts, title = {}, writer.of_cluster(main, events)
@@ -110,16 +114,16 @@ def compose(
     else:
         counts, title = facts.counts, writer.of_trouble(main, events, facts)
     late = [f"This was at {moment(main.at)}."] * (now - main.at > LATE_S)
-    detail = clipped(masked("\n".join(writer.lines), secrets), MAX_DETAIL)
+    detail = clipped(masked("\n".join(writer.lines), secrets.values()), MAX_DETAIL)
     parts = [f"{config.name}: {title}", *late, detail, *writer.steps]
     return Message(
-        event=str(_kind_of(main, events)),
+        event=str(_kind_of(main, events, config.notify.events)),
         cluster=config.name,
         sweep=main.sweep or None,
         counts=counts,
         best=best,
         text=_MARKUP.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", "\n".join(filter(None, parts))),
-        events=list(dict.fromkeys(event.kind for event in events)),
+        events=list(dict.fromkeys(kind for event in events for kind in event.kinds)),
         id=hashlib.sha256(f"{events[-1].key} {events[-1].at}".encode()).hexdigest()[:16],
     )
 
@@ -142,18 +146,26 @@ def _main_event(events: list[ClusterEvent]) -> ClusterEvent:
     return max(reversed(events), key=weight)
 
 
-def _kind_of(main: ClusterEvent, events: list[ClusterEvent]) -> EventKind:
+def _kind_of(
+    main: ClusterEvent, events: list[ClusterEvent], wanted: tuple[EventKind, ...]
+) -> EventKind:
     """A job that hung has failed, but `stalled` says more."""
     is_failed_end = main.ends_sweep and main.kind is EventKind.FAILED
-    causes = {event.kind for event in events if event is not main}
-    return EventKind.STALLED if is_failed_end and causes == {EventKind.STALLED} else main.kind
+    if is_failed_end and {e.kind for e in events if e is not main} == {EventKind.STALLED}:
+        return EventKind.STALLED
+    return next((kind for kind in main.kinds if kind in wanted), main.kind)
 
 
 class _Writer:
     """Each `of_…` returns the title, and adds the lines and the next steps."""
 
-    def __init__(self, config: ClusterConfig, secrets: Collection[str]) -> None:
-        self._secrets, self._cluster_flag = secrets, _cluster_flag(config)
+    def __init__(
+        self, config: ClusterConfig, secrets: Mapping[str, str], env: Mapping[str, str]
+    ) -> None:
+        self._secrets = [*secrets.values(), *secrets_among(config.env, env)]
+        # As after a restart by a command that lacked them, while the trials that had them ran on.
+        self._unknown = [name for name in config.secrets if name not in secrets]
+        self._cluster_flag = _cluster_flag(config)
         self._is_on_master = config.supervisor == "master"
         self.lines: list[str] = []
         self.steps: list[str] = []
@@ -161,7 +173,7 @@ class _Writer:
     def of_cluster(self, main: ClusterEvent, events: list[ClusterEvent]) -> str:
         if main.kind is EventKind.NEEDS_LOGIN:
             nodes = list(dict.fromkeys(event.node for event in events))
-            self._add_cause(f"{main.node}: {main.cause}")
+            self._add_cause(f"{main.node}: {main.cause}", has_log=False)
             # Any command hands its logins to a supervisor here. A master has a key of its own.
             self._step("To log in and go on", "launch" if self._is_on_master else "status")
             return f"{fold(nodes)} need{'s' * (len(nodes) == 1)} a login"
@@ -180,7 +192,7 @@ class _Writer:
     ) -> tuple[str, Best | None]:
         name, results, best = f"--name {facts.address}", facts.results, None
         verb = "is done" if end.kind is EventKind.DONE else "failed"
-        title = f"{end.sweep} {verb} ({_counts_text(end.counts)})"
+        title = f"{facts.address} {verb} ({_counts_text(end.counts)})"
         if results is None:
             self.lines.append("It has been resumed since.")
             self._step("To see where it stands", f"status {name}")
@@ -218,24 +230,25 @@ class _Writer:
                 self._step("The full log", f"logs {name} --trial {main.trial}")
             self._step("For advice", f"status {name}")
             self._step("To go on after a fix", f"resume {name} --new-code")
-            return f"{main.sweep} is paused ({counts})"
+            return f"{facts.address} is paused ({counts})"
         if not main.trial:
             is_stuck = main.kind is EventKind.STALLED
-            self._add_cause("It waits until this is fixed:\n" * is_stuck + main.cause)
+            self._add_cause("It waits until this is fixed:\n" * is_stuck + main.cause, not is_stuck)
             self._step("To see where it stands", f"status {name}")
             self._step("To go on after a fix", f"resume {name}")
-            return f"{main.sweep} {'is stuck' if is_stuck else 'failed in `on_finish`'} ({counts})"
+            verb = "is stuck" if is_stuck else "failed in `on_finish`"
+            return f"{facts.address} {verb} ({counts})"
         troubles = {e.trial: _Trouble(e.trial, e.node, str(e.kind), e.cause) for e in events}
         self._add_troubles(name, troubles.values())
         self._step("To see where it stands", f"status {name}")
         verbs = " or ".join(dict.fromkeys(trouble.verb for trouble in troubles.values()))
-        return f"{counted(len(troubles), 'trial')} of {main.sweep} {verbs} (now {counts})"
+        return f"{counted(len(troubles), 'trial')} of {facts.address} {verbs} (now {counts})"
 
     def _add_winner(self, results: Results) -> Best | None:
         metric, winner = results.metric, results.best
         if not (metric and winner and (reading := winner.ranked(metric))):
             if results.no_winner:
-                self.lines.append(plain(self._hidden(results.no_winner)))
+                self.lines.append(plain(self._redacted(results.no_winner)))
             elif metric:
                 self.lines.append(f"No winner: no trial succeeded and reported {metric.name}.")
             elif len(results) > 1:
@@ -247,10 +260,10 @@ class _Writer:
         value = f"{metric.name} {number(reading.value)}"
         if group:
             value += f" (mean {number(group.mean)} over {group.count} of {results.repeat_over})"
-        setting = clipped(self._hidden(setting), LINE_WIDTH)
+        setting = clipped(self._redacted(setting), LINE_WIDTH)
         self.lines.append(plain(f"Best: trial {winner.trial}, {value}{setting and ': '}{setting}"))
         doubts = [*(f"Warning: {text}" for text in results.warnings()), *results.notes()]
-        self.lines += [plain(self._hidden(text)) for text in doubts[:MAX_CAUSES]]
+        self.lines += [plain(self._redacted(text)) for text in doubts[:MAX_CAUSES]]
         params = {name: self._hidden_value(one) for name, one in winner.params.items()}
         return Best(winner.trial, params, metric.name, reading.value, group.mean if group else None)
 
@@ -270,8 +283,10 @@ class _Writer:
         if groups:
             self._step("The full log", f"logs {name} --trial {groups[0][0].trial}")
 
-    def _add_cause(self, text: str) -> None:
+    def _add_cause(self, text: str, has_log: bool = True) -> None:
         first, *rest = (clipped(line, LINE_WIDTH) for line in self._hidden(text).split("\n"))
+        if has_log and rest and self._unknown:
+            rest = [f"Left out: the supervisor lacks {self._unknown[0]}, so it could not hide it."]
         self.lines += filter(None, [plain(first), indented("\n".join(rest), CAUSE_LINES)])
 
     def _step(self, purpose: str, command: str) -> None:
@@ -281,8 +296,12 @@ class _Writer:
         """Before it is clipped, which could leave half of a secret."""
         return scrubbed(text, self._secrets)
 
+    def _redacted(self, text: str) -> str:
+        """More sparingly than in a log: a winner's `sort_key=length` is what was asked for."""
+        return redacted(text, self._secrets)
+
     def _hidden_value(self, value: object) -> object:
-        return masked(value, self._secrets) if isinstance(value, str) else value
+        return self._redacted(value) if isinstance(value, str) else value
 
 
 def _counts_text(counts: dict[TrialState, int]) -> str:

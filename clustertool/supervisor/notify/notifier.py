@@ -23,7 +23,7 @@ from clustertool.supervisor.notify import schedule
 from clustertool.supervisor.notify.message import compose, read_facts
 from clustertool.supervisor.notify.schedule import Batch
 from clustertool.supervisor.notify.send import DeliveryError, problem_of, send
-from clustertool.util.masking import SECRET_NAME, masked
+from clustertool.util.masking import masked
 
 LAST_CALL_S = 20.0  # the longest that a cluster's own shutdown waits for its messages
 LAST_TRIES = 3
@@ -158,9 +158,8 @@ class Notifier:
         self._has_changed = self._has_new_events = False
 
     def _start(self, address: str, batch: Batch) -> Future[None]:
-        config, secrets, outcome = self._config, list(self._secrets.values()), Future[None]()
+        config, secrets, outcome = self._config, dict(self._secrets), Future[None]()
         assert config
-        secrets += [value for name, value in config.env.items() if SECRET_NAME.search(name)]
 
         def deliver() -> None:
             try:

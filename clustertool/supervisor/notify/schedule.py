@@ -43,7 +43,7 @@ def unsent(
     for position, event in events:
         sent = delivery.sent.get(subject := subject_of(event))
         is_new = position > max(delivery.since, sent.up_to if sent else 0)
-        if is_new and event.kind in kinds and now - event.at < KEEP_S:
+        if is_new and any(kind in kinds for kind in event.kinds) and now - event.at < KEEP_S:
             by_subject.setdefault(subject, []).append((position, event))
     batches = []
     for subject, found in by_subject.items():

@@ -1,4 +1,4 @@
-"""Hide what looks like a secret in a report, which is made to be passed on. No I/O."""
+"""Hide what looks like a secret in a report or a message, which others will read. No I/O."""
 
 from __future__ import annotations
 
