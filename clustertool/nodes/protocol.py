@@ -242,6 +242,7 @@ class AttemptFound(RecordedAttempt, frozen=True, tag_field="event", tag="attempt
     setting: Any
     result: dict[str, Any] | None  # an AttemptEnd with its pulse, unless it is damaged
     rows: list[tuple[int, Row]]
+    is_unheard: bool = False  # its node still waits for a supervisor to record its end
 
 
 class StillReading(Struct, tag_field="event", tag="reading"):

@@ -306,6 +306,7 @@ class AttemptFound(TypedDict):
     setting: Any
     result: Opaque | None
     rows: list[tuple[int, Row]]
+    is_unheard: bool
 
 
 class StillReading(TypedDict):

@@ -118,12 +118,33 @@ def test_a_restored_store_has_its_ends_on_record_as_sent():
         rig.submit(1, name=name)
     rig.scheduler.is_retired = True  # as while it catches up
     rig.end(OK)
-    settle_restored(rig.store)
+    settle_restored(rig.store, unheard=())
     rig.restart()
     rig.end(OK)
     news = rig.store.events(after=rig.store.deliveries()["HOOK"].since)
     assert rig.told() == ["done over", "done running"]
     assert [event.sweep for _, event in news] == ["running"]
+
+
+def test_a_restored_store_keeps_the_backlog_of_an_address_that_was_failing():
+    rig = NotifyRig(a=1)
+    rig.store.put_deliveries({"UP": Delivery(), "DOWN": Delivery(problem="HTTP 500")})
+    rig.store.add_events([EVENT])
+    settle_restored(rig.store, unheard=())
+    assert {name: one.since for name, one in rig.store.deliveries().items()} == {"UP": 1, "DOWN": 0}
+
+
+def test_a_sweep_that_is_resumed_before_a_restored_store_has_seen_its_end_is_done_later():
+    rig = NotifyRig(a=1)
+    rig.submit(1)
+    rig.scheduler.is_retired = True
+    rig.end(failure())
+    settle_restored(rig.store, unheard=())
+    rig.told()
+    rig.send(e.SweepResumed("s"))
+    rig.restart()
+    rig.end(OK)
+    assert rig.told() == ["done s"]
 
 
 def test_a_store_of_the_first_release_is_read_as_it_is_and_takes_events_whole_or_not(tmp_path):

@@ -252,7 +252,7 @@ def _catch_up(
 ) -> list[str]:
     history = read_history(store, deployment, access)
     imported = import_history(store, history)
-    settle_restored(store)
+    settle_restored(store, history.unheard)
     for node in access:
         store.mark_reached(node.name)
     if not (deployment.launched or chosen.running_on):

@@ -31,6 +31,11 @@ class History(Struct):
     attempts: dict[str, AttemptFound] = {}
     problems: dict[str, str] = {}  # by node
 
+    @property
+    def unheard(self) -> set[str]:
+        """The sweeps with an attempt whose end no supervisor has recorded."""
+        return {one.sweep for one in self.attempts.values() if one.is_unheard}
+
 
 class Imported(Struct):
     attempts: int = 0

@@ -63,7 +63,7 @@ def recover(
             cancel_the_rest(store)
         cancelled = cancel_without_code(store, context.on_master.snapshots)
         if may_be_behind:
-            settle_restored(store)
+            settle_restored(store, history.unheard)
             cause = "has lost the store" if master else "is gone"
             context.notes += [
                 f"{known.supervisor_node.name} {cause}, so the cluster goes on from the copy here.",

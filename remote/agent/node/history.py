@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..attempt.claims import CLAIMS
+from ..attempt.records import AttemptRecord
 from ..files import make_private, node_path, refresh, send_message, write_json
 from ..scope import Scope
 
@@ -46,7 +47,7 @@ def read_history(scope: Scope, request: ReadHistory) -> None:
                 with contextlib.suppress(LookupError, TypeError, ValueError):
                     claim = json.loads(_read(sweep / CLAIMS / trial / str(number), strict))
                     if claim["origin"]["node"] not in request["others"]:
-                        send_message(_attempt(sweep, trial, number, claim, strict))
+                        send_message(_attempt(scope, sweep, trial, number, claim, strict))
             if time.monotonic() - said_at > SIGN_OF_LIFE_S:
                 said_at = time.monotonic()
                 send_message({"event": "reading"})
@@ -59,7 +60,7 @@ def _unknown_attempts(sweep: Path, trial: str, known: set[str]) -> list[int]:
 
 
 def _attempt(
-    sweep: Path, trial: str, number: int, claim: dict[str, Any], strict: bool
+    scope: Scope, sweep: Path, trial: str, number: int, claim: dict[str, Any], strict: bool
 ) -> AttemptFound:
     fence = int(claim["origin"]["fence"])
     folder = sweep / (f"{trial}.{fence}" if fence else trial)
@@ -72,6 +73,7 @@ def _attempt(
         if row := _parse_object(line):  # it may be torn by a full disk or a power cut
             rows.append((offset, row))
     params = {name: typed for name, (_, typed) in dict(claim.get("setting") or {}).items()}
+    its_node = Scope(scope.cluster, claim["origin"]["node"])
     return {
         "event": "attempt",
         "sweep": sweep.name,
@@ -86,6 +88,7 @@ def _attempt(
         "setting": claim.get("setting"),
         "result": result,
         "rows": rows,
+        "is_unheard": AttemptRecord(its_node, f"{sweep.name}.{trial}.{number}").is_claimed(),
     }
 
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.helpers import is_alive, said, wait_until
+from tests.support.helpers import is_alive, said, wait_until, wait_until_started
 from tests.support.webhook import Webhook
 
 JOB = {"name": "job", "command": "true"}
@@ -45,20 +45,23 @@ def test_a_message_outlasts_a_dead_endpoint_and_a_crash_and_only_a_new_end_is_ne
     assert [message["event"] for message in hook.messages()] == ["failed", "done", "shutdown"]
 
 
-def test_a_store_from_the_backup_does_not_tell_of_the_same_end_again(project, hook):
+def test_a_store_from_the_backup_tells_only_of_the_ends_that_no_supervisor_saw(project, hook):
     cluster = project.local(notify={"urls": hook.url, "events": ["done"]})
-    sweep = cluster.submit(project.waiting_sweep(1, name="first"))
+    later = project.gate.with_name("later")
+    cluster.submit(project.waiting_sweep(1, name="first"))
+    wait_until_started(cluster.submit(project.waiting_sweep(1, later, name="unseen")), 1)
     project.gate.touch()
-    sweep.wait()
     hook.wait_for("done")
     kill_supervisor(project)
+    later.touch()
+    wait_until(lambda: list(project.state.glob("**/sweeps/unseen/*/result-1.json")))
     for file in (project.state / "clusters/test").glob("store.sqlite*"):
         file.unlink()
     assert "restored from its backup" in said(project.fab("attach"))
     cluster.submit(JOB)
-    hook.wait_for("done", 2)
+    hook.wait_for("done", 3)
     cluster.shutdown()
-    assert [message["sweep"] for message in hook.messages()] == ["first", "job"]
+    assert sorted(message["sweep"] for message in hook.messages()) == ["first", "job", "unseen"]
 
 
 def test_a_cluster_that_shuts_itself_down_says_so_first(project, hook):
