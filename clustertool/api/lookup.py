@@ -46,7 +46,9 @@ def find_trial(context: Context, name: str, prefix: str | None) -> str | None:
         return None
     with context.store() as store:
         known = store.trial_ids(name)
-    found = [trial for trial in known if prefix and trial.startswith(prefix)]
+        found = [trial for trial in known if prefix and trial.startswith(prefix)]
+        if not found and len(known) < sum(store.counts(name).values()):
+            store.ranking(name).check_whole(f"finding `{prefix}`")
     if len(found) > 1:
         raise InputError(f"`{prefix}` starts {len(found)} trials' ids. Give more of the id.")
     if not found:

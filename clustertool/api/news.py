@@ -138,23 +138,23 @@ def _sweep_news(
 
 
 def _outcome(provider: Provider, sweep: SweepRecord, address: str, cache: OutcomeCache) -> Outcome:
-    try:
-        _read_again(provider, sweep)
-    except ClusterToolError as error:
-        return Outcome(None, f"Its logs could not be read again: {error}")
     with provider.context.store() as store:
-        source = f"{address} {store.fingerprint(sweep)}"
-        return cache.get(sweep.name, source, lambda: n.outcome_of(store.ranking(sweep.name)))
-
-
-def _read_again(provider: Provider, sweep: SweepRecord) -> None:
-    """As `results` does first, or the two could name different winners."""
-    with provider.context.store() as store:
-        is_due = any(store.stale(sweep.name))
-    if is_due:
+        source = f"{address} {store.revision(sweep)}"
+        if known := cache.get(sweep.name, source):
+            return known
+        is_stale = any(store.stale(sweep.name))
+    if is_stale:  # as `results` does first, or the two could name different winners
         from clustertool.api import metrics
 
-        metrics.read_again(provider, sweep, set())
+        try:
+            metrics.read_again(provider, sweep, set())
+        except ClusterToolError as error:
+            return Outcome(None, f"Its logs could not be read again: {error}")
+    with provider.context.store() as store:
+        outcome = n.outcome_of(store.ranking(sweep.name))
+    if not is_stale:  # else a log that was out of reach may be read the next time
+        cache.put(sweep.name, source, outcome)
+    return outcome
 
 
 def _advice(context: Context, sweep: SweepRecord, failures: Failures) -> Advice | None:

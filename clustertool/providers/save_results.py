@@ -40,8 +40,9 @@ def save_results(
         saved.append(folder)
         if results.omitted:
             warnings.append(
-                f"The tables in {folder} lack the {counted(results.omitted, 'trial')} that rank "
-                f"lowest. For all: fab results --name {results.address} --collect"
+                f"{folder} has only partial-results.json and .csv, which lack "
+                f"{counted(results.omitted, 'trial')}. "
+                f"For all: fab results --name {results.address} --collect"
             )
         problems = _save_logs(context, sweep, nodes, folder) if nodes else {}
         for node, problem in problems.items():

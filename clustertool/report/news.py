@@ -31,8 +31,8 @@ def news_text(news: News) -> str:
     """Empty if nothing has happened."""
     if not news:
         return ""
-    # First those that need the user, and among equals the latest.
-    sweeps = sorted(news.sweeps, key=_urgency)[::-1]
+    # First those that wait for the user, then the latest, then the others that went wrong.
+    sweeps = sorted(news.sweeps, key=lambda one: _urgency(one, one is news.sweeps[-1]))[::-1]
     brief, rest = sweeps[IN_FULL:][:IN_ONE_LINE], sweeps[IN_FULL:][IN_ONE_LINE:]
     paused = {sweep.name for sweep in sweeps if sweep.paused}  # their own lines say so
     lines = _event_lines([event for event in news.events if event.sweep not in paused])
@@ -56,8 +56,8 @@ def news_json(news: News) -> dict[str, Any] | None:
     return {name: getattr(news, name) for name in fields} if news else None
 
 
-def _urgency(sweep: SweepNews) -> tuple[bool, bool]:
-    return bool(sweep.paused), bool(sweep.failures or sweep.hook_failures)
+def _urgency(sweep: SweepNews, is_latest: bool) -> tuple[bool, bool, bool]:
+    return bool(sweep.paused), is_latest, bool(sweep.failures or sweep.hook_failures)
 
 
 def _headline(sweep: SweepNews) -> str:

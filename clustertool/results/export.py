@@ -12,6 +12,7 @@ import msgspec
 
 from clustertool.results.ranking import Results
 
+TABLES, PARTIAL = ("results.json", "results.csv"), "partial-"
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
@@ -21,6 +22,7 @@ def to_json(value: object) -> str:
 
 
 def results_json(results: Results) -> str:
+    results.check_whole("JSON")
     fields = (
         "trial",
         "params",
@@ -51,7 +53,10 @@ def results_csv(results: Results) -> str:
 
 
 def tables_of(results: Results) -> dict[str, str]:
-    return {"results.json": results_json(results) + "\n", "results.csv": results_csv(results)}
+    """The head of a ranking has other names, so that no program takes it for the whole."""
+    prefix, listed = PARTIAL * bool(results.omitted), results.partial()
+    texts = results_json(listed) + "\n", results_csv(listed)
+    return {prefix + name: text for name, text in zip(TABLES, texts, strict=True)}
 
 
 def _cell(value: Any) -> Any:

@@ -9,7 +9,8 @@ from clustertool.model.cluster_events import ClusterEvent
 from clustertool.model.command.template import Command
 from clustertool.model.plan import SweepPlan
 from clustertool.model.sweeps import RAN_WELL, SweepRecord, TrialState
-from clustertool.results.ranking import Results
+from clustertool.results.ranking import Results, groups_of
+from clustertool.results.series_choice import ranked_alike
 from clustertool.results.trial_result import TrialResult
 from clustertool.results.troubles import Troubles
 
@@ -21,6 +22,7 @@ class Verdict(Struct, frozen=True):
     warnings: list[str]
     notes: list[str]
     varying: list[str]
+    has_candidates: bool = False
 
 
 class FinalSweep(Struct, frozen=True):
@@ -29,7 +31,7 @@ class FinalSweep(Struct, frozen=True):
     progress: str
     fingerprint: str  # tells whether a replica has it all
     troubles: Troubles
-    trials: list[TrialResult]  # in the order of their submission
+    trials: list[TrialResult]  # in the order of their submission; with a verdict, as ranked
     verdict: Verdict | None = None  # if it does not follow from `trials`
 
     @property
@@ -56,45 +58,44 @@ def ranking_of(sweep: FinalSweep, address: str = "") -> Results:
 
 
 def verdict_of(ranking: Results) -> Verdict:
-    return Verdict(
-        ranking.no_winner, ranking.warnings(), ranking.notes(), ranking.varying_parameters()
-    )
+    remarks = ranking.no_winner, ranking.warnings(), ranking.notes()
+    return Verdict(*remarks, ranking.varying_parameters(), ranking.has_candidates)
 
 
-def unless_unread(sweep: FinalSweep) -> FinalSweep:
+def unless_unread(sweep: FinalSweep, address: str) -> FinalSweep:
     """For one with reports that only the user's machine can read, so that any trial may win."""
-    name, metric = sweep.record.name, sweep.record.plan.metric
+    metric = sweep.record.plan.metric
     ran_well = (trial for trial in sweep.trials if trial.state in RAN_WELL)
     if not (metric and any(trial.unread and trial.score(metric) is None for trial in ran_well)):
         return sweep
     why = (
-        f"{name} has no winner yet, because some of what its trials reported has not been read. "
-        f"To read it: fab results --name {name} --collect"
+        f"{address} has no winner yet, because some of what its trials reported has not been read. "
+        f"To read it: fab results --name {address} --collect"
     )
     verdict = replace(verdict_of(ranking_of(sweep)), no_winner=why, warnings=[why], notes=[])
-    return replace(sweep, verdict=verdict)
+    return replace(sweep, trials=ranked_alike(sweep.trials), verdict=verdict)
 
 
 def leaders_of(sweep: FinalSweep, ranking: Results, verdict: Verdict, count: int) -> FinalSweep:
     """With its best `count` trials. A setting's repeats stay together, since their mean ranks."""
-    kept = {result.trial for result in ranking[:count]}
-    if group := ranking.group_of(ranking[count - 1]) if count < len(ranking) else None:
-        kept |= {result.trial for result in group.trials}
-    if len(kept) == len(ranking):
-        return sweep
-    return replace(sweep, trials=[t for t in sweep.trials if t.trial in kept], verdict=verdict)
+    last = ranking.group_of(ranking[count - 1]) if count < len(ranking) else None
+    while last and count < len(ranking) and ranking.group_of(ranking[count]) is last:
+        count += 1
+    return replace(sweep, trials=ranking[:count], verdict=verdict) if ranking[count:] else sweep
 
 
 class _Leaders(Results):
-    """The head of a ranking."""
+    """The head of a ranking. It is not ranked again: alone, it might choose another series."""
 
     def __init__(self, sweep: FinalSweep, verdict: Verdict, address: str) -> None:
         plan = sweep.record.plan
-        super().__init__(sweep.record.name, plan.metric, sweep.trials, plan.repeat_over, address)
+        super().__init__(sweep.record.name, plan.metric, [], plan.repeat_over, address)
         self._verdict, self._counts, self.omitted = verdict, sweep.counts, sweep.omitted
-        self._no_winner = verdict.no_winner
-        if verdict.no_winner:
-            self._trials = sweep.trials
+        self._no_winner, self.has_candidates = verdict.no_winner, verdict.has_candidates
+        self._trials = sweep.trials
+        if plan.repeat_over:
+            self.groups = groups_of(sweep.trials, plan.metric, plan.repeat_over)
+            self._follow_groups()
 
     @property
     def ok(self) -> bool:

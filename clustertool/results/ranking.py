@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any, overload
 
 from msgspec import Struct
 
+from clustertool.errors import ClusterToolError
 from clustertool.model.plan import Metric
 from clustertool.model.space import Setting, constants_of, texts, typed
 from clustertool.model.sweeps import RAN_WELL, TrialState
@@ -43,7 +45,7 @@ class Group(Struct, frozen=True):
         return self.has_succeeded and self.count == len(self.trials)
 
 
-def _groups(ranked: list[TrialResult], metric: Metric | None, repeat_over: str) -> list[Group]:
+def groups_of(ranked: list[TrialResult], metric: Metric | None, repeat_over: str) -> list[Group]:
     sign = -1 if metric and metric.goal == "maximize" else 1
     members: dict[frozenset[tuple[str, str]], list[TrialResult]] = {}
     for result in ranked:
@@ -103,15 +105,18 @@ class Results(Sequence[TrialResult]):
             return score is None, result.state is not TrialState.SUCCEEDED, score or 0
 
         self._trials = list(trials) if self.no_winner else sorted(trials, key=rank)
-        self.groups = _groups(self._trials, metric, repeat_over) if repeat_over else []
+        self.groups = groups_of(self._trials, metric, repeat_over) if repeat_over else []
         if not self.no_winner:
             self.groups.sort(key=lambda group: _group_rank(group, metric))
             leaders = self.groups[0].trials if self.groups else self._trials[:1]
             self._no_winner = crashed_leader_text(self.address, metric, leaders)
             if self.no_winner:
                 self._trials = list(trials)
-                self.groups = _groups(self._trials, metric, repeat_over) if repeat_over else []
-        self._has_candidates = any(result.candidates[1:] for result in trials)
+                self.groups = groups_of(self._trials, metric, repeat_over) if repeat_over else []
+        self.has_candidates = any(result.candidates[1:] for result in trials)
+        self._follow_groups()
+
+    def _follow_groups(self) -> None:
         self._group_of = {t.trial: group for group in self.groups for t in group.trials}
         if self.groups:
             self._trials = [result for group in self.groups for result in group.trials]
@@ -157,6 +162,21 @@ class Results(Sequence[TrialResult]):
         text = "" if self.no_winner else choice_text(self.address, self.metric, self._trials)
         return list(filter(None, [text, self._tie_text()]))
 
+    def check_whole(self, purpose: str) -> None:
+        """Raises if only the head of the ranking is at hand."""
+        if self.omitted:
+            raise ClusterToolError(
+                f"Only {len(self):,} of {len(self) + self.omitted:,} trials of {self.address} are "
+                f"here, and {purpose} needs all. To rent the master for a few minutes and bring "
+                f"them: fab results --name {self.address} --collect"
+            )
+
+    def partial(self) -> Results:
+        """The trials at hand, for a caller who knows that `omitted` more are missing."""
+        head = copy.copy(self)
+        head.omitted = 0
+        return head
+
     def group_of(self, result: TrialResult) -> Group | None:
         return self._group_of.get(result.trial)
 
@@ -174,7 +194,7 @@ class Results(Sequence[TrialResult]):
         fields, group = fields_of(result.ranked(self.metric)), self.group_of(result)
         if group:
             fields |= {"mean": group.mean, "spread": group.spread, "repeats": group.count}
-        if self._has_candidates:
+        if self.has_candidates:
             values = {full_name(one.series): one.reading for one in result.candidates}
             fields["series"] = full_name(result.series[0]) if len(result.series) == 1 else None
             fields["candidates"] = {name: one.value for name, one in values.items() if one}
@@ -198,6 +218,7 @@ class Results(Sequence[TrialResult]):
         return crashed_leader_text(self.address, self.metric, leaders, among)
 
     def _leaders_per(self, parameter: str) -> dict[str, TrialResult]:
+        self.check_whole(f"the best for each `{parameter}`")
         best: dict[str, TrialResult] = {}
         for result in self._scored():
             if parameter in result.setting:
@@ -213,6 +234,7 @@ class Results(Sequence[TrialResult]):
 
     def records(self) -> list[dict[str, Any]]:
         """Flat rows with the same keys, for a data frame or a CSV file."""
+        self.check_whole("a table")
         names = self.parameter_names()
         metrics = list(dict.fromkeys(name for result in self for name in result.metrics))
         own = ("trial", "state", "attempts", "node", "seconds", "code")

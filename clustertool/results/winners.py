@@ -22,6 +22,7 @@ def winners_of(results: Results, drawn: Collection[str], per: str | None) -> Win
 
     The parameters in `drawn` count as searched even if they came out alike by chance.
     """
+    results.check_whole("--best-of")
     if per is not None and per not in results.parameter_names():
         hint = suggest(per, results.parameter_names())
         raise InputError(f"--per: {results.sweep} has no parameter `{per}`. {hint}")

@@ -39,6 +39,7 @@ class FinalStore(Store):
         super().__init__(path)
         self._events = final.events if final else []
         sweeps = final.sweeps if final else []
+        self._records = [one.record for one in sweeps]
         self._final = {one.record.name: one for one in sweeps if one.record.name in behind}
 
     def take_final_results(self) -> FinalResults:
@@ -51,9 +52,11 @@ class FinalStore(Store):
 
     def sweeps(self) -> list[SweepRecord]:
         known = {record.name: record for record in super().sweeps()}
-        for name, sweep in self._final.items():
-            last, own = sweep.record, known.get(name)
-            if own and own.submitted == last.submitted:
+        for last in self._records:
+            name, own = last.name, known.get(last.name)
+            if own and name not in self._final:  # all its trials are here, and its hooks may not be
+                last = replace(own, ending=last.ending)
+            elif own and own.submitted == last.submitted:
                 plan = replace(own.plan, metric=last.plan.metric)
                 last = replace(last, plan=plan, code=own.code, files_deleted=own.files_deleted)
             known[name] = last
@@ -97,9 +100,9 @@ class FinalStore(Store):
     def progress_mark(self, sweep: str) -> str:
         return self._final[sweep].progress if sweep in self._final else super().progress_mark(sweep)
 
-    def fingerprint(self, sweep: SweepRecord) -> str:
+    def revision(self, sweep: SweepRecord) -> str:
         final = self._final.get(sweep.name)
-        return f"final {final.fingerprint}" if final else super().fingerprint(sweep)
+        return f"final {final.fingerprint}" if final else super().revision(sweep)
 
     def troubles(self, sweep: str) -> Troubles:
         return self._final[sweep].troubles if sweep in self._final else super().troubles(sweep)
@@ -119,7 +122,8 @@ class FinalStore(Store):
                 f"Only the ranking of {sweep.name} is here, and not what its trials reported. "
                 "First: fab results --collect"
             )
-        super().read_again(sweep, metric, rows)
+        own = next(record for record in super().sweeps() if record.name == sweep.name)
+        super().read_again(own, metric, rows)
 
     def _final_sweep(self, record: SweepRecord) -> FinalSweep:
         name, troubles = record.name, self.troubles(record.name)
@@ -132,7 +136,7 @@ class FinalStore(Store):
             troubles,
             [t if t.trial in examples else replace(t, log_tail="") for t in self.results(name)],
         )
-        return unless_unread(final) if any(self.stale(name)) else final
+        return unless_unread(final, self.address(name)) if any(self.stale(name)) else final
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 
 import msgspec
 from msgspec import Struct, field
@@ -38,10 +37,12 @@ class OutcomeCache:
         with contextlib.suppress(ClusterToolError, OSError):
             self._known = (read_stored(self._path, _Outcomes) or _Outcomes()).by_sweep
 
-    def get(self, sweep: str, source: str, make: Callable[[], Outcome]) -> Outcome:
-        if sweep not in self._known or self._known[sweep][0] != source:
-            self._known[sweep], self._is_changed = (source, make()), True
-        return self._known[sweep][1]
+    def get(self, sweep: str, source: str) -> Outcome | None:
+        made_from, outcome = self._known.get(sweep, ("", None))
+        return outcome if made_from == source else None
+
+    def put(self, sweep: str, source: str, outcome: Outcome) -> None:
+        self._known[sweep], self._is_changed = (source, outcome), True
 
     def save(self) -> None:
         if self._is_changed:

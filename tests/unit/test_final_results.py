@@ -8,19 +8,22 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
+from clustertool.api.lookup import find_trial
 from clustertool.errors import ClusterToolError
 from clustertool.model.plan import Metric
 from clustertool.model.space import Value
-from clustertool.model.sweeps import TrialState
+from clustertool.model.sweeps import SweepStage, Trial, TrialState
 from clustertool.providers.cloud.errors import CloudError, Failure
 from clustertool.providers.cloud.final_results import packing, parameters
 from clustertool.providers.cloud.final_results.local_copy import LocalCopy
 from clustertool.providers.cloud.master.budget.spend import Ledger
-from clustertool.results.export import results_json
+from clustertool.results.export import results_csv, results_json
 from clustertool.results.news import winner_of
+from clustertool.results.winners import winners_of
 from clustertool.store.cluster_state import StateFolder
 from clustertool.store.final import opened_final
 from clustertool.store.records import opened
+from clustertool.store.result_tables import write_tables
 from tests.support.clouds.toy.provider import Secrets
 from tests.support.stores import add_sweep
 
@@ -39,7 +42,7 @@ def replica(tmp_path):
 
 def left_by(master, place=None):
     place = place or Secrets({})
-    parameters.save(master, place, 1, [SECRET])
+    parameters.save(master, place, 1, [SECRET], 45)
     return place
 
 
@@ -81,6 +84,20 @@ def test_only_a_sweep_that_the_replica_lacks_something_of_is_laid_over_it(master
             store.read_again(new, Metric("acc"), {})
 
 
+def test_a_replica_that_has_every_trial_is_not_cut_for_its_hooks(master, replica, monkeypatch):
+    monkeypatch.setattr(packing, "MAX_PARTS", 1)
+    for path, stage in ((master, SweepStage.OVER), (replica, SweepStage.HOOKS)):
+        with opened(add_sweep(path, "s", 299)) as store:
+            (sweep,) = store.sweeps()
+            store.record([replace(sweep, ending=replace(sweep.ending, stage=stage))])
+    with over(replica, left_by(master)) as store:
+        (sweep,) = store.sweeps()
+        assert (len(store.ranking("s")), sweep.ending.stage) == (299, SweepStage.OVER)
+        store.read_again(sweep, Metric("loss", "maximize"), {})
+    with opened(replica) as store:
+        assert store.sweeps()[0].ending.stage is SweepStage.HOOKS
+
+
 def test_trials_that_were_slow_to_stop_count_as_cancelled(master, replica):
     with over(replica, left_by(add_sweep(master, "s", 5, unfinished=2))) as store:
         assert store.counts("s") == {TrialState.SUCCEEDED: 3, TrialState.CANCELLED: 2}
@@ -95,7 +112,8 @@ def test_a_ranking_that_is_too_long_keeps_its_head_and_says_so(master, replica, 
     with over(replica, left_by(master)) as store:
         head = store.ranking("s")
         assert packing.FEW_TRIALS + 3 < len(head) == 600 - head.omitted < 600
-        assert head.records() == whole.records()[: len(head)]
+        assert [head.standing(one) for one in head] == list(map(whole.standing, head))
+        assert [one.trial for one in head] == [one.trial for one in whole[: len(head)]]
         assert (winner_of(head), head.ok) == (winner_of(whole), False)
         assert f"best {len(head)} of 600" in head.notes()[-1]
         assert (store.troubles("s").failures[0].count, store.ranking("small").omitted) == (60, 0)
@@ -110,6 +128,77 @@ def test_the_head_names_no_winner_if_the_whole_has_none(master, replica, monkeyp
         head = store.ranking("s")
         assert last.trial not in store.trial_ids("s")
         assert (head.best, "different versions" in head.no_winner) == (None, True)
+
+
+def test_what_needs_every_trial_refuses_the_head(master, replica, tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "MAX_PARTS", 1)
+    whole, place = ranking_in(add_sweep(master, "s", 299)), left_by(master)
+    with over(replica, place) as store:
+        head = store.ranking("s")
+    context = SimpleNamespace(store=lambda: over(replica, place))
+    for ask in (
+        lambda: head.best_per("lr"),
+        lambda: head.no_winner_per("lr"),
+        lambda: winners_of(head, (), None),
+        lambda: results_json(head),
+        lambda: results_csv(head),
+        head.records,
+        lambda: find_trial(context, "s", whole[-1].trial),
+    ):
+        with pytest.raises(ClusterToolError, match=r"of 299 trials.*--collect"):
+            ask()
+    assert results_json(head.only(head.best.trial)) == results_json(whole.only(head.best.trial))
+    for ranking, stem in ((head, "partial-results"), (whole, "results")):
+        write_tables(ranking, tmp_path / "saved")
+        assert {path.stem for path in (tmp_path / "saved").iterdir()} == {stem}
+
+
+def test_the_head_is_not_ranked_by_another_series_than_the_whole(master, replica, monkeypatch):
+    monkeypatch.setattr(packing, "MAX_PARTS", 1)
+    with opened(add_sweep(master, "s", 299)) as store:
+        last = max(store.attempts("s"), key=lambda attempt: attempt.started)
+        store.add_points(last.key, [(2, {"values": {"loss::val": math.nan}})], 2)
+    whole = ranking_in(master)
+    with over(replica, left_by(master)) as store:
+        head = store.ranking("s")
+    assert (head.best, whole.best, bool(head.omitted)) == (None, None, True)
+    assert [head.standing(one) for one in head] == [whole.standing(t) for t in whole[: len(head)]]
+
+
+def test_the_head_of_an_older_version_names_that_version(master, replica, monkeypatch):
+    monkeypatch.setattr(packing, "MAX_PARTS", 2)
+    with opened(add_sweep(add_sweep(master, "s", 399), "s-2", 1)) as store:
+        last = max(store.attempts("s"), key=lambda attempt: attempt.started)
+        other_code = replace(last, code=replace(last.code, version="other"))
+        store.record([other_code, replace(store.sweeps()[1], family="s")])
+    with over(replica, left_by(master)) as store:
+        assert "--name s@1 " in store.ranking("s").no_winner
+
+
+def test_settings_that_hold_secrets_are_hidden_and_stay_apart(master, replica):
+    with opened(add_sweep(master, "s", 0, repeat_over="seed")) as store:
+        for number, team in enumerate([SECRET, "another-one"]):
+            store.add_settings("s", {f"t{number}": {"team": Value(team, {"name": team})}})
+            store.record([Trial("s", f"t{number}", number, TrialState.CANCELLED)])
+    place = Secrets({})
+    parameters.save(master, place, 1, [SECRET, "another-one"], 45)
+    with over(replica, place) as store:
+        assert len(store.ranking("s").groups) == 2
+        assert SECRET not in results_json(store.ranking("s"))
+
+
+@pytest.mark.parametrize("limit_s", [10, 45])
+def test_as_much_is_written_as_the_time_allows_at_three_writes_a_second(
+    master, replica, limit_s, monkeypatch
+):
+    place = Secrets({})
+    clock = SimpleNamespace(monotonic=lambda: len(place.texts("")) / 3)
+    monkeypatch.setattr(parameters, "time", clock)
+    monkeypatch.setattr(packing, "PART_CHARACTERS", 400)
+    parameters.save(add_sweep(master, "s", 1000), place, 1, [], limit_s)
+    assert limit_s / 2 < clock.monotonic() < limit_s - 1
+    with over(replica, place) as store:
+        assert len(store.ranking("s")) > 4 * packing.FEW_TRIALS
 
 
 def test_a_log_that_is_yet_to_be_read_leaves_the_winner_open(master, replica):
@@ -140,7 +229,8 @@ def test_a_short_ranking_stands_if_the_long_one_is_cut_off(master, replica):
     with pytest.raises(CloudError):
         left_by(add_sweep(master, "s", 600), place)
     with over(replica, place) as store:
-        assert store.ranking("s").records() == ranking_in(master).records()[: packing.FEW_TRIALS]
+        head = store.ranking("s").partial()
+        assert head.records() == ranking_in(master).records()[: packing.FEW_TRIALS]
 
 
 def test_they_hold_no_secret_and_fit_the_free_size(master):

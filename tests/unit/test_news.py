@@ -170,3 +170,12 @@ def test_thirty_sweeps_with_many_causes_fit_a_screen_or_two_and_the_paused_one_l
     assert text.splitlines()[1].startswith("  s3 is paused")
     assert all(sweep.name in text for sweep in sweeps)
     assert "\x1b" not in text
+
+
+def test_the_latest_sweep_is_told_in_full_however_many_older_ones_had_failures():
+    failed = n.FailureNews(TrialState.FAILED, "KeyError", 1, "t")
+    sweeps = [
+        n.SweepNews(name=f"s{at}", address=f"s{at}", counts={}, ended=True, failures=failures)
+        for at, failures in enumerate([[failed]] * 20 + [[]])
+    ]
+    assert news_text(n.News(sweeps=sweeps)).splitlines()[1].startswith("  s20 finished")

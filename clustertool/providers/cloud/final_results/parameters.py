@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import time
 from collections.abc import Collection
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from clustertool.util.waiting import rounds
 FORMAT = 1
 HEAD = f"{RESULTS}head"
 THROTTLED_S = 15
+WRITES_PER_S = 2.5  # SSM allows an account 3, and the ledger needs some
 
 
 class _Head(Struct, frozen=True):
@@ -32,10 +34,16 @@ class _Head(Struct, frozen=True):
     parts: int
 
 
-def save(store: Path, place: SecretStore, generation: int, secrets: Collection[str]) -> None:
-    """On the master, once the other instances are ending. The caller bounds its wait."""
-    first = 0
-    for parts in editions(_final_results(store), secrets):
+def save(
+    store: Path, place: SecretStore, generation: int, secrets: Collection[str], limit_s: float = 45
+) -> None:
+    """On the master, once the other instances are ending. The caller waits for `limit_s`."""
+    first, end = 0, time.monotonic() + limit_s
+
+    def room() -> int:
+        return int((end - time.monotonic()) * WRITES_PER_S) - 1  # and the head
+
+    for parts in editions(_final_results(store), secrets, room):
         for number, part in enumerate(parts, first):
             _put(place, f"{RESULTS}{number}", part)
         head = _Head(FORMAT, generation, first, len(parts))
