@@ -35,7 +35,7 @@ class _Head(Struct, frozen=True):
 
 
 def save(
-    store: Path, place: SecretStore, generation: int, secrets: Collection[str], limit_s: float = 45
+    store: Path, place: SecretStore, generation: int, secrets: Collection[str], limit_s: float
 ) -> None:
     """On the master, once the other instances are ending. The caller waits for `limit_s`."""
     first, end = 0, time.monotonic() + limit_s

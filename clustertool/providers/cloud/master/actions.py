@@ -242,6 +242,7 @@ class SaveFinalResults(Action, frozen=True):
     generation: int
     tags: dict[str, str]
     secrets: dict[str, str]  # to be left out
+    limit_s: float
 
 
 class TerminateSelf(Action, frozen=True):

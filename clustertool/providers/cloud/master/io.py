@@ -138,9 +138,8 @@ class MasterIO:
                 return meters.read_meter(link, action.settings, action.install)
             case a.SaveFinalResults():
                 place = self._fleet.cloud.secret_store(self._fleet.identity, action.tags)
-                parameters.save(
-                    self._state.store, place, action.generation, action.secrets.values()
-                )
+                store, secrets = self._state.store, action.secrets.values()
+                parameters.save(store, place, action.generation, secrets, action.limit_s)
             case a.TerminateSelf():
                 self._fleet.cloud.terminate([action.id])
             case _:

@@ -16,5 +16,6 @@ def begin_saving(master: MasterState) -> Wait | None:
     if not (master.shutdown and master.shutdown.can_stop_trials):
         return None
     left_s = min(budget.cut_off, spend.last_moment(budget.ledger)) - master.now
-    action = a.SaveFinalResults(master.me.generation, master.fleet.spec.tags, master.secrets)
-    return master.calls.make(action, min(LIMIT_S, left_s / 2))
+    limit_s, tags = min(LIMIT_S, left_s / 2), master.fleet.spec.tags
+    action = a.SaveFinalResults(master.me.generation, tags, master.secrets, limit_s)
+    return master.calls.make(action, limit_s)
