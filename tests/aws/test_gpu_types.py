@@ -26,6 +26,8 @@ def read(project, workers):
         ("NVIDIA A10G", "g5.xlarge g5.2xlarge"),
         ("L4-24GB", "g6.xlarge g6.2xlarge"),
         ("T4", "g4dn.xlarge g4dn.2xlarge"),
+        ("Tesla T4", "g4dn.xlarge g4dn.2xlarge"),  # as nvidia-smi calls it
+        ("RTX PRO 6000", "g7e.2xlarge g7e.4xlarge"),  # EC2 has `Server` in its name
         ("T4g", "g5g.2xlarge g5g.4xlarge"),  # the xlarge has 8 GiB
         ("L4:4", "g6.12xlarge g6.24xlarge"),
         ("A100:8", "p4d.24xlarge p4de.24xlarge"),

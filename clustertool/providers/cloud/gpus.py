@@ -60,7 +60,8 @@ def why_unknown(request: GpuRequest, catalogue: Sequence[GpuType]) -> str:
         forms = " or ".join(f"`{GpuRequest(request.name, count)}`" for count in counts)
         return (
             f"no instance has exactly {request.count} {request.name}. "
-            f"Each is rented whole, so say how many it is to have: {forms}."
+            f"Each is rented whole, so say how many it is to have: {forms}. "
+            "`workers.count` counts instances, not GPUs."
         )
     near = nearest(request.name, sorted({one.gpu.upper() for one in catalogue}))
     guess = f" Did you mean `{near}`?" if near else ""
@@ -91,4 +92,5 @@ def _spellings(one: GpuType) -> set[str]:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[^A-Z0-9]", "", name.upper())
+    """Without the words that only some of NVIDIA, its driver and the cloud use for one GPU."""
+    return re.sub(r"TESLA|SERVER|[^A-Z0-9]", "", name.upper())
