@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from clustertool.model.outcomes import ClusterList, ClusterSummary
 from clustertool.providers.cloud.account import read_cache
 from clustertool.providers.cloud.base import Cloud
 from clustertool.providers.cloud.cost import cost_of
+from clustertool.providers.cloud.errors import CloudError
 from clustertool.store.cluster_state import Deployment, StateFolder
 
 
@@ -26,6 +28,8 @@ def list_clusters(
     profile = config.cloud.profile if config.cloud else None
     in_file = config.cloud.named_regions if config.cloud else ()
     places = {(name, profile) for name in (*in_file, None)}
+    # `launch` passes over one of these that the account has not enabled.
+    optional = set(config.cloud.regions if config.cloud and not region else ())
     for state, deployment in known.items():
         try:
             cache = read_cache(state, cloud_type.name)
@@ -35,19 +39,28 @@ def list_clusters(
         if cache and deployment.config.cloud:
             places.add((cache.region, deployment.config.cloud.profile))
             known_ids.add(cache.identity.id)
+            optional.discard(cache.region)
     if all_regions:
-        named = region or next((r for r, _ in places if r), cloud_type.directory_region)
-        first = cloud_type(named, profile)
-        places = {(name, profile) for name in first.regions()}
+        named = [region] if region else sorted({r for r, _ in places if r})
+        places = {(name, profile) for name in _enabled_regions(cloud_type, named, profile)}
     elif region:
         places = {(region, profile)}
     clouds = {(cloud.region, p): cloud for r, p in places if (cloud := cloud_type(r, p)).region}
+    disabled: dict[str, str] = {}
 
     def search(cloud: Cloud) -> list[ClusterSummary]:
         try:
             return _search(cloud, known_ids)
         except ClusterToolError as error:
-            problems.append(f"{cloud.region} was not searched: {error}")
+            text = f"{cloud.region} was not searched: {error}"
+            if (
+                cloud.region in optional
+                and isinstance(error, CloudError)
+                and error.is_unknown_caller
+            ):
+                disabled[cloud.region] = text
+            else:
+                problems.append(text)
             return []
 
     with ThreadPoolExecutor(8) as threads:
@@ -56,7 +69,20 @@ def list_clusters(
             for some in threads.map(search, clouds.values())
             for c in some
         }
-    return ClusterList(list(found.values()), sorted({region for region, _ in clouds}), problems)
+    searched = {region for region, _ in clouds}
+    if searched == disabled.keys():  # so it is the credentials that are unknown
+        problems += disabled.values()
+    else:
+        searched -= disabled.keys()
+    return ClusterList(list(found.values()), sorted(searched), problems)
+
+
+def _enabled_regions(cloud_type: type[Cloud], named: list[str], profile: str | None) -> list[str]:
+    """From the first of `named` that answers, since some may be disabled."""
+    for region in named[:-1]:
+        with contextlib.suppress(CloudError):
+            return cloud_type(region, profile).regions()
+    return cloud_type(named[-1] if named else cloud_type.directory_region, profile).regions()
 
 
 def _search(cloud: Cloud, known_ids: set[str]) -> list[ClusterSummary]:
