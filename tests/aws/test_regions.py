@@ -14,7 +14,9 @@ GPUS = {"count": 1, "gpu": ["l4", "A10G"]}
 
 
 def on_regions(project, *regions, workers=GPUS, **keys):
-    return project.on_aws(workers, aws={"region": list(regions), "image": "pytorch"}, **keys)
+    aws = {"region": list(regions), "image": "pytorch"}
+    master = {"instance_types": ["m7i.large"]}  # each pool that refuses takes a while
+    return project.on_aws(workers, aws=aws, master=master, **keys)
 
 
 def regions_with_anything(cloud):
@@ -46,6 +48,10 @@ def test_a_dry_run_ranks_the_regions_and_lists_the_offers(cloud, project):
     assert "a worker may cost up to $0.561 an hour at today's prices (g5.2xlarge spot)" in text
     found = {check.name: check for check in cluster.doctor()}
     assert (found["regions"].result, found["region"].detail) == ("warning", EAST)
+    listed = cluster.list_clusters()
+    assert (listed.regions, listed.problems) == ([IRELAND, EAST, WEST], [])
+    assert cluster.list_clusters(all_regions=True) == listed
+    assert cluster.list_clusters(DISABLED).problems
 
     with pytest.raises(InputError, match=r"no GPU `A10`. Did you mean `A10G`\? There are: .*L40S"):
         on_regions(project, WEST, EAST, workers={"gpu": ["L4", "a10"]}).plan_launch()
@@ -100,6 +106,7 @@ def test_a_region_with_no_worker_is_cleared_and_the_cluster_stays_in_the_next(cl
 
 
 def test_nothing_is_left_when_no_region_has_room_or_the_launch_is_killed(cloud, project):
+    cloud.lag = cloud.transition_polls = 0
     cloud.set_capacity(0)
     cloud.set_price(0.1, "g6.xlarge", WEST, "spot")
     cluster = on_regions(project, WEST, EAST)
@@ -129,7 +136,8 @@ def test_nothing_is_left_when_no_region_has_room_or_the_launch_is_killed(cloud, 
     assert f"{EAST}: the cluster may be there" in project.fab("shutdown", expect=1).stdout
 
 
-def test_abandoned_storage_that_is_used_again_is_kept(cloud, project):
+def test_storage_is_deleted_only_where_the_cluster_lives_and_only_when_asked(cloud, project):
+    cloud.lag = cloud.transition_polls = 0
     cloud.set_capacity(0)
     refusal = cloud.fail("DeleteFileSystem", "AccessDeniedException", times=None)
     with pytest.raises(ClusterToolError, match=f"No other region was tried, because {WEST}"):
@@ -139,4 +147,15 @@ def test_abandoned_storage_that_is_used_again_is_kept(cloud, project):
     with pytest.raises(ClusterToolError, match="no spot capacity"):
         on_regions(project, WEST, workers=0).launch()
     assert on_regions(project, WEST, EAST, workers=0).shutdown().ok
-    assert cloud.leftovers() == {"file_systems": storage}
+    assert cloud.leftovers() == {"file_systems": storage}, "it was abandoned, but is used again"
+
+    # Another project of the same name, which knows nothing of that storage.
+    shutil.rmtree(project.state / "clusters")
+    with pytest.raises(ClusterToolError, match="no spot capacity"):
+        on_regions(project, EAST, workers=0).launch()
+    cluster = on_regions(project, WEST, EAST, workers=0)
+    report = cluster.shutdown(delete_storage=True, forget="master")
+    assert (report.ok, cloud.leftovers()) == (True, {"file_systems": storage})
+    assert any(f"Kept in {WEST}" in note and storage[0] in note for note in report.notes)
+    assert cluster.shutdown(delete_storage=True, forget="master").ok
+    assert cloud.leftovers() == {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -198,12 +197,12 @@ class CloudProvider(Provider):
         return counts.get(node.instance.type) if node.instance else None
 
     def shut_down(self, delete_storage: bool, forget: list[str], output: Path) -> ShutdownReport:
-        there = functools.partial(
-            shutdown_steps.shut_down, self.context, delete_storage, forget, output
-        )
+        def there(region: str | None, deletes: bool) -> ShutdownReport:
+            return shutdown_steps.shut_down(self.context, deletes, forget, output, region)
+
         if self.context.account.options.regions:
             return RegionalShutdown(self.context, delete_storage, there).run()
-        return there()
+        return there(None, delete_storage)
 
     def attach(self, cluster_id: str | None) -> Attached:
         moved = None if cluster_id else take_from_folder(self.context)

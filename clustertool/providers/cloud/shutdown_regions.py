@@ -25,7 +25,7 @@ from clustertool.providers.cloud.regions import (
 from clustertool.providers.cloud.shutdown.locate import NOT_STOPPED, read_local_state
 from clustertool.providers.cloud.shutdown.remove import remove_cluster
 
-ShutDownIn = Callable[[str], ShutdownReport]
+ShutDownIn = Callable[[str, bool], ShutdownReport]  # a region, and whether its storage is to go
 
 
 def remove_debris(cloud: Cloud, config: ClusterConfig, debris: FoundCluster) -> dict[str, str]:
@@ -42,7 +42,8 @@ class RegionalShutdown:
         limit_s = self._config.timeouts.silence_s
         self._known = read_local_state(context.state, self._config.provider, limit_s)
         self._reports: list[ShutdownReport] = []
-        self._is_done = False  # in one region, so the state here says where the storage is
+        self._has_visited = False
+        self._is_home_down = False  # what other regions hold is from another file or folder
 
     def run(self) -> ShutdownReport:
         """The region on record comes first, so that no other can hold up the end of the bill."""
@@ -51,14 +52,14 @@ class RegionalShutdown:
         for search in recorded:
             self._visit(search, is_launched=self._known.is_launched)
         others = self._search([r for r in regions if not (cache and r == cache.region)])
-        for search in sorted(others, key=lambda one: not any(found.live for found in one.found)):
+        for search in sorted(others, key=self._likeliest_first):
             self._visit(search, is_launched=False)
         searches = recorded + others
-        if not self._is_done:
+        if not self._has_visited:
             if not (answered := [search for search in searches if not search.problem]):
                 reasons = by_region({search.region: search.problem for search in searches})
                 raise ClusterToolError(f"{reasons}\n{NOT_STOPPED}")
-            self._reports.append(self._shut_down(answered[0].region))
+            self._reports.append(self._shut_down(answered[0].region, self._deletes))
         self._reports += [self._unsearched(s, searches) for s in searches if s.problem]
         return functools.reduce(_merged, self._reports)
 
@@ -72,24 +73,34 @@ class RegionalShutdown:
             notes = [] if left else [f"Removed what an interrupted launch left in {region}."]
             self._reports.append(ShutdownReport(leftovers=left, notes=notes))
         found = kept_in(search)
-        is_idle = not (self._deletes or any(one.live or one.has_more for one in found))
-        if self._is_done and is_idle:
-            cloud = self._account.cloud_in(region)
-            systems = [
-                pair
-                for one in found
-                if self._is_ours(one, search)
-                for pair in one.file_systems.items()
-            ]
-            notes = [f"Kept in {region}: {storage_text(cloud, *pair)}" for pair in systems]
-            self._reports.append(ShutdownReport(notes=notes))
+        if self._is_home_down and not any(one.live for one in found):
+            self._reports.append(ShutdownReport(notes=self._kept_storage(search)))
         elif found or is_launched:
-            self._reports.append(self._shut_down(region))
-            self._is_done = True
+            self._reports.append(self._shut_down(region, self._deletes and not self._is_home_down))
+            self._has_visited = True
+            self._is_home_down |= is_launched or bool(self._ours_in(search))
 
-    def _is_ours(self, one: FoundCluster, search: RegionSearch) -> bool:
+    def _kept_storage(self, search: RegionSearch) -> list[str]:
+        cloud = self._account.cloud_in(search.region)
+        again = " To delete that too, run this again." * self._deletes
+        return [
+            f"Kept in {search.region}: {storage_text(cloud, *pair)}{again}"
+            for one in self._ours_in(search)
+            for pair in one.file_systems.items()
+        ]
+
+    def _likeliest_first(self, search: RegionSearch) -> tuple[bool, bool]:
+        ours = self._ours_in(search)
+        is_known = any(one.identity.id == self._known.id for one in ours)
+        return not any(one.live for one in ours), not is_known
+
+    def _ours_in(self, search: RegionSearch) -> list[FoundCluster]:
         owner = search.caller.owner if search.caller else None
-        return one.identity.id == self._known.id or one.identity.owner == owner
+        return [
+            one
+            for one in kept_in(search)
+            if one.identity.id == self._known.id or one.identity.owner == owner
+        ]
 
     def _unsearched(self, search: RegionSearch, searches: list[RegionSearch]) -> ShutdownReport:
         known = self._known
@@ -97,7 +108,7 @@ class RegionalShutdown:
             known.is_launched and known.cache and known.cache.region == search.region
         ):
             return ShutdownReport()  # the shutdown there has said what it could not do
-        is_found = any(self._is_ours(one, other) for other in searches for one in kept_in(other))
+        is_found = any(map(self._ours_in, searches))
         if not is_found and may_hide_it(search, last_seen(known.cache, known.is_launched)):
             text = f"the cluster may be there, but it was not searched: {search.problem}"
             return ShutdownReport(leftovers={search.region: text})
