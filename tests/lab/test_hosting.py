@@ -28,7 +28,7 @@ KEYS = {
     "supervisor": "master",
     "secrets": ["TOKEN"],
     "data": {"inputs": "../inputs"},
-    "timeouts": {"connect": "3s"},
+    "timeouts": {"connect": "3s", "silence": "10s"},
 }
 
 
