@@ -7,6 +7,7 @@ import time
 from msgspec.structs import asdict, replace
 
 from clustertool.errors import ClusterToolError
+from clustertool.model.cluster_events import EventKind
 from clustertool.model.cost import Cost
 from clustertool.model.sweep_names import address_of
 from clustertool.model.sweeps import SweepRecord, TrialState
@@ -66,9 +67,11 @@ def with_cluster_news(
     events = [e for e in events if e.key not in last.events and (not only or e.sweep in ("", only))]
     masters = set(cost.reclaimed_masters if cost else ()) - last.events
     shown = {e.key for e in events if e.sweep or not only} | (set() if only else masters)
+    reclaimed = [e.node for e in events if e.kind is EventKind.RECLAIMED]
     return replace(
         news,
-        events=events,
+        interruptions=n.with_reclaims(news.interruptions, reclaimed),
+        events=[e for e in events if e.kind is not EventKind.RECLAIMED],
         masters_reclaimed=len(masters),
         spent_usd=cost.spent_usd if cost else None,
         on_demand_usd=cost.on_demand_usd if cost else None,

@@ -18,7 +18,7 @@ from clustertool.config.file_keys import cluster_keys
 from clustertool.config.item import Item
 from clustertool.config.text import decoded
 from clustertool.errors import InputError
-from clustertool.model.cluster_events import EventKind
+from clustertool.model.cluster_events import NOTIFIED, EventKind
 
 MAX_ADDRESSES = 20
 _WRITTEN_OUT = "CLUSTERTOOL_NOTIFY_"
@@ -34,7 +34,7 @@ _FORMS = "an address such as https://… or ntfy://…, or $NAME for a variable 
 
 class Notify(Struct, frozen=True, dict=True):
     names: tuple[str, ...] = ()  # of the secrets that hold the addresses
-    events: tuple[EventKind, ...] = tuple(EventKind)
+    events: tuple[EventKind, ...] = NOTIFIED
 
     @functools.cached_property
     def written_out(self) -> dict[str, str]:
@@ -108,8 +108,8 @@ def _without_commented(text: str) -> str:
 
 def _events(item: Item) -> tuple[EventKind, ...]:
     if not (isinstance(item.value, dict) and (chosen := item.get("events"))):
-        return tuple(EventKind)
-    kinds, written = [str(kind) for kind in EventKind], chosen.members()
+        return NOTIFIED
+    kinds, written = [str(kind) for kind in NOTIFIED], chosen.members()
     if not written:
         raise chosen.error("`notify.events` is empty. List some, or leave it out to get all.")
     if any("://" in one.text() for one in written):

@@ -17,9 +17,14 @@ class EventKind(str, Enum):
     NEEDS_LOGIN = "needs_login"
     BUDGET = "budget"  # most of it is spent, or all
     SHUTDOWN = "shutdown"
+    RECLAIMED = "reclaimed"  # a worker, busy or idle
 
     def __str__(self) -> str:
         return self.value
+
+
+# The cluster gets over a reclaim by itself, so only `status` tells of it.
+NOTIFIED = tuple(kind for kind in EventKind if kind is not EventKind.RECLAIMED)
 
 
 class ClusterEvent(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -121,7 +121,7 @@ def _interruption_line(news: InterruptionNews) -> str:
     if news.kind is InterruptionKind.LOST:
         return f"Lost on {nodes}: {trials}, last because {_first_line(news.cause).rstrip('.')}."
     lead = "Reclaimed" if news.kind is InterruptionKind.RECLAIMED else "Preempted on"
-    return f"{lead} {nodes}: {trials}."
+    return f"{lead} {nodes}: {trials}." if news.trials else f"{lead} {nodes}."
 
 
 def _event_lines(events: list[ClusterEvent]) -> list[str]:

@@ -27,6 +27,7 @@ ANNOUNCED = (
     EventKind.NEEDS_LOGIN,
     EventKind.STALLED,
     EventKind.PAUSED,
+    EventKind.RECLAIMED,
 )
 
 
@@ -189,6 +190,16 @@ def summed_up(cut_short: list[tuple[str, Interruption]]) -> list[InterruptionNew
             trials = len({(sweep, one.trial) for sweep, one in alike})
             found.append(InterruptionNews(kind, nodes, trials, alike[-1][1].cause))
     return found
+
+
+def with_reclaims(known: list[InterruptionNews], nodes: list[str]) -> list[InterruptionNews]:
+    """Those nodes were reclaimed, whether or not that interrupted a trial."""
+    if not nodes:
+        return known
+    kind = InterruptionKind.RECLAIMED
+    busy = next((one for one in known if one.kind is kind), InterruptionNews(kind, [], 0, ""))
+    reclaims = replace(busy, nodes=list(dict.fromkeys(busy.nodes + nodes)))
+    return [reclaims, *(one for one in known if one is not busy)]
 
 
 def announced(events: Iterable[ClusterEvent]) -> list[ClusterEvent]:

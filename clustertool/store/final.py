@@ -27,7 +27,7 @@ from clustertool.results.troubles import Troubles
 from clustertool.store.records import Store
 from clustertool.store.schema import check_not_lost, explained
 
-LAST_EVENTS = 50
+LAST_EVENTS = 500
 
 
 class FinalStore(Store):

@@ -38,7 +38,7 @@ from clustertool.supervisor.exec import dispatch
 from clustertool.supervisor.executors.agent import AgentExecutor
 from clustertool.supervisor.executors.slurm import SlurmExecutor
 from clustertool.supervisor.fence import Fence
-from clustertool.supervisor.membership import events_of
+from clustertool.supervisor.membership import events_of, reclaims_of
 from clustertool.supervisor.node_session import NodeSession, Observation, longest_retry_s
 from clustertool.supervisor.notify.events import WHEN_DONE, EventFinder, shutdown_events
 from clustertool.supervisor.notify.message import message_for_test
@@ -372,6 +372,7 @@ class Supervisor:
     def _take_membership(self, membership: r.Membership) -> None:
         assert self._executor
         before = self._deployment
+        self._notifier.record(reclaims_of(membership, before.nodes + before.former, time.time()))
         for event in events_of(membership, before.nodes + before.former, self._scheduler):
             self._decide(event)
         if (membership.nodes, membership.leaving) != (before.nodes, before.former):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from clustertool.model.cluster_events import ClusterEvent, EventKind
 from clustertool.model.node import Node
 from clustertool.scheduler import events as e
 from clustertool.scheduler.state import SchedulerState
@@ -38,3 +39,12 @@ def events_of(
     if is_news or (events and membership.plans):
         events.append(e.NodesPlanned(membership.plans))
     return events
+
+
+def reclaims_of(membership: Membership, before: list[Node], now: float) -> list[ClusterEvent]:
+    """Of workers. An idle one leaves no other trace, since no attempt ends with it."""
+    return [
+        ClusterEvent(key=f"reclaimed {machine.id}", kind=EventKind.RECLAIMED, at=now, node=one.name)
+        for one in before
+        if one.rank and (machine := one.instance) and machine.id in membership.reclaimed
+    ]

@@ -1,20 +1,29 @@
 """What counts as news, from a store that the scheduler has written."""
 
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
-from clustertool.model.cluster_events import ClusterEvent, EventKind
+from clustertool.api.news import with_cluster_news
+from clustertool.config.notify import Notify
+from clustertool.model.cluster_events import ClusterEvent, Delivery, EventKind
 from clustertool.model.cost import Cost
 from clustertool.model.plan import Metric
 from clustertool.model.sweeps import AttemptEnd, StopReason, Trial, TrialState
 from clustertool.report.news import news_text
 from clustertool.results import news as n
 from clustertool.results.ranking import Results
-from clustertool.results.troubles import MAX_CAUSES, failures_of
+from clustertool.results.troubles import MAX_CAUSES, InterruptionKind, failures_of
 from clustertool.scheduler import events as e
+from clustertool.store.records import opened
+from clustertool.supervisor.membership import reclaims_of
 from clustertool.supervisor.notify.events import shutdown_events
+from clustertool.supervisor.notify.schedule import unsent
+from clustertool.supervisor.protocol import Membership
 from tests.support.results import result
 from tests.support.scheduler_rig import OK, Rig, failure
+from tests.support.stores import add_sweep
 
 
 class Reader:
@@ -179,3 +188,26 @@ def test_the_latest_sweep_is_told_in_full_however_many_older_ones_had_failures()
         for at, failures in enumerate([[failed]] * 20 + [[]])
     ]
     assert news_text(n.News(sweeps=sweeps)).splitlines()[1].startswith("  s20 finished")
+
+
+def test_the_reclaim_of_an_idle_worker_is_news_once_and_is_not_sent(tmp_path):
+    nodes = [
+        SimpleNamespace(name=f"worker-{rank}", rank=rank, instance=SimpleNamespace(id=f"i-{rank}"))
+        for rank in range(4)
+    ]
+    membership = Membership([], [], {}, frozenset(), frozenset({"i-0", "i-2", "i-3"}))
+    context = SimpleNamespace(store=lambda: opened(path))
+    with opened(add_sweep(path := tmp_path / "store.sqlite", "s", 0)) as store:
+        for now in (1, 2):
+            store.add_events(reclaims_of(membership, nodes, now))
+        assert not unsent(store.events(), Delivery(), Notify().events, 3)
+
+    def told(news, look=None):
+        return with_cluster_news(context, news, None, look or n.Look(), None)
+
+    first = told(n.News())
+    assert news_text(first).endswith(":\n  Reclaimed worker-[2-3].")
+    assert not told(n.News(), first.look)
+    busy = n.InterruptionNews(InterruptionKind.RECLAIMED, ["worker-2"], 1, "")
+    text = news_text(told(n.News(interruptions=[busy])))
+    assert text.endswith(":\n  Reclaimed worker-[2-3]: 1 trial was interrupted.")
