@@ -44,7 +44,6 @@ from clustertool.results.status import ClusterStatus
 from clustertool.ssh.logins import Ask, Keyring
 from clustertool.store.cluster_state import RESULTS_FOLDER
 from clustertool.store.ownership import check_owner
-from clustertool.store.scratch_copy import readable
 from clustertool.util import deadline
 
 if TYPE_CHECKING:
@@ -239,12 +238,7 @@ class Cluster:
 
         News stays news until `mark_seen`. With `again`, it includes the last that was marked.
         """
-        with self.reading():
-            return cluster_status(self._provider, sweep.name if sweep else None, again)
-
-    def reading(self) -> contextlib.AbstractContextManager[None]:
-        """While open, sweeps can be read even if the state folder is read-only or full."""
-        return readable(self._context.state)
+        return cluster_status(self._provider, sweep.name if sweep else None, again)
 
     def mark_seen(self, shown: News | Sweep) -> bool:
         """That news, or a sweep's so far, is news no more. False if this cannot be recorded."""

@@ -1,6 +1,5 @@
 """`supervisor: master` on plain SSH hosts that share no storage."""
 
-import math
 import re
 import shutil
 
@@ -8,7 +7,6 @@ import pytest
 
 from clustertool.model.plan import Metric
 from clustertool.providers.hosts.shutdown import scope
-from clustertool.store import scratch_copy
 from clustertool.supervisor.hosting import user_service
 from tests.support.helpers import log_of, said, states, wait_until, wait_until_started
 from tests.support.own_master import SUPERVISOR, left_on, supervisor_folder
@@ -74,9 +72,6 @@ def test_a_cluster_runs_from_its_master_and_shuts_itself_down(lab, project, host
     (lab.shared / "last").touch()
     wait_until(lambda: not left_on(master))
     assert not files_with_the_secret(master.home, worker.home, spare.home, project.state)
-    with monkeypatch.context() as full_disk:
-        full_disk.setattr(scratch_copy, "ROOM_BYTES", math.inf)
-        assert project.load().status().news.sweeps[-1].counts == {"succeeded": 3}
     rows = project.json("results")
     assert [row["state"] for row in rows] == ["succeeded"] * 3
     news = project.fab("status").stdout.partition("\n\n")[0]

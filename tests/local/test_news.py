@@ -2,12 +2,10 @@
 
 import errno
 import os
-import subprocess
 
 from clustertool import Metric
 from clustertool.store import seen
-from tests.support.helpers import FAB, said
-from tests.support.stores import add_sweep
+from tests.support.helpers import said
 
 SCRIPT = """
 import sys
@@ -80,19 +78,3 @@ def test_a_record_that_is_damaged_or_cannot_be_written_only_repeats_the_news(pro
     monkeypatch.setattr(seen, "write_atomically", fail)
     assert not cluster.mark_seen(cluster.status().news)
     assert [sweep.name for sweep in cluster.status().news.sweeps] == ["one"]
-
-
-def test_status_reads_a_state_folder_that_cannot_be_written(project):
-    folder = project.state / "clusters/test"
-    folder.mkdir(parents=True)
-    add_sweep(folder / "store.sqlite", "night", 3)
-    project.local(0)
-    as_user = ["setpriv", "--bounding-set=-dac_override"] * (os.getuid() == 0)
-    folder.chmod(0o500)
-    try:
-        command = [*as_user, FAB, "status", "--name", "night"]
-        done = subprocess.run(command, capture_output=True, text=True)
-    finally:
-        folder.chmod(0o700)
-    assert (done.returncode, "will be shown again" in done.stderr) == (0, True), said(done)
-    assert "night finished" in done.stdout

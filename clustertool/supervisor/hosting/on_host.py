@@ -19,7 +19,6 @@ from clustertool.store import schema
 from clustertool.store.backup import back_up
 from clustertool.store.cluster_state import Deployment, StateFolder
 from clustertool.store.records import opened
-from clustertool.store.scratch_copy import is_scratch
 from clustertool.supervisor.client import NotLaunchedError
 from clustertool.supervisor.hosting import protocol as h
 from clustertool.supervisor.hosting.host_client import HostClient, StoredMaster
@@ -121,9 +120,7 @@ class HostedOnHost(HostedOnNode):
 
     def _take_final_store(self) -> bool:
         """False if the cluster has not been shut down."""
-        is_kept = not is_scratch(self.state)  # else it has to be taken again
-        # The caller may hold the usual lock, or may not.
-        with self.state.locked("final-store") if is_kept else contextlib.nullcontext():
+        with self.state.locked("final-store"):  # the caller may hold the usual lock, or may not
             known = self.state.read()
             if not (known and known.hosted_on):
                 return True
@@ -131,14 +128,11 @@ class HostedOnHost(HostedOnNode):
             theirs = deployed_there(link, known)
             if not theirs or theirs.launched or theirs.takeovers < known.takeovers:
                 return False
-            if is_kept:
-                take_leftovers(link, known, self.state)
+            take_leftovers(link, known, self.state)
             download_store(link, known, self.state)
             with opened(self.state.store) as store:
                 asking = [sweep for sweep in store.sweeps() if sweep.ending.shuts_down]
                 cancel_the_rest(store)
-            if not is_kept:
-                return True
             self.state.mark_stopped(
                 replace(known, supervisor_node=None, takeovers=theirs.takeovers)
             )

@@ -80,7 +80,7 @@ def download_store(link: Link, ours: Deployment, state: StateFolder) -> None:
         f"cd {remote_path(ours.supervisor_folder)} && shopt -s nullglob && "
         "exec tar -cf - store.sqlite store.sqlite-wa[l] store.sqlite-journa[l]"
     )
-    with tempfile.TemporaryDirectory(dir=state.store.parent) as place:
+    with tempfile.TemporaryDirectory(dir=state.path) as place:
         with Session(link, text) as session:
             session.patience_s = transfer.PATIENCE_S
             transfer.unpack(session, Path(place))

@@ -67,8 +67,7 @@ def status(
         return True
     # Slow to import, so that happens while the nodes are inspected.
     threading.Thread(target=importlib.import_module, args=["tabulate"]).start()
-    with cluster.reading():
-        found = cluster.status(None if name is None else run.sweep(name), again=again)
+    found = cluster.status(None if name is None else run.sweep(name), again=again)
 
     from clustertool.report.status import cluster_json, cluster_text
     from clustertool.report.sweeps import stale_text
