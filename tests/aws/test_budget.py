@@ -129,7 +129,6 @@ def test_the_budget_stops_trials_cleanly_and_a_larger_one_finishes_them(cloud, p
     wait_for_the_end(cloud)
     assert true_bill(cloud) < budget
     assert len(list(storage_of(cloud).glob("sweeps/**/saved"))) == 2
-    print(hook.messages())
     assert {message["event"] for message in hook.messages()} == {"budget"}  # and no `done`
     assert "shutting down, because its budget" in hook.messages()[-1]["text"]
     assert "because its budget" in said(project.fab("cost"))

@@ -61,6 +61,7 @@ def test_done_names_the_winner_and_never_a_crash_with_a_better_value():
     [
         (AttemptEnd(exit=0, doubted_crash="eval.py"), {"metric": LOSS}, "which leads, crashed"),
         (OK, {"metric": LOSS | {"name": "f1"}}, "no trial succeeded and reported f1"),
+        (OK, {"metric": LOSS | {"name": "f1"}}, "The names seen: `loss`"),
         (OK, {}, "no `metric` to rank by"),
     ],
 )

@@ -251,6 +251,7 @@ class _Writer:
                 self.lines.append(plain(self._redacted(results.no_winner)))
             elif metric:
                 self.lines.append(f"No winner: no trial succeeded and reported {metric.name}.")
+                self._add_doubts(results)
             elif len(results) > 1:
                 self.lines.append("No winner: the sweep has no `metric` to rank by.")
             return None
@@ -262,10 +263,13 @@ class _Writer:
             value += f" (mean {number(group.mean)} over {group.count} of {results.repeat_over})"
         setting = clipped(self._redacted(setting), LINE_WIDTH)
         self.lines.append(plain(f"Best: trial {winner.trial}, {value}{setting and ': '}{setting}"))
-        doubts = [*(f"Warning: {text}" for text in results.warnings()), *results.notes()]
-        self.lines += [plain(self._redacted(text)) for text in doubts[:MAX_CAUSES]]
+        self._add_doubts(results)
         params = {name: self._hidden_value(one) for name, one in winner.params.items()}
         return Best(winner.trial, params, metric.name, reading.value, group.mean if group else None)
+
+    def _add_doubts(self, results: Results) -> None:
+        doubts = [*(f"Warning: {text}" for text in results.warnings()), *results.notes()]
+        self.lines += [plain(self._redacted(text)) for text in doubts[:MAX_CAUSES]]
 
     def _add_troubles(self, name: str, troubles: Iterable[_Trouble]) -> None:
         """One example of each of the commonest causes."""
