@@ -1,6 +1,9 @@
 """`notify` through crashes, a lost store and a cluster's own shutdown."""
 
+import base64
+import gzip
 import os
+import re
 import signal
 
 import pytest
@@ -72,3 +75,11 @@ def test_a_cluster_that_shuts_itself_down_says_so_first(project, hook):
     done, shutdown = hook.messages()
     assert (done["event"], shutdown["event"], shutdown["sweep"]) == ("done", "shutdown", None)
     assert "shutdown_when_done" in shutdown["text"]
+
+
+def test_the_report_hides_an_address_that_a_trial_has_come_by(project, hook):
+    project.gate.write_text(f"posting to {hook.url}")
+    project.local(0, notify=hook.url).submit(JOB | {"command": f"cat {project.gate}"}).wait()
+    project.fab("report", "--output", "page.html")
+    packed = re.findall(r"H4sI[\w+/=]{99,}", (project.folder / "page.html").read_text())  # gzip
+    assert b"posting to ***" in b"".join(gzip.decompress(base64.b64decode(one)) for one in packed)
