@@ -119,7 +119,9 @@ def _interruption_line(news: InterruptionNews) -> str:
     nodes = clipped(fold(news.nodes), 80)
     trials = f"{counted(news.trials, 'trial')} {'was' if news.trials == 1 else 'were'} interrupted"
     if news.kind is InterruptionKind.LOST:
-        return f"Lost on {nodes}: {trials}, last because {_first_line(news.cause).rstrip('.')}."
+        because = " because" if news.trials == 1 else ", the latest because"
+        cause = _first_line(news.cause).rstrip(".")
+        return f"{trials} on {nodes}{because} {cause}."
     lead = "Reclaimed" if news.kind is InterruptionKind.RECLAIMED else "Preempted on"
     return f"{lead} {nodes}: {trials}." if news.trials else f"{lead} {nodes}."
 

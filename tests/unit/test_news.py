@@ -97,7 +97,8 @@ def test_reclaims_and_lost_nodes_are_told_apart_from_a_cancellation():
         ("preempted", ["c"], 1),
         ("lost", ["b"], 1),
     ]
-    assert "b stopped answering" in news_text(n.News(interruptions=found))
+    text = news_text(n.News(interruptions=found))
+    assert "1 trial was interrupted on b because b stopped answering" in text
     rig.send(e.NodeDisconnected("d", "unreachable"))
     rig.send(e.SweepCancelled("s"))
     assert not reader.looks_at(rig).interruptions
