@@ -193,11 +193,11 @@ class Cluster:
         return list_clusters(self._unchecked.context.config, region, all_regions)
 
     def attach(self, cluster_id: str | None = None) -> Attached:
-        """Take over a cluster that another folder or machine launched, or rebuild its state."""
+        """Join or take over a cluster that was launched elsewhere, or rebuild its state."""
         return self._unchecked.attach(cluster_id)
 
     def stale(self) -> Stale | None:
-        """On `aws`, why the results here may lack the last trials. None if they are current."""
+        """Why the replica here may lack the last trials. None if it is current."""
         return self._context.hosting.staleness()
 
     def collecting(

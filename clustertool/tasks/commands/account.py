@@ -56,7 +56,7 @@ def list_clusters(
 def attach(
     run: Invocation, name: str | None = None, region: str | None = None, id: str | None = None
 ) -> bool:
-    """Take over a cluster that another folder or machine launched, or rebuild its damaged state."""
+    """Join or take over a cluster that was launched elsewhere, or rebuild its damaged state."""
     from clustertool.api.cluster import Cluster
     from clustertool.api.known_clusters import has_built_in
     from clustertool.config.cluster_file import named_cluster_file
