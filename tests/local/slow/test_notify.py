@@ -77,9 +77,10 @@ def test_a_cluster_that_shuts_itself_down_says_so_first(project, hook):
     assert "shutdown_when_done" in shutdown["text"]
 
 
-def test_the_report_hides_an_address_that_a_trial_has_come_by(project, hook):
-    project.gate.write_text(f"posting to {hook.url}")
-    project.local(0, notify=hook.url).submit(JOB | {"command": f"cat {project.gate}"}).wait()
+def test_the_report_hides_an_address_in_the_log_of_a_running_trial(project, hook):
+    project.gate.write_text(f"started, posting to {hook.url}")
+    job = JOB | {"command": f"cat {project.gate}; python3 waiter.py never"}
+    wait_until_started(project.local(0, notify=hook.url).submit(job), 1)
     project.fab("report", "--output", "page.html")
     packed = re.findall(r"H4sI[\w+/=]{99,}", (project.folder / "page.html").read_text())  # gzip
     assert b"posting to ***" in b"".join(gzip.decompress(base64.b64decode(one)) for one in packed)
