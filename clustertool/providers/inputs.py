@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from clustertool.config.cluster_file import DataFolder
 from clustertool.errors import InputError
 from clustertool.nodes.ship.data_versions import list_without_keys
 from clustertool.nodes.ship.workdir import Entry, list_workdir
@@ -20,8 +21,7 @@ def check_inputs(context: Context) -> list[Entry]:
             raise InputError(f"{config.file}: `secrets` names {name}, which is not set. Export it.")
     check_addresses(config, context.hosting.secrets() if config.notify.names else {})
     for data in config.data:
-        # A running master has its copy, and a colleague may have no other.
-        is_needed = data.is_here and not (config.supervisor == "master" and context.is_launched)
+        is_needed = data.is_here and not _has_master_a_copy(context, data)
         if is_needed and not os.path.exists(data.source):
             raise InputError(
                 f"{data.where}: {data.source} does not exist on this machine. "
@@ -38,3 +38,15 @@ def check_inputs(context: Context) -> list[Entry]:
                     "workdir. Name that link in .gitignore, or give another path."
                 )
     return files
+
+
+def _has_master_a_copy(context: Context, data: DataFolder) -> bool:
+    """A colleague may have no other. But a source that was changed here means other data."""
+    config, known = context.config, context.state.read()
+    if not (config.supervisor == "master" and known and known.launched):
+        return False
+    earlier = known.config.data if known.config.workdir == config.workdir else ()
+    return not any(
+        one.path == data.path and one.source != data.source and os.path.exists(one.source)
+        for one in earlier
+    )
