@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from clustertool.errors import NodeError
+from clustertool.errors import LoginError, NodeError
 from clustertool.model.check import Check
 from clustertool.model.node import Node
 from clustertool.nodes.cluster_key import folder
@@ -144,10 +144,15 @@ class ClusterKey:
         edited = {file.id for file in edits.values() if isinstance(file, KeysFile) and file.id}
         left = f"the line clustertool:{self._label} may be left in ~/.ssh/authorized_keys"
         return {
-            node.name: f"{left}: {error}"
+            node.name: f"{left}: {self._cause(error)}"
             for node, error in edits.items()
             if isinstance(error, NodeError) and _keys_file(node, old) not in edited
         }
+
+    def _cause(self, error: NodeError) -> str:
+        """A master that is refused advises `launch`, which would put the line back."""
+        is_master_refused = self._pool.keyring.cluster and isinstance(error, LoginError)
+        return "the master can no longer log in to check" if is_master_refused else str(error)
 
     def _each(
         self, nodes: list[Node], work: Callable[[Node, Link], T]
