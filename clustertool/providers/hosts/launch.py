@@ -86,7 +86,10 @@ def prepare_for_work(provider: HostSet, code: Code) -> Deployment:
     names = {node.name for node in nodes}
     earlier = known.nodes if known and known.launched else []
     nodes = nodes + [node for node in earlier if node.name not in names]
+    doing = progress.doing
     barred = _prepare_supervisor(context, nodes, is_served)
+    if progress.doing != doing:
+        progress.begin(doing)
     context.notes += [problem(name, why) for name, why in barred.items()]
     if context.master and isinstance(context.hosting.refresh(), NotDeployedError):
         deployment = context.hosting.next_deployment(code, None, update_data=True)

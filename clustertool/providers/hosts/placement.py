@@ -106,7 +106,9 @@ def _hand_over(
                 takeovers = recover(context, nodes, records, link)
             store_transfer.clear_there(link, known)
         # Before the supervisor here is stopped, so that a failure leaves it at work.
+        report("checking the supervisor" if is_at_work else "installing the supervisor")
         context.notes += install_service(link, context.deployment(), report).notes
+        report("letting the master log in to the nodes")
         problems = _authorize(context, master, nodes)
         if known.launched and not known.supervisor_node:
             _check_none_is_cut_off(context, problems, records)
