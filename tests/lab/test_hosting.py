@@ -1,13 +1,20 @@
 """`supervisor: master` on plain SSH hosts that share no storage."""
 
+import contextlib
+import json
 import re
 import shutil
+from unittest import mock
 
 import pytest
 
+from clustertool.errors import InputError
 from clustertool.model.plan import Metric
 from clustertool.providers.hosts.shutdown import scope
+from clustertool.ssh.logins import Credentials
 from clustertool.supervisor.hosting import user_service
+from clustertool.supervisor.hosting.ssh_client import SshClient
+from clustertool.util.progress import progress
 from tests.support.helpers import log_of, said, states, wait_until, wait_until_started
 from tests.support.own_master import SUPERVISOR, left_on, supervisor_folder
 
@@ -40,15 +47,21 @@ def hosts(lab, project, monkeypatch):
     return hosts
 
 
-def files_with_the_secret(*folders):
+def files_with(content, *folders):
     files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
-    return [path for path in files if not path.is_symlink() and b"s3cret" in path.read_bytes()]
+    return [path for path in files if not path.is_symlink() and content in path.read_bytes()]
+
+
+def files_with_the_secret(*folders):
+    return files_with(b"s3cret", *folders)
 
 
 def test_a_cluster_runs_from_its_master_and_shuts_itself_down(lab, project, hosts, monkeypatch):
     master, worker, spare = hosts
     cluster = project.on(lab, ["node1", "node2"], **KEYS)
-    a_first_submission_installs_it_and_the_master_passes_on_the_data(project, cluster, hosts)
+    with none_of_the_users_logins_travel(lab, cluster, monkeypatch):
+        a_first_submission_installs_it_and_the_master_passes_on_the_data(project, cluster, hosts)
+    data_that_is_misspelt_is_not_taken_from_the_master(lab, project)
     with monkeypatch.context() as patch:
         patch.delenv("TOKEN")
         no_command_needs_the_secrets_or_the_replica(project)
@@ -91,9 +104,39 @@ def test_a_cluster_runs_from_its_master_and_shuts_itself_down(lab, project, host
     assert (cluster.missing_nodes(), [*filter(left_on, hosts)]) == ({}, [])
 
 
+@contextlib.contextmanager
+def none_of_the_users_logins_travel(lab, cluster, monkeypatch):
+    held = Credentials("/laptop/agent", {"/laptop/key": "phrase"}, {"me@laptop": "password"})
+    cluster._context.pool.keyring.refresh(held)
+    sent, exchange = [], SshClient._exchange
+
+    def record(client, master, line):
+        sent.append(json.loads(line))
+        return exchange(client, master, line)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SshClient, "_exchange", record)
+        yield
+    assert {any(one["credentials"].values()) for one in sent} == {False}
+    assert "/laptop/" not in str(sent)
+    private = lab.key.read_bytes().splitlines()[4]
+    assert not files_with(private, *(host.home for host in lab.hosts))
+    assert not any(host.runs("s3cret") for host in lab.hosts)
+
+
+def data_that_is_misspelt_is_not_taken_from_the_master(lab, project):
+    keys = {**KEYS, "data": {"inputs": "../inptus"}}
+    with pytest.raises(InputError, match="inptus does not exist on this machine"):
+        project.on(lab, ["node1", "node2"], "misspelt.yaml", **keys).submit(SCORES)
+
+
 def a_first_submission_installs_it_and_the_master_passes_on_the_data(project, cluster, hosts):
     master, worker, _ = hosts
-    sweep = cluster.submit(SCORES, hosts="node2")
+    with mock.patch.object(progress, "begin", wraps=progress.begin) as begin:
+        progress.begin("submitting")
+        sweep = cluster.submit(SCORES, hosts="node2")
+    steps = [call.args[0] for call in begin.call_args_list]
+    assert "submitting" in steps[steps.index("installing the supervisor") :]
     assert sweep.wait().best.params == {"x": 1}
     assert log_of(sweep).count(f"on node2 first {len(SECRET)}") == 3
     assert not (project.state / "clusters/test/supervisor.pid").exists()
@@ -148,7 +191,7 @@ def no_trial_starts_without_its_secrets(project, cluster, master):
     assert states(sweep) == ["succeeded"] * 3
 
 
-def test_a_submission_replaces_a_supervisor_of_another_version(lab, project, hosts, monkeypatch):
+def test_another_version_and_a_damaged_store_are_replaced(lab, project, hosts, monkeypatch):
     master = hosts[0]
     cluster = project.on(lab, ["node1"], shared={"path": "~"}, **KEYS)
     assert "/var/tmp/clustertool-2000/test-" in said(project.fab("launch"))
@@ -166,6 +209,13 @@ def test_a_submission_replaces_a_supervisor_of_another_version(lab, project, hos
     (lab.shared / "gate").touch()
     assert (sweep.wait().ok, running.wait().ok) == (True, True)
     assert [trial.attempts for trial in running.results()] == [1]
+
+    for path in supervisor_folder(master).glob("store.sqlite*"):
+        with path.open("r+b") as file:
+            file.write(b"damaged " * 100_000)
+    assert "supervisor is damaged, so no trial starts" in said(project.fab("status"))
+    assert cluster.launch()[0].ready
+    assert states(sweep) == ["succeeded"] * 3
     assert cluster.shutdown().ok
     assert left_on(master) == []
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import time
 from typing import TypeVar, cast
 
+from clustertool.errors import NodeError
 from clustertool.model.node import Node
 from clustertool.nodes.protocol import Bridge
 from clustertool.scheduler.wait_reasons import WaitStatus
@@ -15,6 +17,7 @@ from clustertool.store.cluster_state import StateFolder
 from clustertool.supervisor.hosting.locator import MasterLocator
 from clustertool.supervisor.hosting.protocol import NoAnswerError, NoMasterError, NotDeployedError
 from clustertool.supervisor.hosting.ssh_client import SshClient
+from clustertool.supervisor.hosting.store_transfer import loss_there
 from clustertool.supervisor.protocol import GetProgress, Message
 
 T = TypeVar("T")
@@ -56,17 +59,25 @@ class HostClient(SshClient):
         """Whoever follows a sweep waits for a master that reboots as for any other node."""
         try:
             answer = super().ask(request)
-        except NoAnswerError as error:
+        except NotDeployedError:
+            raise NotDeployedError(self._why_not_deployed()) from None
+        except NoAnswerError:
             self._silent_since = self._silent_since or time.monotonic()
             silent_s = time.monotonic() - self._silent_since
             may_pass = silent_s < self._deployment().config.timeouts.node_lost_s
-            is_absent = isinstance(error, NotDeployedError)
-            if is_absent or not (may_pass and isinstance(request, GetProgress)):
+            if not (may_pass and isinstance(request, GetProgress)):
                 raise
             obstacle = f"{self._locator.find().name}: the supervisor there does not answer"
             return cast(T, WaitStatus("", [obstacle], stuck=False))
         self._silent_since = None
         return answer
+
+    def _why_not_deployed(self) -> str:
+        with contextlib.suppress(NodeError, NoMasterError):
+            link = self._pool.link(self._locator.find().target)
+            if loss := loss_there(link, self._deployment()):
+                return f"{loss}, so no trial starts. The cluster can go on from the copy here."
+        return ""
 
     def connect(self) -> socket.socket:
         """Without asking it first, so that one that hangs is passed by."""

@@ -63,8 +63,9 @@ class NoAnswerError(NotLaunchedError):
 class NotDeployedError(NoAnswerError):
     code = "not_deployed"
 
-    def __init__(self) -> None:
-        super().__init__("The master is up, but `launch` did not get to its end. Run: fab launch")
+    def __init__(self, cause: str = "") -> None:
+        cause = cause or "The master is up, but `launch` did not get to its end."
+        super().__init__(f"{cause} Run: fab launch")
 
 
 class HandoverError(NoAnswerError):

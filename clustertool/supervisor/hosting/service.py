@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from clustertool.errors import ClusterToolError
+from clustertool.errors import ClusterToolError, DamagedStoreError
 from clustertool.nodes.exec import ExecRequest
 from clustertool.ssh.logins import Credentials
 from clustertool.store import replica
@@ -24,6 +24,7 @@ from clustertool.supervisor.loop import Supervisor
 from clustertool.supervisor.versions import fingerprint
 
 EXPECT_WORK_S = 60.0  # how long a submission that has announced itself holds a shutdown off
+END_S = 20.0
 
 Request = r.Request | h.Deploy | h.GetDeployment | h.GetRows | h.ToOwnHost
 OnDone = Callable[[Credentials, str], None]
@@ -52,6 +53,7 @@ class NodeService:
         self._has_stopped = threading.Event()
         self._taking_work = threading.Condition()  # a shutdown and new work exclude each other
         self._expects_work_until = 0.0
+        self._damage: DamagedStoreError | None = None
         if (known := state.read()) and not known.launched:
             self._has_stopped.set()
         elif known and state.store.exists():
@@ -67,7 +69,9 @@ class NodeService:
         # The loop connects to no node before its first request, and `fab` may never come back.
         first = r.Envelope[Request](r.PROTOCOL, r.GetNodes())
         threading.Thread(target=self.answer, args=(first,), daemon=True).start()
-        self._loop.run(should_end=self._has_stopped.is_set)
+        self._loop.run(should_end=lambda: self._has_stopped.is_set() or bool(self._damage))
+        if self._damage:
+            raise self._damage
 
     def answer(self, envelope: r.Envelope[Request]) -> r.Reply:
         try:
@@ -119,10 +123,22 @@ class NodeService:
             self._state.write(replace(deployment, code=request.code))
             return r.Reply()
         if isinstance(request, h.GetDeployment | h.GetRows):
-            return answer_query(self._state, request)
+            reply = answer_query(self._state, request)
+            if reply.error:
+                self._end_if_damaged()
+            return reply
         return self._loop.handle(
             r.Envelope(r.PROTOCOL, request, secrets=self._secrets, callers=envelope.callers)
         )
+
+    def _end_if_damaged(self) -> None:
+        """A loop that has nothing to write would never notice, and `launch` could not repair it."""
+        try:
+            with opened(self._state.store) as store:
+                store.verify()
+        except DamagedStoreError as error:
+            self._damage = error
+            time.sleep(END_S)  # the request is sent again, to the process that follows this one
 
     def _on_done(self, credentials: Credentials, output: str) -> None:
         threading.Thread(target=self._stop_if_done, daemon=True).start()

@@ -45,6 +45,18 @@ def deployed_there(link: Link, ours: Deployment) -> Deployment | None:
     return theirs
 
 
+def loss_there(link: Link, ours: Deployment) -> str:
+    """What has become of a store that the master was given. Empty if there is no sign of that."""
+    folder = ours.supervisor_folder
+    text = (
+        f"cd {remote_path(folder)} 2>/dev/null || {{ echo gone; exit; }}\n"
+        "[ -f cluster.json ] && [ ! -e store.sqlite ] || exit 0\n"
+        "if compgen -G 'store.sqlite*damaged*' >/dev/null; then echo damaged; else echo gone; fi"
+    )
+    fate = run_script(link, text, "look for the supervisor's store").strip()
+    return fate and f"The master's store in {folder} is {fate}"
+
+
 def mark_stopped_there(link: Link, ours: Deployment) -> None:
     """So that the user's other machines learn of the shutdown, and take the final store."""
     folder = remote_path(ours.supervisor_folder)
