@@ -185,7 +185,8 @@ def test_a_host_certificate_is_checked_against_the_users_authority(lab, project)
     assert scene.key.authorize(scene.nodes) == {}
     assert scene.from_master() == ["node1", "node2"]
     assert lab.hosts[0].run(f"cut -d' ' -f1 {scene.folder}/known_hosts") == "@cert-authority\n"
-    assert scene.from_master("revoke") == {}
+    (certified.home / ".ssh/authorized_keys").write_text("")  # as when a clean-up is done again
+    assert scene.from_master("revoke")["node2"].endswith("the master can no longer log in to check")
 
 
 def test_a_new_address_or_host_key_is_refused_until_the_next_launch(lab, project):

@@ -39,7 +39,7 @@ KEYS = {
 
 @pytest.fixture
 def hosts(lab, project, monkeypatch):
-    hosts = lab.start(3)
+    hosts = lab.start(2)
     hosts[0].offer_packages()
     monkeypatch.setenv("TOKEN", SECRET)
     project.write("../inputs/word", "first")
@@ -57,7 +57,8 @@ def files_with_the_secret(*folders):
 
 
 def test_a_cluster_runs_from_its_master_and_shuts_itself_down(lab, project, hosts, monkeypatch):
-    master, worker, spare = hosts
+    lab.start(1)
+    master, worker, spare = hosts = lab.hosts
     cluster = project.on(lab, ["node1", "node2"], **KEYS)
     with none_of_the_users_logins_travel(lab, cluster, monkeypatch):
         a_first_submission_installs_it_and_the_master_passes_on_the_data(project, cluster, hosts)
@@ -73,7 +74,10 @@ def test_a_cluster_runs_from_its_master_and_shuts_itself_down(lab, project, host
         {**SCORES, "parameters": {"x": [5]}}, name="added", hosts="node3"
     ).wait()
     assert (added.state, added.node) == ("succeeded", "node3")
-    assert [node.ready for node in cluster.launch()] == [True, True]
+    with monkeypatch.context() as patch:
+        patch.delenv("TOKEN")
+        printed = said(project.fab("launch"))
+    assert all(words in printed for words in ("the secrets are kept in", "2 of 2 nodes ready"))
     assert left_on(worker) == []
 
     ending = {"on_finish": ["cp {{sweep_dir}}/results.csv /srv"], "shutdown_when_done": True}
@@ -162,7 +166,6 @@ def no_command_needs_the_secrets_or_the_replica(project):
     assert [row["params"]["x"] for row in project.json("results")] == [1, 2, 3]
     ran = project.json("run-command", "--command", "echo ${#TOKEN}")
     assert [row["stdout"] for row in ran] == [f"{len(SECRET)}\n"] * 2
-    assert "the secrets are kept in" in said(project.fab("launch"))
 
 
 def the_supervisor_is_no_ones_work(project, cluster, master):
@@ -180,6 +183,7 @@ def no_trial_starts_without_its_secrets(project, cluster, master):
     sweep = cluster.submit({**SCORES, "command": command}, name="rebooted", hosts="node1")
     wait_until_started(sweep, 1)
     shutil.rmtree(master.home / ".clustertool/secrets")
+    cluster.close()  # a new connection gives up sooner than an old one
     master.power_off()
     assert sweep.status().goes_on
     master.reboot()
@@ -221,7 +225,7 @@ def test_another_version_and_a_damaged_store_are_replaced(lab, project, hosts, m
 
 
 def test_shutdown_stops_it_whatever_is_broken(lab, project, hosts, monkeypatch):
-    master, worker, _ = hosts
+    master, worker = hosts
     keys = worker.home / ".ssh/authorized_keys"
     before = keys.read_bytes()
     cluster = project.on(lab, ["node1", "node2"], **KEYS)
@@ -233,6 +237,7 @@ def test_shutdown_stops_it_whatever_is_broken(lab, project, hosts, monkeypatch):
         return sweep
 
     sweep = start()
+    cluster.close()
     master.power_off()
     report = cluster.shutdown()
     assert list(report.leftovers) == ["node1"]
