@@ -14,18 +14,20 @@ import sys
 import time
 from pathlib import Path
 
-from clustertool.supervisor.hosting.lease import DEADLINES, RENEW_S, Lease, extend
+from clustertool.supervisor.hosting.lease import DEADLINES, RENEW_S, SERVICE, Lease, extend
 from clustertool.supervisor.hosting.mailbox import Mailbox
 from clustertool.util.files import write_atomically
 
 MODULE = "clustertool.daemons.node_supervisor"
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 15.0
 STEADY_S = 60.0  # one that has run this long is not failing at its start
+TRIM_LOG_S = 3600.0
 
 
 class SupervisorProcess:
-    def __init__(self, state: Path) -> None:
-        self._state = state
+    def __init__(self, state: Path, service: Path) -> None:
+        self._state, self._service = state, service
+        self._code = Path.cwd()  # by name, since the home may be mounted anew
         self._process: subprocess.Popen[bytes] | None = None
         self._start_at, self._pause_s = 0.0, FIRST_PAUSE_S
 
@@ -54,7 +56,8 @@ class SupervisorProcess:
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-s", "-m", MODULE, str(self._state)],
-                env=os.environ | {DEADLINES: str(theirs)},
+                env=os.environ | {DEADLINES: str(theirs), SERVICE: str(self._service)},
+                cwd=self._code,
                 pass_fds=[theirs],
             )
         except OSError:
@@ -69,7 +72,8 @@ class SupervisorProcess:
 class Watchdog:
     def __init__(self, root: Path, state: Path, host: str) -> None:
         self._root, self._state, self._host = root, state, host
-        self._lease, self._supervisor = Lease(root / "claims", host), SupervisorProcess(state)
+        self._lease = Lease(root / "claims", host)
+        self._supervisor = SupervisorProcess(state, root / "service")
         self._is_signalled = False
 
     def run(self) -> str | None:
@@ -81,10 +85,10 @@ class Watchdog:
             signal.signal(number, lambda *_: setattr(self, "_is_signalled", True))
         try:
             self._fence_store()
-            self._watch(version)
+            wanted = self._watch(version)
         finally:
             self._supervisor.stop()
-        if not self._is_signalled and self._wanted() not in ("", version):
+        if not self._is_signalled and wanted not in ("", version):
             return "run"  # as the same process, which keeps the lease
         with contextlib.suppress(OSError):
             self._lease.release()
@@ -92,25 +96,34 @@ class Watchdog:
             sys.exit(1)  # systemd starts it again, unless it was systemd that stopped it
         return "leave"
 
-    def _watch(self, version: str) -> None:
-        mailbox, due = Mailbox(self._state), 0.0
+    def _watch(self, version: str) -> str:
+        """Returns the version that is wanted by then."""
+        mailbox, due, trim_at = Mailbox(self._state), 0.0, time.monotonic() + TRIM_LOG_S
         write_atomically(self._root / "running", version.encode())
         while not self._is_signalled:
             if (now := time.monotonic()) >= due:
                 due = now + RENEW_S
                 # While the storage fails, the supervisor's time runs out, and we wait.
                 with contextlib.suppress(OSError):
-                    if self._wanted() != version or not self._lease.renew():
-                        return
+                    if (wanted := self._wanted()) != version or not self._lease.renew():
+                        return wanted
                     self._supervisor.keep_running(now)
+                    if now >= trim_at:
+                        trim_at = now + TRIM_LOG_S
+                        subprocess.call(["bash", self._root / "service", "trim-log"])
             mailbox.deliver()
             time.sleep(mailbox.poll_s)
+        return version
 
     def _wanted(self) -> str:
         """Listing the folder makes an NFS client forget what it knew of the names in it."""
-        with contextlib.suppress(FileNotFoundError):
+        try:
             if "version" in os.listdir(self._root):
                 return (self._root / "version").read_text()
+        except FileNotFoundError:
+            # Deleted for good, unless the file is just being replaced or the home is not mounted.
+            if self._root.exists() or not os.listdir(Path.home()):
+                raise
         return ""
 
     def _fence_store(self) -> None:

@@ -9,7 +9,9 @@ unpacked=$(cd "$root/$code" 2>/dev/null && tar -tzf "../$kit" | tr '\n' '\0' | x
 if [ "$unpacked" != "$(tar -xzOf "$root/$kit" | cksum)" ]; then
     mkdir "$draft/code" && tar -xzmf "$root/$kit" -C "$draft/code" || exit
     echo "${draft##*/}" >"$draft/code/.unpacked" # part of the version, so that a repair restarts it
-    rm -rf "${root:?}/$code" && mv "$draft/code" "$root/$code" || exit
+    # Moved aside, since a supervisor that writes its bytecode there would make `rm` fail.
+    [ ! -e "$root/$code" ] || mv "$root/$code" "$draft/damaged" || exit
+    mv "$draft/code" "$root/$code" || exit
 fi
 # In braces, so that it is read whole before it is replaced or removes itself.
 printf '{ export HOME=%q PATH=%q\ncode=%s %s\n%s\n}\n' "$HOME" "$PATH" "$code" "$(cat "$root/settings")" \

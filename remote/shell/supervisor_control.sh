@@ -6,7 +6,12 @@ exec </dev/null
 
 # Listing a folder makes an NFS client forget what it knew of the names in it.
 read_fresh() { ls "${1%/*}" >/dev/null 2>&1 && cat "$1" 2>/dev/null; }
-is_wanted() { [ -n "$(read_fresh "$root/version")" ]; }
+
+# Only a listing tells. A home that cannot be read just now must not cost us the crontab lines.
+is_removed() {
+    local names
+    names=$(ls "$root" 2>/dev/null) && [[ $names == *service* && $'\n'$names$'\n' != *$'\nversion\n'* ]]
+}
 
 # In one environment, whoever starts it.
 exec_watchdog() {
@@ -23,7 +28,14 @@ claim() {
     said=$(exec_watchdog claim) && read -r holder watchdog <<<"$said"
 }
 
-log_output() { mkdir -p "$state" && exec >>"$state/supervisor.log" 2>&1; }
+log_output() { mkdir -p "$state" && trim_log && exec >>"$state/supervisor.log" 2>&1; }
+
+# In place, since it is open. What fails at each start would else fill the home.
+trim_log() {
+    local log=$state/supervisor.log
+    [ -z "$(find "$log" -size +4096k 2>/dev/null)" ] || { tail -c 4194304 "$log" >"$log.1"; : >"$log"; }
+    return 0
+}
 
 # $1 is the module. Only ours has the state folder among its words.
 pids_of() {
@@ -68,17 +80,21 @@ start() {
 
 # In the foreground: where cron's jobs are logins, their end would be the supervisor's too.
 start_by_itself() {
-    is_wanted || { leave; exit; }
+    exec >/dev/null 2>&1 # or cron sends mail every minute while the log cannot be opened
+    ! is_removed || { leave; exit; }
     log_output
     [ "$1" != cron ] || touch "$root/cron-ran"
-    claim || exit
+    if ! claim; then # as on a full disk. Only cron tries again by itself, and at a decent pace.
+        [ "$1" != cron ] && sleep 10 && exec "$BASH" "$root/service" "$1"
+        exit 1
+    fi
     [ "$holder" = "$host" ] || { leave; exit; }
     [ $watchdog != 0 ] || exec_watchdog run
 }
 
 # This machine no longer runs it. The last to learn of a removal deletes what was kept for it.
 leave() {
-    if ! is_wanted; then unregister ""
+    if is_removed; then unregister ""
     elif read_holder && [ "$holder" != "$host" ]; then unregister " $host"
     fi
     undo_lingering
@@ -143,6 +159,8 @@ case $1 in
 start) start ;;
 cron | systemd) start_by_itself "$1" ;;
 run) log_output && exec_watchdog run ;;
+revive) [ "$(registered)" = systemd ] || start_by_itself revive ;;
+trim-log) trim_log ;;
 leave) leave ;;
 remove) remove ;;
 esac

@@ -69,3 +69,34 @@ def test_it_outlasts_a_crash_a_logout_and_a_reboot_and_leaves_nothing(machine, p
     assert supervisors() == [first]
     assert master.remove() == []
     assert "no crontab" in machine.attempt("crontab -l").stderr
+
+
+def test_a_trial_on_the_master_outlasts_a_restart_and_an_upgrade_of_the_unit(machine, project):  # noqa: F811
+    def pids(pattern):
+        return machine.run(f"pgrep -f {shlex.quote(pattern)}; true").split()
+
+    boot(machine)
+    machine.wait_for_cloud_init()
+    machine.run(f"sudo -n bash -c {shlex.quote(GUEST_PACKAGES + KILL_AT_LOGOUT)}")
+    machine.run(guest_pip())
+    project.on(machine, [machine.name], supervisor="master")
+    project.fab("run-grid-search", "--command", "sleep {{s}}", "--set", "s=3600", "--detach")
+    (trial,) = wait_until(lambda: pids("^sleep 3600"), WAIT_S)
+    assert "/clustertool-" in machine.run(f"cat /proc/{trial}/cgroup")
+
+    for replace in (
+        "systemctl --user restart 'clustertool-*'",
+        "echo newer | tee .clustertool/services/*/version",
+    ):
+        before = pids("[d]aemons.node_supervisor")
+        machine.run(replace)
+        wait_until(lambda: pids("[d]aemons.node_supervisor") not in ([], before), WAIT_S)  # noqa: B023
+        assert "1 running" in project.fab("status").stdout
+        assert pids("^sleep 3600") == [trial]
+
+    project.fab("shutdown")
+    assert (pids("^sleep 3600"), pids("[c]lustertool.daemons"), machine.run(LINGERING)) == (
+        [],
+        [],
+        "",
+    )

@@ -11,6 +11,7 @@ import enum
 import os
 import secrets
 import select
+import shutil
 import struct
 import threading
 import time
@@ -22,6 +23,7 @@ WATCH_S = 4.0  # a claim that is not renewed for this long has no holder that is
 VALID_S = 30.0  # from its last renewal, after which the supervisor ends itself
 EXPIRY_S = 60  # after which another machine may take over
 DEADLINES = "CLUSTERTOOL_LEASE_FD"
+SERVICE = "CLUSTERTOOL_SERVICE"  # the script that can start another watchdog
 
 RESERVED, RELEASED = 0, -1  # in the place of a pid
 _DEADLINE = struct.Struct("d")
@@ -145,16 +147,23 @@ def extend(pipe: int, renewed_at: float) -> None:
 
 
 def end_with_lease() -> None:
-    """In the supervisor: end it when its watchdog dies, hangs, or cannot renew the lease."""
+    """In the supervisor: end it when its watchdog dies, hangs, or cannot renew the lease.
+
+    A dead watchdog is replaced in this very process: the host may have no cron to do that.
+    """
     if not (named := os.environ.pop(DEADLINES, "")):
         return
     pipe = int(named)
     os.set_inheritable(pipe, False)
+    service, bash = os.environ.pop(SERVICE, ""), shutil.which("bash", path=os.defpath)
 
     def watch() -> None:
         deadline = time.monotonic() + VALID_S
         while select.select([pipe], [], [], max(0, deadline - time.monotonic()))[0]:
             if not (data := os.read(pipe, _DEADLINE.size)):
+                if service and bash:  # the system's, which a home that hangs does not hold up
+                    with contextlib.suppress(OSError):
+                        os.execv(bash, [bash, service, "revive"])
                 break
             (deadline,) = _DEADLINE.unpack(data)
         os._exit(1)  # with no word in the log, whose disk may be what hangs

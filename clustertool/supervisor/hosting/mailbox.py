@@ -20,6 +20,7 @@ from clustertool.util.sockets import socket_address
 
 IDLE_POLL_S, BUSY_POLL_S = 0.5, 0.02
 BUSY_S = 10.0  # a command makes several requests
+ABANDONED_S = 30.0  # a relay deletes its files within seconds of their last change
 
 
 class Mailbox:
@@ -27,6 +28,7 @@ class Mailbox:
         """Earlier requests are dropped: whoever still wants one sends it again."""
         self._folder, self._socket = state / "mail", state / "socket"
         self._last_request = -math.inf
+        self._unchanged_since: dict[tuple[Path, int], float] = {}
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(mode=0o700, exist_ok=True)
         (self._folder / "boot").write_text(this_boot())
@@ -36,13 +38,23 @@ class Mailbox:
         return BUSY_POLL_S if time.monotonic() - self._last_request < BUSY_S else IDLE_POLL_S
 
     def deliver(self) -> None:
-        with contextlib.suppress(OSError):
-            for path in [self._folder / name for name in os.listdir(self._folder)]:
+        with contextlib.suppress(OSError, RuntimeError):  # a login node may refuse a thread
+            paths = [self._folder / name for name in os.listdir(self._folder)]
+            for path in paths:
                 if path.suffix == ".request":
                     line, self._last_request = path.read_bytes(), time.monotonic()
                     path.unlink()
                     reply = path.with_suffix(".reply")
                     threading.Thread(target=self._answer, args=(line, reply), daemon=True).start()
+            self._delete_abandoned([path for path in paths if path.suffix in (".draft", ".reply")])
+
+    def _delete_abandoned(self, paths: list[Path]) -> None:
+        """What a relay that was killed has left may hold secrets."""
+        now, states = time.monotonic(), [(path, path.stat().st_size) for path in paths]
+        self._unchanged_since = {one: self._unchanged_since.get(one, now) for one in states}
+        for (path, _), since in self._unchanged_since.items():
+            if now - since >= ABANDONED_S:
+                path.unlink()
 
     def _answer(self, line: bytes, reply: Path) -> None:
         parts = [b""]
