@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from clustertool.scheduler.state import NodeState, SchedulerState, SweepState
 
 
@@ -77,9 +79,28 @@ def _for_gangs(
         slots = len(node.likely_slots)
         return slots if takes_all else min(sweep.width, slots)
 
+    # Those that cannot be had are still asked for, but not counted on.
+    refused, pool = [n for n in pool if n.needs_user], [n for n in pool if not n.needs_user]
+    # Ray takes nodes of any kind, but its program needs its GPUs on one of them.
+    gpus = sweep.record.plan.gpus if sweep.gang.is_served else 0
+    leads, members = deque([node for node in pool if node.gpu_count() >= gpus] or pool), deque(pool)
+
+    def first_with_room(nodes: deque[NodeState], count: int) -> list[NodeState]:
+        """Those without are dropped, so that no later gang has to pass over them."""
+        found: list[NodeState] = []
+        while nodes and len(found) < count:
+            if room[(node := nodes.popleft()).name] >= share(node):
+                found.append(node)
+        nodes.extendleft(reversed(found))
+        return found
+
     chosen: list[NodeState] = []
     for _ in range(_startable(sweep)):
-        free = [node for node in pool if room[node.name] >= share(node)][:size]
+        lead = first_with_room(leads, 1)
+        others = [
+            node for node in first_with_room(members, size) if not lead or node is not lead[0]
+        ]
+        free = lead + others[: size - 1]
         if len(free) < size:
             if not (chosen or sweep.running) and len(pool) >= size:
                 # It waits for busy nodes. Alone, it gets those anyway, and the rest return then.
@@ -88,4 +109,4 @@ def _for_gangs(
         chosen += free
         for node in free:
             room[node.name] -= share(node)
-    return chosen + [node for node in pool if node.name in sweep.reserved_nodes]
+    return chosen + refused + [node for node in pool if node.name in sweep.reserved_nodes]

@@ -262,12 +262,21 @@ class SchedulerState:
     def yields_to_gpu_nodes(self, node: NodeState, sweep: SweepState, or_may: bool = False) -> bool:
         """A spare node leaves the trials to nodes with GPUs, or to those that `or_may` have any.
 
-        So does any node without one, for a gang whose nodes must be alike.
+        So does any node without one, for a gang whose nodes must be alike. Ray takes any node,
+        but not in place of a worker that was given back.
         """
         gang = sweep.gang
         is_odd = node.is_spare or bool(gang and sweep.record.plan.gpus and not node.has_gpus)
-        if not is_odd or (gang and gang.is_served):
+        if not is_odd:
             return False
+        if gang and gang.is_served:
+            planned = [
+                other
+                for other in (self.nodes.values() if node.is_spare else ())
+                if other.has_gpus and other.expected and sweep.allows(other.name)
+                if not (other.removed or other.needs_user)
+            ]
+            return len(planned) >= gang.nodes and any(other.obstacle for other in planned)
         return any(
             (other.has_gpus and not (gang and other.slots == []))
             or (or_may and other.phase is NodePhase.CONNECTING)

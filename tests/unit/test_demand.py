@@ -134,3 +134,29 @@ def test_a_worker_does_not_return_for_a_sweep_that_could_not_be_prepared_on_it()
     assert (fleet.needed(), fleet.progress().waiting_for) == ([], ["a: `before` failed"])
     fleet.send(e.SweepResumed("s"))
     assert fleet.needed() == ["a"]
+
+
+def test_a_gang_does_not_count_on_a_worker_that_was_given_up():
+    fleet = Fleet(released=3, master=0)
+    fleet.send(e.NodeAwaited("w3", "`setup` failed", needs_user=True))
+    fleet.plan(w3=e.NodePlan((Slot(0),)))
+    fleet.submit(1, nodes=2)
+    assert fleet.needed() == ["w1", "w2", "w3"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "needed"), [(1, ["w1"]), (2, ["w1", "w2"]), (3, ["master", "w1", "w2"])]
+)
+def test_ray_gets_a_master_with_no_gpu_only_if_the_workers_are_too_few(nodes, needed):
+    fleet = Fleet(released=2, master=1)
+    fleet.send(e.NodeConnected("master", is_spare=True, is_master=True))
+    fleet.send(e.NodeSetUp("master"))
+    fleet.submit(1, launcher="ray", nodes=nodes, gpus=1)
+    assert (fleet.running(), fleet.needed()) == ([], needed)
+
+
+def test_one_of_the_workers_that_return_for_ray_is_large_enough_for_its_program():
+    fleet = Fleet(released=3, master=0)
+    fleet.plan(w3=e.NodePlan((Slot(0), Slot(1)), is_released=True))
+    fleet.submit(1, launcher="ray", nodes=2, gpus=2)
+    assert fleet.needed() == ["w1", "w3"]
