@@ -15,6 +15,7 @@ from clustertool.model.node import Inspection, Node
 from clustertool.model.node_results import CommandResult, NodeResult
 from clustertool.nodes.group import OnOutput
 from clustertool.nodes.hostfiles import host_files
+from clustertool.nodes.protocol import VISITED
 from clustertool.nodes.provision import Provisioner
 from clustertool.nodes.selection import Hosts
 from clustertool.nodes.ship.key_check import check_folder
@@ -49,7 +50,12 @@ def put(
         raise InputError(f"`{local}` does not exist on this machine.")
     check_folder(provider.context.config, source)
     nodes, group = provider.select(hosts), provider.context.node_group()
-    return group.each(nodes, lambda node: transfer.put(group.link(node), source, remote))
+    home = provider.context.deployment().home
+
+    def copy(node: Node) -> str:
+        return transfer.put(group.link(node), source, remote, f"{home}/nodes/{node.name}/{VISITED}")
+
+    return group.each(nodes, copy)
 
 
 def get(provider: Provider, remote: str, root: Path, hosts: Hosts) -> list[NodeResult[list[Path]]]:

@@ -20,6 +20,7 @@ from clustertool.model.node_results import CommandResult, NodeResult, StoppedPro
 from clustertool.nodes.agent import PATIENCE_S, Agent
 from clustertool.nodes.exec import ExecClient, ExecEvent, ExecRequest, exec_request
 from clustertool.nodes.protocol import (
+    VISITED,
     AgentRequest,
     Call,
     Caller,
@@ -132,7 +133,9 @@ class NodeGroup:
     ) -> list[CommandResult]:
         # A failed `activate` is shown but is not fatal: the command may be what repairs it.
         activate = f"{{ {self._config.activate}\n}}; " if self._config.activate else ""
+        visited = f'{remote_path(self._deployment.home)}/nodes/"$CLUSTERTOOL_NODE"/{VISITED}'
         script = (
+            f"[ ! -w {visited} ] || : >{visited}; "
             f"export CLUSTERTOOL_WORKDIR={remote_path(self._deployment.workdir)}\n"
             f'cd "$CLUSTERTOOL_WORKDIR" 2>/dev/null; {activate}cd "$HOME"\n{command.script({})[0]}'
         )

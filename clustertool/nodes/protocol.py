@@ -34,6 +34,10 @@ PROTOCOL = 1
 
 Caller = tuple[int, str]  # a process id, and when it started
 
+# A file in a node's folder. `run-command` and `put` touch it, so that what they write is not taken
+# for the work of a `setup` or `before` that runs meanwhile.
+VISITED = "visited"
+
 
 class AgentRequest(Struct):
     """The first message to an agent that was started in `mode`."""

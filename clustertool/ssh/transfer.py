@@ -34,9 +34,13 @@ else mv -f "$draft/item" "$target"; fi
 printf %s "$target\""""
 
 
-def put(link: Link, source: Path, target: str) -> str:
-    """As scp does: into `target` if that is a folder, else under that name. Returns the path."""
-    script = _PUT.format(
+def put(link: Link, source: Path, target: str, touch: str = "") -> str:
+    """As scp does: into `target` if that is a folder, else under that name. Returns the path.
+
+    The file `touch` gets a new date first, if it exists.
+    """
+    script = f"touch -c {remote_path(touch)} 2>/dev/null\n" if touch else ""
+    script += _PUT.format(
         target=remote_path(target.rstrip("/") or target),
         into_folder="true" if target.endswith("/") else "false",
         name=shlex.quote(source.name),

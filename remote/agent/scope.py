@@ -16,6 +16,7 @@ GPUS = "CLUSTERTOOL_GPUS"  # the same, by the node's own numbers
 PART = "CLUSTERTOOL_PART"  # under a launcher: ENGINE for its own processes, else PROGRAM
 ENGINE, PROGRAM = "engine", "program"
 MARKS = (OWNER, ATTEMPT_KEY, NODE_TOKEN, COMMAND, VISIBLE_GPUS, GPUS, PART)
+VISITED = "visited"  # in a node's folder: `run-command` and `put` touch it, if it is there
 
 
 class Scope(NamedTuple):

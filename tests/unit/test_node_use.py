@@ -11,11 +11,15 @@ from agent.node import user_files
 from agent.node.caches import Caches
 from agent.processes.logins import sessions, started_by_hand
 from agent.processes.table import Process
-from agent.scope import COMMAND, OWNER, Scope
+from agent.scope import COMMAND, OWNER, VISITED, Scope
 from agent.workspace import set_up_times
 from tests.support.helpers import wait_until
 
 SCOPE = Scope("test-1", "worker-1")
+
+
+def status(mode=0o100644, size=1000):
+    return os.stat_result((mode, 0, 0, 0, 0, 0, size, 0, 0, 0))
 
 
 @pytest.mark.parametrize(
@@ -26,11 +30,13 @@ SCOPE = Scope("test-1", "worker-1")
         *("/tmp/torchinductor_ubuntu", "/tmp/pip-unpack-x1", "/tmp/pymp-a1b2", "/tmp/tmpk3_x9abq"),
         *("/tmp/tmpa1b2c3d4wandb-media", "/tmp/torchelastic_1x", "/dev/shm/torch_12_345_0"),
         *("/nvme/hf/hub", "/nvme/triton-cache", "/nvme/any/models--org--name"),
+        *("/tmp/ray/session_2026-12-31_14-31-49_856219_9", "/tmp/ray/session_latest", "~/.ray"),
+        *("/tmp/tmp6pf9104iwandb-artifacts", "/tmp/tmpitgy6gn6wandb-media", "/var/crash"),
     ],
 )
 def test_what_libraries_leave_is_a_cache(path):
     env = {"HF_HOME": "/nvme/hf", "TRITON_CACHE_DIR": "/nvme/triton-cache"}
-    assert Caches("/home/me", env).has(path.replace("~", "/home/me"))
+    assert Caches("/home/me", env).has(path.replace("~", "/home/me"), status(0o40700))
 
 
 @pytest.mark.parametrize(
@@ -38,12 +44,21 @@ def test_what_libraries_leave_is_a_cache(path):
     [
         *("~/model.pt", "~/.bashrc", "~/ray_results", "~/wandb", "~/.local/lib", "~/cache"),
         *("/tmp/out", "/tmp/tmp_results", "/tmp/torch_model.pt", "/tmp/wandb", "/dev/shm/best.pt"),
-        *("/nvme", "/nvme/runs"),
+        *("/nvme", "/nvme/runs", "~/uv.lock", "/tmp/tmp_run_001.pt", "/tmp/tmpresults1"),
+        *("/tmp/nccl-tests", "/tmp/pip-freeze.txt", "/tmp/matplotlib-loss.png", "/tmp/torch_1"),
+        *("/tmp/ray", "/tmp/ray/checkpoints", "/tmp/clustertool-notes.txt", "/tmp/wandb-2026"),
     ],
 )
 def test_what_could_be_a_result_is_no_cache(path):
     env = {"HF_HOME": "/nvme", "PIP_CACHE_DIR": "/nvme"}
-    assert not Caches("/home/me", env).has(path.replace("~", "/home/me"))
+    assert not Caches("/home/me", env).has(path.replace("~", "/home/me"), status())
+
+
+def test_a_lock_or_a_pid_file_holds_nothing_but_a_folder_of_that_name_may():
+    caches = Caches("/home/me", {})
+    assert caches.has("/data/train.lock", status(size=0))
+    assert caches.has("/data/server.pid", status(size=6))
+    assert not caches.has("/data/controller.pid", status(0o40755, size=6))
 
 
 class Disk:
@@ -84,11 +99,12 @@ def disk(tmp_path, monkeypatch):
 def test_only_the_users_files_count_on_whichever_disk_and_however_they_are_dated(disk):
     with set_up_times.setting_up(SCOPE):
         disk.write("me/data/train.csv")
-    journal = json.dumps(["train.py", "file", "v"])
-    disk.write("me/.clustertool/test-1/code.journal", text=journal)
-    disk.write("me/.clustertool/test-1/code/train.py", "nvme/test-1/data-cache/x", "me/.cache/x")
+    code = "me/.clustertool/test-1/code"
+    disk.write(f"{code}/train.py", "nvme/test-1/data-cache/x", "me/.cache/x")
+    sent_ns = (disk.root / code / "train.py").stat().st_mtime_ns
+    disk.write(f"{code}.journal", text=json.dumps(["train.py", "file", "v", False, 0, sent_ns]))
     assert disk.found() == []
-    theirs = ["me/.clustertool/test-1/code/out.csv", "me/data/train.csv", "nvme/runs/best.pt"]
+    theirs = [f"{code}/out.csv", f"{code}/train.py", "me/data/train.csv", "nvme/runs/best.pt"]
     disk.write(*theirs)
     os.utime(disk.root / theirs[-1], (0, 0))
     with set_up_times.setting_up(SCOPE):  # a second set-up excuses nothing from before it
@@ -101,6 +117,41 @@ def test_a_set_up_beside_a_trial_excuses_only_what_was_installed(disk):
         disk.write("me/.clustertool/test-1/nodes/worker-1/attempts/s.t.1/claim")
         disk.write("me/env/site-packages/timm.py", "me/best.pt")
     assert disk.found() == ["me/best.pt"]
+
+
+def test_a_set_up_does_not_excuse_the_file_of_a_command_that_came_and_went(disk):
+    with set_up_times.setting_up(SCOPE):
+        disk.tick()
+        os.utime(SCOPE.folder / VISITED)
+        disk.write("me/notes.txt")
+    assert disk.found() == ["me/notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("parent", "command", "found"),
+    [
+        (-2, "scp -p -t /home/me", ["me/notes.txt"]),
+        (-2, "/usr/lib/openssh/sftp-server", ["me/notes.txt"]),
+        (0, "bash export.sh", ["me/notes.txt"]),
+        (-2, "bash -c read-the-meter", []),
+    ],
+)
+def test_a_set_up_does_not_excuse_the_file_of_a_visitor_who_came_and_went(
+    disk, monkeypatch, parent, command, found
+):
+    agent = "python3 -I /home/me/.clustertool/agent-0a serve c n"
+    rows = {os.getpid(): (0, agent), -1: (parent, command), -2: (0, "sshd: me@notty")}
+    table = {
+        pid: Process(pid, parent, os.getuid(), "", "", tuple(command.split()), {})
+        for pid, (parent, command) in rows.items()
+    }
+    visit = []
+    monkeypatch.setattr(set_up_times, "read_table", lambda: visit.pop() if visit else {})
+    with set_up_times.setting_up(SCOPE):
+        disk.write("me/notes.txt")
+        visit.append(table)
+        wait_until(lambda: not visit)
+    assert disk.found() == found
 
 
 def test_a_package_that_a_trial_installs_comes_again_but_not_one_installed_by_hand(disk):

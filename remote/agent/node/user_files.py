@@ -48,16 +48,18 @@ def written_since_set_up(scope: Scope, request: FindUse) -> Iterator[str]:
     caches, since_ns, set_ups = Caches(home, env), _first_visit_ns(), periods(scope)
     code = os.path.realpath(node_path(request["code"]))
     skipped = {ours, *_SKIPPED, *_foreign_mounts(request["shared"])}
-    skipped |= {f"{code}/{path}" for path in shipped_files(code)}
+    shipped = {f"{code}/{path}": stamp for path, stamp in shipped_files(code).items()}
 
     def is_skipped(path: str) -> bool:
         is_our_repository = path.startswith(f"{code}/") and path.endswith("/.git")
         is_our_data = path.endswith(f"/{scope.cluster}/data-cache")  # on a scratch disk
-        return path in skipped or is_our_repository or is_our_data or caches.has(path)
+        return path in skipped or is_our_repository or is_our_data
 
     def is_users(path: str, status: os.stat_result) -> bool:
         at_ns = status.st_ctime_ns
         if at_ns <= since_ns or (status.st_uid != uid and path.startswith(_SYSTEM)):
+            return False
+        if shipped.get(path) == [status.st_size, status.st_mtime_ns]:
             return False
         during = (one for one in set_ups if one.began_ns <= at_ns <= one.ended_ns)
         return not any(one.was_alone or _is_installed(path) for one in during)
@@ -68,6 +70,8 @@ def written_since_set_up(scope: Scope, request: FindUse) -> Iterator[str]:
         folders = [root]
         while folders:
             for path, status in _entries(folders.pop(), is_skipped):
+                if caches.has(path, status):
+                    continue
                 if stat.S_ISDIR(status.st_mode) and os.access(path, os.R_OK | os.X_OK):
                     folders.append(path)
                 elif _holds_something(status) and is_users(path, status):

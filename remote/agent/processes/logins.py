@@ -48,6 +48,12 @@ def started_by_hand(table: Table, own_pid: int) -> list[Process]:
     ]
 
 
+def left_running(table: Table, own_pid: int) -> list[Process]:
+    """Those of them that have outlasted their login, as with `nohup`."""
+    found = started_by_hand(table, own_pid) if own_pid in table else []
+    return [process for process in found if _connection_of(process.pid, table) is None]
+
+
 def _is_sshd(process: Process | None) -> bool:
     return bool(process and _SSHD.search(process.argv[0]))
 

@@ -120,8 +120,10 @@ def stamp(scope: Scope, request: Stamp) -> DataStamp | None:
     return read_json(note) if root.is_dir() else None
 
 
-def shipped_files(folder: str) -> list[str]:
-    return [line[0] for line in _read_lines(f"{folder}.journal") if line[1] in ("file", "link")]
+def shipped_files(folder: str) -> dict[str, list[int]]:
+    """Each with the size and the time of change that we left it with."""
+    lines = _read_lines(f"{folder}.journal")
+    return {line[0]: line[-2:] for line in lines if line[1] in ("file", "link")}
 
 
 def stamp_of(folder: Path) -> Path:

@@ -8,15 +8,20 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
+import threading
 import time
 from typing import Iterator, NamedTuple
 
 from ..files import read_bytes, write_bytes
+from ..processes.logins import left_running
 from ..processes.ownership import origin_of
 from ..processes.table import read_table
-from ..scope import COMMAND, Scope
+from ..scope import COMMAND, VISITED, Scope
 
 LONGEST_TICK_S = 0.02
+WATCH_S = 0.25
+_COPIER = re.compile(r"^(\S*/)?(scp .*-t|sftp-server|rsync --server)\b|@internal-sftp$")
 _FILE = "set-up-times"
 
 
@@ -36,20 +41,37 @@ def setting_up(scope: Scope) -> Iterator[None]:
         path.touch()
         return path.stat().st_ctime_ns
 
-    def activity() -> int | None:
-        """It differs after a trial that came and went. None while anyone else is at work."""
-        attempts = scope.folder / "attempts"
-        changed_ns = attempts.stat().st_ctime_ns if attempts.exists() else 0
-        return None if _has_company() else changed_ns
+    def activity() -> list[int] | None:
+        """It differs after a trial or a command that came and went. None while anyone is here."""
+        marks = (scope.folder / name for name in ("attempts", VISITED))
+        changed_ns = [mark.stat().st_ctime_ns if mark.exists() else 0 for mark in marks]
+        return None if has_met.is_set() or _has_company() else changed_ns
 
+    def watch() -> None:
+        """For `ssh` and `scp`, which leave no mark. Seldom, where a look takes long."""
+        pause_s = WATCH_S
+        while before is not None and not has_ended.wait(pause_s):
+            began = time.thread_time()
+            if _has_company():
+                has_met.set()
+                return
+            pause_s = max(WATCH_S, 20 * (time.thread_time() - began))
+
+    has_met, has_ended = threading.Event(), threading.Event()
+    if not (scope.folder / VISITED).exists():
+        (scope.folder / VISITED).touch()
     before, last_ns = activity(), now_ns()
     # That clock moves in steps, and a file from just before must not count as set-up's.
     give_up = time.monotonic() + LONGEST_TICK_S
     while (began_ns := now_ns()) == last_ns and time.monotonic() < give_up:
         time.sleep(0.001)
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     try:
         yield
     finally:
+        has_ended.set()
+        watcher.join()
         with contextlib.suppress(OSError):
             _note(scope, Period(began_ns, now_ns(), before is not None and before == activity()))
 
@@ -77,8 +99,11 @@ def periods(scope: Scope) -> list[Period]:
 
 def _has_company() -> bool:
     table, uid = read_table(), os.getuid()
-    return any(
-        process.has_terminal or COMMAND in process.marks or origin_of(process, table).attempt
+    return bool(left_running(table, os.getpid())) or any(
+        process.has_terminal
+        or COMMAND in process.marks
+        or _COPIER.search(process.command)
+        or origin_of(process, table).attempt
         for process in table.values()
         if process.uid == uid
     )
