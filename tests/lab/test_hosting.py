@@ -12,6 +12,7 @@ from clustertool.errors import InputError
 from clustertool.model.plan import Metric
 from clustertool.providers.hosts.shutdown import scope
 from clustertool.ssh.logins import Credentials
+from clustertool.store.cluster_state import StateFolder
 from clustertool.supervisor.hosting import user_service
 from clustertool.supervisor.hosting.ssh_client import SshClient
 from clustertool.util.progress import progress
@@ -259,6 +260,12 @@ def test_shutdown_stops_it_whatever_is_broken(lab, project, hosts, monkeypatch):
     assert (supervisor_folder(master) / "stopped").exists()
 
     start()
+    first = StateFolder.of("test").read().id
+    shutil.rmtree(project.state / "clusters/test")
+    assert f"fab attach --id {first}" in said(project.fab("launch", expect=1))
+    project.fab("attach", "--id", first)
+    assert len(master.runs(SUPERVISOR)) == keys.read_text().count("clustertool:") == 1
+
     other.launch()
     shutil.rmtree(project.state / "clusters/test")
     assert "`test` is shut down" in said(project.fab("shutdown", "--yes"))

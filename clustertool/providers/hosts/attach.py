@@ -21,7 +21,7 @@ from clustertool.providers.hosts.discovery import (
     find_clusters,
     take_over,
 )
-from clustertool.providers.hosts.former_masters import with_former_master
+from clustertool.providers.hosts.former_masters import remove_masters_of, with_former_master
 from clustertool.providers.hosts.join import join, read_master
 from clustertool.providers.hosts.rebuild_store import (
     cancel_without_code,
@@ -63,6 +63,8 @@ def attach(provider: HostSet, cluster_id: str | None) -> Attached:
         if not theirs:
             check_answered(context.config, nodes, problems)
         supervisor_daemon(context.state).stop()  # its trials run on, and the next one adopts them
+        if known and known.id != chosen.id:
+            remove_masters_of(context, known, problems)
         dropped = _drop_refused(context) if _id_in_store(context) not in (None, chosen.id) else []
         if theirs:
             return _join(context, known, theirs, owner, dropped)

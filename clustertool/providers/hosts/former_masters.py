@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from clustertool.errors import NodeError
+from clustertool.errors import ClusterToolError, NodeError
 from clustertool.model.node import Node
 from clustertool.nodes.cluster_key.key import ClusterKey
 from clustertool.nodes.scripts import run_script
@@ -54,6 +54,20 @@ def clean_former_masters(context: HostsContext, silent: Collection[str], has_nex
         if is_clean:
             known = without_former_master(known, master)
             context.state.write(known)
+
+
+def remove_masters_of(context: HostsContext, dropped: Deployment, silent: Collection[str]) -> None:
+    """Before this machine forgets that deployment, after which no `shutdown` would find them."""
+    nodes = [node for node in dropped.former + dropped.nodes if node.name not in silent]
+    for master in [*dropped.former_masters, *filter(None, [dropped.supervisor_node])]:
+        try:
+            dismiss(context.pool.link(master.target), dropped)
+        except NodeError as error:
+            raise ClusterToolError(
+                f"{master.name}: a second supervisor may be left there: {error}\n"
+                "Once that is fixed, run this again."
+            ) from None
+        ClusterKey(context.pool, dropped, master).revoke(nodes)
 
 
 def _clean(context: HostsContext, known: Deployment, master: Node) -> bool:
