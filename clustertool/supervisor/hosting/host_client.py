@@ -43,15 +43,15 @@ class StoredMaster(MasterLocator):
 class HostClient(SshClient):
     def __init__(self, locator: MasterLocator, state: StateFolder, pool: Pool) -> None:
         super().__init__(locator, state, pool)
-        self._takeovers: int | None = None
+        self._launch: tuple[str, int] | None = None
         self._silent_since: float | None = None
 
     def master(self) -> Node:
         """Another command may have moved the supervisor, or launched it anew."""
         with self._lock:
             known = self._state.read()
-            if known and known.takeovers != self._takeovers:
-                self._takeovers = known.takeovers
+            if known and (known.id, known.takeovers) != self._launch:
+                self._launch = (known.id, known.takeovers)
                 self.reset()
             return super().master()
 
