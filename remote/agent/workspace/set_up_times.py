@@ -51,11 +51,11 @@ def setting_up(scope: Scope) -> Iterator[None]:
         """For `ssh` and `scp`, which leave no mark. Seldom, where a look takes long."""
         pause_s = WATCH_S
         while before is not None and not has_ended.wait(pause_s):
-            began = time.thread_time()
+            began = time.process_time()
             if _has_company():
                 has_met.set()
                 return
-            pause_s = max(WATCH_S, 20 * (time.thread_time() - began))
+            pause_s = max(WATCH_S, 20 * (time.process_time() - began))
 
     has_met, has_ended = threading.Event(), threading.Event()
     if not (scope.folder / VISITED).exists():
