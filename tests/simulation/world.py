@@ -17,6 +17,7 @@ import pytest
 from msgspec.structs import replace
 
 from agent.node import history as records_on_storage
+from agent.scope import Scope
 from clustertool.config.cluster_file import ClusterConfig, Timeouts
 from clustertool.config.sweep_file import read_sweep
 from clustertool.model.node import Node
@@ -221,7 +222,7 @@ class World:
         told = []
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(records_on_storage, "send_message", told.append)
-            records_on_storage.read_history(None, on_the_wire(request))
+            records_on_storage.read_history(Scope("simulated", "master"), on_the_wire(request))
         return [msgspec.convert(one, AttemptFound) for one in told if one["event"] == "attempt"]
 
     def run(self):
