@@ -67,7 +67,7 @@ def test_the_promises_hold_while_workers_follow_the_queue():
     assert expected - tally.keys() == set()
 
 
-@pytest.mark.parametrize("seed", [521, 1202])
+@pytest.mark.parametrize("seed", [521, 1203])
 def test_a_store_that_was_restored_gets_the_reports_that_it_lacks(seed):
     assert simulate(seed)["master restored from a copy that is behind"]
 
