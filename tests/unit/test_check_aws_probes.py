@@ -56,7 +56,7 @@ RENAMED_GPU = {
     "GpuInfo": {
         "Gpus": [
             {
-                "Name": "Tesla T4",
+                "Name": "TU104",
                 "Manufacturer": "NVIDIA",
                 "Count": 1,
                 "MemoryInfo": {"SizeInMiB": 16384},
@@ -66,7 +66,7 @@ RENAMED_GPU = {
 }
 # By assumption: what AWS lists, what the cluster's methods return, and what is then reported.
 WORLDS = {
-    "gpu-names": ({"InstanceTypes": [RENAMED_GPU]}, {}, "it lists: Tesla T4"),
+    "gpu-names": ({"InstanceTypes": [RENAMED_GPU]}, {}, "it lists: TU104"),
     "unknown-ids": (listing(instance(0)), {}, "it listed something"),
     "doctor": ({}, DENIED, "permissions: IAM denies it"),
     "simulator": ({}, DENIED, "IAM denies it"),
