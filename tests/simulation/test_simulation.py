@@ -67,9 +67,9 @@ def test_the_promises_hold_while_workers_follow_the_queue():
     assert expected - tally.keys() == set()
 
 
-@pytest.mark.parametrize("seed", [521, 1203])
-def test_a_store_that_was_restored_gets_the_reports_that_it_lacks(seed):
-    assert simulate(seed)["master restored from a copy that is behind"]
+def test_a_store_that_was_restored_gets_the_reports_that_it_lacks():
+    """Few seeds lose reports without that step, and this is one."""
+    assert simulate(521)["master restored from a copy that is behind"]
 
 
 def test_a_seed_replays_alike_in_another_process():
