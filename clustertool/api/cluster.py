@@ -217,7 +217,8 @@ class Cluster:
 
     def nodes(self, hosts: Hosts = "all") -> list[NodeStatus]:
         """Each node as idle, busy or unreachable, from a look at its processes."""
-        nodes = self._provider.nodes() if hosts == "all" else self._provider.select(hosts)
+        provider = self._provider
+        nodes = provider.nodes() if hosts == "all" else provider.select(hosts, is_use=False)
         return self._context.statuses(nodes)
 
     def missing_nodes(self) -> dict[str, str]:

@@ -102,8 +102,11 @@ class Provider(ABC):
         """Those that commands can be sent to now, the master first."""
 
     @abstractmethod
-    def select(self, hosts: Hosts) -> list[Node]:
-        """Those that the user means. Raises `NotLaunchedError` if there are no nodes."""
+    def select(self, hosts: Hosts, is_use: bool = True) -> list[Node]:
+        """Those that the user means. Raises `NotLaunchedError` if there are no nodes.
+
+        A listing is no use: a script that polls one must not keep idle nodes billing.
+        """
 
     def select_with_absent(self, hosts: Hosts) -> tuple[list[Node], list[str]]:
         """For what concerns trials still to come: also the workers that have no machine now."""

@@ -1,6 +1,6 @@
 # Start and remove a supervisor that has no root. With supervisor_autostart.sh before it, this is
 # also the file `service`, which cron and systemd run. It is to run while `version` exists.
-# Given: state, expiry_s; in `service` also venv, code and environment (an array).
+# Given: state, expiry_s, delete_local_secrets; in `service` also venv, code and environment (an array).
 umask 077
 exec </dev/null
 
@@ -94,8 +94,8 @@ start_by_itself() {
 
 # This machine no longer runs it. The last to learn of a removal deletes what was kept for it.
 leave() {
-    if is_removed; then unregister ""
-    elif read_holder && [ "$holder" != "$host" ]; then unregister " $host"
+    if is_removed; then delete_local_secrets; unregister ""
+    elif read_holder && [ "$holder" != "$host" ]; then delete_local_secrets; unregister " $host"
     fi
     undo_lingering
     [ ! -e "$root/removed" ] || ! rmdir "$root/hosts" 2>/dev/null || exec rm -rf "$root"

@@ -28,6 +28,7 @@ def test_idle_workers_are_given_back_unless_they_hold_something_and_return_for_t
     first = ids(cloud)
 
     assert cluster.submit(SWEEP, name="s", hosts="worker-2").wait(PATIENCE_S).ok
+    wait_until(lambda: len(cluster.nodes("workers")) == 1)  # a listing keeps no worker
     wait_until(lambda: "notes.txt" in cluster.scaling().kept.get("worker-1", ""))
     wait_until(lambda: cluster.scaling().released == ["worker-2"])
     wait_until(lambda: ids(cloud).keys() == {"master", "worker-1"})

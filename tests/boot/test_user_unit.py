@@ -100,3 +100,5 @@ def test_a_trial_on_the_master_outlasts_a_restart_and_an_upgrade_of_the_unit(mac
         [],
         "",
     )
+    assert machine.run("systemctl --user --no-legend list-units --all 'clustertool*'") == ""
+    assert machine.run("find . -name '*.service' -o -name services") == ""

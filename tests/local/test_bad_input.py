@@ -34,6 +34,7 @@ RUN = "command: python t.py {{lr}}\nparameters: {lr: [1]}\n"
         (AWS + "workers: {market: reserved}", 3, "spot, on-demand"),
         (AWS + "workers: {market: on-demand, max_price: 1}", 3, "is for `market: spot`"),
         (AWS + "workers:\n  max_price: 0,60", 4, "US dollars"),
+        (AWS + "workers: {count: 2, min: 3}", 3, "more than `workers.count`"),
         (AWS + "workers: {on_demand_fallback: maybe}", 3, "true, false"),
         (AWS + "workers: {count: 2001}", 3, "2,000"),
         (AWS + "limits: {budget_usd: 0}", 3, "above zero"),

@@ -69,6 +69,11 @@ def test_a_file_keeps_every_field(release, name):
     assert lost_in(text, msgspec.json.decode(text, type=FILES[name])) == []
 
 
+def test_a_released_cluster_keeps_its_idle_workers(release):
+    stored = msgspec.json.decode((release / "aws/master/cluster.json").read_text(), type=Deployment)
+    assert stored.config.scaling.release_after_s is None
+
+
 @pytest.mark.parametrize("name", ["local/store.sql", "aws/backup.sql"])
 def test_a_store_keeps_every_field(release, name, tmp_path):
     store = load_sql(release / name, tmp_path / "store")

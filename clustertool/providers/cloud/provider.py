@@ -105,19 +105,20 @@ class CloudProvider(Provider):
     def nodes(self) -> list[Node]:
         return self.context.nodes()
 
-    def select(self, hosts: Hosts) -> list[Node]:
-        nodes = self._nodes_to_use(words := words_of(hosts))
+    def select(self, hosts: Hosts, is_use: bool = True) -> list[Node]:
+        nodes = self._running_nodes(words := words_of(hosts), is_use)
         released = self.scaling_status().released
         return select_present(words, nodes, released, lambda: self.context.statuses(nodes))
 
     def select_with_absent(self, hosts: Hosts) -> tuple[list[Node], list[str]]:
-        nodes, survey = self._nodes_to_use(words := words_of(hosts)), self.context.last_survey
+        nodes = self._running_nodes(words := words_of(hosts), is_use=True)
+        survey = self.context.last_survey
         absent = [name_of(worker.rank) for worker in survey.workers] if survey else []
         absent += self.scaling_status().released
         return select_with_absent(words, nodes, absent, lambda: self.context.statuses(nodes))
 
-    def _nodes_to_use(self, words: tuple[str, ...]) -> list[Node]:
-        if nodes := self.context.nodes(is_use=True, hosts=words):
+    def _running_nodes(self, words: tuple[str, ...], is_use: bool) -> list[Node]:
+        if nodes := self.context.nodes(is_use, words):
             return nodes
         raise self.context.hosting.why_not_running()
 

@@ -63,7 +63,7 @@ class HostsProvider(HostSet):
         self.context.check_provider()
         return self.running_nodes(self.context.state.read())
 
-    def select(self, hosts: Hosts) -> list[Node]:
+    def select(self, hosts: Hosts, is_use: bool = True) -> list[Node]:
         nodes = self.nodes()
         if not nodes:
             self.check_names(hosts)  # a wrong name is the first thing to say

@@ -63,11 +63,12 @@ class SecretsFile:
         )
 
 
-def deletion_script(label: str) -> str:
-    """For when no supervisor runs that could delete it."""
+def deletion_script(label: str, keep_in_home: bool = False) -> str:
+    """For when no supervisor runs that could delete it. Other machines may share the home."""
     name = shlex.quote(f"{label}.json")
+    in_home = "" if keep_in_home else f'"$HOME"/{_IN_THE_HOME}'
     return (
-        f'for folder in "$HOME"/{_IN_THE_HOME} {_OUTSIDE_THE_HOME}"$UID"; do\n'
+        f'for folder in {in_home} {_OUTSIDE_THE_HOME}"$UID"; do\n'
         f'  [ ! -O "$folder" ] || rm -f "$folder"/{name} "$folder"/.{name}.* || exit\n'
         "done\n"
     )

@@ -9,6 +9,7 @@ from clustertool.ssh.commands import remote_path
 from clustertool.ssh.link import Link
 from clustertool.store.cluster_state import Deployment
 from clustertool.supervisor.hosting.lease import EXPIRY_S
+from clustertool.supervisor.hosting.secrets_file import deletion_script
 
 Facts = dict[str, str]  # as the scripts `say` them
 
@@ -19,9 +20,10 @@ def service_folder(label: str) -> str:
 
 
 def control_script(label: str) -> str:
-    return f"state={remote_path(f'~/.clustertool/{label}/supervisor')}\n" + script(
-        "supervisor_autostart.sh", "supervisor_control.sh", label=label, expiry_s=EXPIRY_S
-    )
+    return (
+        f"state={remote_path(f'~/.clustertool/{label}/supervisor')}\n"
+        f"delete_local_secrets() (\n{deletion_script(label, keep_in_home=True)})\n"
+    ) + script("supervisor_autostart.sh", "supervisor_control.sh", label=label, expiry_s=EXPIRY_S)
 
 
 def python_script(deployment: Deployment, name: str, **values: str | bool) -> str:
