@@ -29,7 +29,7 @@ def test_launch_adopts_the_trials_of_the_released_master(cloud, project, cluster
         assert "To give it this one: fab launch" in said(project.fab(command, expect=1))
     assert released in master.processes()
 
-    assert "idle for 10m are given back" in said(project.fab("launch", "--yes"))
+    assert "idle for 10m00s are given back" in said(project.fab("launch", "--yes"))
     assert released not in master.processes()
     assert all(trials)
     assert trials_on(cloud) == trials

@@ -118,7 +118,7 @@ class CloudProvider(Provider):
         return select_with_absent(words, nodes, absent, lambda: self.context.statuses(nodes))
 
     def _running_nodes(self, words: tuple[str, ...], is_use: bool) -> list[Node]:
-        if nodes := self.context.nodes(is_use, words):
+        if nodes := self.context.nodes(is_use, words if is_use else ()):
             return nodes
         raise self.context.hosting.why_not_running()
 
