@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from pathlib import Path
 
 from clustertool.supervisor.hosting.lease import DEADLINES, RENEW_S, SERVICE, Lease, extend
 from clustertool.supervisor.hosting.mailbox import Mailbox
-from clustertool.util.files import write_atomically
+from clustertool.util.files import copy_atomically, write_atomically
 
 MODULE = "clustertool.daemons.node_supervisor"
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 15.0
@@ -132,12 +131,7 @@ class Watchdog:
         if last.exists() and last.read_text() != self._host:
             _log(f"taking over from {last.read_text()}")
             for path in sorted(self._state.glob("store.sqlite*")):
-                draft = path.with_name(f".{path.name}")
-                with path.open("rb") as old, draft.open("wb") as new:
-                    shutil.copyfileobj(old, new)
-                    new.flush()
-                    os.fsync(new.fileno())
-                draft.replace(path)
+                copy_atomically(path, path)
         write_atomically(last, self._host.encode())
 
 

@@ -7,6 +7,7 @@ import fcntl
 import itertools
 import os
 import secrets
+import shutil
 import time
 from pathlib import Path
 
@@ -47,3 +48,13 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
+
+
+def copy_atomically(path: Path, place: Path) -> None:
+    """To a new file. The folder is never made: if it is missing, its storage is not mounted."""
+    draft = place.with_name(f".{place.name}.new")
+    with path.open("rb") as source, draft.open("wb") as target:
+        shutil.copyfileobj(source, target)
+        target.flush()
+        os.fsync(target.fileno())
+    draft.replace(place)

@@ -28,6 +28,7 @@ from clustertool.store.records import opened
 from clustertool.store.result_tables import write_tables
 from clustertool.supervisor.hosting.install import KIT, SNAPSHOTS, link_snapshots, supervisor_folder
 from clustertool.util.deadline import HungError, within
+from clustertool.util.files import copy_atomically
 
 STORE = "store.sqlite"
 _COPY = "backup"
@@ -128,13 +129,13 @@ def _copy_store(state: StateFolder, action: CopyStore, key: Ed25519PrivateKey) -
 
 
 def upload_kit(state: StateFolder, deployment: Deployment) -> None:
-    _publish(state.path / KIT, Path(supervisor_folder(deployment), KIT).expanduser())
+    copy_atomically(state.path / KIT, Path(supervisor_folder(deployment), KIT).expanduser())
 
 
 def upload(state: StateFolder, action: UploadBackup) -> None:
     folder = Path(supervisor_folder(action.deployment)).expanduser()
     if action.copy:
-        _publish(state.path / _COPY, folder / STORE)
+        copy_atomically(state.path / _COPY, folder / STORE)
     if action.with_tables and folder.exists():
         with opened(state.store) as store:
             tables = [store.ranking(sweep.name) for sweep in store.sweeps()]
@@ -142,16 +143,6 @@ def upload(state: StateFolder, action: UploadBackup) -> None:
         for results in tables:
             with contextlib.suppress(OSError):
                 write_tables(results, sweeps / results.sweep)
-
-
-def _publish(path: Path, place: Path) -> None:
-    # The folder is never made here: if it is missing, the storage is not mounted.
-    draft = place.with_name(f".{place.name}.new")
-    with path.open("rb") as source, draft.open("wb") as target:
-        shutil.copyfileobj(source, target)
-        target.flush()
-        os.fsync(target.fileno())
-    draft.replace(place)
 
 
 def _take_metadata(copy: Path) -> BackupMetadata | None:
